@@ -1,0 +1,1 @@
+"""Activations, losses and weight initializers: formulas only."""

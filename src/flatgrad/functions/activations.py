@@ -1,0 +1,361 @@
+"""Activation functions, with DL4J's definitions and corner cases."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from flatgrad.errors import UnsupportedError, look_up
+from flatgrad.expr import Constant, Expr, Operand, clip, exp, maximum, minimum, sigmoid, sign, softplus, tanh, where
+from flatgrad.ops import Ops
+from flatgrad.tensor import Tensor
+
+Pullback = Callable[[Expr], Expr]
+"""From the gradient at an activation's output to the gradient at its input."""
+
+Draw = Callable[[Expr], Tensor]
+"""Fresh uniform random numbers in the shape of its argument."""
+
+
+@dataclass(frozen=True)
+class Activation:
+    """An element-wise function. A subclass defines `value` and `slope` with the functions of `flatgrad.expr`."""
+
+    def value(self, z: Expr) -> Expr:
+        raise NotImplementedError
+
+    def slope(self, z: Expr, a: Expr) -> Operand:
+        """The derivative at `z`, where `a` is `value(z)`. Using `a` alone saves keeping `z`."""
+        raise NotImplementedError
+
+    def apply(self, ops: Ops, z: Expr, draw: Draw | None = None) -> tuple[Tensor, Pullback]:
+        """Record the function of `(N, C, ...)` values. `draw` is given in training only."""
+        a = ops.compute(self.value(z))
+        return a, lambda da: da * self.slope(z, a)
+
+
+@dataclass(frozen=True)
+class Identity(Activation):
+    """z."""
+
+    def value(self, z: Expr) -> Expr:
+        return z
+
+    def slope(self, z: Expr, a: Expr) -> Operand:
+        return 1
+
+    def apply(self, ops: Ops, z: Expr, draw: Draw | None = None) -> tuple[Tensor, Pullback]:
+        return ops.compute(z), lambda da: da
+
+
+@dataclass(frozen=True)
+class Softmax(Activation):
+    """exp(z) / sum(exp(z)) along `axis`: by default over the features of each example, step or pixel."""
+
+    axis: int = 1
+
+    def value(self, z: Expr) -> Expr:
+        raise UnsupportedError("Softmax is not element-wise, so it cannot be used here. Choose another activation.")
+
+    def apply(self, ops: Ops, z: Expr, draw: Draw | None = None) -> tuple[Tensor, Pullback]:
+        scaled = ops.compute(exp(z - ops.max(z, self.axis)))
+        a = ops.compute(scaled / ops.sum(scaled, self.axis))
+        return a, lambda da: a * (da - ops.sum(da * a, self.axis))
+
+
+@dataclass(frozen=True)
+class Sigmoid(Activation):
+    """1 / (1 + exp(-z))."""
+
+    def value(self, z: Expr) -> Expr:
+        return sigmoid(z)
+
+    def slope(self, z: Expr, a: Expr) -> Operand:
+        return a * (1 - a)
+
+
+@dataclass(frozen=True)
+class Tanh(Activation):
+    """tanh(z)."""
+
+    def value(self, z: Expr) -> Expr:
+        return tanh(z)
+
+    def slope(self, z: Expr, a: Expr) -> Operand:
+        return 1 - a * a
+
+
+@dataclass(frozen=True)
+class ReLU(Activation):
+    """z from `threshold` up, else negative_slope * (z - threshold); then capped at `max`."""
+
+    max: float | None = None
+    threshold: float | None = None
+    negative_slope: float | None = None
+
+    @property
+    def _is_plain(self) -> bool:
+        return self.threshold is None and self.negative_slope is None
+
+    def value(self, z: Expr) -> Expr:
+        threshold = self.threshold or 0
+        a = maximum(z, 0) if self._is_plain else where(z >= threshold, z, (self.negative_slope or 0) * (z - threshold))
+        return a if self.max is None else minimum(a, self.max)
+
+    def slope(self, z: Expr, a: Expr) -> Operand:
+        slope = a > 0 if self._is_plain else where(z >= (self.threshold or 0), 1, self.negative_slope or 0)
+        return slope if self.max is None else where(z >= self.max, 0, slope)
+
+
+@dataclass(frozen=True)
+class ReLU6(Activation):
+    """z clipped to [0, 6]."""
+
+    def value(self, z: Expr) -> Expr:
+        return clip(z, 0, 6)
+
+    def slope(self, z: Expr, a: Expr) -> Operand:
+        return (a > 0) & (a < 6)
+
+
+@dataclass(frozen=True)
+class LeakyReLU(Activation):
+    """z from 0 up, else alpha * z."""
+
+    alpha: float = 0.01
+
+    def value(self, z: Expr) -> Expr:
+        return where(z >= 0, z, self.alpha * z)
+
+    def slope(self, z: Expr, a: Expr) -> Operand:
+        return where(z >= 0, 1, self.alpha)
+
+
+@dataclass(frozen=True)
+class RReLU(Activation):
+    """Leaky, with slopes drawn from [lower, upper] in training and their mean m at inference.
+
+    DL4J infers max(z, m) instead; `floor_at_inference`, which is set for its files, does the same.
+    """
+
+    lower: float = 1 / 8
+    upper: float = 1 / 3
+    floor_at_inference: bool = False
+
+    def value(self, z: Expr) -> Expr:
+        mean = (self.lower + self.upper) / 2
+        return maximum(z, mean) if self.floor_at_inference else z * self.slope(z, z)
+
+    def slope(self, z: Expr, a: Expr) -> Operand:
+        mean = (self.lower + self.upper) / 2
+        return z > mean if self.floor_at_inference else where(z >= 0, 1, mean)
+
+    def apply(self, ops: Ops, z: Expr, draw: Draw | None = None) -> tuple[Tensor, Pullback]:
+        if draw is None:
+            return super().apply(ops, z)
+        slope = where(z >= 0, 1, self.lower + (self.upper - self.lower) * draw(z))
+        return ops.compute(z * slope), lambda da: da * slope
+
+
+@dataclass(frozen=True)
+class ThresholdedReLU(Activation):
+    """z above theta, else 0."""
+
+    theta: float = 1.0
+
+    def value(self, z: Expr) -> Expr:
+        return where(z <= self.theta, 0, z)
+
+    def slope(self, z: Expr, a: Expr) -> Operand:
+        return z > self.theta
+
+
+@dataclass(frozen=True)
+class ELU(Activation):
+    """z from 0 up, else alpha * (exp(z) - 1)."""
+
+    alpha: float = 1.0
+
+    def value(self, z: Expr) -> Expr:
+        return where(z >= 0, z, self.alpha * (exp(z) - 1))
+
+    def slope(self, z: Expr, a: Expr) -> Operand:
+        return where(z >= 0, 1, a + self.alpha)
+
+
+@dataclass(frozen=True)
+class SELU(Activation):
+    """ELU scaled to keep zero mean and unit variance (Klambauer et al., 2017)."""
+
+    SCALE = 1.0507009873554805
+    ALPHA = 1.6732632423543772
+
+    def value(self, z: Expr) -> Expr:
+        return self.SCALE * ELU(self.ALPHA).value(z)
+
+    def slope(self, z: Expr, a: Expr) -> Operand:
+        return where(a > 0, self.SCALE, a + self.SCALE * self.ALPHA)
+
+
+@dataclass(frozen=True)
+class GELU(Activation):
+    """z * sigmoid(1.702 z), or with `precise` DL4J's tanh form, which cubes 0.044715 along with z."""
+
+    precise: bool = False
+
+    def _gate(self, z: Expr) -> tuple[Expr, Expr]:
+        """The argument of the sigmoid and its derivative; (1 + tanh w) / 2 is sigmoid(2 w)."""
+        if not self.precise:
+            return 1.702 * z, Constant(1.702)
+        scale, cubic = 2 * math.sqrt(2 / math.pi), 0.044715**3
+        return scale * (z + cubic * z**3), scale * (1 + 3 * cubic * z**2)
+
+    def value(self, z: Expr) -> Expr:
+        return z * sigmoid(self._gate(z)[0])
+
+    def slope(self, z: Expr, a: Expr) -> Operand:
+        inner, inner_slope = self._gate(z)
+        gate = sigmoid(inner)
+        return gate + a * (1 - gate) * inner_slope
+
+
+@dataclass(frozen=True)
+class Swish(Activation):
+    """z * sigmoid(z), also called SiLU."""
+
+    def value(self, z: Expr) -> Expr:
+        return z * sigmoid(z)
+
+    def slope(self, z: Expr, a: Expr) -> Operand:
+        return a + sigmoid(z) * (1 - a)
+
+
+@dataclass(frozen=True)
+class Mish(Activation):
+    """z * tanh(softplus(z))."""
+
+    def value(self, z: Expr) -> Expr:
+        return z * tanh(softplus(z))
+
+    def slope(self, z: Expr, a: Expr) -> Operand:
+        gate = tanh(softplus(z))
+        return gate + z * (1 - gate * gate) * sigmoid(z)
+
+
+@dataclass(frozen=True)
+class SoftPlus(Activation):
+    """log(1 + exp(z))."""
+
+    def value(self, z: Expr) -> Expr:
+        return softplus(z)
+
+    def slope(self, z: Expr, a: Expr) -> Operand:
+        return sigmoid(z)
+
+
+@dataclass(frozen=True)
+class SoftSign(Activation):
+    """z / (1 + |z|)."""
+
+    def value(self, z: Expr) -> Expr:
+        return z / (1 + abs(z))
+
+    def slope(self, z: Expr, a: Expr) -> Operand:
+        return (1 + abs(z)) ** -2
+
+
+@dataclass(frozen=True)
+class Cube(Activation):
+    """z ** 3."""
+
+    def value(self, z: Expr) -> Expr:
+        return z**3
+
+    def slope(self, z: Expr, a: Expr) -> Operand:
+        return 3 * z * z
+
+
+@dataclass(frozen=True)
+class HardSigmoid(Activation):
+    """0.2 z + 0.5, clipped to [0, 1]."""
+
+    def value(self, z: Expr) -> Expr:
+        return clip(0.2 * z + 0.5, 0, 1)
+
+    def slope(self, z: Expr, a: Expr) -> Operand:
+        return where(abs(z) <= 2.5, 0.2, 0)
+
+
+@dataclass(frozen=True)
+class HardTanh(Activation):
+    """z clipped to [-1, 1]."""
+
+    def value(self, z: Expr) -> Expr:
+        return clip(z, -1, 1)
+
+    def slope(self, z: Expr, a: Expr) -> Operand:
+        return abs(z) <= 1
+
+
+@dataclass(frozen=True)
+class RectifiedTanh(Activation):
+    """max(0, tanh(z))."""
+
+    def value(self, z: Expr) -> Expr:
+        return maximum(tanh(z), 0)
+
+    def slope(self, z: Expr, a: Expr) -> Operand:
+        return where(a > 0, 1 - a * a, 0)
+
+
+@dataclass(frozen=True)
+class RationalTanh(Activation):
+    """A rational approximation of 1.7159 tanh(2z / 3)."""
+
+    SCALE = 1.7159
+    QUARTIC = 1.41645
+
+    def _denominator(self, u: Expr) -> Expr:
+        return 1 + u + u**2 + self.QUARTIC * u**4
+
+    def value(self, z: Expr) -> Expr:
+        return self.SCALE * sign(z) * (1 - 1 / self._denominator(abs(z) * (2 / 3)))
+
+    def slope(self, z: Expr, a: Expr) -> Operand:
+        u = abs(z) * (2 / 3)
+        return self.SCALE * 2 / 3 * (1 + 2 * u + 4 * self.QUARTIC * u**3) / self._denominator(u) ** 2
+
+
+ACTIVATIONS: dict[str, Callable[[], Activation]] = {
+    "identity": Identity,
+    "linear": Identity,
+    "softmax": Softmax,
+    "sigmoid": Sigmoid,
+    "logistic": Sigmoid,
+    "tanh": Tanh,
+    "relu": ReLU,
+    "relu6": ReLU6,
+    "leaky_relu": LeakyReLU,
+    "rrelu": RReLU,
+    "thresholded_relu": ThresholdedReLU,
+    "elu": ELU,
+    "selu": SELU,
+    "gelu": GELU,
+    "gelu_precise": partial(GELU, precise=True),
+    "swish": Swish,
+    "silu": Swish,
+    "mish": Mish,
+    "softplus": SoftPlus,
+    "softsign": SoftSign,
+    "cube": Cube,
+    "hard_sigmoid": HardSigmoid,
+    "hard_tanh": HardTanh,
+    "rectified_tanh": RectifiedTanh,
+    "rational_tanh": RationalTanh,
+}
+
+
+def as_activation(activation: Activation | str) -> Activation:
+    return activation if isinstance(activation, Activation) else look_up("activation", activation, ACTIVATIONS)()
