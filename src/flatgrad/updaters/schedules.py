@@ -1,0 +1,191 @@
+"""Values that change as training goes on, with DL4J's names and formulas."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from flatgrad.errors import ConfigurationError, look_up
+from flatgrad.settings import check_count, check_number, normalize_fields
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A function of the count x of iterations or, with `by="epoch"`, of epochs. Both start at 0."""
+
+    by: Literal["iteration", "epoch"] = field(default="iteration", kw_only=True)
+
+    def __post_init__(self) -> None:
+        normalize_fields(self, by=look_up("schedule type", self.by, {"iteration": "iteration", "epoch": "epoch"}))
+
+    def formula(self, x: np.ndarray) -> np.ndarray:
+        """The values for an array of counts."""
+        raise NotImplementedError
+
+    def value_at(self, iteration: ArrayLike, epoch: ArrayLike = 0) -> np.ndarray:
+        with np.errstate(over="ignore", under="ignore"):
+            return self.formula(np.asarray(epoch if self.by == "epoch" else iteration, dtype=np.float64))
+
+
+Scheduled: TypeAlias = float | Schedule
+
+
+def value_at(setting: Scheduled, iteration: ArrayLike, epoch: ArrayLike) -> np.ndarray:
+    return setting.value_at(iteration, epoch) if isinstance(setting, Schedule) else np.asarray(setting, np.float64)
+
+
+def check_scheduled(name: str, setting: Scheduled, below: float = np.inf) -> Scheduled:
+    """A schedule, or a number from 0 up."""
+    return setting if isinstance(setting, Schedule) else check_number(name, setting, 0, below=below)
+
+
+@dataclass(frozen=True)
+class FixedSchedule(Schedule):
+    """Always `value`."""
+
+    value: float
+
+    def formula(self, x: np.ndarray) -> np.ndarray:
+        return np.full_like(x, self.value)
+
+
+@dataclass(frozen=True)
+class MapSchedule(Schedule):
+    """The entry of `values` with the greatest key up to x, as in `{0: 0.1, 1000: 0.01}`. Kept as sorted pairs."""
+
+    values: Mapping[int, float] | Sequence[tuple[int, float]]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        entries = dict(self.values)
+        if 0 not in entries:
+            raise ConfigurationError(f"A MapSchedule needs a value for 0, but its keys are {list(entries)}.")
+        pairs = ((check_count("A key", key, 0), check_number("A value", value)) for key, value in entries.items())
+        normalize_fields(self, values=tuple(sorted(pairs)))
+
+    def formula(self, x: np.ndarray) -> np.ndarray:
+        keys, values = np.array(self.values).T
+        return values[np.searchsorted(keys, x, side="right") - 1]
+
+
+@dataclass(frozen=True)
+class ExponentialSchedule(Schedule):
+    """initial_value * gamma^x."""
+
+    initial_value: float
+    gamma: float
+
+    def formula(self, x: np.ndarray) -> np.ndarray:
+        return self.initial_value * self.gamma**x
+
+
+@dataclass(frozen=True)
+class InverseSchedule(Schedule):
+    """initial_value / (1 + gamma x)^power."""
+
+    initial_value: float
+    gamma: float
+    power: float
+
+    def formula(self, x: np.ndarray) -> np.ndarray:
+        return self.initial_value / (1 + self.gamma * x) ** self.power
+
+
+@dataclass(frozen=True)
+class PolySchedule(Schedule):
+    """initial_value * (1 + x / max_iter)^power, and 0 from max_iter on. As in DL4J, it falls only if power < 0."""
+
+    initial_value: float
+    power: float
+    max_iter: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("max_iter", self.max_iter)
+
+    def formula(self, x: np.ndarray) -> np.ndarray:
+        return np.where(x >= self.max_iter, 0, self.initial_value * (1 + x / self.max_iter) ** self.power)
+
+
+@dataclass(frozen=True)
+class SigmoidSchedule(Schedule):
+    """initial_value / (1 + exp(-gamma (x - step_size))). It falls if gamma < 0."""
+
+    initial_value: float
+    gamma: float
+    step_size: int
+
+    def formula(self, x: np.ndarray) -> np.ndarray:
+        return self.initial_value / (1 + np.exp(-self.gamma * (x - self.step_size)))
+
+
+@dataclass(frozen=True)
+class StepSchedule(Schedule):
+    """initial_value * decay_rate^floor(x / step)."""
+
+    initial_value: float
+    decay_rate: float
+    step: float
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if check_number("step", self.step, 0) == 0:
+            raise ConfigurationError("The step of a StepSchedule must be above 0, but is 0.")
+
+    def formula(self, x: np.ndarray) -> np.ndarray:
+        return self.initial_value * self.decay_rate ** np.floor(x / self.step)
+
+
+@dataclass(frozen=True)
+class CycleSchedule(Schedule):
+    """In each cycle: up from `initial_value` to `max_value`, down again, and a final exponential decay."""
+
+    initial_value: float
+    max_value: float
+    cycle_length: int
+    annealing_length: int
+    annealing_decay: float = 0.1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("cycle_length", self.cycle_length, check_count("annealing_length", self.annealing_length, 0) + 2)
+
+    @classmethod
+    def peaking_at(
+        cls, max_value: float, cycle_length: int, by: Literal["iteration", "epoch"] = "iteration"
+    ) -> CycleSchedule:
+        """DL4J's short form: start at a tenth of the peak, and anneal for a tenth of the cycle."""
+        return cls(max_value / 10, max_value, cycle_length, (cycle_length + 5) // 10, by=by)
+
+    @property
+    def step_size(self) -> int:
+        return (self.cycle_length - self.annealing_length) // 2
+
+    @property
+    def increment(self) -> float:
+        return (self.max_value - self.initial_value) / self.step_size
+
+    def formula(self, x: np.ndarray) -> np.ndarray:
+        position = x % self.cycle_length
+        triangle = self.max_value - self.increment * np.abs(position - self.step_size)
+        annealed = self.initial_value * self.annealing_decay ** (self.annealing_length - self.cycle_length + position)
+        return np.where(position < 2 * self.step_size, triangle, annealed)
+
+
+@dataclass(frozen=True)
+class RampSchedule(Schedule):
+    """Warm-up: `base` times min(1, (iteration + 1) / iterations)."""
+
+    base: Scheduled
+    iterations: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("iterations", self.iterations)
+
+    def value_at(self, iteration: ArrayLike, epoch: ArrayLike = 0) -> np.ndarray:
+        return value_at(self.base, iteration, epoch) * np.minimum(1, np.add(iteration, 1) / self.iterations)
