@@ -1,0 +1,1 @@
+"""Layers and vertices: descriptions that own no arrays, written once against `ops`."""

@@ -1,0 +1,156 @@
+"""Fully connected layers, and their small relatives."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from flatgrad.expr import Expr, sqrt, where
+from flatgrad.functions.activations import Activation, Pullback
+from flatgrad.layers.base import Flow, Layer, Shape, Vertex, activate, require_rank
+from flatgrad.layers.context import Context, masked
+from flatgrad.layers.noise import InputNoise
+from flatgrad.layers.reshape import Flatten
+from flatgrad.ops import Ops
+from flatgrad.params import ParamSpec
+from flatgrad.tensor import Tensor
+from flatgrad.updaters.schedules import Scheduled
+
+
+def linear(ctx: Context, x: Tensor, key: str = "W") -> tuple[Tensor, Pullback]:
+    """x W over axis 1. The way back also writes W's gradient."""
+    ops, weights = ctx.ops, ctx.params[key]
+
+    def backward(dz: Expr) -> Tensor:
+        dz = ops.compute(dz)
+        ops.einsum("ni...,no...->io", x, dz, out=ctx.grads[key])
+        return ops.einsum("no...,io->ni...", dz, weights, out=ops.empty_like(dz, x.shape))
+
+    return ops.einsum("ni...,io->no...", x, weights), backward
+
+
+def add_bias(ctx: Context, z: Expr, ndim: int, key: str = "b") -> Expr:
+    """z plus the layer's bias along axis 1, if it has one."""
+    return z + ctx.params[key].with_rank(ndim) if key in ctx.params else z
+
+
+def bias_gradient(ctx: Context, dz: Tensor, key: str = "b") -> None:
+    if key in ctx.grads:
+        ctx.ops.sum(dz, out=ctx.grads[key].with_rank(dz.ndim))
+
+
+def bias_and_activate(
+    ctx: Context, z: Expr, ndim: int, activation: Activation | str, mask: Tensor | None = None
+) -> Flow:
+    """The common end of a layer: activation(z + b) * mask. The way back writes b's gradient and returns z's."""
+    a, pullback = activate(ctx, activation, add_bias(ctx, z, ndim))
+
+    def backward(dy: Tensor) -> Tensor:
+        dz = ctx.ops.compute(pullback(masked(dy, mask)))
+        bias_gradient(ctx, dz)
+        return dz
+
+    return Flow(ctx.ops.compute(masked(a, mask)), backward, ctx.mask)
+
+
+def layer_norm(ops: Ops, u: Tensor) -> tuple[Tensor, Pullback]:
+    """(u - mean) / deviation along axis 1. As in DL4J there is no epsilon, and a constant row gives 0."""
+    width = u.shape[1]
+    centred = ops.compute(u - ops.sum(u, 1) / width)
+    squares = ops.sum(centred * centred, 1)
+    inverse = ops.compute(where(squares > 0, sqrt(width / squares), 0))
+    y = ops.compute(centred * inverse)
+    return y, lambda dy: inverse * (dy - (ops.sum(dy, 1) + y * ops.sum(dy * y, 1)) / width)
+
+
+@dataclass(frozen=True)
+class Dense(Layer):
+    """activation(x W + b), from `(n_in,)` to `(n_out,)`. Sequences are taken step by step; images are flattened.
+
+    With `layer_norm`, x W is normalized and multiplied by a gain g before b is added.
+    """
+
+    n_out: int
+    activation: Activation | str = "identity"
+    has_bias: bool = field(default=True, kw_only=True)
+    layer_norm: bool = field(default=False, kw_only=True)
+
+    def default_preprocessor(self, shape: Shape) -> Vertex | None:
+        return Flatten() if len(shape) > 2 else None
+
+    def output_shape(self, shape: Shape) -> Shape:
+        require_rank(shape, 1, 2)
+        return (self.n_out, *shape[1:])
+
+    def param_specs(self, shape: Shape) -> Sequence[ParamSpec]:
+        matrix = (shape[0], self.n_out)
+        return [
+            self.weight("W", matrix, matrix),
+            *[self.bias(self.n_out)] * self.has_bias,
+            *[self.gain(self.n_out)] * self.layer_norm,
+        ]
+
+    def forward(self, ctx: Context, x: Tensor) -> Flow:
+        u, linear_backward = linear(ctx, x)
+        z: Expr = u
+        if self.layer_norm:
+            gain = ctx.params["g"].with_rank(x.ndim)
+            normalized, norm_backward = layer_norm(ctx.ops, u)
+            z = normalized * gain
+        flow = bias_and_activate(ctx, z, x.ndim, self.activation, ctx.mask_for(u))
+
+        def backward(dy: Tensor) -> Expr:
+            dz = flow.backward(dy)
+            if self.layer_norm:
+                ctx.ops.sum(dz * normalized, out=ctx.grads["g"].with_rank(x.ndim))
+                dz = norm_backward(dz * gain)
+            return linear_backward(dz)
+
+        return flow._replace(backward=backward)
+
+
+@dataclass(frozen=True)
+class ElementWiseMultiplication(Layer):
+    """activation(x * W + b), with one weight and one bias per feature."""
+
+    activation: Activation | str = "identity"
+
+    def default_preprocessor(self, shape: Shape) -> Vertex | None:
+        return Flatten() if len(shape) > 2 else None
+
+    def output_shape(self, shape: Shape) -> Shape:
+        require_rank(shape, 1, 2)
+        return shape
+
+    def param_specs(self, shape: Shape) -> Sequence[ParamSpec]:
+        return [self.weight("W", (1, shape[0]), (shape[0], shape[0])), self.bias(shape[0])]
+
+    def forward(self, ctx: Context, x: Tensor) -> Flow:
+        weights = ctx.params["W"].with_rank(x.ndim)
+        flow = bias_and_activate(ctx, x * weights, x.ndim, self.activation, ctx.mask_for(x))
+
+        def backward(dy: Tensor) -> Expr:
+            dz = flow.backward(dy)
+            ctx.ops.sum(dz * x, out=ctx.grads["W"].with_rank(x.ndim))
+            return dz * weights
+
+        return flow._replace(backward=backward)
+
+
+@dataclass(frozen=True)
+class ActivationLayer(Layer):
+    """An activation function alone, for inputs of any shape."""
+
+    activation: Activation | str
+
+    def forward(self, ctx: Context, x: Tensor) -> Flow:
+        return Flow(*activate(ctx, self.activation, x), ctx.mask)
+
+
+@dataclass(frozen=True)
+class Dropout(Layer):
+    """Dropout alone: `Dropout(0.2)` drops a fifth of the values in training. It also takes a variant."""
+
+    dropout: InputNoise | Scheduled | None = field(default=0.5, kw_only=False)
+
+    def forward(self, ctx: Context, x: Tensor) -> Flow:
+        mask = ctx.mask_for(x) if x.ndim == 2 else None
+        return Flow(ctx.ops.compute(masked(x, mask)), lambda dy: masked(dy, mask), ctx.mask)

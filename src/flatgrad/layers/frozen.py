@@ -1,0 +1,29 @@
+"""Layers that training leaves alone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from flatgrad.layers.base import Flow, Shape, Wrapper
+from flatgrad.layers.context import Context
+from flatgrad.params import ParamSpec
+from flatgrad.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Frozen(Wrapper):
+    """Keeps a layer's parameters exactly as they are, and runs it as at inference.
+
+    Gradients pass through to the layers before it, as in DL4J's FrozenLayerWithBackprop. With `backprop=False` it is
+    DL4J's FrozenLayer: gradients end here, and the layer has no updater state.
+    """
+
+    backprop: bool = field(default=True, kw_only=True)
+
+    def param_specs(self, shape: Shape) -> Sequence[ParamSpec]:
+        specs = self.layer.param_specs(shape)
+        return [replace(spec, frozen=True, self_updating=spec.self_updating or not self.backprop) for spec in specs]
+
+    def forward(self, ctx: Context, x: Tensor) -> Flow:
+        discarded = {key: ctx.ops.empty_like(view) for key, view in ctx.grads.items()}
+        flow = self.layer.apply(replace(ctx, training=False, grads=discarded), x)
+        return flow if self.backprop else flow._replace(backward=lambda dy: None)
