@@ -1,0 +1,1 @@
+"""Batches, normalizers, and readers of tables and images."""

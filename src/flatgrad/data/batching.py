@@ -1,0 +1,62 @@
+"""Batches as users hand them over, and their conversion to checked arrays."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flatgrad.errors import DataError, ShapeError
+
+
+class Batch(NamedTuple):
+    """One batch for `fit`. Each part is an array or, for a graph with several inputs or outputs, a dict by name."""
+
+    x: Any
+    y: Any = None
+    mask: Any = None
+    label_mask: Any = None
+    sample_weight: Any = None
+
+
+def as_batch(item: Any) -> Batch:
+    """A `Batch` from a tuple such as `(x, y)`, or from an object with a `to_batch` method."""
+    if hasattr(item, "to_batch"):
+        return item.to_batch()
+    if isinstance(item, tuple | list) and 1 <= len(item) <= len(Batch._fields):
+        return Batch(*item)
+    raise DataError(
+        f"Each batch must be a tuple (x, y) or a Batch, but one is of type {type(item).__name__}. "
+        "To train on arrays, call fit(x, y)."
+    )
+
+
+def as_rows(name: str, values: Any, dtype: np.dtype) -> np.ndarray:
+    """Finite, row-major values of `dtype` with one row per example. Nothing is copied if they are that already."""
+    if type(values) is not np.ndarray or values.dtype != dtype:
+        values = _converted(name, values, dtype)
+    if not values.ndim:
+        raise ShapeError(f"{name} must have one row per example, but is the single value {values}.")
+    rows = values if values.flags.c_contiguous and values.flags.aligned else values.copy()
+    # Extremes are finite only if all values are, and finding them needs no second array.
+    if rows.size and not (
+        np.isfinite(rows).all() if rows.size < 1 << 16 else np.isfinite([rows.min(), rows.max()]).all()
+    ):
+        row, *position = (int(index) for index in np.argwhere(~np.isfinite(rows))[0])
+        where = f"row {row}" + (f", position {', '.join(map(str, position))}" if position else "")
+        raise DataError(
+            f"{name} must be finite in {dtype}, but {where} is {rows[row, *position]}. Fill in or remove such values."
+        )
+    return rows
+
+
+def _converted(name: str, values: Any, dtype: np.dtype) -> np.ndarray:
+    try:
+        array = values.toarray() if hasattr(values, "toarray") else np.asarray(values)
+        if array.dtype.kind not in "biufO":
+            raise TypeError(f"its values are of type {array.dtype}")
+        with np.errstate(over="ignore"):
+            return array.astype(dtype, order="C", copy=False)
+    except (TypeError, ValueError) as error:
+        raise DataError(
+            f"{name} must be a rectangular array of real numbers, but is not: {error}. "
+            "Encode text as numbers, and pad sequences to one length."
+        ) from None

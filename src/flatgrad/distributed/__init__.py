@@ -1,0 +1,1 @@
+"""Parameter averaging and its message, free of any transport."""

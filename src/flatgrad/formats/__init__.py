@@ -1,0 +1,1 @@
+"""Files and other libraries: reading, writing and conversion."""

@@ -1,0 +1,1 @@
+"""Networks: one executor for chains and graphs, their updaters, and the fit loop."""

@@ -1,0 +1,209 @@
+"""The fit loop. It hands the backend as many steps at a time as fit between two looks at the outside world."""
+
+from __future__ import annotations
+
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from flatgrad.errors import ConfigurationError, DataError, TrainingError
+from flatgrad.layers.context import CarriedState, Guard
+from flatgrad.network.callback import Callback, History
+from flatgrad.network.engine import BAD_LOSS
+from flatgrad.network.examples import Examples, Layout, count_rows, layout_of
+from flatgrad.network.segments import cut_in_time
+from flatgrad.network.updaters import BAD_GRADIENT
+from flatgrad.program import Feed
+from flatgrad.settings import check_count
+
+if TYPE_CHECKING:
+    from flatgrad.network.base import Network
+
+SECONDS_PER_CALL = 0.05
+_ADVICE = "Likely causes: too high a learning rate, unscaled features, or an activation that does not suit the loss."
+_OUTCOMES = {BAD_LOSS: "That update was not made.", BAD_GRADIENT: "The elements concerned kept their values."}
+
+
+@contextmanager
+def _deferred_interrupt() -> Iterator[None]:
+    """Hold Ctrl-C back until the block ends, so that parameters, state and counters move together."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    received: list[Any] = []
+    signal.signal(signal.SIGINT, lambda *arguments: received.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if received:
+            handler(*received[0])
+
+
+class Trainer:
+    """One call of `fit` or `pretrain`."""
+
+    def __init__(
+        self,
+        net: Network,
+        epochs: int | None,
+        max_steps: int | None,
+        callbacks: Iterable[Callback],
+        *,
+        validate: Callable[[], float] | None = None,
+        pretrain: str | None = None,
+        by_weight: bool = False,
+    ) -> None:
+        self.net, self.state = net, net._state
+        self.max_steps = None if max_steps is None else check_count("max_steps", max_steps, 0)
+        self.epochs = check_count("epochs", epochs, 0) if epochs is not None else 1 if max_steps is None else None
+        self.callbacks = list(callbacks)
+        if not all(isinstance(callback, Callback) for callback in self.callbacks):
+            raise ConfigurationError(f"callbacks must be a list of Callback objects, but is {callbacks!r}.")
+        self.steppers = [callback for callback in self.callbacks if type(callback).on_step is not Callback.on_step]
+        self.validate, self.pretrain, self.by_weight = validate, pretrain, by_weight
+        self.history = History(net.iteration)
+        self.history.expected_epochs, self.history.expected_steps = self.epochs, self.max_steps
+        self._steps_per_call = 1
+        self._score_sum, self._score_rows = 0.0, 0
+
+    def fit_arrays(self, examples: Examples, batch_size: int, shuffle: bool) -> History:
+        rows, batch_size = count_rows(examples), check_count("batch_size", batch_size)
+        if any(len(array) != rows for array in examples.values()):
+            raise DataError("Arrays with different numbers of rows cannot be cut into batches. Pass a list of batches.")
+        done, total = self.state.position
+        self.state.position = (done, rows) if total == rows else (0, 0)
+        if self.epochs is not None and not self._segment_length:
+            steps = max(self.epochs * -(-rows // batch_size) - self.state.position[0] // batch_size, 0)
+            self.history.expected_steps = steps if self.max_steps is None else min(steps, self.max_steps)
+        resident = {port: self.state.backend.vector(array) for port, array in examples.items()}
+        return self._fit(lambda: self._pass_over_arrays(examples, resident, batch_size, shuffle))
+
+    def fit_batches(self, batches: Iterable[Any], prepare: Callable[[Any], Examples]) -> History:
+        if isinstance(batches, Iterator):
+            if (self.epochs or 1) > 1:
+                raise DataError(
+                    f"A generator can be read only once, but epochs is {self.epochs}. "
+                    "Pass a list of batches, or an object whose __iter__ starts over."
+                )
+            self.epochs = 1 if self.epochs is None else self.epochs
+        self.state.position = (0, 0)
+        return self._fit(lambda: self._pass_over_batches(batches, prepare))
+
+    @property
+    def _segment_length(self) -> int | None:
+        return None if self.pretrain else self.net.tbptt_length
+
+    @property
+    def _is_over(self) -> bool:
+        return self.history.stopped or len(self.history.scores) == self.max_steps
+
+    def _fit(self, one_pass: Callable[[], bool]) -> History:
+        with ExitStack() as endings:
+            for callback in self.callbacks:
+                callback.on_fit_begin(self.net, self.history)
+            for callback in reversed(self.callbacks):
+                endings.callback(callback.on_fit_end, self.net, self.history)
+            while len(self.history.epoch_scores) != self.epochs and not self._is_over and one_pass():
+                self.state.epoch, self.state.position = self.state.epoch + 1, (0, 0)
+                self.history.epoch_scores.append(self._score_sum / self._score_rows if self._score_rows else np.nan)
+                self._score_sum, self._score_rows = 0.0, 0
+                if self.validate:
+                    self.history.validation_scores.append(self.validate())
+                for callback in self.callbacks:
+                    callback.on_epoch_end(self.net, self.history)
+        return self.history
+
+    def _pass_over_arrays(self, examples: Examples, resident: dict[str, Any], batch_size: int, shuffle: bool) -> bool:
+        """Go on from the network's position. Returns whether the pass was finished."""
+        rows = count_rows(examples)
+        # A function of the seed and the epoch alone, so that a saved model can go on in the middle of a pass.
+        order = (
+            np.random.default_rng([self.state.seed % 2**64, self.state.epoch]).permutation(rows)
+            if shuffle
+            else np.arange(rows)
+        )
+        while (done := self.state.position[0]) < rows:
+            if self._is_over:
+                return False
+            size = min(batch_size, rows - done)
+            if self._segment_length:
+                self.state.position = (done + size, rows)
+                self._train_batch({port: array[order[done : done + size]] for port, array in examples.items()})
+            else:
+                feeds = {port: Feed(array, order[done:]) for port, array in resident.items()}
+                self._train(layout_of(examples, size), feeds, (rows - done) // size, total_rows=rows)
+        return True
+
+    def _pass_over_batches(self, batches: Iterable[Any], prepare: Callable[[Any], Examples]) -> bool:
+        remaining, seen = iter(batches), 0
+        for item in remaining:
+            self._train_batch(prepare(item))
+            seen += 1
+            if self._is_over:  # reading on would take a batch from the caller's generator
+                return isinstance(batches, Sequence) and seen == len(batches)
+        if not seen:
+            raise DataError("The iterable gave no batches. Give at least one, in every epoch.")
+        return True
+
+    def _train_batch(self, examples: Examples) -> None:
+        parts: Iterable[Examples] = [examples]
+        carried = None
+        if length := self._segment_length:
+            parts = cut_in_time(examples, self.net._engine.intake, length)
+            carried = self.net._segment_state(count_rows(examples))
+        for part in parts:
+            if not self._is_over:
+                feeds = {port: Feed(self.state.backend.vector(array)) for port, array in part.items()}
+                self._train(layout_of(part), feeds, 1, carried=carried)
+
+    def _train(
+        self,
+        layout: Layout,
+        feeds: dict[str, Feed],
+        steps: int,
+        *,
+        total_rows: int = 0,
+        carried: CarriedState | None = None,
+    ) -> None:
+        """Make up to `steps` updates in one call of the backend, and tell the callbacks."""
+        state, history, batch_size = self.state, self.history, layout[0][1][0]
+        limits = [callback.step_interval - state.iteration % callback.step_interval for callback in self.steppers]
+        if self.max_steps is not None:
+            limits.append(self.max_steps - len(history.scores))
+        steps = min(steps, self._steps_per_call, *limits)
+        scores = np.empty(steps, state.backend.dtype)
+        feeds["score"] = Feed(scores)
+        with self.net._lock:
+            run = self.net._engine.training(layout, carried=carried, pretrain=self.pretrain, by_weight=self.by_weight)
+            with _deferred_interrupt():
+                started = time.perf_counter()
+                done, guard = run(state, steps, feeds)
+                self._steps_per_call = max(1, int(SECONDS_PER_CALL * steps / (time.perf_counter() - started + 1e-9)))
+                failed_at = state.iteration + done
+                done += guard is not None and guard.message == BAD_GRADIENT
+                state.iteration += done
+                if total_rows:
+                    state.position = (state.position[0] + done * batch_size, total_rows)
+                history.add_scores(scores[:done])
+        if guard:
+            raise _error(guard, failed_at)
+        self._score_sum += batch_size * float(scores.sum(dtype=np.float64))
+        self._score_rows += batch_size * steps
+        for callback in self.steppers:
+            if state.iteration % callback.step_interval == 0:
+                callback.on_step(self.net, history)
+        for callback in self.callbacks:
+            callback.on_progress(self.net, history)
+
+
+def _error(guard: Guard, iteration: int) -> Exception:
+    if guard.message in _OUTCOMES:
+        return TrainingError(f"{guard.message} at iteration {iteration}. {_OUTCOMES[guard.message]} {_ADVICE}")
+    return guard.error(f"{guard.message} This was at iteration {iteration}.")

@@ -1,0 +1,1 @@
+"""Tools around `fit`: callbacks, evaluation and reports."""
