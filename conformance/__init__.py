@@ -1,0 +1,1 @@
+"""Real Deeplearning4j, driven from Python, for tests and benchmarks."""
