@@ -63,6 +63,13 @@ def reading(source: Source) -> Iterator[IO[bytes]]:
 
 
 @contextmanager
+def reading_seekable(source: Source) -> Iterator[IO[bytes]]:
+    """`reading`, for formats that look ahead. A pipe or a download is read into memory first."""
+    with reading(source) as file:
+        yield file if hasattr(file, "seekable") and file.seekable() else io.BytesIO(file.read())
+
+
+@contextmanager
 def writing(destination: Destination) -> Iterator[IO[bytes]]:
     """A binary file for `destination`. A path gets its new content all at once, or keeps the old on any failure."""
     with _system_errors("write", name_of(destination)):
