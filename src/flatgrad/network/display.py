@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from html import escape
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from flatgrad.errors import MissingExtraError
 from flatgrad.layers.base import Layer, Vertex, Wrapper
+from flatgrad.network.charts import GREY, Series, averaged, chart, draw_lines
+from flatgrad.network.tables import html_cells, html_table, text_table
 
 if TYPE_CHECKING:
     from flatgrad.network.base import Network
     from flatgrad.network.callback import History
 
 HEADINGS = ("Name", "Type", "Inputs", "Output shape", "Parameters", "Updater")
+_NUMERIC = (HEADINGS.index("Parameters"),)
 
 
 def _kind(vertex: Vertex) -> str:
@@ -33,26 +37,72 @@ def layer_rows(net: Network) -> list[tuple[str, ...]]:
     return rows
 
 
+def _rows(net: Network) -> list[tuple[str, ...]]:
+    return [*((name, "(input)", "", str(net.shape_of(name)), "", "") for name in net.graph.inputs), *layer_rows(net)]
+
+
 def _totals(net: Network) -> str:
     frozen = sum(param.spec.size for param in net.graph.params if param.spec.frozen)
     return f"{net.n_params:,} {net.dtype} parameters" + (f", of which {frozen:,} are frozen" if frozen else "")
 
 
 def summary(net: Network) -> str:
-    rows = [
-        HEADINGS,
-        *((name, "(input)", "", str(net.shape_of(name)), "", "") for name in net.graph.inputs),
-        *layer_rows(net),
-    ]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    aligns = [">" if heading == "Parameters" else "<" for heading in HEADINGS]
-    lines = ["  ".join(f"{c:{a}{w}}" for c, a, w in zip(row, aligns, widths, strict=True)).rstrip() for row in rows]
-    return "\n".join([*lines, _totals(net)])
+    return f"{text_table([HEADINGS, *_rows(net)], _NUMERIC)}\n{_totals(net)}"
 
 
 def network_html(net: Network) -> str:
-    return f"<pre>{escape(summary(net))}</pre>"
+    """The table of layers, with their connections drawn beside it."""
+    first, *others = (html_cells("td", row, _NUMERIC) for row in _rows(net))
+    wiring = f'<td rowspan="{len(others) + 1}" style="position:relative;min-width:40px">{_wiring_svg(net)}</td>'
+    body = "".join(f"<tr>{cells}</tr>" for cells in (wiring + first, *others))
+    head = f"<tr><th></th>{html_cells('th', HEADINGS, _NUMERIC)}</tr>"
+    return f"<table><thead>{head}</thead><tbody>{body}</tbody></table><p>{_totals(net)}</p>"
+
+
+def _wiring_svg(net: Network) -> str:
+    """A dot per row and an arc per connection, stretched over rows of equal height."""
+    middle = {name: row + 0.5 for row, name in enumerate([*net.graph.inputs, *net.graph.nodes])}
+    arcs = []
+    for name, node in net.graph.nodes.items():
+        for source in node.inputs:
+            top, bottom = middle[source], middle[name]
+            bend = 8.5 - 11 * (1 - 1 / (bottom - top))
+            arcs.append(f"M8.5 {top}C{bend:.2f} {top} {bend:.2f} {bottom} 8.5 {bottom}")
+    dots = "".join(f"M8.5 {y}h0.001" for y in middle.values())
+    line = 'fill="none" style="stroke-linecap:round" vector-effect="non-scaling-stroke"'
+    return (
+        f'<svg viewBox="0 0 10 {len(middle)}" preserveAspectRatio="none" aria-hidden="true" '
+        'style="position:absolute;inset:0;width:100%;height:100%">'
+        f'<path d="{"".join(arcs)}" stroke="{GREY}" stroke-width="1.5" {line}/>'
+        f'<path d="{dots}" stroke="#2f7ed8" stroke-width="9" {line}/></svg>'
+    )
+
+
+def score_series(history: History) -> Series:
+    """The training and validation scores by epoch or, while there are too few epochs for a curve, by iteration."""
+    if len(history.epoch_scores) < 2:
+        return {"training": averaged(history.scores, history.first_iteration + 1)} if len(history.scores) else {}
+    scores = {"training": history.epoch_scores, "validation": history.validation_scores}
+    return {label: averaged(values) for label, values in scores.items() if values}
+
+
+def history_chart(history: History) -> str:
+    unit = "iteration" if len(history.epoch_scores) < 2 else "epoch"
+    return chart(lambda axes: draw_lines(axes, score_series(history), unit, "score"), width=7, height=2.6)
 
 
 def history_html(history: History) -> str:
-    return f"<pre>{escape(repr(history))}</pre>"
+    """The range of each series, under a chart if Matplotlib is installed."""
+    if not len(history.scores):
+        return "<p>No updates were made.</p>"
+    picture = ""
+    with suppress(MissingExtraError):
+        picture = history_chart(history)
+    series = {"training": history.epoch_scores or list(history.scores), "validation": history.validation_scores}
+    rows = [
+        [name, *(f"{value:.4g}" for value in (values[0], min(values), max(values), values[-1]))]
+        for name, values in (series | history.metrics).items()
+        if values
+    ]
+    table = html_table([["Score", "First", "Lowest", "Highest", "Last"], *rows], range(1, 5))
+    return f"<div>{picture}</div>{table}<p>{len(history.scores):,} steps, {len(history.epoch_scores):,} epochs</p>"

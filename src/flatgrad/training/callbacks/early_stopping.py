@@ -1,0 +1,86 @@
+"""Stopping when the score no longer improves."""
+
+import math
+from collections.abc import Callable
+from typing import Literal
+
+import numpy as np
+
+from flatgrad.errors import ConfigurationError, look_up
+from flatgrad.network.base import Network
+from flatgrad.network.callback import Callback, History
+from flatgrad.settings import check_count, check_number
+
+
+class EarlyStopping(Callback):
+    """Ends `fit` after `patience` epochs without improvement, and goes back to the best epoch's weights.
+
+    Args:
+        min_delta: The least change that counts as an improvement.
+        monitor: "validation_score", "score", a name in `history.metrics`, or a function of the network. By default,
+            the validation score if `fit` has validation data, or else the training score.
+        mode: Whether the "min" or the "max" is best.
+        restore_best: However `fit` ends, put the best epoch's parameters and updater state back. Counters stay.
+
+    Attributes:
+        best_score, best_epoch: The best value of the last `fit`, and `net.epoch` at that time; None before an epoch.
+        stopped_early: Whether the patience ran out.
+    """
+
+    def __init__(
+        self,
+        patience: int = 10,
+        *,
+        min_delta: float = 0.0,
+        monitor: str | Callable[[Network], float] | None = None,
+        mode: Literal["min", "max"] = "min",
+        restore_best: bool = True,
+    ) -> None:
+        self.patience = check_count("patience", patience)
+        self.min_delta = check_number("min_delta", min_delta, 0)
+        self.monitor, self.restore_best = monitor, restore_best
+        self._sign = look_up("mode", mode, {"min": 1, "max": -1})
+        self._forget()
+
+    def _forget(self) -> None:
+        self.best_score: float | None = None
+        self.best_epoch: int | None = None
+        self.stopped_early = False
+        self._to_beat, self._waited = math.inf, 0
+        self._best_vectors: list[np.ndarray] = []
+
+    def on_fit_begin(self, net: Network, history: History) -> None:
+        self._forget()
+
+    def on_epoch_end(self, net: Network, history: History) -> None:
+        score = self._monitored(net, history)
+        cost = self._sign * score
+        if cost < (math.inf if self.best_score is None else self._sign * self.best_score):
+            self.best_score, self.best_epoch = score, net.epoch
+            if self.restore_best:
+                self._best_vectors = [net.to_numpy(vector).copy() for vector in (net.params, net.updater.state)]
+        if cost < self._to_beat - self.min_delta:
+            self._to_beat, self._waited = cost, 0
+        else:
+            self._waited += 1
+        if self._waited >= self.patience:
+            self.stopped_early = True
+            history.stop()
+
+    def on_fit_end(self, net: Network, history: History) -> None:
+        if self._best_vectors:
+            net.params, net.updater.state = self._best_vectors
+            self._best_vectors = []
+
+    def _monitored(self, net: Network, history: History) -> float:
+        if callable(self.monitor):
+            return float(self.monitor(net))
+        series = {"validation_score": history.validation_scores, "score": history.epoch_scores, **history.metrics}
+        available = [name for name, values in series.items() if values]
+        name = self.monitor or available[0]
+        if name not in available:
+            raise ConfigurationError(
+                f"EarlyStopping monitors {name!r}, but the history has only {available}. "
+                "Give fit validation_data, or list the callback that adds the metric first."
+            )
+        return float(series[name][-1])

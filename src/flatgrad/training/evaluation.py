@@ -1,0 +1,144 @@
+"""Judging a network on labelled data."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flatgrad.data.batching import Batch, as_batch
+from flatgrad.errors import DataError, ShapeError, UnsupportedError, look_up
+from flatgrad.functions import activations, losses
+from flatgrad.network.base import Network
+from flatgrad.network.examples import Examples
+from flatgrad.training.metrics import Classification, Evaluation, MultiLabel, Regression
+
+_TASKS = {kind.task: kind.task for kind in (Classification, MultiLabel, Regression)}
+_MARGIN_LOSSES = (losses.Hinge, losses.SquaredHinge)
+
+
+class _Cases(NamedTuple):
+    """One row for each example, step or pixel that is not masked. Labels are dense."""
+
+    labels: np.ndarray
+    outputs: np.ndarray
+    weights: np.ndarray
+
+
+def evaluate(
+    net: Network,
+    x: Any,
+    y: Any = None,
+    *,
+    mask: Any = None,
+    label_mask: Any = None,
+    sample_weight: Any = None,
+    normalize: bool = False,
+    task: str | None = None,
+    names: Sequence[Any] | Mapping[str, Sequence[Any]] | None = None,
+) -> Any:
+    """Compare the network's predictions with labels, given as for `fit`: arrays, or an iterable of batches.
+
+    Every step of a sequence and every pixel of an image is a case of its own, unless it is masked.
+
+    Args:
+        normalize: Apply `net.normalizer` to `x`. Figures are in the units of `y`.
+        task: "classification", "multilabel" or "regression". By default, the output layer's loss decides.
+        names: Of the classes or output columns; by default `net.metadata["class_names"]`, or else numbers.
+
+    Returns:
+        An `Evaluation`, which prints as tables and has `to_dict`. With several outputs, a dict of them by name.
+    """
+    heads = net.graph.heads
+    parts: dict[str, list[_Cases]] = {name: [] for name in heads}
+    for batch in _batches(Batch(x, y, mask, label_mask, sample_weight)):
+        examples = net._labelled(batch)
+        outputs = net.predict(batch.x, mask=batch.mask, normalize=normalize)
+        for name in heads:
+            parts[name].append(_cases(net, name, examples, outputs[name] if isinstance(outputs, dict) else outputs))
+    results = {}
+    for name, head in heads.items():
+        if not sum(len(part.labels) for part in parts[name]):
+            raise DataError("There is nothing to evaluate: the data has no rows, or all are masked or have weight 0.")
+        cases = _Cases(*map(np.concatenate, zip(*parts[name], strict=True)))
+        kind = task_of(net, name) if task is None else look_up("task", task, _TASKS)
+        given = names.get(name) if isinstance(names, Mapping) else names
+        if given is None and len(heads) == 1 and kind != Regression.task:
+            given = net.metadata.get("class_names")
+        results[name] = _judge(
+            kind, cases, given, threshold=0 if isinstance(head.loss_function, _MARGIN_LOSSES) else 0.5
+        )
+    return results if len(results) > 1 else next(iter(results.values()))
+
+
+def _batches(given: Batch) -> Iterable[Batch]:
+    x = given.x
+    if given.y is not None:
+        return [given]
+    if any(part is not None for part in given[2:]):
+        raise DataError("With batches, put masks and weights into each batch: see Batch.")
+    if isinstance(x, Batch) or hasattr(x, "to_batch"):
+        return [as_batch(x)]
+    if not isinstance(x, Iterable) or hasattr(x, "shape") or isinstance(x, Mapping):
+        raise DataError("evaluate needs labels. Call evaluate(net, x, y), or pass an iterable of (x, y) batches.")
+    return map(as_batch, x)
+
+
+def _cases(net: Network, name: str, examples: Examples, outputs: np.ndarray) -> _Cases:
+    def channels_last(array: np.ndarray) -> np.ndarray:
+        return array if net.channels_last else np.moveaxis(array, 1, -1)
+
+    outputs = channels_last(outputs)
+    if (classes := examples.get("classes/" + name)) is not None:
+        labels = classes[..., None] == np.arange(outputs.shape[-1])
+    else:
+        labels = channels_last(examples["y/" + name])
+    if labels.shape != outputs.shape:
+        raise UnsupportedError(f"Output {name!r} does not predict its labels directly. Use net.score to judge it.")
+    if not np.isfinite(outputs).all():
+        raise DataError(f"Output {name!r} is not finite on this data. Check the scale of the features.")
+
+    places, weights = outputs.shape[:-1], np.ones(outputs.shape[:-1])
+    mask = examples.get("label_mask/" + name)
+    if mask is None:
+        input_masks = (array for port, array in examples.items() if port.startswith("mask/"))
+        mask = next((array for array in input_masks if array.shape == places), None)
+    for factor in (mask, examples.get("sample_weight/" + name)):
+        if factor is not None:
+            weights *= _per_case(channels_last(factor) if factor.ndim == outputs.ndim else factor, places)
+    counted = weights > 0
+    return _Cases(labels[counted], outputs[counted], weights[counted])
+
+
+def _per_case(factor: np.ndarray, places: tuple[int, ...]) -> np.ndarray:
+    """A mask or weight, with any channel axis last, in a shape that broadcasts to `places`."""
+    if factor.size == len(factor):
+        return factor.reshape(-1, *[1] * (len(places) - 1))
+    if factor.shape not in (places, (*places, 1)):
+        raise ShapeError(
+            f"evaluate takes one mask value or weight per example or step, {places}, but got shape {factor.shape}."
+        )
+    return factor.reshape(places)
+
+
+def task_of(net: Network, output: str) -> str:
+    """What an output does, going by its loss: "classification", "multilabel" or "regression"."""
+    head = net.graph.heads[output]
+    loss = head.loss_function
+    if isinstance(loss, losses.BinaryXENT | losses.MultiLabel) and net.graph.nodes[output].shape[0] > 1:
+        return MultiLabel.task
+    class_losses = (losses.MCXENT, losses.BinaryXENT, losses.FMeasure, *_MARGIN_LOSSES)
+    if isinstance(loss, class_losses) or isinstance(vars(head)["activation"], activations.Softmax):
+        return Classification.task
+    return Regression.task
+
+
+def _judge(task: str, cases: _Cases, names: Sequence[Any] | None, threshold: float) -> Evaluation:
+    labels, outputs, weights = cases.labels, cases.outputs, None if (cases.weights == 1).all() else cases.weights
+    if task == Regression.task:
+        return Regression.of(labels, outputs, names, weights)
+    if outputs.shape[1] == 1:
+        both = np.hstack([2 * threshold - outputs, outputs])
+        return Classification.of((labels[:, 0] > threshold).astype(int), both, names, weights)
+    if task == MultiLabel.task:
+        return MultiLabel.of(labels > 0.5, outputs, names, weights)
+    return Classification.of(labels.argmax(1), outputs, names, weights)

@@ -1,0 +1,235 @@
+"""The results of an evaluation, worked out by scikit-learn from labels and predictions with one row per case."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from flatgrad.errors import ConfigurationError
+from flatgrad.network.tables import html_table, text_table
+
+Metrics = dict[str, Any]
+"""Numbers by name. One that the data leaves undefined is None."""
+
+
+@dataclass(frozen=True, repr=False)
+class Evaluation:
+    """How well predictions match labels. Each of `metrics` is also an attribute, as in `result.accuracy`.
+
+    Attributes:
+        count: The examples, steps or pixels that were judged.
+        metrics: The overall figures.
+        details: The figures of each class or output column, by its name.
+    """
+
+    task: ClassVar[str]
+    subject: ClassVar[str]
+
+    count: int
+    metrics: Metrics
+    details: dict[str, Metrics]
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return vars(self)["metrics"][name]
+        except KeyError:
+            raise AttributeError(f"{type(self).__name__} has no {name!r}.") from None
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values, ready for `json.dumps`."""
+        return {"task": self.task, "count": self.count, **self.metrics, f"per_{self.subject}": self.details}
+
+    def tables(self) -> list[list[Sequence[str]]]:
+        """The overall figures and the details as text, each table with its headings first."""
+        overall = {"count": self.count, **self.metrics}
+        tables: list[list[Sequence[str]]] = [[list(overall), [format_number(value) for value in overall.values()]]]
+        if len(self.details) > 1:
+            headings = [self.subject, *next(iter(self.details.values()))]
+            rows = [[name, *map(format_number, figures.values())] for name, figures in self.details.items()]
+            tables.append([headings, *rows])
+        return tables
+
+    def __repr__(self) -> str:
+        return "\n\n".join(
+            text_table(rows, numeric=range(bool(i), len(rows[0]))) for i, rows in enumerate(self.tables())
+        )
+
+    def _repr_html_(self) -> str:
+        return "".join(html_table(rows, numeric=range(bool(i), len(rows[0]))) for i, rows in enumerate(self.tables()))
+
+
+@dataclass(frozen=True, repr=False)
+class Classification(Evaluation):
+    """One class per case: accuracy, log_loss, and precision, recall, f1 and roc_auc as means over the classes seen.
+
+    Attributes:
+        confusion_matrix: Counts, or sums of weights, with a row per true class and a column per predicted class.
+    """
+
+    task = "classification"
+    subject = "class"
+    MAX_PRINTED_CLASSES: ClassVar[int] = 20
+
+    confusion_matrix: np.ndarray = field(compare=False)
+
+    @classmethod
+    def of(
+        cls, classes: np.ndarray, outputs: np.ndarray, names: Sequence[Any] | None = None, weights: Any = None
+    ) -> Self:
+        """From class indices `(N,)` and the probabilities, or other scores, `(N, classes)`."""
+        labels = np.arange(outputs.shape[1])
+        with _scikit_metrics() as sk:
+            matrix = sk.confusion_matrix(classes, outputs.argmax(1), labels=labels, sample_weight=weights)
+            figures = {"roc_auc": _mean_auc(sk, classes[:, None] == labels, outputs, weights), "log_loss": None}
+            if outputs.min() >= 0 and np.allclose(outputs.sum(1), 1, atol=1e-3):
+                figures["log_loss"] = sk.log_loss(classes, outputs.clip(0, 1), labels=labels, sample_weight=weights)
+        result = cls.from_confusion(matrix, names)
+        return replace(result, count=len(classes), metrics=result.metrics | _plain(figures))
+
+    @classmethod
+    def from_confusion(cls, matrix: np.ndarray, names: Sequence[Any] | None = None) -> Self:
+        """From a confusion matrix alone, which can be summed over parts of the data. It has no roc_auc or log_loss."""
+        true, predicted = np.nonzero(matrix)
+        weights = matrix[true, predicted]
+        with _scikit_metrics() as sk:
+            figures = {"accuracy": sk.accuracy_score(true, predicted, sample_weight=weights)}
+            figures |= _averages(sk, true, predicted, weights)
+            details = _per_class(sk, true, predicted, _names("class", names, len(matrix)), weights)
+        return cls(round(matrix.sum()), _plain(figures), details, matrix)
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"confusion_matrix": self.confusion_matrix.tolist()}
+
+    def tables(self) -> list[list[Sequence[str]]]:
+        if len(self.details) > self.MAX_PRINTED_CLASSES:
+            return super().tables()
+        counts = zip(self.details, self.confusion_matrix.tolist(), strict=True)
+        rows = [[name, *map(format_number, row)] for name, row in counts]
+        return [*super().tables(), [["true \\ predicted", *self.details], *rows]]
+
+
+@dataclass(frozen=True, repr=False)
+class MultiLabel(Evaluation):
+    """Several yes-or-no labels per case. `accuracy` wants all labels of a case right; `label_accuracy` does not."""
+
+    task = "multilabel"
+    subject = "label"
+
+    @classmethod
+    def of(
+        cls, truth: np.ndarray, outputs: np.ndarray, names: Sequence[Any] | None = None, weights: Any = None
+    ) -> Self:
+        """From booleans and probabilities, both `(N, labels)`."""
+        predicted = outputs > 0.5
+        with _scikit_metrics() as sk:
+            figures = {
+                "accuracy": sk.accuracy_score(truth, predicted, sample_weight=weights),
+                "label_accuracy": 1 - sk.hamming_loss(truth, predicted, sample_weight=weights),
+                **_averages(sk, truth, predicted, weights),
+                "roc_auc": _mean_auc(sk, truth, outputs, weights),
+            }
+            details = _per_class(sk, truth, predicted, _names("label", names, truth.shape[1]), weights)
+        return cls(len(truth), _plain(figures), details)
+
+
+@dataclass(frozen=True, repr=False)
+class Regression(Evaluation):
+    """Numbers: r2, rmse, mae and mse, as means over the output columns.
+
+    Attributes:
+        targets, predictions: What was compared, as `(N, columns)`, unless only sums were kept.
+    """
+
+    task = "regression"
+    subject = "output"
+
+    targets: np.ndarray | None = field(default=None, compare=False)
+    predictions: np.ndarray | None = field(default=None, compare=False)
+
+    @classmethod
+    def of(cls, targets: Any, predictions: Any, names: Sequence[Any] | None = None, weights: Any = None) -> Self:
+        """From two arrays `(N,)` or `(N, columns)`."""
+        targets, predictions = (np.asarray(a, np.float64).reshape(len(a), -1) for a in (targets, predictions))
+        with _scikit_metrics() as sk:
+            functions = {
+                "r2": sk.r2_score,
+                "rmse": sk.root_mean_squared_error,
+                "mae": sk.mean_absolute_error,
+                "mse": sk.mean_squared_error,
+            }
+            columns = {
+                name: function(targets, predictions, sample_weight=weights, multioutput="raw_values")
+                for name, function in functions.items()
+            }
+        result = cls.from_columns(len(targets), columns, names)
+        return replace(result, targets=targets, predictions=predictions)
+
+    @classmethod
+    def from_columns(cls, count: int, columns: dict[str, Any], names: Sequence[Any] | None = None) -> Self:
+        """From figures worked out elsewhere: by metric, one value per output column."""
+        details = _by_name(_names("output", names, len(columns["mse"])), columns)
+        return cls(count, _plain({name: np.mean(values) for name, values in columns.items()}), details)
+
+
+def format_number(value: float | None) -> str:
+    if value is None:
+        return "-"
+    if 0.1 <= value <= 1 and isinstance(value, float):
+        return f"{value:.4f}"
+    return f"{value:,.0f}" if isinstance(value, int) or 1e4 <= abs(value) < 1e12 else f"{value:#.4g}".rstrip(".")
+
+
+@contextmanager
+def _scikit_metrics() -> Iterator[Any]:
+    """scikit-learn's metrics, without its warnings on absent classes and undefined figures, which become None."""
+    from sklearn import metrics
+
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        yield metrics
+
+
+def _averages(sk: Any, truth: np.ndarray, predicted: np.ndarray, weights: Any) -> Metrics:
+    means = sk.precision_recall_fscore_support(
+        truth, predicted, average="macro", sample_weight=weights, zero_division=0
+    )
+    return dict(zip(("precision", "recall", "f1"), means, strict=False))
+
+
+def _per_class(sk: Any, truth: np.ndarray, predicted: np.ndarray, names: list[str], weights: Any) -> dict[str, Metrics]:
+    precision, recall, f1, support = sk.precision_recall_fscore_support(
+        truth, predicted, labels=np.arange(len(names)), sample_weight=weights, zero_division=np.nan
+    )
+    support = support.astype(int if weights is None else np.asarray(weights).dtype)
+    return _by_name(names, {"precision": precision, "recall": recall, "f1": f1, "support": support})
+
+
+def _mean_auc(sk: Any, truth: np.ndarray, outputs: np.ndarray, weights: Any) -> float | None:
+    """Each class against the rest, over the classes that have cases on both sides."""
+    mixed = np.flatnonzero(truth.any(0) & ~truth.all(0))
+    areas = [sk.roc_auc_score(truth[:, i], outputs[:, i], sample_weight=weights) for i in mixed]
+    return float(np.mean(areas)) if areas else None
+
+
+def _names(subject: str, given: Sequence[Any] | None, count: int) -> list[str]:
+    names = [str(name) for name in (range(count) if given is None else given)]
+    if len(set(names)) != count or len(names) != count:
+        raise ConfigurationError(f"There must be {count} different {subject} names, but they are {names}.")
+    return names
+
+
+def _by_name(names: list[str], columns: dict[str, Any]) -> dict[str, Metrics]:
+    full = {key: np.broadcast_to(values, len(names)) for key, values in columns.items()}
+    return {name: _plain({key: values[i] for key, values in full.items()}) for i, name in enumerate(names)}
+
+
+def _plain(figures: Metrics) -> Metrics:
+    return {
+        name: None if value is None or not math.isfinite(value) else np.asarray(value).item()
+        for name, value in figures.items()
+    }
