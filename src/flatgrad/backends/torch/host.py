@@ -1,0 +1,72 @@
+"""Programs on the CPU, where a step can read its feeds and flags directly."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+import torch
+
+from flatgrad.backends.torch.kernels import Kernel, Kernels
+from flatgrad.backends.torch.lowering import lower
+from flatgrad.backends.torch.memory import Memory
+from flatgrad.program import Feed, Instruction, Load, Stop, Store
+
+
+class _Stopped(Exception):
+    pass
+
+
+@dataclass
+class _Cursor:
+    """The feeds of a run and the step that it has reached."""
+
+    memory: Memory
+    feeds: Mapping[str, Feed] = field(default_factory=dict)
+    step: int = 0
+
+    def kernel(self, instruction: Load | Store | Stop, turn: int) -> Kernel:
+        (tensor,) = (*instruction.reads, *instruction.writes)
+        array = self.memory.view(tensor, turn).data.numpy()
+        if isinstance(instruction, Stop):
+            return partial(self._stop, array)
+        return partial(self._load if isinstance(instruction, Load) else self._store, instruction.port, array)
+
+    def _batch(self, array: np.ndarray) -> slice:
+        return slice(self.step * len(array), (self.step + 1) * len(array))
+
+    def _load(self, port: str, out: np.ndarray) -> None:
+        rows, order = self.feeds[port]
+        out[...] = rows[self._batch(out) if order is None else order[self._batch(out)]].reshape(out.shape)
+
+    def _store(self, port: str, value: np.ndarray) -> None:
+        rows = self.feeds[port].rows[self._batch(value)]
+        rows[...] = value.reshape(rows.shape)
+
+    @staticmethod
+    def _stop(flag: np.ndarray) -> None:
+        if flag.any():
+            raise _Stopped
+
+
+class HostProgram:
+    @torch.inference_mode()
+    def __init__(self, instructions: Sequence[Instruction], dtype: np.dtype) -> None:
+        memory = Memory(dtype, torch.device("cpu"))
+        self._cursor = _Cursor(memory)
+        self._kernels = list(Kernels(memory, self._cursor.kernel).unrolled(lower(instructions)))
+        self.nbytes = memory.nbytes
+
+    @torch.inference_mode()
+    def run(self, steps: int = 1, feeds: Mapping[str, Feed] = {}) -> int:
+        cursor = self._cursor
+        cursor.feeds = feeds
+        try:
+            for cursor.step in range(steps):
+                for kernel in self._kernels:
+                    kernel()
+        except _Stopped:
+            return cursor.step
+        finally:
+            cursor.feeds = {}  # a cached program must not keep a data set alive
+        return steps
