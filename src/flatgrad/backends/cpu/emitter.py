@@ -1,0 +1,332 @@
+"""A small language for writing kernels. Running Python code against an `Emitter` writes LLVM IR.
+
+Python's own `for` and `if` act while the kernel is written, so they unroll and specialize. `Emitter.range`, `when` and
+`repeat` act when it runs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from flatgrad.backends.cpu.host import Processor
+
+WORD, INT32, BYTE, BIT, POINTER = ir.IntType(64), ir.IntType(32), ir.IntType(8), ir.IntType(1), ir.PointerType()
+
+
+def _element(kind: Any) -> Any:
+    return kind.element if isinstance(kind, ir.VectorType) else kind
+
+
+def _arithmetic(on_ints: str, on_floats: str = "", *, swap: bool = False) -> Callable[[Value, Any], Value]:
+    def method(self: Value, other: Any) -> Value:
+        operands = [self.ir, self.like(other).ir]
+        build = getattr(self.e.builder, on_floats if self.is_float else on_ints)
+        return Value(self.e, build(*(reversed(operands) if swap else operands)))
+
+    return method
+
+
+def _comparison(symbol: str) -> Callable[[Value, Any], Value]:
+    def method(self: Value, other: Any) -> Value:
+        builder = self.e.builder
+        compare = (
+            builder.icmp_signed
+            if not self.is_float
+            else builder.fcmp_unordered
+            if symbol == "!="
+            else builder.fcmp_ordered
+        )
+        return Value(self.e, compare(symbol, self.ir, self.like(other).ir))
+
+    return method
+
+
+class Value:
+    """A number or vector in a kernel. Python numbers in arithmetic take its type."""
+
+    def __init__(self, e: Emitter, value: Any) -> None:
+        self.e, self.ir, self.type = e, value, value.type
+        self.is_float = not isinstance(_element(self.type), ir.IntType)
+
+    __add__ = __radd__ = _arithmetic("add", "fadd")
+    __sub__ = _arithmetic("sub", "fsub")
+    __rsub__ = _arithmetic("sub", "fsub", swap=True)
+    __mul__ = __rmul__ = _arithmetic("mul", "fmul")
+    __truediv__ = _arithmetic("", "fdiv")
+    __floordiv__ = _arithmetic("udiv")
+    __mod__ = _arithmetic("urem")
+    __and__ = _arithmetic("and_")
+    __or__ = _arithmetic("or_")
+    __xor__ = _arithmetic("xor")
+    __lshift__ = _arithmetic("shl")
+    __rshift__ = _arithmetic("lshr")
+    __lt__ = _comparison("<")
+    __le__ = _comparison("<=")
+    __gt__ = _comparison(">")
+    __ge__ = _comparison(">=")
+    equals = _comparison("==")
+    differs = _comparison("!=")
+
+    def __invert__(self) -> Value:
+        return self ^ -1
+
+    def __neg__(self) -> Value:
+        return Value(self.e, self.e.builder.fneg(self.ir))
+
+    def __getitem__(self, lane: int) -> Value:
+        return Value(self.e, self.e.builder.extract_element(self.ir, INT32(lane)))
+
+    def like(self, other: Any) -> Value:
+        return other if isinstance(other, Value) else self.e.constant(other, self.type)
+
+    def cast(self, how: str, kind: Any) -> Value:
+        """Convert by an LLVM instruction, such as "bitcast" or "sitofp"."""
+        return Value(self.e, getattr(self.e.builder, how)(self.ir, kind))
+
+    def select(self, if_true: Any, if_false: Any) -> Value:
+        model = if_true if isinstance(if_true, Value) else if_false
+        return Value(self.e, self.e.builder.select(self.ir, model.like(if_true).ir, model.like(if_false).ir))
+
+    def at_most(self, limit: Any) -> Value:
+        """The minimum; a NaN in this value is kept."""
+        return (self > limit).select(limit, self)
+
+    def at_least(self, limit: Any) -> Value:
+        return (self < limit).select(limit, self)
+
+    def splat(self) -> Value:
+        """This number in every lane."""
+        first = self.e.builder.insert_element(ir.VectorType(self.type, self.e.lanes)(ir.Undefined), self.ir, INT32(0))
+        return Value(self.e, first).shuffle([0] * self.e.lanes)
+
+    def shuffle(self, lanes: Sequence[int], other: Value | None = None) -> Value:
+        """Chosen lanes of this vector followed by `other`."""
+        mask = ir.VectorType(INT32, len(lanes))(list(lanes))
+        return Value(self.e, self.e.builder.shuffle_vector(self.ir, (other or self).ir, mask))
+
+    def fold(self, combine: Callable[[Value, Value], Value]) -> Value:
+        """Combine all lanes into one number, pairwise."""
+        value, width = self, self.type.count
+        while width := width // 2:
+            value = combine(value.shuffle(range(width)), value.shuffle(range(width, 2 * width)))
+        return value[0]
+
+    def pointer(self, element: Any) -> Pointer:
+        return Pointer(self.e, self.e.builder.inttoptr(self.ir, POINTER), element)
+
+
+class Pointer:
+    """The address of numbers of one type. Offsets count elements."""
+
+    def __init__(self, e: Emitter, address: Any, element: Any) -> None:
+        self.e, self.ir, self.element = e, address, element
+
+    def __add__(self, offset: Value | int) -> Pointer:
+        address = self.e.builder.gep(self.ir, [self.e.word(offset).ir], source_etype=self.element)
+        return Pointer(self.e, address, self.element)
+
+    def __getitem__(self, offset: Value | int) -> Value:
+        return Value(self.e, self.e.builder.load((self + offset).ir, typ=self.element))
+
+    def __setitem__(self, offset: Value | int, value: Value | float) -> None:
+        self.e.builder.store(
+            (value if isinstance(value, Value) else self.e.constant(value, self.element)).ir, (self + offset).ir
+        )
+
+    @property
+    def address(self) -> Value:
+        return Value(self.e, self.e.builder.ptrtoint(self.ir, WORD))
+
+    def load(self, count: Value | None = None) -> Value:
+        """A vector. With `count`, only so many elements are touched, and the other lanes are 0."""
+        e = self.e
+        if count is None:
+            return Value(e, e.builder.load(self.ir, typ=e.vector, align=1))
+        return e.intrinsic(
+            f"masked.load.{e.vector_name}.p0", e.vector, self, e.constant(1, INT32), e.first_lanes(count), e.zeros
+        )
+
+    def store(self, vector: Value, count: Value | None = None) -> None:
+        """Store a vector, or its first `count` lanes, which must be fewer than all."""
+        e = self.e
+        if count is None:
+            e.builder.store(vector.ir, self.ir, align=1)
+        elif e.target.has("avx512f"):
+            e.intrinsic(
+                f"masked.store.{e.vector_name}.p0",
+                ir.VoidType(),
+                vector,
+                self,
+                e.constant(1, INT32),
+                e.first_lanes(count),
+            )
+        else:  # AVX2's masked store is very slow on AMD, so store a half, a quarter and so on
+            position, width = self, e.lanes
+            while width := width // 2:
+                is_due = (count & width).differs(0)
+                low, high = vector.shuffle(range(width)), vector.shuffle(range(width, 2 * width))
+                with e.when(is_due):
+                    e.builder.store(low.ir, position.ir, align=1)
+                position, vector = position + (count & width), is_due.select(high, low)
+
+    def gather(self, offsets: Sequence[Value]) -> Value:
+        vector = self.e.vector(ir.Undefined)
+        for lane, offset in enumerate(offsets):
+            vector = self.e.builder.insert_element(vector, self[offset].ir, INT32(lane))
+        return Value(self.e, vector)
+
+    def prefetch(self) -> None:
+        self.e.intrinsic("prefetch.p0", ir.VoidType(), self, *(self.e.constant(n, INT32) for n in (0, 3, 1)))
+
+
+class Variable:
+    """A value that changes while the kernel runs."""
+
+    def __init__(self, e: Emitter, start: Value) -> None:
+        self._cell = e.stack(start.type, 1)
+        self.value = start
+
+    @property
+    def value(self) -> Value:
+        return self._cell[0]
+
+    @value.setter
+    def value(self, value: Value) -> None:
+        self._cell[0] = value
+
+
+class Emitter:
+    """Writes one function, `int64 kernel(int64 *args)`, for a float type and a processor.
+
+    Attributes:
+        real, vector: The IR types of a float and of a register full of `lanes` floats.
+    """
+
+    def __init__(self, name: str, dtype: np.dtype, target: Processor) -> None:
+        self.dtype, self.target = dtype, target
+        self.lanes = target.vector_bytes // dtype.itemsize
+        self.real = ir.FloatType() if dtype.itemsize == 4 else ir.DoubleType()
+        self.vector = ir.VectorType(self.real, self.lanes)
+        self.vector_name = f"v{self.lanes}f{8 * dtype.itemsize}"
+        self.module = ir.Module()
+        self.module.triple = target.triple
+        self.function = ir.Function(self.module, ir.FunctionType(WORD, [POINTER]), name)
+        self.function.attributes.add("nounwind")
+        self.builder = ir.IRBuilder(self.function.append_basic_block("entry"))
+        self._stack = ir.IRBuilder(self.builder.block)
+        body = self.function.append_basic_block("body")
+        self._stack.position_before(self.builder.branch(body))
+        self.builder.position_at_end(body)
+        self.args = Pointer(self, self.function.args[0], WORD)
+        self.zeros = self.constant(0, self.vector)
+
+    def finish(self) -> str:
+        self.builder.ret(WORD(0))
+        return str(self.module)
+
+    # Arguments, in the order in which they are asked for
+
+    def words(self, count: int) -> list[Value]:
+        words = [self.args[i] for i in range(count)]
+        self.args += count
+        return words
+
+    def arrays(self, count: int, element: Any = None) -> list[Pointer]:
+        return [word.pointer(element or self.real) for word in self.words(count)]
+
+    # Values
+
+    def constant(self, number: float, kind: Any) -> Value:
+        element = _element(kind)
+        scalar = element(int(number) if isinstance(element, ir.IntType) else float(number))
+        return Value(self, kind([scalar] * kind.count) if isinstance(kind, ir.VectorType) else scalar)
+
+    def word(self, value: Value | int) -> Value:
+        return value if isinstance(value, Value) else self.constant(value, WORD)
+
+    def variable(self, start: Value | int) -> Variable:
+        return Variable(self, self.word(start))
+
+    def stack(self, element: Any, count: int) -> Pointer:
+        cell = self._stack.alloca(element, count)
+        cell.type = POINTER
+        return Pointer(self, cell, element)
+
+    def lane_numbers(self) -> Value:
+        return Value(self, ir.VectorType(INT32, self.lanes)(list(range(self.lanes))))
+
+    def first_lanes(self, count: Value) -> Value:
+        return self.lane_numbers() < count.cast("trunc", INT32).splat()
+
+    def intrinsic(self, name: str, result: Any, *args: Value | Pointer) -> Value:
+        operands = [arg.ir for arg in args]
+        signature = ir.FunctionType(result, [operand.type for operand in operands])
+        function = self.module.globals.get("llvm." + name) or ir.Function(self.module, signature, "llvm." + name)
+        return Value(self, self.builder.call(function, operands))
+
+    def math(self, name: str, *args: Value) -> Value:
+        """A vector intrinsic such as "sqrt", "fabs" or "fmuladd"."""
+        return self.intrinsic(f"{name}.{self.vector_name}", self.vector, *args)
+
+    def call(self, address: Value, result: Any, *args: Value | Pointer) -> Value:
+        signature = ir.FunctionType(result, [arg.ir.type for arg in args])
+        return Value(
+            self, self.builder.call(self.builder.inttoptr(address.ir, signature.as_pointer()), [arg.ir for arg in args])
+        )
+
+    # Control flow
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        with self.builder.if_then(condition.ir):
+            yield
+
+    def cases(self, condition: Value) -> Iterator[bool]:
+        """Write the loop body twice: for when the condition holds, and for when it does not."""
+        with self.builder.if_else(condition.ir) as branches:
+            for holds, branch in zip((True, False), branches, strict=True):
+                with branch:
+                    yield holds
+
+    def switch(self, value: Value, choices: Sequence[int]) -> Iterator[int]:
+        """Write the loop body once per choice; the first that is at least `value` runs, or else the last."""
+        if len(choices) == 1:
+            yield choices[0]
+            return
+        for holds in self.cases(value <= choices[0]):
+            yield from choices[:1] if holds else self.switch(value, choices[1:])
+
+    @contextmanager
+    def repeat(self, condition: Callable[[], Value]) -> Iterator[None]:
+        """A while loop."""
+        test, body, end = (self.function.append_basic_block(name) for name in ("test", "loop", "end"))
+        self.builder.branch(test)
+        self.builder.position_at_end(test)
+        self.builder.cbranch(condition().ir, body, end)
+        self.builder.position_at_end(body)
+        yield
+        self.builder.branch(test)
+        self.builder.position_at_end(end)
+
+    def range(self, stop: Value | int, start: Value | int = 0, step: int = 1) -> Iterator[Value]:
+        index = self.variable(start)
+        with self.repeat(lambda: index.value < stop):
+            yield index.value
+            index.value += step
+
+    def vectors(self, size: Value) -> Iterator[tuple[Value, Value | None]]:
+        """Cover `size` elements: yields the start of whole vectors with None, then that of the rest with its count."""
+        whole = size & -self.lanes
+        for start in self.range(whole, step=self.lanes):
+            yield start, None
+        with self.when(whole < size):
+            yield whole, size - whole
+
+    def leave(self, result: Value | int) -> None:
+        """Return, as the last thing inside a `when`."""
+        self.builder.ret(self.word(result).ir)

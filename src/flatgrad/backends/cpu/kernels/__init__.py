@@ -1,0 +1,1 @@
+"""Kernel generators. Each takes an `Emitter`, and its docstring lists the arguments of the kernel that it writes."""

@@ -1,0 +1,169 @@
+"""Matrix products over tables of offsets, so that one kernel serves dense layers, their transposes and convolutions.
+
+`out[i, j] = sum over k of a[i, k] * b[k, j]`. The columns j of `out` are contiguous; all other positions come from tables.
+`b` is first packed into panels of `Tile.vectors` registers per k. `a` is read where it lies.
+"""
+
+import operator
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from flatgrad.backends.cpu.emitter import WORD, Emitter, Pointer, Value
+
+MAX_DEPTH = 384
+"""The most values of k in one call."""
+
+Packing = Literal["straight", "transposed", "gathered"]
+"""Whether `b` is contiguous along j, along k, or along neither."""
+
+
+class Tile(NamedTuple):
+    """The part of `out` that is summed in registers."""
+
+    rows: int
+    vectors: int
+
+    @classmethod
+    def for_width(cls, vector_bytes: int) -> "Tile":
+        return cls(6, 4 if vector_bytes == 64 else 2)  # 24 of AVX-512's 32 registers, or 12 of 16
+
+
+def pack(e: Emitter, packing: Packing) -> None:
+    """Arguments: columns, depth; b, the panels to fill; b's offsets by j and by k."""
+    columns, depth = e.words(2)
+    b, panels = e.arrays(2)
+    by_column, by_k = e.arrays(2, WORD)
+    width = Tile.for_width(e.target.vector_bytes).vectors * e.lanes
+
+    def slot(column: Value, k: Value) -> Pointer:
+        return panels + (column // width * depth + k) * width + column % width
+
+    if packing == "straight":
+        for k in e.range(depth):
+            row = b + by_k[k] + by_column[0]
+            for column, count in e.vectors(columns):
+                slot(column, k).store((row + column).load(count))
+        return
+    for column in e.range(columns, step=e.lanes):
+        offsets = [by_column[(column + lane).at_most(columns - 1)] for lane in range(e.lanes)]
+        whole = depth & -e.lanes if packing == "transposed" else 0
+        if packing == "transposed":
+            first = b + by_k[0]
+            for k in e.range(whole, step=e.lanes):
+                for i, vector in enumerate(_transpose([(first + offset + k).load() for offset in offsets])):
+                    slot(column, k + i).store(vector)
+        for k in e.range(depth, start=whole):
+            slot(column, k).store((b + by_k[k]).gather(offsets))
+
+
+def _transpose(vectors: list[Value]) -> list[Value]:
+    """Swap the off-diagonal blocks of a square, at every block size."""
+    lanes = size = len(vectors)
+    while size := size // 2:
+        upper = [lanes + j - size if j & size else j for j in range(lanes)]
+        lower = [lanes + j if j & size else j + size for j in range(lanes)]
+        vectors = [vectors[i & ~size].shuffle(lower if i & size else upper, vectors[i | size]) for i in range(lanes)]
+    return vectors
+
+
+def multiply(e: Emitter) -> None:
+    """Arguments: rows, columns, depth, whether to add to `out`, whether to copy each strip of `a` first;
+    a, b's panels, out; a's offsets by i and by k, and out's by i.
+    """
+    rows, columns, depth, accumulates, copies = e.words(5)
+    a, panels, out = e.arrays(3)
+    a_by_row, a_by_k, out_by_row = e.arrays(3, WORD)
+    tile = Tile.for_width(e.target.vector_bytes)
+    width = tile.vectors * e.lanes
+    copy, copy_by_k = e.stack(e.real, MAX_DEPTH * tile.rows), e.stack(WORD, MAX_DEPTH)
+    for k in e.range(copies * depth):
+        copy_by_k[k] = k * tile.rows
+    by_k = copies.differs(0).select(copy_by_k.address, a_by_k.address).pointer(WORD)
+
+    for row in e.range(rows, step=tile.rows):
+        # Past the last row, that row is computed again and not stored.
+        sources = [a + a_by_row[(row + i).at_most(rows - 1)] for i in range(tile.rows)]
+        for k in e.range(copies * depth):  # values of k that lie far apart would evict each other from the cache
+            for i, source in enumerate(sources):
+                copy[k * tile.rows + i] = source[a_by_k[k]]
+        strip = [
+            copies.differs(0).select((copy + i).address, source.address).pointer(e.real)
+            for i, source in enumerate(sources)
+        ]
+        for column in e.range(columns, step=width):
+            left = columns - column
+            for height in e.switch(rows - row, range(2, tile.rows + 1, 2)):
+                for vectors in e.switch((left + e.lanes - 1) // e.lanes, range(1, tile.vectors + 1)):
+                    sums = _sum_tile(e, strip[:height], by_k, panels + column * depth, width, vectors, depth)
+                    _store_tile(e, sums, out + column, out_by_row + row, rows - row, left, accumulates)
+
+
+def _sum_tile(
+    e: Emitter, strip: Sequence[Pointer], by_k: Pointer, panel: Pointer, width: int, vectors: int, depth: Value
+) -> list[list[Value]]:
+    sums = [[e.variable(e.zeros) for _ in range(vectors)] for _ in strip]
+
+    def add_terms(k: Value) -> None:
+        offset, factors = by_k[k], [(panel + k * width + j * e.lanes).load() for j in range(vectors)]
+        for source, totals in zip(strip, sums, strict=True):
+            scalar = source[offset].splat()
+            for total, factor in zip(totals, factors, strict=True):
+                total.value = e.math("fmuladd", scalar, factor, total.value)
+
+    unrolled = 4 if len(strip) > 2 else 1
+    whole = depth & -unrolled
+    for k in e.range(whole, step=unrolled):
+        for i in range(unrolled):
+            add_terms(k + i)
+    for k in e.range(depth, start=whole):
+        add_terms(k)
+    return [[total.value for total in totals] for totals in sums]
+
+
+def _store_tile(
+    e: Emitter,
+    sums: Sequence[Sequence[Value]],
+    out: Pointer,
+    by_row: Pointer,
+    rows: Value,
+    columns: Value,
+    accumulates: Value,
+) -> None:
+    def store_row(i: int, count: Value | None, adds: bool) -> None:
+        for j, total in enumerate(sums[i]):
+            target, lanes = out + by_row[i] + j * e.lanes, count if j == len(sums[i]) - 1 else None
+            target.store(total + target.load(lanes) if adds else total, lanes)
+
+    for is_whole in e.cases(columns >= len(sums[0]) * e.lanes):
+        count = None if is_whole else columns % e.lanes
+        for adds in e.cases(accumulates.differs(0)):
+            for i in range(len(sums) - 1):
+                store_row(i, count, adds)
+            with e.when(rows >= len(sums)):
+                store_row(len(sums) - 1, count, adds)
+
+
+DOT_COLUMNS = 4
+
+
+def dots(e: Emitter) -> None:
+    """For so few rows that packing would not pay, where `a` and `b` are both contiguous along k.
+
+    Arguments: rows, columns, depth, whether to add to `out`; a, b, out; a's offsets by i, b's by j, and out's by i.
+    """
+    rows, columns, depth, accumulates = e.words(4)
+    a, b, out = e.arrays(3)
+    a_by_row, b_by_column, out_by_row = e.arrays(3, WORD)
+    for column in e.range(columns, step=DOT_COLUMNS):
+        sources = [b + b_by_column[(column + j).at_most(columns - 1)] for j in range(DOT_COLUMNS)]
+        for row in e.range(rows):
+            sums, first = [e.variable(e.zeros) for _ in sources], a + a_by_row[row]
+            for k, count in e.vectors(depth):
+                factor = (first + k).load(count)
+                for total, source in zip(sums, sources, strict=True):
+                    total.value = e.math("fmuladd", factor, (source + k).load(count), total.value)
+            target = out + out_by_row[row] + column
+            for j, total in enumerate(sums):
+                with e.when(column + j < columns):
+                    result = total.value.fold(operator.add)
+                    target[j] = accumulates.differs(0).select(result + target[j], result)

@@ -1,0 +1,132 @@
+"""The loops that walk a program's table and share its stages among threads.
+
+A table is a run of stages that ends with 0. A stage is its number of tasks, their lengths, and the tasks. A task is a run
+of calls that ends with 0. A call is its length, a kernel's address, and the arguments.
+
+Threads meet on a board with one slot each. The driver offers task i of a stage by writing its address into slot i, runs
+task 0, and then takes back whatever no worker has claimed. So a worker that is asleep or has lost its core holds nobody up.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from llvmlite import ir
+
+from flatgrad.backends.cpu.emitter import INT32, WORD, Emitter, Pointer, Value, Variable
+
+SLOT_WORDS = 16
+"""Slots lie two cache lines apart. In place of slot 0, the board holds the following three words."""
+IS_RUNNING, YIELD_FUNCTION, SLEEP_FUNCTION = range(3)
+
+_FREE, _CLAIMED = 0, 1
+_SPINS, _YIELDS, _SLEEP_MICROSECONDS = 500, 1000, 30
+_FLUSH_DENORMALS = 0x8040
+
+
+def drive(e: Emitter) -> None:
+    """Arguments: the number of steps, the board or 0; the table, the step number's address. Returns the steps done."""
+    steps, board = e.words(2)
+    table, step_number = e.arrays(2, WORD)
+    done, limit = e.variable(0), e.variable(steps)
+    with _without_denormals(e), e.repeat(lambda: done.value < limit.value):
+        step_number[0] = done.value
+        position = e.variable(0)
+        with e.repeat(lambda: table[position.value].differs(0) & limit.value.differs(0)):
+            stage = table + position.value
+            is_shared = (stage[0] > 1) & board.differs(0)
+            with e.when(is_shared):
+                for slot, task in _tasks(e, stage, board, first=1):
+                    e.builder.store_atomic(task.address.ir, _atomic(slot), "release", 8)
+            for slot, task in _tasks(e, stage, board, first=0, position=position):
+                is_mine = e.variable(~is_shared | slot.address.equals(board))
+                with e.when(~is_mine.value):
+                    is_mine.value = _replace(slot, task.address, _FREE)
+                with e.when(is_mine.value), e.when(_run_task(e, task).differs(0)):
+                    limit.value = e.word(0)
+            with e.when(is_shared):
+                for slot, _ in _tasks(e, stage, board, first=1):
+                    waited = e.variable(0)
+                    with e.repeat(lambda slot=slot: _peek(slot).differs(_FREE)):  # type: ignore[misc]
+                        _wait(e, board.pointer(WORD), waited)
+        done.value += limit.value.differs(0).cast("zext", WORD)
+    with e.when(done.value >= 0):
+        e.leave(done.value)
+
+
+def serve(e: Emitter) -> None:
+    """Arguments: the board, this worker's slot. Returns when it has been idle for a while and no program is running."""
+    board, slot = e.arrays(2, WORD)
+    waited = e.variable(0)
+    with (
+        _without_denormals(e),
+        e.repeat(lambda: (waited.value < _SPINS + _YIELDS) | _peek(board + IS_RUNNING).differs(0)),
+    ):
+        offer = _peek(slot)
+        with e.when(offer > _CLAIMED), e.when(_replace(slot, offer, _CLAIMED)):
+            _run_task(e, offer.pointer(WORD))
+            e.builder.store_atomic(WORD(_FREE), _atomic(slot), "release", 8)
+            waited.value = e.word(0)
+        _wait(e, board, waited)
+
+
+def _tasks(
+    e: Emitter, stage: Pointer, board: Value, first: int, position: Variable | None = None
+) -> Iterator[tuple[Pointer, Pointer]]:
+    """Each task from `first` on, with its slot. Afterwards `position` has moved past the stage."""
+    start = e.variable(1 + stage[0] + (stage[1] if first else 0))
+    for i in e.range(stage[0], start=first):
+        yield board.pointer(WORD) + i * SLOT_WORDS, stage + start.value
+        start.value += stage[1 + i]
+    if position:
+        position.value += start.value
+
+
+def _run_task(e: Emitter, task: Pointer) -> Value:
+    position, result = e.variable(0), e.variable(0)
+    with e.repeat(lambda: task[position.value].differs(0) & result.value.equals(0)):
+        call = task + position.value
+        result.value = e.call(call[1], WORD, call + 2)
+        position.value += call[0]
+    return result.value
+
+
+def _wait(e: Emitter, board: Pointer, waited: Variable) -> None:
+    """Spin at first, then give the core to whoever wants it, then sleep."""
+    for limit in e.switch(waited.value, (_SPINS, _SPINS + _YIELDS, -1)):
+        if limit == -1:
+            e.call(board[SLEEP_FUNCTION], INT32, e.constant(_SLEEP_MICROSECONDS, INT32))
+        elif limit > _SPINS:
+            e.call(board[YIELD_FUNCTION], INT32)
+        elif e.target.is_x86:
+            e.intrinsic("x86.sse2.pause", ir.VoidType())
+    waited.value += 1
+
+
+def _atomic(cell: Pointer) -> ir.Value:
+    return cell.e.builder.inttoptr(cell.address.ir, WORD.as_pointer())
+
+
+def _peek(cell: Pointer) -> Value:
+    return Value(cell.e, cell.e.builder.load_atomic(_atomic(cell), "acquire", 8))
+
+
+def _replace(cell: Pointer, expected: Value, new: int) -> Value:
+    """Whether the cell held `expected`, and now holds `new`."""
+    builder = cell.e.builder
+    return Value(
+        cell.e, builder.extract_value(builder.cmpxchg(_atomic(cell), expected.ir, WORD(new), "acq_rel", "acquire"), 1)
+    )
+
+
+@contextmanager
+def _without_denormals(e: Emitter) -> Iterator[None]:
+    """Decaying momentum ends in denormal numbers, which x86 handles very slowly. The caller's mode is restored."""
+    if not e.target.is_x86:
+        yield
+        return
+    mode = e.stack(INT32, 2)
+    e.intrinsic("x86.sse.stmxcsr", ir.VoidType(), mode)
+    mode[1] = mode[0] | _FLUSH_DENORMALS
+    e.intrinsic("x86.sse.ldmxcsr", ir.VoidType(), mode + 1)
+    yield
+    e.intrinsic("x86.sse.ldmxcsr", ir.VoidType(), mode)

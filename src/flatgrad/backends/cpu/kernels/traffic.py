@@ -1,0 +1,83 @@
+"""Kernels that move or make numbers: batches in and out, table lookups, random draws and the stop test."""
+
+from llvmlite import ir
+
+from flatgrad.backends.cpu.emitter import BIT, BYTE, INT32, WORD, Emitter, Value
+from flatgrad.program import Random
+
+_PREFETCH_ROWS = 4
+
+
+def copy_rows(e: Emitter, is_store: bool) -> None:
+    """Arguments: the first and the end row, the rows per step, the bytes per row; the tensor; the step number's
+    address; the port, which holds the addresses of the feed's rows and of their order, or 0.
+    """
+    first, end, batch, row_bytes = e.words(4)
+    (tensor,) = e.arrays(1, BYTE)
+    step, port = e.arrays(2, WORD)
+    feed, order, done = port[0].pointer(BYTE), port[1], step[0] * batch
+
+    def copy(row: Value, feed_row: Value, count: Value | int) -> None:
+        ends = [tensor + row * row_bytes, feed + feed_row * row_bytes]
+        e.intrinsic(
+            "memcpy.p0.p0.i64",
+            ir.VoidType(),
+            *(ends[::-1] if is_store else ends),
+            row_bytes * count,
+            e.constant(0, BIT),
+        )
+
+    for in_order in e.cases(order.equals(0)):
+        if in_order:
+            copy(first, done + first, end - first)
+        else:
+            chosen = order.pointer(WORD) + done
+            for row in e.range(end, start=first):
+                (feed + chosen[(row + _PREFETCH_ROWS).at_most(end - 1)] * row_bytes).prefetch()
+                copy(row, chosen[row], 1)
+
+
+def lookup(e: Emitter, scatters: bool) -> None:
+    """Arguments: the numbers of indices, columns and table rows; the strides of indices, rows and table; those three."""
+    count, columns, limit, index_stride, row_stride, row_step, table_stride, table_step = e.words(8)
+    indices, rows, table = e.arrays(3)
+    for i in e.range(count):
+        index = indices[i * index_stride]
+        index = ((index >= 0) & (index < 2.0**62)).select(index, 0).cast("fptosi", WORD).at_most(limit - 1)
+        row, entry = rows + i * row_stride, table + index * table_stride
+        for j in e.range(columns):
+            if scatters:
+                entry[j * table_step] += row[j * row_step]
+            else:
+                row[j * row_step] = entry[j * table_step]
+
+
+def random(e: Emitter) -> None:
+    """Arguments: the first and the end element, the salt; the output, the key. See `Random` for the formula."""
+    first, end, salt = e.words(3)
+    out, key = e.arrays(2)
+    shift, mask = ((key[i].cast("fptosi", WORD) * 256 + salt * i).cast("trunc", INT32).splat() for i in range(2))
+
+    def mix(x: Value) -> Value:
+        for distance, factor in Random.MIX_ROUNDS:
+            x = (x ^ (x >> distance)) * factor
+        return x
+
+    for at, count in e.vectors(end - first):
+        bits = mix(mix(e.lane_numbers() + (first + at).cast("trunc", INT32).splat() + shift) ^ mask)
+        (out + first + at).store(((bits >> 9).cast("sitofp", e.vector) + 0.5) * 2.0**-23, count)
+
+
+def stop(e: Emitter) -> None:
+    """Argument: the flag. The only kernel that returns anything but 0, which ends the run."""
+    (flag,) = e.arrays(1)
+    with e.when(flag[0].differs(0)):
+        e.leave(1)
+
+
+def tick(e: Emitter) -> None:
+    """Arguments: the address of the last reading of the processor's clock, and of a total to add the time since to."""
+    last, total = e.arrays(2, WORD)
+    now = e.intrinsic("readcyclecounter", WORD)
+    total[0] += now - last[0]
+    last[0] = now

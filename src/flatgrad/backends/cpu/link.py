@@ -1,0 +1,78 @@
+"""Gives a plan's scratch its addresses, and writes the table that the driver walks."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from flatgrad.backends.cpu.host import CACHE_LINE
+from flatgrad.backends.cpu.plan import Section, Stage
+from flatgrad.tensor import Storage, Tensor
+
+Lifetimes = dict[Storage, tuple[int, int]]
+"""The first and the last stage that uses each storage. A whole loop counts as one stage."""
+
+
+def _storages(stage: Stage) -> Iterator[Storage]:
+    return (arg.storage for task in stage for call in task for arg in call if isinstance(arg, Tensor))
+
+
+def lifetimes(sections: Sequence[Section]) -> Lifetimes:
+    spans: Lifetimes = {}
+    time = 0
+    for rounds, stages in sections:
+        for stage in stages:
+            for storage in _storages(stage):
+                spans[storage] = spans.get(storage, (time,))[0], time
+            time += rounds == 1
+        time += 1
+    return spans
+
+
+def place(scratch: Lifetimes, itemsize: int) -> tuple[dict[Storage, int], int]:
+    """Offsets in bytes at which storages that are alive together do not meet, and the bytes needed in all."""
+    offsets: dict[Storage, int] = {}
+    alive: list[tuple[int, int, int]] = []
+    total = 0
+    for storage, (first, last) in scratch.items():
+        # The extra line keeps equally sized buffers from falling on the same cache sets.
+        size = (-(-storage.size * itemsize // CACHE_LINE) + 1) * CACHE_LINE
+        alive = sorted(entry for entry in alive if entry[2] >= first)
+        offset = 0
+        for start, stop, _ in alive:
+            if start - offset >= size:
+                break
+            offset = stop
+        alive.append((offset, offset + size, last))
+        offsets[storage], total = offset, max(total, offset + size)
+    return offsets, total
+
+
+def write_table(sections: Sequence[Section], addresses: Mapping[Storage, int], itemsize: int) -> np.ndarray:
+    """See `kernels.runtime` for the layout. Loops are written out, with the addresses of each round."""
+    parts = []
+    for rounds, stages in sections:
+        words = [word for stage in _joined(stages) for word in _stage_words(stage)]
+        first = np.array(
+            [addresses[w.storage] + w.offset * itemsize if isinstance(w, Tensor) else w for w in words], np.int64
+        )
+        if rounds > 1:
+            moves = np.array([w.advance * itemsize if isinstance(w, Tensor) else 0 for w in words], np.int64)
+            first = (first + np.arange(rounds)[:, None] * moves).ravel()
+        parts.append(first)
+    return np.concatenate([*parts, np.zeros(1, np.int64)])
+
+
+def _joined(stages: Sequence[Stage]) -> list[Stage]:
+    """Neighbouring stages of one task each become one."""
+    joined: list[Stage] = []
+    for stage in stages:
+        if joined and len(joined[-1]) == len(stage) == 1:
+            joined[-1][0].extend(stage[0])
+        else:
+            joined.append([list(task) for task in stage])
+    return joined
+
+
+def _stage_words(stage: Stage) -> list[int | Tensor]:
+    tasks = [[*(word for call in task for word in (len(call) + 1, *call)), 0] for task in stage]
+    return [len(tasks), *map(len, tasks), *(word for task in tasks for word in task)]

@@ -1,0 +1,99 @@
+"""A program on its way to the table: stages of tasks of kernel calls, whose buffers have no addresses yet.
+
+How work is cut never changes a result. Cuts that would change the order of a sum depend on shapes alone, and threads take
+whole pieces.
+"""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from flatgrad.backends.cpu import jit
+from flatgrad.backends.cpu.host import processor
+from flatgrad.tensor import Storage, Tensor
+
+T = TypeVar("T")
+
+Call = list[int | Tensor]
+"""A kernel's address and its arguments. A tensor stands for the address of its first element."""
+Task = list[Call]
+Stage = list[Task]
+"""Tasks that may run at the same time."""
+
+CYCLES_PER_TASK = 6000
+"""Less work than this is done sooner than it is handed to another core."""
+
+
+class Section(NamedTuple):
+    """Stages that run `rounds` times."""
+
+    rounds: int
+    stages: list[Stage]
+
+
+@dataclass
+class Plan:
+    """Collects the stages of one program.
+
+    Attributes:
+        changing: Inside a loop, the storages that it writes; otherwise None.
+        tables: Arrays whose addresses are in the calls, by what they hold.
+    """
+
+    dtype: np.dtype
+    threads: int
+    sections: list[Section] = field(default_factory=lambda: [Section(1, [])])
+    changing: set[Storage] | None = None
+    tables: dict[Hashable, np.ndarray] = field(default_factory=dict)
+    _scratch: dict[int, Storage] = field(default_factory=dict)
+
+    @property
+    def lanes(self) -> int:
+        return processor().vector_bytes // self.dtype.itemsize
+
+    def kernel(self, generator: jit.Generator, *options: Hashable) -> int:
+        return jit.kernel(generator, self.dtype, *options)
+
+    def add(self, stage: Stage, *, before_loop: bool = False) -> None:
+        if stage := [task for task in stage if task]:
+            self.sections[-2 if before_loop else -1].stages.append(stage)
+
+    def tasks_for(self, cycles: float) -> int:
+        """How many threads so much work can keep busy."""
+        return max(1, min(self.threads, int(cycles // CYCLES_PER_TASK)))
+
+    def scratch(self, task: int, size: int) -> Tensor:
+        """Memory for use within one task. It is the same for all instructions, so it stays in that core's cache."""
+        storage = self._scratch.setdefault(task, Storage(0))
+        storage.size = max(storage.size, size)
+        return Tensor.dense(storage, (size,))
+
+
+def cut(size: int, parts: int, grain: int = 1) -> list[range]:
+    """At most `parts` ranges of about equal length that cover `size` and start at multiples of `grain`."""
+    grains = -(-size // grain)
+    edges = [min(size, (grains * i + parts // 2) // parts * grain) for i in range(parts + 1)]
+    return [range(start, stop) for start, stop in pairwise(edges) if stop > start]
+
+
+def share(pieces: Sequence[T], tasks: int) -> Iterator[Sequence[T]]:
+    """Neighbouring pieces for each task."""
+    return (pieces[part.start : part.stop] for part in cut(len(pieces), tasks))
+
+
+def shifted(tensor: Tensor, elements: int) -> Tensor:
+    """The address so many elements further on."""
+    return tensor.restride((), (), elements)
+
+
+def separates(axes: Sequence[tuple[int, int]], index: int) -> bool:
+    """Of a view given as (size, stride) pairs: whether positions that differ on one axis are different elements."""
+    own, reach = abs(axes[index][1]), 1
+    for stride, size in sorted((abs(stride), size) for size, stride in axes if size > 1):
+        if own <= stride < reach:
+            return False
+        reach += stride * (size - 1)
+    return own > 0

@@ -1,0 +1,198 @@
+"""Plans a `Map`: the order of its loops, its kernel, and its division among threads."""
+
+import math
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from flatgrad.backends.cpu.host import CACHE_LINE
+from flatgrad.backends.cpu.kernels.elementwise import NESTED_AXES, START, Access, Formula, elementwise
+from flatgrad.backends.cpu.plan import CYCLES_PER_TASK, Call, Plan, Task, cut, separates, share, shifted
+from flatgrad.expr import Call as Primitive
+from flatgrad.expr import Constant, Expr, walk
+from flatgrad.program import Map
+from flatgrad.tensor import Storage, Tensor
+
+_MAX_PIECES = 16
+_CYCLES = {"exp": 8, "log": 12, "tanh": 12, "divide": 3, "sqrt": 4, "operand": 1, "constant": 0}
+_FILL = Formula((("constant", (0,)),), ((0, 0, "set"),))
+
+_accesses_in_use: dict[Formula, tuple[Access, ...]] = {}
+
+
+class Axis(NamedTuple):
+    size: int
+    strides: tuple[int, ...]
+    """One per operand."""
+
+
+@dataclass(frozen=True)
+class _Sweep:
+    """One call of the element-wise kernel. `axes` is innermost first."""
+
+    formula: Formula
+    operands: tuple[Tensor, ...]
+    constants: tuple[float, ...]
+    axes: tuple[Axis, ...]
+
+    def call(self, plan: Plan) -> Call:
+        inner = self.axes[0]
+        accesses = tuple(_access(stride) for stride in inner.strides)
+        # Along a single element every access is the same, and a batch of one should not need kernels of its own.
+        known = _accesses_in_use.setdefault(self.formula, accesses)
+        kernel = plan.kernel(elementwise, self.formula, known if inner.size == 1 else accesses)
+        padding = [Axis(1, (0,) * len(self.operands))] * (NESTED_AXES - len(self.axes))
+        far = self.axes[NESTED_AXES:]
+        bits = struct.unpack(f"{len(self.constants)}q", struct.pack(f"{len(self.constants)}d", *self.constants))
+        loops = [word for axis in (*self.axes, *padding) for word in (axis.size, *axis.strides)]
+        return [kernel, *self.operands, *bits, len(far), math.prod(axis.size for axis in far), *loops]
+
+    def part(self, index: int, span: range) -> "_Sweep":
+        """The same over a part of one axis."""
+        axis = self.axes[index]
+        operands = tuple(
+            shifted(operand, span.start * stride) for operand, stride in zip(self.operands, axis.strides, strict=True)
+        )
+        axes = (*self.axes[:index], Axis(len(span), axis.strides), *self.axes[index + 1 :])
+        return replace(self, operands=operands, axes=axes)
+
+    def cycles(self, lanes: int) -> float:
+        per_vector = sum(_CYCLES.get(name, 0.5) for name, _ in self.formula.steps) + 2 * len(self.formula.results)
+        per_vector += lanes * sum(_access(stride) == "strided" for stride in self.axes[0].strides)
+        return math.prod(axis.size for axis in self.axes[1:]) * (4 + per_vector * -(-self.axes[0].size // lanes))
+
+    def separates(self, index: int, operand: int) -> bool:
+        """Whether different positions along an axis never touch the same element of the operand."""
+        return separates([(axis.size, axis.strides[operand]) for axis in self.axes], index)
+
+
+def plan_map(plan: Plan, instruction: Map) -> None:
+    sweep = _sweep(instruction)
+    cycles = sweep.cycles(plan.lanes)
+    # A shared flag needs no care: it is only ever raised.
+    written = {
+        target: how for target, _, how in sweep.formula.results if how != "flag" or sweep.operands[target].size > 1
+    }
+    for how in set(written.values()) - {"set"}:
+        prepare_partial_results(plan, how)
+    # The outermost long axis is usually the batch. Cutting it keeps each example on one core from stage to stage.
+    for index in sorted(range(len(sweep.axes)), key=lambda i: (sweep.axes[i].size < 8, -i)):
+        axis = sweep.axes[index]
+        grain = CACHE_LINE // plan.dtype.itemsize if index == 0 else 1
+        shared = [target for target in written if not sweep.separates(index, target)]
+        if not shared:
+            plan.add([[sweep.part(index, span).call(plan)] for span in cut(axis.size, plan.tasks_for(cycles), grain)])
+            return
+        largest = max(sweep.operands[target].size for target in shared)
+        pieces = min(_MAX_PIECES, cycles // (2 * CYCLES_PER_TASK), cycles // (2 * largest))
+        if pieces >= 2 and all(axis.strides[target] == 0 and _is_only_combined(sweep, target) for target in shared):
+            spans = cut(axis.size, 1 << int(math.log2(pieces)), grain)
+            _plan_partial_results(plan, sweep, index, spans, {target: written[target] for target in shared})
+            return
+    plan.add([[sweep.call(plan)]])
+
+
+def prepare_partial_results(plan: Plan, how: str) -> None:
+    """Load the kernels that large reductions need, so that a larger batch never has to compile."""
+    plan.kernel(elementwise, _FILL, ("contiguous",))
+    for access in ("contiguous", "broadcast"):
+        plan.kernel(elementwise, _combining(how), (access, "contiguous"))
+
+
+def _combining(how: str) -> Formula:
+    return Formula((("operand", (1,)),), ((0, 0, how),))
+
+
+def _is_only_combined(sweep: _Sweep, target: int) -> bool:
+    return ("operand", (target,)) not in sweep.formula.steps and not sweep.operands[target].overlaps
+
+
+def _plan_partial_results(
+    plan: Plan, sweep: _Sweep, index: int, spans: Sequence[range], targets: dict[int, str]
+) -> None:
+    """Each piece of a reduced axis gets results of its own, which a second stage combines in order."""
+    line = CACHE_LINE // plan.dtype.itemsize
+    axes, partials, combinations = list(sweep.axes), {}, []
+    for target, how in targets.items():
+        kept = [(i, axis) for i, axis in enumerate(axes) if axis.strides[target]]
+        size, pairs = 1, []
+        for i, axis in kept:
+            pairs.append(Axis(axis.size, (axis.strides[target], size)))
+            axes[i] = Axis(axis.size, (*axis.strides[:target], size, *axis.strides[target + 1 :]))
+            size *= axis.size
+        pitch = -(-size // line) * line
+        partials[target] = Tensor.dense(Storage(len(spans) * pitch), (len(spans), pitch))
+        # The padding of a single result holds the neutral value, so whole lines can be combined.
+        inner = pairs or [Axis(line, (0, 1))]
+        operands = (sweep.operands[target], partials[target])
+        combinations.append(_Sweep(_combining(how), operands, (), (*inner, Axis(len(spans), (0, pitch)))).call(plan))
+
+    def piece(number: int) -> Task:
+        own = {target: partial[number] for target, partial in partials.items()}
+        fills = [
+            _Sweep(_FILL, (row,), (START[targets[target]],), (Axis(row.size, (1,)),)) for target, row in own.items()
+        ]
+        operands = tuple(own.get(i, operand) for i, operand in enumerate(sweep.operands))
+        work = replace(sweep, operands=operands, axes=tuple(axes)).part(index, spans[number])
+        return [each.call(plan) for each in (*fills, work)]
+
+    plan.add(
+        [[call for number in numbers for call in piece(number)] for numbers in share(range(len(spans)), plan.threads)]
+    )
+    plan.add([combinations])
+
+
+def _access(stride: int) -> Access:
+    return "contiguous" if stride == 1 else "broadcast" if stride == 0 else "strided"
+
+
+def _sweep(instruction: Map) -> _Sweep:
+    slots: dict[tuple, int] = {}
+    operands: list[Tensor] = []
+    constants: list[float] = []
+
+    def slot(tensor: Tensor) -> int:
+        identity = (tensor.storage, tensor.offset, tensor.advance, tensor.shape, tensor.strides)
+        if slots.setdefault(identity, len(operands)) == len(operands):
+            operands.append(tensor)
+        return slots[identity]
+
+    targets = [slot(statement.target) for statement in instruction.statements]
+    numbers: dict[Expr, int] = {}
+    steps: list[tuple[str, tuple[int, ...]]] = []
+    for node in walk(statement.value for statement in instruction.statements):
+        numbers[node] = len(steps)
+        if isinstance(node, Primitive):
+            steps.append((node.name, tuple(numbers[arg] for arg in node.args)))
+        elif isinstance(node, Constant):
+            steps.append(("constant", (len(constants),)))
+            constants.append(node.value)
+        elif isinstance(node, Tensor):
+            steps.append(("operand", (slot(node),)))
+    results = tuple(
+        (target, numbers[s.value], s.combine) for target, s in zip(targets, instruction.statements, strict=True)
+    )
+    return _Sweep(
+        Formula(tuple(steps), results), tuple(operands), tuple(constants), _loop_order(instruction.shape, operands)
+    )
+
+
+def _loop_order(shape: Sequence[int], operands: Sequence[Tensor]) -> tuple[Axis, ...]:
+    """The axes from the innermost out: first the one with the fewest gathers, then as the largest operand lies."""
+    strides = zip(*(operand.broadcast_to(shape).strides for operand in operands), strict=True)
+    axes = [Axis(size, steps) for size, steps in zip(shape, strides, strict=True) if size > 1]
+    if not axes:
+        return (Axis(1, tuple(int(operand.ndim == len(shape) > 0) for operand in operands)),)
+    lead = max(range(len(operands)), key=lambda i: (operands[i].size, not operands[i].overlaps))
+    axes.sort(key=lambda axis: abs(axis.strides[lead]) or math.inf)
+    inner = min(axes, key=lambda axis: sum(_access(stride) == "strided" for stride in axis.strides))
+    axes.remove(inner)
+    merged = [inner]
+    for axis in axes:
+        size, steps = merged[-1]
+        if axis.strides == tuple(size * step for step in steps):
+            merged[-1] = Axis(size * axis.size, steps)
+        else:
+            merged.append(axis)
+    return tuple(merged)

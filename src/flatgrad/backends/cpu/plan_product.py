@@ -1,0 +1,302 @@
+"""Plans a `Product`: which axes are rows, columns and depth, how it is blocked for the cache, and who does what."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, get_args
+
+import numpy as np
+
+from flatgrad.backends.cpu.host import processor
+from flatgrad.backends.cpu.kernels import product as kernels
+from flatgrad.backends.cpu.plan import Plan, Task, cut, separates, share, shifted
+from flatgrad.backends.cpu.plan_map import plan_map, prepare_partial_results
+from flatgrad.expr import Constant, Expr
+from flatgrad.program import Map, Product, Statement
+from flatgrad.tensor import Storage, Tensor
+
+PANEL_BYTES = 192 << 10
+"""The packed part of `b` that all rows pass over. It should stay in the second-level cache."""
+
+_TABLE_ENTRIES = 4096
+_FIXED_PIECES = 8
+_MAX_DOT_ROWS = 4
+
+
+class _Axis(NamedTuple):
+    size: int
+    out: int
+    a: int
+    b: int
+
+
+class _Block(NamedTuple):
+    """A range of an `_Index`: its length, and by operand, a shift in elements and the address of a table of offsets."""
+
+    size: int
+    shift: dict[str, int]
+    table: dict[str, int]
+
+
+class _Index:
+    """Several axes, slowest first, counted as one. Its tables cover a bounded `period` and then repeat, shifted."""
+
+    def __init__(self, plan: Plan, axes: Sequence[_Axis], operands: Sequence[str]) -> None:
+        self.axes = list(axes) or [_Axis(1, 1, 1, 1)]
+        self.size = math.prod(axis.size for axis in self.axes)
+        self.item = self.size // self.axes[0].size
+        self._items = min(self.axes[0].size, max(1, _TABLE_ENTRIES // self.item))
+        self._period = self._items * self.item
+        self._tables = {name: self._table(plan, name).ctypes.data for name in operands}
+
+    def _table(self, plan: Plan, operand: str) -> np.ndarray:
+        sizes = (self._items, *(axis.size for axis in self.axes[1:]))
+        key = (sizes, tuple(getattr(axis, operand) for axis in self.axes))
+        if key not in plan.tables:
+            offsets = np.zeros(1, np.int64)
+            for size, stride in zip(*key, strict=True):
+                offsets = np.add.outer(offsets, np.arange(size) * stride).ravel()
+            plan.tables[key] = offsets
+        return plan.tables[key]
+
+    def is_contiguous(self, operand: str) -> bool:
+        extent = 1
+        for axis in reversed(self.axes):
+            if getattr(axis, operand) != extent:
+                return False
+            extent *= axis.size
+        return True
+
+    def blocks(self, span: range, longest: int, grain: int = 1) -> Iterator[_Block]:
+        for period in range(span.start // self._period, -(-span.stop // self._period)):
+            start, stop = (
+                max(span.start - period * self._period, 0),
+                min(span.stop - period * self._period, self._period),
+            )
+            shift = {name: period * self._items * getattr(self.axes[0], name) for name in self._tables}
+            for part in cut(stop - start, -(-(stop - start) // longest), grain):
+                yield _Block(
+                    len(part), shift, {name: table + 8 * (start + part.start) for name, table in self._tables.items()}
+                )
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """A part of the product that one task computes without waiting for another."""
+
+    out: Tensor
+    a: Tensor
+    b: Tensor
+    rows: range
+    columns: range
+    depth: range
+    accumulate: bool
+
+
+def plan_product(plan: Plan, product: Product) -> None:
+    _load_kernels(plan)
+    views = (product.out, product.a, product.b)
+    shape = tuple(np.broadcast_shapes(*(view.shape for view in views)))
+    if not math.prod(shape):
+        if not product.accumulate and product.out.size:
+            _assign(plan, product.out, Constant(0))
+        return
+    has = [[view.shape[i] > 1 for view in views] for i in range(len(shape))]
+    axes = [_Axis(size, *(view.strides[i] * (view.shape[i] > 1) for view in views)) for i, size in enumerate(shape)]
+
+    def group(*presence: bool) -> list[_Axis]:
+        return [axis for axis, present in zip(axes, has, strict=True) if tuple(present) == presence]
+
+    of_a, of_b, batch = group(True, True, False), group(True, False, True), group(True, True, True)
+    depth = [axis for axis, present in zip(axes, has, strict=True) if axis.size > 1 and not present[0]]
+    if batch and not (of_a and of_b):  # no value is used twice, so tiles would gain nothing
+        if not product.accumulate:
+            _assign(plan, product.out, Constant(0))
+        plan_map(plan, Map(shape, (Statement(product.out, product.a * product.b, "sum"),)))
+        return
+    from_a, from_b = _contiguous_run(of_a), _contiguous_run(of_b)
+    if from_a and (not from_b or product.a.size < product.b.size):
+        plan_product(plan, replace(product, a=product.b, b=product.a))
+    elif from_b or not (of_a or of_b):
+        _Gemm(plan, product, of_a, from_b, depth, batch + [axis for axis in of_b if axis not in from_b]).plan_stages()
+    else:
+        # No axis of the result is contiguous, so compute a copy in which the longer operand's axes are.
+        fast = (True, False, True) if _size(of_b) >= _size(of_a) else (True, True, False)
+        order = sorted(product.out.order, key=lambda i: tuple(has[i]) == fast)
+        dense = Tensor.dense(Storage(product.out.size), product.out.shape, order)
+        plan_product(plan, replace(product, out=dense, accumulate=False))
+        plan_map(plan, Map(dense.shape, (Statement(product.out, dense, "sum" if product.accumulate else "set"),)))
+
+
+def _load_kernels(plan: Plan) -> None:
+    """Which of them a product needs depends on the batch size, and a new batch size must not have to compile."""
+    for packing in get_args(kernels.Packing):
+        plan.kernel(kernels.pack, packing)
+    plan.kernel(kernels.multiply)
+    plan.kernel(kernels.dots)
+    prepare_partial_results(plan, "sum")
+
+
+def _assign(plan: Plan, target: Tensor, value: Expr) -> None:
+    plan_map(plan, Map(target.shape, (Statement(target, value),)))
+
+
+def _size(axes: Sequence[_Axis]) -> int:
+    return math.prod(axis.size for axis in axes)
+
+
+def _contiguous_run(axes: Sequence[_Axis]) -> list[_Axis]:
+    """Those of the axes that together are contiguous in the result, slowest first."""
+    run: list[_Axis] = []
+    while found := next((axis for axis in axes if axis.out == _size(run)), None):
+        run.insert(0, found)
+    return run
+
+
+class _Gemm:
+    """A product as rows times columns over a depth, repeated along `outer` axes."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        product: Product,
+        rows: Sequence[_Axis],
+        columns: Sequence[_Axis],
+        depth: Sequence[_Axis],
+        outer: Sequence[_Axis],
+    ) -> None:
+        self.plan, self.product, self.outer = plan, product, outer
+        self.tile = kernels.Tile.for_width(processor().vector_bytes)
+        self.width = self.tile.vectors * plan.lanes
+        self.rows = _Index(plan, sorted(rows, key=lambda axis: -abs(axis.out)), ("a", "out"))
+        self.columns = _Index(plan, columns, ("b",))
+        self.depth = _Index(plan, sorted(depth, key=lambda axis: (-abs(axis.a), -abs(axis.b))), ("a", "b"))
+        padded = -(-self.columns.size // plan.lanes)
+        self.cycles = _size(outer) * (self.rows.size / 2 + 2) * padded * self.depth.size
+        # In a loop, panels that never change are packed once, before it.
+        self.packs_once = plan.changing is not None and not product.b.advance and product.b.storage not in plan.changing
+
+    def plan_stages(self) -> None:
+        if self._is_deep():
+            self._plan_partial_sums()
+            return
+        groups = self._overlapping_pieces() if self.product.out.overlaps else self._separate_pieces()
+        self._add(groups)
+
+    def _add(self, groups: Sequence[Sequence[_Piece]]) -> None:
+        tasks = [[self._calls(piece, task) for piece in group] for task, group in enumerate(groups)]
+        self.plan.add([[call for early, _ in task for call in early] for task in tasks], before_loop=self.packs_once)
+        self.plan.add([[call for _, calls in task for call in calls] for task in tasks])
+
+    # Cutting
+
+    def _wholes(self) -> list[_Piece]:
+        """One piece for each position along the outer axes."""
+        product, spans = self.product, [range(index.size) for index in (self.rows, self.columns, self.depth)]
+        pieces = []
+        for position in itertools.product(*(range(axis.size) for axis in self.outer)):
+            out, a, b = (
+                shifted(
+                    getattr(product, name),
+                    sum(i * getattr(axis, name) for i, axis in zip(position, self.outer, strict=True)),
+                )
+                for name in ("out", "a", "b")
+            )
+            pieces.append(_Piece(out, a, b, spans[0], spans[1], spans[2], product.accumulate))
+        return pieces
+
+    def _separate_pieces(self) -> list[Sequence[_Piece]]:
+        wholes, tasks = self._wholes(), self.plan.tasks_for(self.cycles)
+        if len(wholes) >= 2 * tasks or tasks == 1:
+            return list(share(wholes, tasks))
+        rows, columns = self.rows.size, self.columns.size
+
+        def cost(across: int) -> float:
+            """The time of the slowest task. Each packs its own columns, which costs as much as some rows do."""
+            height = max(map(len, cut(rows, tasks // across, 2)))
+            return (height + 8) * max(map(len, cut(columns, across, self.plan.lanes)))
+
+        across = min((n for n in range(1, tasks + 1) if tasks % n == 0), key=cost)
+        grid = itertools.product(cut(rows, tasks // across, 2), cut(columns, across, self.plan.lanes))
+        return [[replace(whole, rows=down, columns=over) for whole in wholes] for down, over in grid]
+
+    def _overlapping_pieces(self) -> list[Sequence[_Piece]]:
+        """Rows that add to the same elements stay together, in pieces that do not depend on the threads."""
+        axes = [*self.rows.axes, *self.columns.axes, *self.outer]
+        spans = [range(self.rows.axes[0].size)]
+        if separates([(axis.size, axis.out) for axis in axes], 0):
+            spans = cut(len(spans[0]), max(1, min(_FIXED_PIECES, self.rows.size // 128)))
+        wholes, item = self._wholes(), self.rows.item
+        return [
+            [replace(whole, rows=range(span.start * item, span.stop * item)) for span in own for whole in wholes]
+            for own in share(spans, self.plan.tasks_for(self.cycles))
+        ]
+
+    def _is_deep(self) -> bool:
+        """Whether the result is small beside the depth, as a convolution's weight gradient is."""
+        rows, columns, out = self.rows.size, self.columns.size, self.product.out
+        is_dense = sorted(out.strides[i] for i in out.order if out.shape[i] > 1) == sorted(
+            stride
+            for stride, size in zip(Tensor.dense(out.storage, out.shape, out.order).strides, out.shape, strict=True)
+            if size > 1
+        )
+        return is_dense and not self.outer and self.depth.size >= max(2048, 4 * rows, 4 * columns) and self.cycles > 1e5
+
+    def _plan_partial_sums(self) -> None:
+        (whole,), out = self._wholes(), self.product.out
+        spans = cut(self.depth.size, _FIXED_PIECES)
+        sums = Tensor.dense(Storage(len(spans) * out.size), (len(spans), out.size))
+        pieces = [replace(whole, out=sums[i], depth=span, accumulate=False) for i, span in enumerate(spans)]
+        self._add(list(share(pieces, self.plan.threads)))
+        flat = out.restride((1, out.size), (0, 1))
+        if not self.product.accumulate:
+            _assign(self.plan, flat, Constant(0))
+        plan_map(self.plan, Map(sums.shape, (Statement(flat, sums, "sum"),)))
+
+    # Calls
+
+    def _calls(self, piece: _Piece, task: int) -> tuple[Task, Task]:
+        """The calls to make before the enclosing loop, and those to make in place."""
+        plan, depth = self.plan, self.depth
+        if self.rows.size <= _MAX_DOT_ROWS and depth.size > 1 and depth.is_contiguous("a") and depth.is_contiguous("b"):
+            return [], self._dot_calls(piece)
+        packing = (
+            "straight" if self.columns.is_contiguous("b") else "transposed" if depth.is_contiguous("b") else "gathered"
+        )
+        pack, multiply = plan.kernel(kernels.pack, packing), plan.kernel(kernels.multiply)
+        early: Task = []
+        calls: Task = []
+        for layer, ks in enumerate(depth.blocks(piece.depth, kernels.MAX_DEPTH - plan.lanes, plan.lanes)):
+            widest = max(PANEL_BYTES // plan.dtype.itemsize // ks.size // self.width, 1) * self.width
+            column = piece.columns.start
+            for js in self.columns.blocks(piece.columns, widest, self.width):
+                size = -(-js.size // self.width) * self.width * ks.size
+                panels = Tensor.dense(Storage(size), (size,)) if self.packs_once else plan.scratch(task, size)
+                source = shifted(piece.b, ks.shift["b"] + js.shift["b"])
+                (early if self.packs_once else calls).append(
+                    [pack, js.size, ks.size, source, panels, js.table["b"], ks.table["b"]]
+                )
+                copies = abs(depth.axes[-1].a) * plan.dtype.itemsize % 512 == 0 and js.size > 3 * self.width
+                for rows in self.rows.blocks(piece.rows, len(piece.rows)):
+                    a, out = (
+                        shifted(piece.a, rows.shift["a"] + ks.shift["a"]),
+                        shifted(piece.out, rows.shift["out"] + column),
+                    )
+                    sizes = (rows.size, js.size, ks.size, int(piece.accumulate or layer > 0), int(copies))
+                    calls.append([multiply, *sizes, a, panels, out, rows.table["a"], ks.table["a"], rows.table["out"]])
+                column += js.size
+        return early, calls
+
+    def _dot_calls(self, piece: _Piece) -> Task:
+        (rows,) = self.rows.blocks(piece.rows, len(piece.rows))
+        calls: Task = []
+        column, first = piece.columns.start, piece.depth.start
+        for js in self.columns.blocks(piece.columns, len(piece.columns)):
+            views = (shifted(piece.a, first), shifted(piece.b, first + js.shift["b"]), shifted(piece.out, column))
+            sizes = (rows.size, js.size, len(piece.depth), int(piece.accumulate))
+            calls.append(
+                [self.plan.kernel(kernels.dots), *sizes, *views, rows.table["a"], js.table["b"], rows.table["out"]]
+            )
+            column += js.size
+        return calls

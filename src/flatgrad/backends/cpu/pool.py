@@ -1,0 +1,98 @@
+"""The worker threads. One pool serves the whole process, and ends when the last program that uses it is dropped."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+import weakref
+
+import numpy as np
+
+from flatgrad.backends.cpu import jit
+from flatgrad.backends.cpu.kernels import runtime
+
+MAX_THREADS = 256
+Kernel = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
+"""Calls through this type release the GIL."""
+
+ANY_FLOAT = np.dtype(np.float32)
+
+
+class _Worker(threading.Thread):
+    """Serves one slot in native code while there is work, and sleeps in Python while there is none."""
+
+    def __init__(self, board: ctypes.Array[ctypes.c_int64], index: int) -> None:
+        super().__init__(name=f"flatgrad-{index}", daemon=True)
+        self.board, self.wanted, self.retired = board, threading.Event(), False
+        address = ctypes.addressof(board)
+        self._args = (ctypes.c_int64 * 2)(address, address + 8 * runtime.SLOT_WORDS * index)
+        self._serve = Kernel(jit.kernel(runtime.serve, ANY_FLOAT))
+
+    def run(self) -> None:
+        while not self.retired:
+            self._serve(self._args)
+            self.wanted.clear()
+            if not (self.board[runtime.IS_RUNNING] or self.retired):
+                self.wanted.wait()
+
+
+def _retire(workers: list[_Worker]) -> None:
+    for worker in workers:
+        worker.retired = True
+        worker.wanted.set()
+    for worker in workers:
+        if worker is not threading.current_thread():  # a collection may start in any thread
+            worker.join(timeout=1)
+
+
+class Pool:
+    def __init__(self) -> None:
+        self._workers: list[_Worker] = []
+        self._start_over()
+        weakref.finalize(self, _retire, self._workers)
+
+    def _start_over(self) -> None:
+        self._workers.clear()
+        self._lock = threading.Lock()
+        self._board = (ctypes.c_int64 * (runtime.SLOT_WORDS * MAX_THREADS))()
+        libc = ctypes.CDLL(None)
+        self._board[runtime.YIELD_FUNCTION] = ctypes.cast(libc.sched_yield, ctypes.c_void_p).value
+        self._board[runtime.SLEEP_FUNCTION] = ctypes.cast(libc.usleep, ctypes.c_void_p).value
+
+    def run(self, drive: ctypes._FuncPointer, args: ctypes.Array[ctypes.c_int64], threads: int) -> int:
+        """Call the driver with this pool's board, or without one while another thread's program has the pool."""
+        if self._lock.locked():
+            args[1] = 0
+            return drive(args)
+        with self._lock:
+            try:
+                self._board[runtime.IS_RUNNING], args[1] = 1, ctypes.addressof(self._board)
+                while len(self._workers) < threads - 1:
+                    worker = _Worker(self._board, len(self._workers) + 1)
+                    worker.start()
+                    self._workers.append(worker)
+                for worker in self._workers[: threads - 1]:
+                    if not worker.wanted.is_set():
+                        worker.wanted.set()
+                return drive(args)
+            finally:
+                self._board[runtime.IS_RUNNING] = 0
+
+
+_shared: weakref.WeakSet[Pool] = weakref.WeakSet()
+
+
+def shared_pool() -> Pool:
+    pool = next(iter(_shared), None) or Pool()
+    _shared.add(pool)
+    return pool
+
+
+def _forget_parents_threads() -> None:
+    for pool in _shared:
+        pool._start_over()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_parents_threads)
