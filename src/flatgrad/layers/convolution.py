@@ -71,7 +71,7 @@ class Convolution(Filtering):
         return (self.n_out, n_in, *self.window.kernel)
 
     def filters(self, weights: Array) -> Array:
-        """The parameter W in PyTorch's and ONNX's axis order: `(n_out, n_in, *kernel)`; transposed, `(n_in, n_out, ...)`."""
+        """A view of W as in PyTorch and ONNX: `(n_out, n_in, *kernel)`, or if transposed `(n_in, n_out, *kernel)`."""
         return weights
 
     def weight_specs(self, n_in: int) -> Sequence[ParamSpec]:
@@ -86,11 +86,11 @@ class Conv1D(Convolution):
     """Convolution over time, from `(n_in, T)` to `(n_out, T')`. W has DL4J's shape, `(n_out, n_in, kernel, 1)`.
 
     Attributes:
-        weight_layout: How the flat values of W are read, which differs between DL4J's releases: row-major as
-            `(n_out, n_in, kernel)`, or as `(kernel, n_in, n_out)`.
+        weight_layout: How the flat values of W are read: row-major as `(kernel, n_in, n_out)`, like DL4J 1.0.0-M2.1,
+            or as `(n_out, n_in, kernel)`, like its older releases. `filters` gives the same view for both.
     """
 
-    weight_layout: Literal["out_in_kernel", "kernel_in_out"] = field(default="out_in_kernel", kw_only=True)
+    weight_layout: Literal["out_in_kernel", "kernel_in_out"] = field(default="kernel_in_out", kw_only=True)
 
     rank = 1
 
@@ -176,7 +176,7 @@ class Deconv3D(Deconvolution):
 
 @dataclass(frozen=True, kw_only=True)
 class Channelwise(Filtering):
-    """Filters each channel c alone, with `depth_multiplier` = M filters that give the channels c * M to c * M + M - 1."""
+    """Filters each channel alone, `depth_multiplier` = M times. Filter m of channel c gives channel c * M + m."""
 
     depth_multiplier: int = 1
 
