@@ -12,11 +12,15 @@ from flatgrad.network.base import Network
 from flatgrad.network.examples import Examples
 from flatgrad.training.metrics import Classification, Evaluation, MultiLabel, Regression
 
+NOTHING_TO_EVALUATE = "There is nothing to evaluate: the data has no rows, or all are masked or have weight 0."
+
+Names = Sequence[Any] | Mapping[str, Sequence[Any]] | None
+
 _TASKS = {kind.task: kind.task for kind in (Classification, MultiLabel, Regression)}
 _MARGIN_LOSSES = (losses.Hinge, losses.SquaredHinge)
 
 
-class _Cases(NamedTuple):
+class Cases(NamedTuple):
     """One row for each example, step or pixel that is not masked. Labels are dense."""
 
     labels: np.ndarray
@@ -34,7 +38,7 @@ def evaluate(
     sample_weight: Any = None,
     normalize: bool = False,
     task: str | None = None,
-    names: Sequence[Any] | Mapping[str, Sequence[Any]] | None = None,
+    names: Names = None,
 ) -> Any:
     """Compare the network's predictions with labels, given as for `fit`: arrays, or an iterable of batches.
 
@@ -48,26 +52,36 @@ def evaluate(
     Returns:
         An `Evaluation`, which prints as tables and has `to_dict`. With several outputs, a dict of them by name.
     """
-    heads = net.graph.heads
-    parts: dict[str, list[_Cases]] = {name: [] for name in heads}
-    for batch in _batches(Batch(x, y, mask, label_mask, sample_weight)):
-        examples = net._labelled(batch)
-        outputs = net.predict(batch.x, mask=batch.mask, normalize=normalize)
-        for name in heads:
-            parts[name].append(_cases(net, name, examples, outputs[name] if isinstance(outputs, dict) else outputs))
+    parts = [cases_of(net, batch, normalize) for batch in _batches(Batch(x, y, mask, label_mask, sample_weight))]
     results = {}
-    for name, head in heads.items():
-        if not sum(len(part.labels) for part in parts[name]):
-            raise DataError("There is nothing to evaluate: the data has no rows, or all are masked or have weight 0.")
-        cases = _Cases(*map(np.concatenate, zip(*parts[name], strict=True)))
-        kind = task_of(net, name) if task is None else look_up("task", task, _TASKS)
-        given = names.get(name) if isinstance(names, Mapping) else names
-        if given is None and len(heads) == 1 and kind != Regression.task:
-            given = net.metadata.get("class_names")
-        results[name] = _judge(
-            kind, cases, given, threshold=0 if isinstance(head.loss_function, _MARGIN_LOSSES) else 0.5
-        )
-    return results if len(results) > 1 else next(iter(results.values()))
+    for name in net.graph.heads:
+        if not any(len(part[name].labels) for part in parts):
+            raise DataError(NOTHING_TO_EVALUATE)
+        cases = Cases(*map(np.concatenate, zip(*(part[name] for part in parts), strict=True)))
+        kind = task_of(net, name, task)
+        results[name] = _judge(kind, cases, names_of(net, name, kind, names), threshold_of(net, name))
+    return next(iter(results.values())) if len(results) == 1 else results
+
+
+def cases_of(net: Network, batch: Batch, normalize: bool) -> dict[str, Cases]:
+    """One batch's labels and predictions, by output."""
+    examples = net._labelled(batch)
+    outputs = net.predict(batch.x, mask=batch.mask, normalize=normalize)
+    outputs = outputs if isinstance(outputs, dict) else {net.graph.outputs[0]: outputs}
+    return {name: _cases(net, name, examples, outputs[name]) for name in net.graph.heads}
+
+
+def names_of(net: Network, output: str, task: str, names: Names) -> Sequence[Any] | None:
+    """The given names of an output's classes or columns, or else the class names that the model holds."""
+    given = names.get(output) if isinstance(names, Mapping) else names
+    if given is None and len(net.graph.heads) == 1 and task != Regression.task:
+        return net.metadata.get("class_names")
+    return given
+
+
+def threshold_of(net: Network, output: str) -> float:
+    """The value above which a single output means "yes"."""
+    return 0.0 if isinstance(net.graph.heads[output].loss_function, _MARGIN_LOSSES) else 0.5
 
 
 def _batches(given: Batch) -> Iterable[Batch]:
@@ -83,7 +97,7 @@ def _batches(given: Batch) -> Iterable[Batch]:
     return map(as_batch, x)
 
 
-def _cases(net: Network, name: str, examples: Examples, outputs: np.ndarray) -> _Cases:
+def _cases(net: Network, name: str, examples: Examples, outputs: np.ndarray) -> Cases:
     def channels_last(array: np.ndarray) -> np.ndarray:
         return array if net.channels_last else np.moveaxis(array, 1, -1)
 
@@ -106,7 +120,7 @@ def _cases(net: Network, name: str, examples: Examples, outputs: np.ndarray) -> 
         if factor is not None:
             weights *= _per_case(channels_last(factor) if factor.ndim == outputs.ndim else factor, places)
     counted = weights > 0
-    return _Cases(labels[counted], outputs[counted], weights[counted])
+    return Cases(labels[counted], outputs[counted], weights[counted])
 
 
 def _per_case(factor: np.ndarray, places: tuple[int, ...]) -> np.ndarray:
@@ -120,8 +134,10 @@ def _per_case(factor: np.ndarray, places: tuple[int, ...]) -> np.ndarray:
     return factor.reshape(places)
 
 
-def task_of(net: Network, output: str) -> str:
-    """What an output does, going by its loss: "classification", "multilabel" or "regression"."""
+def task_of(net: Network, output: str, task: str | None = None) -> str:
+    """The given task, or the one that the output's loss suggests: "classification", "multilabel" or "regression"."""
+    if task is not None:
+        return look_up("task", task, _TASKS)
     head = net.graph.heads[output]
     loss = head.loss_function
     if isinstance(loss, losses.BinaryXENT | losses.MultiLabel) and net.graph.nodes[output].shape[0] > 1:
@@ -132,7 +148,7 @@ def task_of(net: Network, output: str) -> str:
     return Regression.task
 
 
-def _judge(task: str, cases: _Cases, names: Sequence[Any] | None, threshold: float) -> Evaluation:
+def _judge(task: str, cases: Cases, names: Sequence[Any] | None, threshold: float) -> Evaluation:
     labels, outputs, weights = cases.labels, cases.outputs, None if (cases.weights == 1).all() else cases.weights
     if task == Regression.task:
         return Regression.of(labels, outputs, names, weights)

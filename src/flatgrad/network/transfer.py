@@ -1,0 +1,225 @@
+"""Transfer learning: a new network made from a trained one, with the weights and updater state of what is unchanged."""
+
+import copy
+from dataclasses import fields, replace
+from typing import Any, Self
+
+from flatgrad.errors import ConfigurationError
+from flatgrad.layers.base import Layer, LayerSettings, Vertex, Wrapper
+from flatgrad.layers.frozen import Frozen
+from flatgrad.network.base import Network
+from flatgrad.network.graph import Node, blaming
+from flatgrad.network.networks import ComputationGraph, MultiLayerNetwork
+from flatgrad.network.rewiring import Rewiring
+
+_SHARED_SETTINGS = [setting.name for setting in fields(LayerSettings)]
+
+
+class Transfer:
+    """Collects edits to a network, and builds the edited copy. The source is never changed.
+
+    Layers go by their index or name in the source, so the order of the edits does not matter; two edits that
+    contradict each other are an error. Every edit returns the `Transfer`:
+
+        Transfer(net).freeze_through("features").replace(-1, Output(5)).configure(updater=Adam(1e-4)).build()
+    """
+
+    def __init__(self, net: Network) -> None:
+        if not isinstance(net, MultiLayerNetwork | ComputationGraph):
+            raise ConfigurationError(f"Transfer takes a network, but got {net!r}. Open a model file with load first.")
+        self._source = net
+        self._rewiring = Rewiring(net.graph)
+        self._frozen: dict[str, bool] = {}
+        self._shared_settings: dict[str, Any] = {}
+        self._settings: dict[str, dict[str, Any]] = {name: {} for name in net.graph.nodes}
+
+    # Settings
+
+    def freeze(self, layer: int | str, *more: int | str) -> Self:
+        """Keep these layers' parameters as they are in training. See `Frozen`."""
+        return self._set_frozen((layer, *more), True)
+
+    def freeze_through(self, layer: int | str) -> Self:
+        """Freeze this layer and all that feed it in the source. New layers among them still train."""
+        nodes = self._source.graph.nodes
+        names = {self._source.vertex_name(layer)}
+        for name in reversed(nodes):
+            if name in names:
+                names.update(source for source in nodes[name].inputs if source in nodes)
+        return self.freeze(*names)
+
+    def unfreeze(self, *layers: int | str) -> Self:
+        """Let these frozen layers train again; with none given, all of them."""
+        return self._set_frozen(layers or tuple(self._source.graph.nodes), False)
+
+    def _set_frozen(self, layers: tuple[int | str, ...], frozen: bool) -> Self:
+        for name in map(self._source.vertex_name, layers):
+            _record(self._frozen, name, frozen, f"Whether layer {name!r} is frozen")
+        return self
+
+    def configure(self, *layers: int | str, **settings: Any) -> Self:
+        """Change fields of these layers, such as `updater`, `l2` or `activation`. 0 turns a setting off.
+
+        With no layers given, the settings replace those of the network and of all its layers. Settings for one layer,
+        and those that a new layer brings, go before them.
+        """
+        if not layers:
+            _check_fields("All layers together", settings, _SHARED_SETTINGS)
+        for name in map(self._source.vertex_name, layers):
+            core = self._source.graph.nodes[name].core
+            _check_fields(f"Layer {name!r} ({type(core).__name__})", settings, [field.name for field in fields(core)])
+        for edits in [self._settings[self._source.vertex_name(layer)] for layer in layers] or [self._shared_settings]:
+            for key, value in settings.items():
+                _record(edits, key, value, f"The setting {key!r}")
+        return self
+
+    def resize(self, layer: int | str, n_out: int) -> Self:
+        """Give a layer another width. It starts afresh, and so do the layers whose parameters change shape with it."""
+        return self.configure(layer, n_out=n_out)
+
+    # Structure
+
+    def replace(self, layer: int | str, new: Vertex, *inputs: str) -> Self:
+        """Put a new layer with fresh weights in a layer's place. In a graph, it may take other `inputs`."""
+        if inputs:
+            self._require_graph("Giving a layer other inputs")
+        name = self._source.vertex_name(layer)
+        _record(self._rewiring.replaced, name, (_checked(new), inputs), f"The replacement of layer {name!r}")
+        return self
+
+    def insert(self, *layers: Vertex, after: int | str | None = None, before: int | str | None = None) -> Self:
+        """Put new layers, in a row, `after` a layer or input (for all that read it) or `before` a layer."""
+        anchor = before if after is None else after
+        if anchor is None or not layers or None not in (after, before):
+            raise ConfigurationError("insert takes layers and one place, as in insert(Dense(10), after=0).")
+        name = str(after) if after in self._source.graph.inputs else self._source.vertex_name(anchor)
+        place = ("before" if after is None else "after", name)
+        _record(self._rewiring.inserted, place, tuple(map(_checked, layers)), f"What goes {place[0]} {name!r}")
+        return self
+
+    def remove(self, layer: int | str, *more: int | str) -> Self:
+        """Take layers out and close the gaps. What then feeds no output goes too."""
+        self._rewiring.removed.update(map(self._source.vertex_name, (layer, *more)))
+        return self
+
+    def add(self, name: str, vertex: Vertex, *inputs: str) -> Self:
+        """Add a vertex to a graph. If nothing reads it, it becomes an output."""
+        self._require_graph("add")
+        _record(self._rewiring.added, name, (_checked(vertex), inputs), f"The new vertex {name!r}")
+        return self
+
+    def _require_graph(self, edit: str) -> None:
+        if not isinstance(self._source, ComputationGraph):
+            raise ConfigurationError(f"{edit} needs a ComputationGraph. In a chain, use insert, replace and remove.")
+
+    # The result
+
+    def build(self, **options: Any) -> Any:
+        """The edited network, of the source's kind and with its counters, normalizer and metadata.
+
+        Args:
+            options: Network options to change, such as `seed`, `dtype` or `device`.
+        """
+        if shared := [name for name in options if name in _SHARED_SETTINGS]:
+            raise ConfigurationError(f"{shared[0]} is a setting of the layers. Call configure({shared[0]}=...) first.")
+        source = self._source
+        kept = {name: self._edited(node) for name, node in source.graph.nodes.items()}
+        wiring, outputs = self._rewiring.apply(kept)
+        options = source.options | self._network_settings() | options
+        net: Network
+        if isinstance(source, MultiLayerNetwork):
+            net = MultiLayerNetwork([vertex for vertex, _ in wiring.values()], source.input_shape, **options)
+            names = [name for name, (vertex, _) in wiring.items() if isinstance(vertex, Layer)]
+        else:
+            inputs = {name: source.shape_of(name) for name in source.graph.inputs}
+            vertices = {name: (vertex, *sources) for name, (vertex, sources) in wiring.items()}
+            order = None if self._rewiring.changes_connections else source.graph.order
+            net = ComputationGraph(inputs, vertices, outputs, order=order, **options)
+            names = list(net.graph.nodes)
+        carried = set()
+        for old_name, node in zip(names, net.graph.nodes.values(), strict=True):
+            if self._rewiring.keeps(old_name) and _carry_over(source, source.graph.nodes[old_name], net, node):
+                carried.add(old_name)
+        self._carry_attributes(net, same_outputs=outputs == list(source.graph.outputs) and carried.issuperset(outputs))
+        return net
+
+    def _edited(self, node: Node) -> Vertex:
+        vertex, own = node.vertex, self._settings[node.name]
+        with blaming(node.name, vertex):
+            if own and not self._rewiring.keeps(node.name):
+                raise ConfigurationError(f"It is replaced or removed, so {next(iter(own))} cannot be set on it.")
+            if not isinstance(vertex, Layer):
+                return replace(vertex, **own)
+            layer = vertex.with_core(**self._shared_settings | own)
+        if node.name not in self._frozen:
+            return layer
+        if not self._frozen[node.name]:
+            return _unfrozen(layer)
+        if isinstance(layer, Frozen):
+            return layer
+        return Frozen(replace(layer, preprocessor=None), name=layer.name, preprocessor=layer.preprocessor)
+
+    def _network_settings(self) -> dict[str, Any]:
+        """A model file states the updater layer by layer, but new layers should not fall back to plain descent."""
+        rules = [group.settings.updater for group in self._source.graph.groups if group.params]
+        if self._source.defaults.updater is None and rules and all(rules):
+            return {"updater": rules[-1]} | self._shared_settings
+        return self._shared_settings
+
+    def _carry_attributes(self, net: Network, *, same_outputs: bool) -> None:
+        source = self._source
+        net.iteration, net.epoch = source.iteration, source.epoch
+        net.normalizer = copy.deepcopy(source.normalizer)
+        outdated = ("training_curves",) if same_outputs else ("training_curves", "class_names")
+        net.metadata = {key: copy.deepcopy(value) for key, value in source.metadata.items() if key not in outdated}
+
+
+def _record(edits: dict[Any, Any], key: Any, value: Any, subject: str) -> None:
+    if edits.setdefault(key, value) != value:
+        raise ConfigurationError(f"{subject} is given twice, as {edits[key]!r} and as {value!r}. Keep one of them.")
+
+
+def _checked(vertex: Vertex) -> Vertex:
+    if not isinstance(vertex, Vertex):
+        raise ConfigurationError(f"A new layer must be one such as Dense(10), but is {vertex!r}.")
+    return vertex
+
+
+def _check_fields(subject: str, settings: dict[str, Any], known: list[str]) -> None:
+    if unknown := [name for name in settings if name not in known]:
+        raise ConfigurationError(f"{subject}: there is no setting {unknown[0]!r}. Choose from: {', '.join(known)}.")
+
+
+def _unfrozen(layer: Layer) -> Layer:
+    if not isinstance(layer, Wrapper):
+        return layer
+    inner = _unfrozen(layer.layer)
+    if isinstance(layer, Frozen):
+        return replace(inner, name=layer.name, preprocessor=layer.preprocessor or inner.preprocessor)
+    return replace(layer, layer=inner)
+
+
+def _carry_over(source: Network, old: Node, net: Network, new: Node) -> bool:
+    """Copy a layer's parameters and their state, unless one has changed shape. Returns whether they were copied."""
+    old_params = {param.spec.key: param for param in old.params}
+    pairs = [(old_params[param.spec.key], param) for param in new.params if param.spec.key in old_params]
+    if any(before.spec.shape != after.spec.shape for before, after in pairs):
+        if any(param.spec.frozen for param in new.params):
+            raise ConfigurationError(
+                f"Layer {old.name!r} is frozen, but the edits change its shape, so it would keep random weights. "
+                "Leave it unfrozen, or keep its width and that of its input."
+            )
+        return False
+    old_rules, new_rules = ({key: type(b.updater) for b in n.updater.blocks for key in b.keys} for n in (source, net))
+    for before, after in pairs:
+        net.params[after.start : after.stop] = _on(net, source.to_numpy(source.params[before.start : before.stop]))
+        if old_rules[before.key] is new_rules[after.key]:
+            old_state = source.updater.state_of(before.key)
+            for slot, view in net.updater.state_of(after.key).items():
+                view[...] = _on(net, source.to_numpy(old_state[slot]))
+    return True
+
+
+def _on(net: Network, values: Any) -> Any:
+    """Host values in the type and on the device of a network."""
+    return net._state.backend.vector(values.astype(net.dtype))
