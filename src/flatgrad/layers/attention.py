@@ -156,7 +156,7 @@ class _Heads:
 
 @dataclass(frozen=True)
 class SelfAttention(Attention):
-    """Every step attends to all steps, from `(n_in, T)` to `(n_out, T)`, with no bias or activation. See `Attention`."""
+    """Each step attends to all, from `(n_in, T)` to `(n_out, T)`, with no bias or activation. See `Attention`."""
 
     def param_specs(self, shape: Shape) -> Sequence[ParamSpec]:
         return self._projection_specs(shape[0], shape[0])

@@ -79,7 +79,7 @@ class LastTimeStep(SequenceWrapper):
 
     def forward(self, ctx: Context, x: Tensor) -> Flow:
         inner = self.layer.apply(WrapperContext(**vars(ctx)), x)
-        last = LastStep().apply(ctx if self.core.dl4j_masks else replace(ctx, masks=(inner.mask,)), inner.value)
+        last = LastStep().apply(replace(ctx, masks=(inner.mask,)), inner.value)
         return last._replace(backward=lambda dy: inner.backward(*last.backward(dy)))
 
 
@@ -87,7 +87,8 @@ class LastTimeStep(SequenceWrapper):
 class MaskZero(SequenceWrapper):
     """Masks the steps at which every feature equals `value`, for the layer inside and for those after it.
 
-    With `dl4j_masks`, this mask replaces the one that came with the input, and no mask goes on.
+    With `dl4j_masks`, this mask replaces the one that came with the input, and only an enclosing `LastTimeStep`
+    gets to see it.
     """
 
     value: float = 0.0
@@ -101,7 +102,7 @@ class MaskZero(SequenceWrapper):
         is_real = ctx.ops.max(~equal(x, self.value), 1)
         mask = ctx.ops.compute(masked(is_real, None if as_dl4j else step_mask(ctx.mask, x)))
         flow = self.layer.apply(replace(WrapperContext(**vars(ctx)), masks=(mask,)), x)
-        return flow._replace(mask=None) if as_dl4j else flow
+        return flow._replace(mask=None) if as_dl4j and not isinstance(ctx, WrapperContext) else flow
 
 
 @dataclass(frozen=True)
@@ -157,7 +158,9 @@ class RepeatVector(Layer):
 
     def forward(self, ctx: Context, x: Tensor) -> Flow:
         mask = ctx.mask_for(x)
-        return repeated(ctx.ops, x, self.n, None if mask is None else mask[..., None].broadcast_to((*mask.shape, self.n)))
+        return repeated(
+            ctx.ops, x, self.n, None if mask is None else mask[..., None].broadcast_to((*mask.shape, self.n))
+        )
 
 
 @dataclass(frozen=True)

@@ -87,7 +87,10 @@ class ReverseTimeSeries(_AlongTime):
 
 
 def _slots(ops: Ops, mask: Tensor) -> tuple[Tensor, Tensor]:
-    """For a `(T, N, 1)` mask, row k N + n of a table for sequence n's k-th real step, from either end; padding has k = 0."""
+    """Each step's row in a table, counting from the start and from the end, given a `(T, N, 1)` mask.
+
+    The k-th real step of sequence n has row k N + n. All its masked steps have row n.
+    """
     steps, rows, _ = mask.shape
     seen = ops.empty((steps + 1, rows, 1))
     ops.assign(seen[0], 0)
@@ -109,7 +112,7 @@ def repeated(ops: Ops, x: Tensor, steps: int, mask: Tensor | None) -> Flow:
 
 @dataclass(frozen=True)
 class DuplicateToTimeSeries(Vertex):
-    """Repeats its first input, `(C,)`, for every step of its second, from which it takes only the length and the mask."""
+    """Repeats its first input, `(C,)`, for every step of its second, which gives only the length and the mask."""
 
     n_inputs = 2
 
@@ -148,7 +151,7 @@ def unfold_time(ctx: Context, x: Tensor, sequences: int) -> Flow:
 
 @dataclass(frozen=True)
 class RnnToFeedForward(Vertex):
-    """Makes every step an example of its own: `(N, C, T)` becomes `(T N, C)`, with step t of sequence n in row t N + n."""
+    """Makes every step an example: `(N, C, T)` becomes `(T N, C)`, with step t of sequence n in row t N + n."""
 
     changes_batch = True
 
