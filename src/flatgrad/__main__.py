@@ -1,0 +1,5 @@
+"""`python -m flatgrad` is the command line."""
+
+from flatgrad.cli import main
+
+main()

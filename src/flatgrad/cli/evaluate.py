@@ -1,0 +1,61 @@
+"""`flatgrad evaluate` and `flatgrad report`."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import flatgrad as fg
+from flatgrad.cli import console
+from flatgrad.cli.models import open_model
+from flatgrad.cli.options import DATA_HELP, AsJson, Data, DataOptions, Model, ModelOptions, check_destination
+from flatgrad.cli.sources import Wanted, open_data
+from flatgrad.network.base import Network
+from flatgrad.training.evaluation import task_of
+
+
+def evaluate(model: Model, data: Data, *, as_json: AsJson = False, reading: DataOptions, running: ModelOptions) -> None:
+    """Compare a model's predictions with the labels in the data."""
+    net = open_model(model, running)
+    result = evaluation_of(net, open_data(data, reading, net.metadata).batches(Wanted.by(net)))
+    if as_json:
+        console.show_json(as_plain(result))
+    elif isinstance(result, dict):
+        console.show("\n\n".join(f"Output {name}\n{evaluation}" for name, evaluation in result.items()))
+    else:
+        console.show(str(result))
+
+
+def report(
+    model: Model,
+    data: Annotated[Path | None, typer.Argument(metavar="[DATA]", help=DATA_HELP)] = None,
+    *,
+    out: Annotated[Path, typer.Option("--out", "-o", metavar="FILE", help="The page.")] = Path("report.html"),
+    as_json: AsJson = False,
+    reading: DataOptions,
+    running: ModelOptions,
+) -> None:
+    """Write an HTML page with the network, its training curves and, given data, its evaluation."""
+    check_destination(out, model, data)
+    net = open_model(model, running)
+    result = data and evaluation_of(net, open_data(data, reading, net.metadata).batches(Wanted.by(net)))
+    fg.write_report(net, out, evaluation=result, title=f"{model.name} on {data.name}" if data else model.name)
+    if as_json:
+        console.show_json({"report": str(out), "evaluation": result and as_plain(result)})
+    else:
+        console.show(f"Wrote {out}")
+
+
+def evaluation_of(net: Network, batches: Iterable[fg.Batch]) -> Any:
+    options: dict[str, Any] = {}
+    if [task_of(net, name) for name in net.graph.heads] == ["regression"]:
+        if "class_names" in net.metadata:  # a classifier with a loss such as the squared error
+            options["task"] = "classification"
+        else:
+            options["names"] = net.metadata.get("table", {}).get("targets")
+    return fg.evaluate(net, batches, normalize=net.normalizer is not None, **options)
+
+
+def as_plain(result: Any) -> dict[str, Any]:
+    return {name: one.to_dict() for name, one in result.items()} if isinstance(result, dict) else result.to_dict()

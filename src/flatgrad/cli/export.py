@@ -1,0 +1,47 @@
+"""`flatgrad export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import flatgrad as fg
+from flatgrad.cli import console
+from flatgrad.cli.models import open_model
+from flatgrad.cli.options import AsJson, Model, ModelOptions, check_destination
+from flatgrad.errors import ConfigurationError
+
+
+def export(
+    model: Model,
+    destination: Annotated[Path | None, typer.Argument(metavar="[FILE]", help="By default MODEL, as .onnx.")] = None,
+    *,
+    out: Annotated[Path | None, typer.Option("--out", "-o", metavar="FILE", help="The same as FILE.")] = None,
+    normalize: Annotated[bool, typer.Option(help="Build the model's normalizer into the graph.")] = True,
+    as_json: AsJson = False,
+    running: ModelOptions,
+) -> None:
+    """Write a model as ONNX."""
+    out = out or destination or model.with_suffix(".onnx")
+    if out.suffix.lower() != ".onnx":
+        raise ConfigurationError(f"export writes ONNX, so the file's name must end in .onnx, but it is {out}.")
+    check_destination(out, model)
+    net = open_model(model, running)
+    normalize = normalize and net.normalizer is not None
+    fg.to_onnx(net, out, normalize=normalize)
+    features = _table_features(net)
+    if as_json:
+        console.show_json({"onnx": str(out), "normalizer": normalize, "features": features})
+        return
+    if features:
+        console.tell(f"Note: the graph takes numbers, and fills in no missing values. Its features are {features}.")
+    console.show(f"Wrote {out}" + ", with the normalizer built in" * normalize)
+
+
+def _table_features(net: fg.Network) -> list[str] | None:
+    if "table" not in net.metadata:
+        return None
+    from flatgrad.data.tables.encoder import TableEncoder
+
+    encoder = TableEncoder.from_metadata(net.metadata)
+    return encoder and encoder.features

@@ -1,0 +1,134 @@
+"""`flatgrad predict`."""
+
+import csv
+import io
+import json
+import re
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import nullcontext
+from pathlib import Path
+from typing import IO, Annotated, Any
+
+import numpy as np
+import typer
+
+from flatgrad.cli import console
+from flatgrad.cli.models import open_model, outputs_by_name
+from flatgrad.cli.options import Data, DataOptions, Model, ModelOptions, check_destination
+from flatgrad.cli.sources import Wanted, open_data
+from flatgrad.data.predictions import Columns, class_columns, value_columns
+from flatgrad.errors import ConfigurationError, DataError
+from flatgrad.formats.streams import writing
+from flatgrad.functions import activations, losses
+from flatgrad.network.base import Network
+from flatgrad.training.evaluation import task_of
+
+_FORMULA = re.compile(r"\s*[=+\-@].|[\t\r]", re.DOTALL)
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+
+
+def predict(
+    model: Model,
+    data: Data,
+    *,
+    out: Annotated[
+        Path | None, typer.Option("--out", "-o", metavar="FILE", help="Write here; .npy and .npz get the raw outputs.")
+    ] = None,
+    probabilities: Annotated[bool, typer.Option("--probabilities", help="Add a column for each class.")] = False,
+    keep: Annotated[list[str] | None, typer.Option(metavar="COLUMN", help="Copy a column, such as an id.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Write a JSON list with one object per example.")] = False,
+    reading: DataOptions,
+    running: ModelOptions,
+) -> None:
+    """Write a CSV table of predictions, with one row per example."""
+    if out:
+        check_destination(out, model, data)
+        if out.suffix.lower() in (".xlsx", ".xls", ".parquet"):
+            raise ConfigurationError(f"predict writes CSV, JSON, npy or npz, but not {out.suffix}. Change --out.")
+    net = open_model(model, running)
+    examples = open_data(data, reading, net.metadata).features(Wanted.by(net), keep or ())
+    results = ((_finite(outputs_by_name(net, batch)), kept) for batch, kept in examples)
+    suffix = out.suffix.lower() if out else ""
+    with writing(out) if out else nullcontext(sys.stdout.buffer) as file:
+        if suffix in (".npy", ".npz"):
+            _write_arrays(file, [outputs for outputs, _ in results], suffix)
+        else:
+            tables = (_beside(kept, _columns(net, outputs, probabilities)) for outputs, kept in results)
+            for text in _as_json(tables) if as_json or suffix == ".json" else _as_csv(tables):
+                file.write(text.encode(errors="surrogateescape"))
+        file.flush()
+    if out:
+        console.tell(f"Wrote {out}")
+
+
+def _finite(outputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    if not all(np.isfinite(values).all() for values in outputs.values()):
+        raise DataError("The model's outputs are not finite. Check the scale of the data, and the model's weights.")
+    return outputs
+
+
+def _columns(net: Network, outputs: Mapping[str, np.ndarray], probabilities: bool) -> Columns:
+    is_single = len(outputs) == 1
+    class_names = Wanted.by(net).class_names if is_single else None
+    targets = net.metadata.get("table", {}).get("targets") if is_single else None
+    columns: Columns = {}
+    for name, values in outputs.items():
+        values = np.moveaxis(values, -1, 1) if net.channels_last else values
+        heading = name if not is_single else targets[0] if targets else "prediction"
+        if class_names and len(class_names) not in (values.shape[1], max(values.shape[1], 2)):
+            raise ConfigurationError(f"The model has {values.shape[1]} outputs, but the class names {class_names}.")
+        if not _gives_classes(net, name):
+            columns |= value_columns(heading, values, targets or class_names)
+            continue
+        head = net.graph.nodes[name].head
+        threshold = 0 if head and isinstance(head.loss_function, losses.Hinge | losses.SquaredHinge) else 0.5
+        own = class_columns(heading, values, class_names, probabilities=probabilities, threshold=threshold)
+        columns |= {key if is_single or key.startswith(name) else f"{name} {key}": own[key] for key in own}
+    return columns
+
+
+def _gives_classes(net: Network, output: str) -> bool:
+    if output in net.graph.heads:
+        return task_of(net, output) == "classification" or (
+            task_of(net, output) == "regression" and len(net.graph.outputs) == 1 and "class_names" in net.metadata
+        )
+    return isinstance(getattr(net.graph.nodes[output].core, "activation", None), activations.Softmax)
+
+
+def _beside(kept: Mapping[str, Any], predicted: Columns) -> dict[str, Any]:
+    return {**kept, **{f"predicted {name}" if name in kept else name: values for name, values in predicted.items()}}
+
+
+def _as_csv(tables: Iterable[Mapping[str, Any]]) -> Iterator[str]:
+    for number, table in enumerate(tables):
+        writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+        if number == 0:
+            writer.writerow(map(_inert, table))
+        writer.writerows(zip(*(map(_inert, column) for column in table.values()), strict=True))
+        yield text.getvalue()
+
+
+def _inert(cell: Any) -> Any:
+    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+    return "'" + cell if isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell
+
+
+def _as_json(tables: Iterable[Mapping[str, Any]]) -> Iterator[str]:
+    separator = "[\n"
+    for table in tables:
+        columns = [column.tolist() if isinstance(column, np.ndarray) else column for column in table.values()]
+        for row in zip(*columns, strict=True):
+            yield separator + json.dumps(dict(zip(table, row, strict=True)))
+            separator = ",\n"
+    yield "\n]\n"
+
+
+def _write_arrays(file: IO[bytes], results: list[dict[str, np.ndarray]], suffix: str) -> None:
+    arrays: dict[str, Any] = {name: np.concatenate([outputs[name] for outputs in results]) for name in results[0]}
+    if suffix == ".npz":
+        np.savez(file, **arrays)
+    elif len(arrays) == 1:
+        np.save(file, *arrays.values())
+    else:
+        raise ConfigurationError(f"The model has the outputs {list(arrays)}, so --out must end in .npz.")

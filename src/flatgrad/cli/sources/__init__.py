@@ -1,0 +1,32 @@
+"""The kinds of data that the commands take. Each is imported when it is needed."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from flatgrad.cli.options import DataOptions
+from flatgrad.cli.sources.arrays import ArraySource, read_arrays
+from flatgrad.cli.sources.base import Source, Wanted
+from flatgrad.data.images import IMAGE_SUFFIXES
+from flatgrad.errors import DataError
+
+__all__ = ["Source", "Wanted", "open_data"]
+
+
+def open_data(path: Path, options: DataOptions, metadata: Mapping[str, Any]) -> Source:
+    """The reader that suits a file or folder. `metadata` is that of the model which the data is for, if any."""
+    if not path.exists():
+        raise DataError(f"There is no file or folder {path}.")
+    if not (path.is_dir() or path.is_file()):
+        raise DataError(f"{path} is a pipe or a device, but data is read more than once. Save it to a file first.")
+    if path.suffix.lower() in IMAGE_SUFFIXES or (path.is_dir() and not any(path.rglob("*.parquet"))):
+        from flatgrad.cli.sources.images import ImageSource
+
+        return ImageSource(path, options)
+    arrays = None if path.is_dir() else read_arrays(path)
+    is_table = getattr(arrays, "ndim", 0) == 2 and not options.labels and (options.target or "table" in metadata)
+    if arrays is not None and not is_table:
+        return ArraySource.of_file(path, arrays, options)
+    from flatgrad.cli.sources.tables import TableSource
+
+    return TableSource.of_file(path, options, metadata, arrays)

@@ -1,0 +1,71 @@
+"""What a source of data offers, and what it is asked for."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, Self
+
+import numpy as np
+
+from flatgrad.data.batching import Batch
+from flatgrad.data.tables.options import Roles
+from flatgrad.data.task import Task
+from flatgrad.layers.base import Shape
+from flatgrad.network.base import Network
+
+VALUES_PER_BATCH = 1 << 22
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What a model takes. For one that is yet to be built, only the metadata need be known.
+
+    Attributes:
+        inputs, outputs: The shape of an example by name.
+    """
+
+    metadata: Mapping[str, Any]
+    inputs: Mapping[str, Shape] = field(default_factory=dict)
+    outputs: Mapping[str, Shape] = field(default_factory=dict)
+    channels_last: bool = False
+    dtype: Any = np.float32
+
+    @classmethod
+    def by(cls, net: Network) -> Self:
+        inputs, outputs = (
+            {name: net.shape_of(name) for name in names} for names in (net.graph.inputs, net.graph.outputs)
+        )
+        return cls(net.metadata, inputs, outputs, net.channels_last, net.dtype)
+
+    @property
+    def class_names(self) -> list[str] | None:
+        return [str(name) for name in self.metadata.get("class_names") or ()] or None
+
+    @property
+    def shape(self) -> Shape | None:
+        """That of the only input."""
+        return next(iter(self.inputs.values())) if len(self.inputs) == 1 else None
+
+    def shaped(self, x: np.ndarray) -> np.ndarray:
+        """Rows as images, or images as rows, if the model takes them so. No axes are ever swapped."""
+        shape = self.shape
+        if shape is None or None in shape or math.prod(shape) != math.prod(x.shape[1:]):
+            return x
+        return x.reshape(len(x), *shape) if len(shape) == 1 or x.ndim == 2 else x
+
+
+Labelled = Mapping[str, Sequence[str]]
+"""Columns of text that say which example is which, by their heading."""
+
+
+class Source(Protocol):
+    """A file or folder of examples. Batches hold raw values: the model's normalizer has yet to be applied."""
+
+    def study(self, roles: Roles, task: Task | None) -> dict[str, Any]:
+        """The metadata of a new model for this data. It has "class_names" unless the task is regression."""
+
+    def batches(self, wanted: Wanted) -> Iterator[Batch]:
+        """The examples that have labels, in order."""
+
+    def features(self, wanted: Wanted, keep: Sequence[str] = ()) -> Iterator[tuple[Batch, Labelled]]:
+        """All examples in order, without labels, and the columns named in `keep`."""

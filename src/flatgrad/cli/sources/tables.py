@@ -1,0 +1,95 @@
+"""Examples that are the rows of a table."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+import numpy as np
+
+from flatgrad.cli.options import DataOptions
+from flatgrad.cli.sources.base import VALUES_PER_BATCH, Labelled, Wanted
+from flatgrad.data.batching import Batch
+from flatgrad.data.notices import counted, some_of
+from flatgrad.data.tables.encoder import NumberColumn, TableEncoder
+from flatgrad.data.tables.options import Roles
+from flatgrad.data.tables.survey import survey
+from flatgrad.data.tables.table import Table
+from flatgrad.data.task import Task
+from flatgrad.errors import ConfigurationError, DataError
+
+
+class TableSource:
+    def __init__(self, table: Table, options: DataOptions) -> None:
+        self.table, self.options = table, options
+
+    @classmethod
+    def of_file(cls, path: Path, options: DataOptions, metadata: Mapping[str, Any], matrix: Any = None) -> Self:
+        """`matrix` is the file's content, if that is an array."""
+        if options.labels:
+            raise ConfigurationError(f"--labels is for arrays, but {path} is a table. Name its column with --target.")
+        if matrix is not None:
+            return cls(Table(np.asarray(matrix), replace(options.table, header_row=0), title=str(path)), options)
+        encoder = TableEncoder.from_metadata(metadata)
+        expected = [*(options.target or ()), *(encoder.header if encoder else ())]
+        return cls(Table(path, options.table, expected), options)
+
+    def study(self, roles: Roles, task: Task | None) -> dict[str, Any]:
+        encoder, class_names = survey(self.table, roles, task)
+        return encoder.to_metadata() | ({"class_names": class_names} if class_names else {})
+
+    def batches(self, wanted: Wanted) -> Iterator[Batch]:
+        encoder = self._encoder(wanted, labelled=True)
+        for batch in encoder.batches(self.table, wanted.class_names, _rows_per_batch(encoder)):
+            yield Batch(wanted.shaped(batch.x.astype(wanted.dtype)), batch.y)
+
+    def features(self, wanted: Wanted, keep: Sequence[str] = ()) -> Iterator[tuple[Batch, Labelled]]:
+        encoder, kept = self._encoder(wanted, labelled=False), list(map(self.table.index, keep))
+        for chunk, x in encoder.examples(self.table, _rows_per_batch(encoder)):
+            cells = {self.table.names[index]: chunk.columns[index].fill_null("").to_list() for index in kept}
+            yield Batch(wanted.shaped(x)), cells
+
+    def _encoder(self, wanted: Wanted, *, labelled: bool) -> TableEncoder:
+        table, given = self.table, self.options.target or ()
+        if (encoder := TableEncoder.from_metadata(wanted.metadata)) is None:
+            if labelled and not given:
+                raise ConfigurationError(
+                    f"The model does not say what it predicts. Give --target, one of {some_of(table.names, 30)}."
+                )
+            return self._in_file_order(wanted)
+        if labelled and given and table.has_header and encoder.has_header:
+            return msgspec.structs.replace(encoder, targets=[table.names[table.index(name)] for name in given])
+        return encoder
+
+    def _in_file_order(self, wanted: Wanted) -> TableEncoder:
+        """For a model that knows no column names: every column that is not a target or ignored is a feature."""
+        table, shape = self.table, wanted.shape
+        targets, ignored = (
+            [table.index(name) for name in given or ()] for given in (self.options.target, self.options.ignore)
+        )
+        names = [name for index, name in enumerate(table.names) if index not in (*targets, *ignored)]
+        if shape is None or None in shape:
+            raise DataError(
+                f"{table.title} is a table, but the model's inputs are {dict(wanted.inputs)}. Give an npz or npy file."
+            )
+        if len(names) != math.prod(shape):
+            advice = " Name the others with --target or --ignore." if len(names) > math.prod(shape) else ""
+            raise DataError(
+                f"The model takes {counted(math.prod(shape), 'feature')}, but {table.title} has "
+                f"{counted(len(names), 'column')}: {some_of(names, 10)}.{advice}"
+            )
+        columns: list[Any] = [NumberColumn(name) for name in names]
+        return TableEncoder(columns, [table.names[index] for index in targets], table.names, table.has_header)
+
+
+def _rows_per_batch(encoder: TableEncoder) -> int:
+    return max(VALUES_PER_BATCH // len(encoder.features), 1)
+
+
+def read_cells(path: Path) -> np.ndarray:
+    """A table of nothing but numbers, as a matrix."""
+    table = Table(path)
+    encoder = TableEncoder([NumberColumn(name) for name in table.names], [], table.names)
+    return np.concatenate([x for _, x in encoder.examples(table)])

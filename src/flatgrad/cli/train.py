@@ -1,0 +1,73 @@
+"""`flatgrad train`."""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import flatgrad as fg
+from flatgrad.cli import console
+from flatgrad.cli.options import DATA_HELP, AsJson, DataOptions, ModelOptions, check_destination
+from flatgrad.cli.training.job import FIXED_BY_A_MODEL, Job
+from flatgrad.cli.training.local import train_here
+from flatgrad.cli.training.options import ColumnOptions, NetworkOptions, SparkOptions, TrainingOptions
+from flatgrad.data.notices import counted
+from flatgrad.errors import ConfigurationError
+
+
+def train(
+    context: typer.Context,
+    data: Annotated[Path | None, typer.Argument(metavar="[DATA]", help=f"{DATA_HELP} By default, digits.")] = None,
+    *,
+    out: Annotated[Path, typer.Option("--out", "-o", metavar="FILE", help="The model file.")] = Path("model.zip"),
+    resume: Annotated[Path | None, typer.Option(metavar="MODEL", help="Go on training this model.")] = None,
+    as_json: AsJson = False,
+    reading: DataOptions,
+    columns: ColumnOptions,
+    network: NetworkOptions,
+    training: TrainingOptions,
+    running: ModelOptions,
+    cluster: SparkOptions,
+) -> None:
+    """Train a network, and save it in one file with its preprocessing and class names."""
+    check_destination(out, data, reading.labels, training.validation_data, network.config)
+    given = [name for name, value in context.params.items() if value not in (None, (), [])]
+    _check_combination(given, data=data, resume=resume, cluster=cluster)
+    job = Job(context, data, out, reading, columns, network, training, running)
+    if resume:
+        job.resume(resume)
+    if cluster.spark:
+        from flatgrad.cli.spark import train_on_spark
+
+        summary = train_on_spark(job, cluster)
+    else:
+        summary = train_here(job)
+    fg.save(job.net, out)
+    if as_json:
+        console.show_json({"model": str(out), **summary})
+        return
+    if figures := summary["validation"]:
+        console.show(f"Held-out {_in_words(figures)} on {counted(summary['validation_rows'], 'example')}")
+    console.show(f"Saved {out}" + ", trained once more on all examples" * summary.get("refit", False))
+
+
+def _check_combination(given: list[str], *, data: Path | None, resume: Path | None, cluster: SparkOptions) -> None:
+    def refuse(names: Any, reason: str) -> None:
+        if wrong := [name for name in names if name in given]:
+            raise ConfigurationError(f"--{wrong[0].replace('_', '-')} {reason}.")
+
+    if resume:
+        refuse(FIXED_BY_A_MODEL, "cannot change a model that is resumed. Leave it out, or leave out --resume")
+    else:
+        refuse(("normalizer", "max_pixel", "classes"), "describes an existing model, so it needs --resume")
+    if data is None:
+        refuse(("target", "labels", "ignore", "spark"), "needs data, as in: flatgrad train table.csv --target price")
+    if not cluster.spark:
+        refuse((option.name for option in fields(cluster)), "needs --spark")
+
+
+def _in_words(figures: Mapping[str, float | None]) -> str:
+    known = {name: value for name, value in figures.items() if value is not None}
+    return ", ".join(f"{name}: {value:{'.2%' if 'accuracy' in name else '.4g'}}" for name, value in known.items())

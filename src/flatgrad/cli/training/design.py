@@ -1,0 +1,192 @@
+"""The network and the scaling that suit some data, unless the user has other wishes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+import flatgrad as fg
+from flatgrad.cli.training.config import Config, find_class
+from flatgrad.cli.training.options import NetworkOptions
+from flatgrad.data.normalizers import SMALLEST_SPREAD, Scaler
+from flatgrad.errors import ConfigurationError
+from flatgrad.layers.output import Head
+from flatgrad.training.evaluation import task_of
+
+_WIDTHS = (128,)
+_LSTM_WIDTHS = (64,)
+_LEARNING_RATE = 2e-3
+_DROPOUT = 0.2
+_L2 = 0.0
+_FILTERS = (16, 32, 64, 64, 64, 64)
+_SMALLEST_MAP = 7
+
+
+def new_network(
+    sample: fg.Batch, metadata: Mapping[str, Any], options: NetworkOptions, config: Config | None, **placement: Any
+) -> fg.Network:
+    """A network for data like `sample`, with its normalizer and `metadata`."""
+    classes = len(metadata.get("class_names", ()))
+    if config is None:
+        net = _default_network(sample, classes, options, placement)
+    elif options.layers or options.activation or options.dropout is not None:
+        raise ConfigurationError("--config describes the layers, so leave out --layers, --activation and --dropout.")
+    else:
+        net = adjusted(_configured_network(sample, classes, config, placement), options)
+    for name, node in net.graph.nodes.items():
+        if classes and node.head and node.shape[0] != classes and (node.shape[0], classes) != (1, 2):
+            raise ConfigurationError(f"The data has {classes} classes, but layer {name!r} has {node.shape[0]} outputs.")
+    net.metadata.update(metadata)
+    net.normalizer = _normalizer(net, sample, classes)
+    return net
+
+
+def adjusted(net: fg.Network, options: NetworkOptions) -> fg.Network:
+    """An existing network with the updater, rate and penalty that the flags ask for."""
+    changes = {"updater": options.updater and _updater(options), "l2": options.l2}
+    if changes := {name: value for name, value in changes.items() if value is not None}:
+        metadata, net = net.metadata, fg.Transfer(net).configure(**changes).build()
+        net.metadata = metadata
+    if options.learning_rate is not None and not options.updater:
+        net.set_learning_rate(options.learning_rate)
+    return net
+
+
+def _updater(options: NetworkOptions) -> fg.Updater:
+    rule = find_class(options.updater, fg.Updater)() if options.updater else fg.Adam(_LEARNING_RATE)
+    if options.learning_rate is not None:
+        return rule.with_learning_rate(options.learning_rate)
+    # DL4J's own rates are too low or too high to serve as defaults for these.
+    rates = {fg.Sgd: 0.05, fg.Nesterovs: 0.01, fg.RmsProp: 1e-3}
+    return rule.with_learning_rate(rates[type(rule)]) if type(rule) in rates else rule
+
+
+def _default_network(sample: fg.Batch, classes: int, options: NetworkOptions, placement: dict[str, Any]) -> fg.Network:
+    shape, activation = sample.x.shape[1:], options.activation or "relu"
+    dropout = _DROPOUT if options.dropout is None else options.dropout
+    channels_last = len(shape) == 3 and shape[-1] in (1, 3, 4) and shape[0] not in (1, 3, 4)
+    layers: list[Any] = []
+    if _are_sequences(sample, classes):
+        layers += [fg.LSTM(width, options.activation or "tanh") for width in _widths(options.layers, _LSTM_WIDTHS)]
+        if not _is_labelled_per_step(sample, classes):
+            layers.append(fg.LastTimeStep(layers.pop()) if layers else fg.GlobalPool("avg"))
+    else:
+        shape = (1, *shape) if len(shape) == 2 else shape
+        if len(shape) == 3:
+            layers += _convolutions(min(shape[:2] if channels_last else shape[1:]), activation)
+        for width in _widths(options.layers, _WIDTHS):
+            layers.append(fg.Dense(width, activation, dropout=dropout if layers else None))
+    layers.append(replace(_head(sample, classes), dropout=dropout if layers else None))
+    settings = {"updater": _updater(options), "l2": _L2 if options.l2 is None else options.l2}
+    return fg.MultiLayerNetwork(layers, shape, channels_last=channels_last, **settings, **placement)
+
+
+def _widths(text: str | None, default: Sequence[int]) -> Sequence[int]:
+    if text is None:
+        return default
+    widths = [] if text.strip().lower() in ("none", "0") else text.replace(",", " ").split()
+    if not all(width.isdecimal() and int(width) for width in widths):
+        raise ConfigurationError(f'--layers must list widths, as in 128,64, or be "none", but is {text!r}.')
+    return [int(width) for width in widths]
+
+
+def _convolutions(side: int, activation: str) -> list[Any]:
+    """Blocks that halve the image until it is small."""
+    layers: list[Any] = []
+    for filters in _FILTERS:
+        layers.append(fg.Conv2D(filters, kernel_size=3, padding="same", activation=activation))
+        if side <= _SMALLEST_MAP:
+            break
+        layers.append(fg.MaxPool2D(2))
+        if (side := side // 2) <= _SMALLEST_MAP:
+            break
+    return layers
+
+
+def _is_labelled_per_step(sample: fg.Batch, classes: int) -> bool:
+    y = sample.y
+    return y.ndim == 3 or (y.ndim == 2 and classes > 0 and y.shape[1] == sample.x.shape[-1] != classes)
+
+
+def _are_sequences(sample: fg.Batch, classes: int) -> bool:
+    """A matrix per example is a grey image if it is square or holds bytes, and otherwise `(features, steps)`."""
+    x = sample.x
+    if x.ndim != 3:
+        return False
+    looks_like_image = x.dtype == np.uint8 or x.shape[1] == x.shape[2]
+    return sample.mask is not None or _is_labelled_per_step(sample, classes) or not looks_like_image
+
+
+def _head(sample: fg.Batch, classes: int) -> Head:
+    kind = fg.RnnOutput if sample.x.ndim == 3 and _is_labelled_per_step(sample, classes) else fg.Output
+    return kind(classes) if classes else kind(sample.y.shape[1], "identity", "mse")
+
+
+def _configured_network(sample: fg.Batch, classes: int, config: Config, placement: dict[str, Any]) -> fg.Network:
+    settings = {"updater": fg.Adam(_LEARNING_RATE)} | config.settings | placement
+    if config.vertices is not None:
+        return fg.ComputationGraph(settings.pop("inputs"), config.vertices, settings.pop("outputs"), **settings)
+    layers = list(config.layers or ())
+    if not (layers and isinstance(getattr(layers[-1], "core", None), Head)):
+        layers.append(_head(sample, classes))
+    return fg.MultiLayerNetwork(layers, settings.pop("input_shape", sample.x.shape[1:]), **settings)
+
+
+def _normalizer(net: fg.Network, sample: fg.Batch, classes: int) -> Any:
+    """Scales every input but indices for an embedding, and the labels of linear regression outputs."""
+
+    def part(arrays: Any, name: str) -> Any:
+        return arrays.get(name) if isinstance(arrays, Mapping) else arrays
+
+    def channels_first(array: np.ndarray, name: str) -> np.ndarray:
+        if array.ndim == len(net.shape_of(name)):  # a single channel may lack its axis
+            return array[:, None]
+        return np.moveaxis(array, -1, 1) if net.channels_last else array
+
+    nodes = net.graph.nodes.values()
+    indices = {node.inputs[0] for node in nodes if isinstance(node.core, fg.Embedding)}
+    inputs = [
+        None if name in indices else _scaler(channels_first(part(sample.x, name), name), part(sample.mask, name))
+        for name in net.graph.inputs
+    ]
+    labels = [
+        _standardizer(channels_first(part(sample.y, name), name), part(sample.label_mask, name))
+        if not classes and _is_linear_regression(net, name)
+        else None
+        for name in net.graph.outputs
+    ]
+    if len(inputs) == len(labels) == 1 and inputs[0]:
+        return replace(inputs[0], labels=labels[0])
+    return fg.MultiNormalizer(inputs, labels) if any((*inputs, *labels)) else None
+
+
+def _is_linear_regression(net: fg.Network, output: str) -> bool:
+    head = net.graph.nodes[output].head
+    if head is None or task_of(net, output) != "regression":
+        return False
+    is_distance = isinstance(head.loss_function, fg.losses.L1 | fg.losses.L2)
+    return is_distance and isinstance(vars(head)["activation"], fg.activations.Identity)
+
+
+def _standardizer(x: np.ndarray, mask: Any) -> fg.Standardizer:
+    scaler = fg.Standardizer().fit(x, mask=mask)
+    # A feature that was constant in training must not explode when it varies later.
+    scaler.std[scaler.std <= SMALLEST_SPREAD] = 1
+    return scaler
+
+
+def _scaler(x: np.ndarray, mask: Any) -> Scaler:
+    """Standardizes, but does not blow up rare values: flags keep their size, and pixels share one scale."""
+    if x.ndim > 2 and x.dtype == np.uint8:
+        return fg.Standardizer(*np.broadcast_to([[128.0], [64.0]], (2, x.shape[1])).copy())
+    scaler = _standardizer(x, mask)
+    if x.ndim == 2:
+        low, high = x.min(axis=0), x.max(axis=0)
+        is_flag = ((x == 0) | (x == 1)).all(axis=0)
+        are_pixels = x.shape[1] >= 16 and (low == 0).mean() > 0.9 and (~is_flag & (high == high.max())).mean() > 0.5
+        if are_pixels:
+            scaler.std[:] = np.sqrt(np.mean(np.where(high > low, scaler.std, 0) ** 2))
+        else:
+            scaler.std[is_flag] = 1
+    return scaler

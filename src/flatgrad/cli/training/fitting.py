@@ -1,0 +1,112 @@
+"""Training with early stopping, on data in memory or on disk."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import flatgrad as fg
+from flatgrad.cli.evaluate import as_plain, evaluation_of
+from flatgrad.cli.training.options import TrainingOptions
+from flatgrad.data.streaming import ShuffledChunks, Split, cut, rows_of
+
+_EPOCHS = 200
+_PATIENT_STEPS = 2000
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How long to train, and in what batches."""
+
+    epochs: int
+    batch_size: int
+    patience: int
+
+    @classmethod
+    def of(cls, options: TrainingOptions, rows: int) -> "Schedule":
+        batch_size = options.batch_size or (32 if rows <= 20_000 else 128 if rows <= 500_000 else 256)
+        # The scores of short epochs are noisy, so they get more of them.
+        patience = int(np.clip(_PATIENT_STEPS * batch_size // rows, 3, 20))
+        return cls(options.epochs or _EPOCHS, batch_size, patience if options.patience is None else options.patience)
+
+
+class _KeepsLatest(fg.Callback):
+    """Remembers where training stood before early stopping went back to the best epoch."""
+
+    def on_fit_end(self, net: fg.Network, history: fg.History) -> None:
+        self.vectors = [net.to_numpy(vector).copy() for vector in (net.params, net.updater.state)]
+
+
+class Session:
+    """One run of training. After Ctrl-C, the network is as it was at the last update."""
+
+    def __init__(self, net: fg.Network, schedule: Schedule, *, validates: bool, quiet: bool) -> None:
+        self.net, self.schedule, self.first_epoch = net, schedule, net.epoch
+        self.stopping = fg.EarlyStopping(schedule.patience) if schedule.patience and validates else None
+        self._latest = _KeepsLatest()
+        self._watchers: list[fg.Callback] = [fg.UpdateRatios(), *([] if quiet else [fg.Progress()])]
+
+    def run(self, fit: Any) -> None:
+        """`fit` takes `epochs`, `batch_size` and `callbacks`."""
+        callbacks = [*self._watchers, self._latest, *([self.stopping] if self.stopping else [])]
+        try:
+            fit(epochs=self.schedule.epochs, batch_size=self.schedule.batch_size, callbacks=callbacks)
+        except KeyboardInterrupt:
+            if vectors := getattr(self._latest, "vectors", None):
+                self.net.params, self.net.updater.state = vectors
+            raise
+
+    def fit(self, data: Split) -> None:
+        net, examples = self.net, data.training
+        batches = _Epochs(net, examples, self.schedule.batch_size) if isinstance(examples, ShuffledChunks) else examples
+        normalize = net.normalizer is not None
+        self.run(lambda **plan: net.fit(batches, validation_data=data.validation, normalize=normalize, **plan))
+
+    @property
+    def epochs(self) -> int:
+        return self.net.epoch - self.first_epoch
+
+    @property
+    def best_epoch(self) -> int:
+        """Counted from the start of this run."""
+        best = self.stopping and self.stopping.best_epoch
+        return best - self.first_epoch if best else self.epochs
+
+    def refit(self, start: fg.Network, everything: fg.Batch) -> fg.Network:
+        """Train a copy from before this run on the held-out examples too, for as many epochs as proved best."""
+        normalize = start.normalizer is not None
+        start.fit(everything, epochs=self.best_epoch, batch_size=self.schedule.batch_size, normalize=normalize)
+        start.metadata = self.net.metadata | {"refit": True}
+        return start
+
+
+@dataclass(frozen=True)
+class _Epochs:
+    """Batches from disk, in an order that follows from the network's seed and epoch."""
+
+    net: fg.Network
+    stored: ShuffledChunks
+    batch_size: int
+
+    def __iter__(self) -> Iterator[fg.Batch]:
+        for chunk in self.stored.chunks(np.random.default_rng([self.net.seed % 2**64, self.net.epoch])):
+            # Even batches: a few examples left over from every chunk would each make a noisy update.
+            count = max(round(rows_of(chunk) / self.batch_size), 1)
+            yield from cut(chunk, -(-rows_of(chunk) // count))
+
+
+def held_out_figures(net: fg.Network, held_out: fg.Batch) -> dict[str, Any]:
+    """Accuracy, or errors. The common case does without scikit-learn, which takes longer to import than to train."""
+    y, names = held_out.y, net.metadata.get("class_names", ())
+    if isinstance(y, np.ndarray) and y.ndim == 1 and net.shape_of(net.graph.outputs[0]) == (len(names),):
+        outputs = net.predict(held_out.x, mask=held_out.mask, normalize=net.normalizer is not None)
+        return {"accuracy": float((outputs.argmax(axis=1) == y).mean())}
+    return headline_figures(evaluation_of(net, [held_out]))
+
+
+def headline_figures(result: Any) -> dict[str, Any]:
+    plain = as_plain(result)
+    named = {f"{name} ": one for name, one in plain.items()} if isinstance(result, dict) else {"": plain}
+    keys = ("accuracy", "rmse", "mae", "r2")
+    return {prefix + key: figures[key] for prefix, figures in named.items() for key in keys if key in figures}

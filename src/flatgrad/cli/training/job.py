@@ -1,0 +1,142 @@
+"""One `flatgrad train` command: the steps that training here and on Spark share."""
+
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import typer
+
+import flatgrad as fg
+from flatgrad.cli import console
+from flatgrad.cli.models import open_model
+from flatgrad.cli.options import DataOptions, ModelOptions
+from flatgrad.cli.sources import Source, Wanted
+from flatgrad.cli.training.config import Config, read_config
+from flatgrad.cli.training.design import adjusted, new_network
+from flatgrad.cli.training.fitting import Schedule, Session
+from flatgrad.cli.training.options import ColumnOptions, NetworkOptions, TrainingOptions
+from flatgrad.data.notices import counted, some_of
+from flatgrad.data.tables.options import Roles
+from flatgrad.training.evaluation import task_of
+
+FIXED_BY_A_MODEL = ("layers", "activation", "dropout", "config", "task", "categorical", "numeric")
+_SAVED_WITH_A_MODEL = ("updater", "learning_rate", "l2", "normalizer", "max_pixel", "classes", "seed")
+
+
+@dataclass
+class Job:
+    """What the user asked for. `net` is the resumed model, or None until `begin` builds one."""
+
+    context: typer.Context
+    data: Path | None
+    out: Path
+    reading: DataOptions
+    columns: ColumnOptions
+    network: NetworkOptions
+    training: TrainingOptions
+    running: ModelOptions
+
+    def __post_init__(self) -> None:
+        self.net: Any = None
+        self.config: Config | None = self.network.config and read_config(self.network.config)
+        seeds = (self.training.seed, self.config and self.config.settings.get("seed"), 0)
+        self.seed = next(seed for seed in seeds if seed is not None)
+
+    def resume(self, model: Path) -> None:
+        self.net = adjusted(open_model(model, self.running), self.network)
+        if self.training.seed is not None:
+            self.net.seed = self.training.seed
+        self.seed = self.net.seed
+
+    def wanted_from(self, source: Source) -> Wanted:
+        """What the resumed model takes, or what a new one will, once the data has been studied."""
+        if self.net:
+            return Wanted.by(self.net)
+        settings = self.config.settings if self.config else {}
+        inputs = settings.get("inputs") or ({"x": settings["input_shape"]} if "input_shape" in settings else {})
+        shapes = {name: tuple(shape) if isinstance(shape, tuple) else (shape,) for name, shape in inputs.items()}
+        outputs = dict.fromkeys(settings.get("outputs", ()), ())
+        roles = Roles(
+            targets=self.reading.target or (),
+            ignore=self.reading.ignore or (),
+            categorical=self.columns.categorical or (),
+            numeric=self.columns.numeric or (),
+        )
+        metadata = {} if len(shapes) > 1 or len(outputs) > 1 else source.study(roles, self.columns.task)
+        return Wanted(metadata, shapes, outputs, settings.get("channels_last", False), settings.get("dtype", "float32"))
+
+    def begin(self, wanted: Wanted, sample: fg.Batch, rows: int, held_out: int) -> Session:
+        """Build the network if there is none, and say what is about to happen."""
+        placement = {"seed": self.seed, "threads": self.running.threads, "device": self.running.device}
+        self.net = self.net or new_network(sample, wanted.metadata, self.network, self.config, **placement)
+        console.tell(_task_in_words(self.net))
+        if not self.training.quiet:
+            console.tell(f"Data: {counted(rows, 'example')} to train on and {held_out:,} to validate")
+            layers = ", ".join(type(node.vertex).__name__ for node in self.net.graph.nodes.values())
+            shown = layers if len(self.net.graph.nodes) <= 10 else counted(len(self.net.graph.nodes), "layer")
+            console.tell(f"Network: {shown}; {counted(self.net.n_params, 'parameter')}")
+        return Session(self.net, Schedule.of(self.training, rows), validates=held_out > 0, quiet=self.training.quiet)
+
+    def summary(self, session: Session, rows: int, held_out: int, figures: dict[str, Any] | None) -> dict[str, Any]:
+        if session.stopping and not self.training.quiet:
+            ending = "Stopped early" if session.stopping.stopped_early else "Finished"
+            console.tell(f"{ending} after {counted(session.epochs, 'epoch')}; the best was epoch {session.best_epoch}")
+        return {
+            "task": _task(self.net),
+            "class_names": self.net.metadata.get("class_names"),
+            "training_rows": rows,
+            "validation_rows": held_out,
+            "epochs": session.epochs,
+            "best_epoch": session.best_epoch,
+            "validation": figures,
+        }
+
+    @contextmanager
+    def saving_on_interrupt(self, session: Session) -> Iterator[None]:
+        try:
+            yield
+        except KeyboardInterrupt:
+            names = (self.out.with_name(f"{self.out.stem}.checkpoint{f'-{n}' * (n > 1)}.zip") for n in count(1))
+            checkpoint = next(name for name in names if not name.exists())
+            fg.save(self.net, checkpoint)
+            command = self._resume_command(checkpoint, session)
+            console.tell(f"\nInterrupted at step {self.net.iteration:,}. Saved {checkpoint}. To resume:\n  {command}")
+            raise typer.Exit(130) from None
+
+    def _resume_command(self, checkpoint: Path, session: Session) -> str:
+        """The command that was given, without what the checkpoint now holds."""
+        left = self.training.epochs and max(self.training.epochs - session.epochs, 1)
+        values = self.context.params | {"resume": checkpoint, "epochs": left}
+        words = ["flatgrad", "train", *([str(self.data)] if self.data else [])]
+        for option in self.context.command.params:
+            value = values[option.name or ""]
+            if option.name in ("data", *FIXED_BY_A_MODEL, *_SAVED_WITH_A_MODEL) or value in (None, option.default):
+                continue
+            if isinstance(value, bool):
+                words.append(option.opts[0] if value else option.secondary_opts[0])
+            else:
+                words += [word for item in _listed(value) for word in (option.opts[0], str(item))]
+        return shlex.join(words)
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _task(net: fg.Network) -> str:
+    if "class_names" in net.metadata and len(net.graph.heads) == 1:
+        return "classification"
+    return " and ".join(dict.fromkeys(task_of(net, name) for name in net.graph.heads))
+
+
+def _task_in_words(net: fg.Network) -> str:
+    text, table = f"Task: {_task(net)}", net.metadata.get("table")
+    if table:
+        text += f" of {some_of(table['targets'])} from {counted(len(table['columns']), 'column')}"
+    if names := net.metadata.get("class_names"):
+        text += f", with {len(names)} classes: {some_of(names, 10)}"
+    return text

@@ -1,0 +1,64 @@
+"""Training on this machine."""
+
+from pathlib import Path
+from typing import Any
+
+from flatgrad.cli import console
+from flatgrad.cli.sources import Source, Wanted, open_data
+from flatgrad.cli.sources.arrays import ArraySource
+from flatgrad.cli.training.fitting import held_out_figures
+from flatgrad.cli.training.job import Job
+from flatgrad.data.digits import load_digits
+from flatgrad.data.notices import notify
+from flatgrad.data.streaming import Split, rows_of, split
+from flatgrad.errors import ConfigurationError
+
+_MOST_ROWS_TO_REFIT = 10_000
+
+
+def train_here(job: Job) -> dict[str, Any]:
+    options, source = job.training, _open(job, job.data)
+    wanted = job.wanted_from(source)
+    fraction = 0 if options.validation_data else options.validation
+    with split(source.batches(wanted), fraction, job.seed, options.chunk_rows) as data:
+        if options.validation_data:
+            data = _validating_on(job, options.validation_data, data, wanted)
+        if data.everything is None and not options.validation_data and not options.quiet:
+            console.tell("The data is large, so it streams from a temporary file in shuffled chunks")
+        held_out = rows_of(data.validation) if data.validation else 0
+        if held_out and job.net and job.net.metadata.get("refit") and not options.validation_data:
+            notify("This model was refitted on all of its data. If this is the same data, no example is new to it.")
+        session = job.begin(wanted, data.sample(), data.training_rows, held_out)
+        start = job.net.copy() if data.everything and held_out and _refits(job, rows_of(data.everything)) else None
+        with job.saving_on_interrupt(session):
+            session.fit(data)
+            figures = data.validation and held_out_figures(job.net, data.validation)
+            summary = job.summary(session, data.training_rows, held_out, figures)
+            if start and data.everything:
+                job.net = session.refit(start, data.everything)
+    return summary | {"refit": start is not None}
+
+
+def _open(job: Job, path: Path | None) -> Source:
+    if path is not None:
+        return open_data(path, job.reading, job.net.metadata if job.net else {})
+    console.tell("No data was given, so this trains on the handwritten digits that come with scikit-learn")
+    digits = load_digits()
+    return ArraySource("The digits", digits.x, job.reading, digits.y)
+
+
+def _validating_on(job: Job, path: Path, data: Split, wanted: Wanted) -> Split:
+    if job.reading.labels:
+        raise ConfigurationError("--labels is for DATA alone. Save features and labels together, in npz files.")
+    source = open_data(path, job.reading, wanted.metadata)
+    with split(source.batches(wanted), 0, job.seed, job.training.chunk_rows) as held_out:
+        if held_out.everything is None:
+            notify(f"{path} is larger than one chunk, so a sample of it is used to validate.")
+        return Split(data.training, held_out.sample(), None)
+
+
+def _refits(job: Job, rows: int) -> bool:
+    """Unasked, only where the held-out examples are missed and the user has not said how long to train."""
+    if job.training.refit is not None:
+        return job.training.refit
+    return job.data is not None and job.training.epochs is None and rows <= _MOST_ROWS_TO_REFIT

@@ -1,0 +1,54 @@
+"""The options of `flatgrad train`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from flatgrad.cli.options import option_in
+from flatgrad.data.task import Task
+
+_columns, _network, _training, _spark = map(option_in, ("Columns", "The network", "Training", "Spark"))
+
+
+@dataclass(frozen=True)
+class ColumnOptions:
+    task: Annotated[Task | None, _columns(None, "By default, the target's values decide.", case_sensitive=False)] = None
+    categorical: Annotated[list[str] | None, _columns("COLUMN", "Take a column as categories. May be repeated.")] = None
+    numeric: Annotated[list[str] | None, _columns("COLUMN", "Take a column as numbers. May be repeated.")] = None
+
+
+@dataclass(frozen=True)
+class NetworkOptions:
+    layers: Annotated[str | None, _network("N,N,...", 'The widths of the hidden layers, or "none".')] = None
+    activation: Annotated[str | None, _network("NAME", "That of the hidden layers; by default relu.")] = None
+    config: Annotated[Path | None, _network("FILE", "A TOML or JSON file that describes the network.")] = None
+    updater: Annotated[str | None, _network("NAME", "Such as sgd or nesterovs; by default adam.")] = None
+    learning_rate: Annotated[float | None, _network("X", "The updater's rate.", "--learning-rate", "--lr")] = None
+    dropout: Annotated[float | None, _network("P", "The probability of dropping a hidden value.", min=0)] = None
+    l2: Annotated[float | None, _network("X", "The L2 penalty on weights.", min=0)] = None
+
+
+@dataclass(frozen=True)
+class TrainingOptions:
+    epochs: Annotated[int | None, _training("N", "The most passes over the data; by default 200.", min=1)] = None
+    batch_size: Annotated[int | None, _training("N", "By default 32, and more for much data.", min=1)] = None
+    validation: Annotated[float, _training("SHARE", "The share of examples to hold out.", min=0, max=0.9)] = 0.2
+    validation_data: Annotated[Path | None, _training("DATA", "Validate on this, and hold nothing out.")] = None
+    patience: Annotated[
+        int | None, _training("N", "Stop after this many epochs without progress; 0 never stops early.", min=0)
+    ] = None
+    refit: Annotated[
+        bool | None, _training(None, "Train once more, on the held-out examples too. The default for small data.")
+    ] = None
+    seed: Annotated[int | None, _training("N", "Decides weights, split and shuffling; by default 0.", min=0)] = None
+    chunk_rows: Annotated[int | None, _training("N", "Stream data with more rows in chunks of this size.", min=2)] = (
+        None
+    )
+    quiet: Annotated[bool, _training(None, "Show no progress.", "--quiet", "-q")] = False
+
+
+@dataclass(frozen=True)
+class SparkOptions:
+    spark: Annotated[str | None, _spark("MASTER", 'Train on a table with Spark, as in "local[4]".')] = None
+    workers: Annotated[int | None, _spark("N", "How many models train side by side.", min=1)] = None
+    averaging_frequency: Annotated[int | None, _spark("N", "The steps between two averagings.", min=1)] = None

@@ -1,0 +1,179 @@
+"""Holds out validation data, and keeps training data that outgrows memory on disk, to be read in shuffled chunks."""
+
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import chain, pairwise
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from flatgrad.data.batching import Batch
+from flatgrad.errors import DataError
+
+_VALUES_IN_MEMORY = 1 << 26
+
+
+def arrays_of(batch: Batch) -> list[np.ndarray]:
+    parts = (part.values() if isinstance(part, Mapping) else [part] for part in batch)
+    return [array for array in chain.from_iterable(parts) if array is not None]
+
+
+def map_arrays(change: Callable[[np.ndarray], Any], batch: Batch) -> Batch:
+    def mapped(part: Any) -> Any:
+        if isinstance(part, Mapping):
+            return {name: mapped(array) for name, array in part.items()}
+        return None if part is None else change(part)
+
+    return Batch(*map(mapped, batch))
+
+
+def rows_of(batch: Batch) -> int:
+    return len(arrays_of(batch)[0])
+
+
+def take(batch: Batch, rows: slice | np.ndarray) -> Batch:
+    return map_arrays(lambda array: array[rows], batch)
+
+
+def cut(batch: Batch, rows: int) -> Iterator[Batch]:
+    return (take(batch, slice(start, start + rows)) for start in range(0, rows_of(batch), rows))
+
+
+class _Records:
+    """Converts between batches of one structure and arrays with one record per example."""
+
+    def __init__(self, example: Batch) -> None:
+        self._structure = map_arrays(lambda _: True, example)
+        arrays = arrays_of(example)
+        self.dtype = np.dtype([("", array.dtype, array.shape[1:]) for array in arrays])
+        self.values = sum(array[0].size for array in arrays)
+
+    def pack(self, batch: Batch) -> np.ndarray:
+        records = np.empty(rows_of(batch), self.dtype)
+        for field, array in zip(self.dtype.names or (), arrays_of(batch), strict=True):
+            records[field] = array
+        return records
+
+    def unpack(self, records: np.ndarray) -> Batch:
+        fields = iter(self.dtype.names or ())
+        return map_arrays(lambda _: np.ascontiguousarray(records[next(fields)]), self._structure)
+
+
+class ShuffledChunks:
+    """Examples in a file, as runs that were each shuffled when they were written.
+
+    A chunk takes a slice of every run, so it is a fair sample even if the data was sorted by class.
+    """
+
+    def __init__(self, file: IO[bytes], records: _Records) -> None:
+        self._file, self._records = file, records
+        self._runs: list[range] = []
+
+    def __len__(self) -> int:
+        return sum(map(len, self._runs))
+
+    def add_run(self, records: np.ndarray) -> None:
+        start = self._runs[-1].stop if self._runs else 0
+        self._file.write(records.view(np.uint8).data)
+        self._runs.append(range(start, start + len(records)))
+
+    def hold_out(self, fraction: float) -> Batch | None:
+        """Take this share of every run away."""
+        ends = np.round(np.cumsum([0, *map(len, self._runs)]) * fraction).astype(int)
+        counts = np.diff(ends)
+        held_out = self._read([run[:count] for run, count in zip(self._runs, counts, strict=True)])
+        self._runs = [run[count:] for run, count in zip(self._runs, counts, strict=True)]
+        return self._records.unpack(held_out) if len(held_out) else None
+
+    def chunks(self, rng: np.random.Generator) -> Iterator[Batch]:
+        """Every example once."""
+        count = len(self._runs)
+        slices = [rng.permutation(count) for _ in self._runs]
+        for turn in zip(*slices, strict=True):
+            pairs = zip(self._runs, turn, strict=True)
+            records = self._read([run[len(run) * i // count : len(run) * (i + 1) // count] for run, i in pairs])
+            if len(records):
+                yield self._records.unpack(records[rng.permutation(len(records))])
+
+    def _read(self, ranges: list[range]) -> np.ndarray:
+        records = np.empty(sum(map(len, ranges)), self._records.dtype)
+        bounds = pairwise(np.cumsum([0, *map(len, ranges)]))
+        for rows, (start, stop) in zip(ranges, bounds, strict=True):
+            self._file.seek(rows.start * records.itemsize)
+            self._file.readinto(records[start:stop].view(np.uint8).data)  # type: ignore[attr-defined]
+        return records
+
+
+class Split(NamedTuple):
+    """Data for `fit`. `everything` is training and validation data together, if that fits in memory."""
+
+    training: Batch | ShuffledChunks
+    validation: Batch | None
+    everything: Batch | None
+
+    @property
+    def training_rows(self) -> int:
+        return rows_of(self.training) if isinstance(self.training, Batch) else len(self.training)
+
+    def sample(self) -> Batch:
+        """The training data, or a fair sample of it."""
+        if isinstance(self.training, Batch):
+            return self.training
+        return next(self.training.chunks(np.random.default_rng(0)))
+
+
+@contextmanager
+def split(batches: Iterable[Batch], fraction: float, seed: int, chunk_rows: int | None = None) -> Iterator[Split]:
+    """Read all `batches`, and hold out `fraction` of the examples, but at most one chunk. Classes keep their shares.
+
+    Args:
+        chunk_rows: More examples than this go to a temporary file. By default, as many as make 256 MB of float32.
+    """
+    remaining, rng = iter(batches), np.random.default_rng(seed % 2**64)
+    if (first := next(remaining, None)) is None:
+        raise DataError("The data has no rows with a target, so there is nothing to learn from.")
+    records = _Records(first)
+    chunk_rows = chunk_rows or max(_VALUES_IN_MEMORY // records.values, 1)
+    runs = _runs(map(records.pack, chain([first], remaining)), chunk_rows)
+    run, is_last = next(runs)
+    if is_last:
+        everything = records.unpack(run)
+        del run
+        yield _split_in_memory(everything, fraction, rng)
+        return
+    with tempfile.TemporaryFile() as file:
+        stored = ShuffledChunks(file, records)
+        stored.add_run(run[rng.permutation(len(run))])
+        for run, _ in runs:
+            stored.add_run(run[rng.permutation(len(run))])
+        del run
+        yield Split(stored, stored.hold_out(min(fraction, chunk_rows / len(stored))), None)
+
+
+def _runs(pieces: Iterable[np.ndarray], rows: int) -> Iterator[tuple[np.ndarray, bool]]:
+    """The records in runs of `rows`, each with whether it is the last."""
+    waiting: list[np.ndarray] = []
+    for piece in pieces:
+        waiting.append(piece)
+        if sum(map(len, waiting)) > rows:
+            joined, waiting = np.concatenate(waiting), []
+            while len(joined) > rows:
+                yield joined[:rows], False
+                joined = joined[rows:]
+            waiting, joined = [joined.copy()], joined[:0].copy()
+    joined, waiting = np.concatenate(waiting), []
+    yield joined, True
+
+
+def _split_in_memory(everything: Batch, fraction: float, rng: np.random.Generator) -> Split:
+    """Every so many examples are held out from a shuffled order, sorted by class. Each class keeps one for training."""
+    order, y = rng.permutation(rows_of(everything)), everything.y
+    has_classes = isinstance(y, np.ndarray) and y.ndim == 1 and y.dtype.kind in "iu"
+    classes = y[order] if has_classes else np.zeros(len(order), int)
+    order, classes = order[np.argsort(classes, kind="stable")], np.sort(classes)
+    is_held = np.diff(np.floor(np.arange(len(order) + 1) * fraction + 1e-9)) > 0
+    is_held[np.unique(classes, return_index=True)[1]] = False
+    if not is_held.any():
+        return Split(everything, None, everything)
+    return Split(take(everything, np.sort(order[~is_held])), take(everything, np.sort(order[is_held])), everything)

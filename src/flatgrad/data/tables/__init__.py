@@ -1,0 +1,1 @@
+"""Tables as people save them: reading their cells, and turning their columns into features and labels."""

@@ -1,0 +1,127 @@
+"""The rows of text files and workbooks, with the numbers that an editor or a spreadsheet shows beside them."""
+
+import csv
+import gzip
+import io
+import zlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import polars as pl
+
+from flatgrad.data.notices import notify
+from flatgrad.errors import ConfigurationError, FormatError
+
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+_SEPARATORS = "\t;|,"  # the comma loses a tie, as it may be a decimal mark
+
+
+class Row(NamedTuple):
+    number: int
+    cells: Sequence[str]
+
+
+class TextFile:
+    """CSV or TSV, perhaps gzipped.
+
+    The standard library splits the fields, as it keeps line numbers and the true length of each row.
+    """
+
+    def __init__(self, path: Path, encoding: str, separator: str | None) -> None:
+        self.path, self.encoding = path, encoding
+        with self._open() as stream:
+            start = "".join(islice(stream, 200))
+        if "\0" * 2 in start or start.count("\0") > len(start) / 4:
+            raise FormatError(f"{path} is not a text table in {encoding}. If it is UTF-16, give --encoding utf-16-le.")
+        self.separator = separator or max(_SEPARATORS, key=lambda candidate: _evenness(start, candidate))
+
+    def rows(self) -> Iterator[Row]:
+        with self._open() as stream:
+            reader, number = csv.reader(stream, delimiter=self.separator, skipinitialspace=True, strict=True), 1
+            try:
+                for cells in reader:
+                    yield Row(number, cells)
+                    number = reader.line_num + 1
+            except csv.Error as error:
+                raise FormatError(
+                    f"{self.path}, row {number}: the fields cannot be told apart ({error}). "
+                    "Close each quote right before the separator, and double the quotes inside a field."
+                ) from None
+
+    @contextmanager
+    def _open(self) -> Iterator[IO[str]]:
+        opener: Any = gzip.open if self.path.suffix.lower() == ".gz" else open
+        try:
+            with opener(self.path, "rt", encoding=self.encoding, newline="") as stream:
+                yield stream
+        except UnicodeError as error:
+            raise FormatError(
+                f"{self.path} is not text in the encoding {self.encoding.removesuffix('-sig')} ({error}). "
+                'Save it as "CSV UTF-8", or name its encoding, as in --encoding cp1252 or --encoding utf-16.'
+            ) from None
+        except LookupError:
+            raise ConfigurationError(f"Unknown encoding {self.encoding!r}. Try utf-8, utf-16 or cp1252.") from None
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise FormatError(f"{self.path} is not a whole gzip file ({error}). Copy or compress it again.") from None
+
+
+def _evenness(text: str, separator: str) -> tuple[int, bool]:
+    """How many rows `separator` cuts into the same number of fields, and whether no quotes are left over then."""
+    try:
+        rows = list(csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True))
+    except csv.Error:
+        return 0, False
+    widths = Counter(len(row) for row in rows if len(row) > 1)
+    return max(widths.values(), default=0), bool(widths) and not any('"' in cell for row in rows for cell in row)
+
+
+class Workbook:
+    """One sheet of a workbook: the named one, or else the visible one with the most cells."""
+
+    separator = None
+
+    def __init__(self, path: Path, sheet: str | None) -> None:
+        import fastexcel
+
+        try:
+            book = fastexcel.read_excel(path)
+            name = _choose_sheet(book, path, sheet)
+            text, numbers = (
+                book.load_sheet(name, header_row=None, skip_rows=0, dtypes=kind).to_polars()
+                for kind in ("string", "float")
+            )
+        except fastexcel.FastExcelError as error:
+            reason = str(error).splitlines()[0]
+            raise FormatError(
+                f"{path} cannot be read as a workbook ({reason}). Save it again as .xlsx, without a password."
+            ) from None
+        self._cells = pl.DataFrame([_exact(*pair) for pair in zip(text, numbers, strict=True)])
+
+    def rows(self) -> Iterator[Row]:
+        return (Row(number, cells) for number, cells in enumerate(self._cells.iter_rows(), 1))
+
+
+def _choose_sheet(book: Any, path: Path, wanted: str | None) -> str:
+    names = book.sheet_names
+    if wanted is not None:
+        for name in names:
+            if name.strip().casefold() == wanted.strip().casefold():
+                return name
+        raise ConfigurationError(f"{path} has no sheet {wanted!r}. Its sheets are: {names}.")
+    if len(names) == 1:
+        return names[0]
+    sheets = [book.load_sheet(name, header_row=None, dtypes="string") for name in names]
+    largest = max(sheets, key=lambda sheet: (sheet.visible == "visible", sheet.width * sheet.height))
+    if others := [sheet.name for sheet in sheets if sheet.height and sheet is not largest]:
+        notify(f"{path}: reading the largest sheet, {largest.name!r}, and not {others}. To choose, give --sheet.")
+    return largest.name
+
+
+def _exact(text: pl.Series, numbers: pl.Series) -> pl.Series:
+    """A column's text with all digits of its numbers, which fastexcel rounds to nine decimals."""
+    rounded = (text.cast(pl.Float64, strict=False) != numbers).fill_null(False)
+    return numbers.cast(pl.String).zip_with(rounded, text).fill_null("")

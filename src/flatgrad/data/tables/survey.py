@@ -1,0 +1,205 @@
+"""Decides from one pass over a table what each column is, and what the task is."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from flatgrad.data.notices import notify, shorten, some_of
+from flatgrad.data.tables.cells import DATE, NO_CLASS, fold, tidy
+from flatgrad.data.tables.encoder import CategoryColumn, NumberColumn, TableEncoder
+from flatgrad.data.tables.options import Roles
+from flatgrad.data.tables.table import Chunk, Table
+from flatgrad.data.task import MOST_NUMBERED_CLASSES, Task
+from flatgrad.errors import ConfigurationError, DataError
+
+_MOST_CATEGORIES = 1000
+_IDENTIFIER = re.compile(r"(?i:(.*[\W_])?(id|uuid|guid)|index|idx|key|row|no\.?|nr\.?|#|unnamed: \d+)|.*[a-z]I[Dd]")
+_DATE_NAME = re.compile(r"(?i)(.*[\W_])?(date|datum|timestamp)([\W_].*)?")
+_SHEET_DAYS = (20_000, 60_000)  # 1954 to 2064, as spreadsheets count them
+
+
+class Survey(NamedTuple):
+    """`class_names` is None for regression."""
+
+    encoder: TableEncoder
+    class_names: list[str] | None
+
+
+def survey(table: Table, roles: Roles, task: Task | None = None) -> Survey:
+    targets, ignored, categorical, numeric = (
+        list(dict.fromkeys(map(table.index, given)))
+        for given in (roles.targets, roles.ignore, roles.categorical, roles.numeric)
+    )
+    if not targets:
+        raise ConfigurationError(
+            f"Say which column to predict, as in --target {table.names[-1]!r}. "
+            f"The columns of {table.title} are {some_of(table.names, 30)}."
+        )
+    if len(targets) > 1 and task == Task.CLASSIFICATION:
+        raise ConfigurationError("Classification takes one --target. Train a model for each, or use regression.")
+    inputs = [index for index in range(len(table.names)) if index not in targets and index not in ignored]
+    profiles = {index: _Profile(table, index, index in categorical) for index in (*targets, *inputs)}
+    for chunk in table.chunks():
+        for profile in profiles.values():
+            profile.add(chunk)
+
+    if targets[0] in categorical or targets[0] in numeric:
+        task = task or (Task.CLASSIFICATION if targets[0] in categorical else Task.REGRESSION)
+    class_names, *_ = (_classes(profiles[index], Task.REGRESSION if len(targets) > 1 else task) for index in targets)
+    chosen = (_column(profiles[index], index in categorical, index in numeric, len(inputs)) for index in inputs)
+    if not (columns := [column for column in chosen if column]):
+        raise DataError(f"{table.title} has no column to learn from. Keep one with --numeric or --categorical.")
+    encoder = TableEncoder(columns, [table.names[index] for index in targets], table.names, table.has_header)
+    return Survey(encoder, class_names)
+
+
+class _Profile:
+    """Running facts about one column. Their size does not grow with the table.
+
+    Attributes:
+        spellings: How often each text occurs, or None if there are too many.
+        first_text: The row of the first cell that is neither missing nor a number.
+    """
+
+    def __init__(self, table: Table, index: int, keeps_all_spellings: bool) -> None:
+        self.table, self.index, self.name = table, index, table.names[index]
+        self.rows = self.missing = self.numbers = self.dates = 0
+        self.total, self.low, self.high = 0.0, np.inf, -np.inf
+        self.is_whole = self.counts_rows = True
+        self.spellings: Counter[str] | None = Counter()
+        self.first_text: Chunk | None = None
+        self._limit = np.inf if keeps_all_spellings else _MOST_CATEGORIES
+
+    def add(self, chunk: Chunk) -> None:
+        cells, numbers = chunk.columns[self.index], self.table.try_numbers(chunk, self.index)
+        values = numbers.values[np.isfinite(numbers.values)]
+        if len(values):
+            self.low, self.high = min(self.low, values.min()), max(self.high, values.max())
+            self.total += values.sum()
+            self.is_whole &= bool((values == values.round()).all())
+        self.counts_rows &= np.array_equal(values, self.low + self.rows + np.arange(len(cells)))
+        self.rows += len(cells)
+        self.missing += int(numbers.missing.sum())
+        self.numbers += int((~numbers.unreadable & ~numbers.missing | numbers.ambiguous).sum())
+        if (text := numbers.unreadable & ~numbers.ambiguous).any():
+            self.dates += int(cells.filter(text).str.strip_chars().str.contains(DATE).sum())
+            self.first_text = self.first_text or chunk.filter(np.arange(len(cells)) == text.argmax())
+        if self.spellings is not None:
+            self.spellings.update(dict(cells.drop_nulls().value_counts().iter_rows()))
+            if len(self.spellings) > self._limit:
+                self.spellings = None
+
+    @property
+    def present(self) -> int:
+        return self.rows - self.missing
+
+    @property
+    def is_numeric(self) -> bool:
+        """Whether it holds numbers, but for a few dirty cells at most."""
+        texts = self.present - self.numbers
+        return self.numbers >= max(texts, 1) and texts <= max(2, self.present / 10)
+
+    @property
+    def seldom_repeats(self) -> bool:
+        distinct = self.present if self.spellings is None else len(self.values(self.table.missing))
+        return self.spellings is None or distinct > max(self.present / 2, 10) or distinct == self.present > 3
+
+    def values(self, missing: Sequence[str]) -> Counter[str]:
+        counts: Counter[str] = Counter()
+        for text, count in (self.spellings or {}).items():
+            if text.strip().lower() not in missing:
+                counts[tidy(text)] += count
+        return counts
+
+    def describe_first_text(self) -> str:
+        assert self.first_text
+        cell = self.first_text.columns[self.index][0].strip()
+        return f"{self.table.place(self.first_text.rows[0], self.index)}: {shorten(cell)} is not a number"
+
+    def require_numbers(self, otherwise: str) -> None:
+        if self.first_text:
+            raise DataError(
+                f"{self.describe_first_text()}, though {self.numbers:,} of the column's {self.present:,} values are. "
+                f"Correct the cell, name its text with --missing, or {otherwise}."
+            )
+
+
+def _column(profile: _Profile, categorical: bool, numeric: bool, n_inputs: int) -> NumberColumn | CategoryColumn | None:
+    """The encoding of an input column, or None to leave it out."""
+    table, name = profile.table, profile.name
+    if not profile.present:
+        return _leave_out(profile, "is empty")
+    if numeric or (profile.is_numeric and not categorical):
+        if not numeric and (reason := _why_no_quantity(profile, n_inputs)):
+            return _leave_out(profile, reason, "--numeric NAME or --categorical NAME")
+        profile.require_numbers(f"give --categorical {name!r} or --ignore {name!r}")
+        return NumberColumn(name, float(profile.total / max(profile.numbers, 1)), profile.missing > 0)
+    if not categorical:
+        if profile.dates > profile.present / 2:
+            return _leave_out(profile, "holds dates", "columns of numbers, such as the month or an age")
+        if profile.numbers:
+            notify(f"{profile.describe_first_text()}, nor are many others, so the column counts as text.")
+        if profile.seldom_repeats:
+            return _leave_out(profile, "looks like an identifier or free text", "--categorical NAME")
+    return CategoryColumn(name, _categories(profile, table.missing), profile.missing > 0)
+
+
+def _why_no_quantity(profile: _Profile, n_inputs: int) -> str | None:
+    if _DATE_NAME.fullmatch(profile.name) and _SHEET_DAYS[0] < profile.low <= profile.high < _SHEET_DAYS[1]:
+        return "holds dates"
+    if profile.is_whole and _IDENTIFIER.fullmatch(profile.name) and profile.seldom_repeats:
+        return "looks like an identifier"
+    if profile.counts_rows and profile.low in (0, 1) and profile.rows >= 10 and n_inputs > 1:
+        return "only counts the rows"
+    return None
+
+
+def _leave_out(profile: _Profile, reason: str, remedy: str | None = None) -> None:
+    advice = f" To use it, give {remedy.replace('NAME', repr(profile.name))}." if remedy else ""
+    notify(f"{profile.table.title}: column {shorten(profile.name)} {reason}, so it is left out.{advice}")
+
+
+def _categories(profile: _Profile, missing: Sequence[str]) -> list[str]:
+    """The column's values in order. A rare spelling of a common value, such as "PARIS", is taken for that value."""
+    families: dict[str, list[tuple[str, int]]] = defaultdict(list)
+    for value, count in sorted(profile.values(missing).items(), key=lambda entry: (-entry[1], entry[0])):
+        families[fold(value)].append((value, count))
+    values, where = [], f"{profile.table.title}, column {shorten(profile.name)}"
+    for (usual, usual_count), *variants in families.values():
+        others = [value for value, _ in variants]
+        # Case alone tells short codes apart, as with the letters "a" and "A" or the genotypes "Aa" and "aa".
+        if others and len(usual) <= 2 and variants[0][1] > usual_count / 4:
+            notify(f"{where}: {some_of([usual, *others])} count as different values.")
+            values += others
+        elif others:
+            notify(f"{where}: {some_of(others)} is taken for {shorten(usual)}.")
+        values.append(usual)
+    are_numbers = all(re.fullmatch(r"-?\d+(\.\d+)?", value) for value in values)
+    return sorted(values, key=lambda value: (float(value) if are_numbers else 0, fold(value), value))
+
+
+def _classes(profile: _Profile, task: Task | None) -> list[str] | None:
+    """A target column's classes, or None if it is a quantity."""
+    table, column = profile.table, f"column {shorten(profile.name)}"
+    if not profile.present:
+        raise DataError(f"{table.title}: the target, {column}, is empty. Choose another --target.")
+    missing = table.missing if profile.is_numeric else (*NO_CLASS, *table.own_missing)
+    if task == Task.REGRESSION or (task is None and profile.is_numeric):
+        profile.require_numbers("give --task classification")
+        is_few = not profile.seldom_repeats and len(profile.values(missing)) <= MOST_NUMBERED_CLASSES
+        if task or not (profile.is_whole and is_few):
+            return None
+    elif profile.spellings is None or (task is None and profile.seldom_repeats):
+        first = f"{profile.describe_first_text()}. " if profile.first_text else f"{table.title}: "
+        raise DataError(
+            f"{first}The target, {column}, has too many different values to be classes. "
+            f"Choose another --target, or insist with --categorical {profile.name!r}."
+        )
+    elif profile.numbers and profile.first_text and task is None:
+        notify(f"{profile.describe_first_text()}, nor are many others, so the target's values are classes.")
+    if len(classes := _categories(profile, missing)) < 2:
+        raise DataError(f"{table.title}: the target, {column}, is always {classes[0]!r}, so there is nothing to learn.")
+    return classes
