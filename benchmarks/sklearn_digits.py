@@ -1,0 +1,67 @@
+"""FlatClassifier against scikit-learn's MLPClassifier on digits, at equal settings. Prints a Markdown table.
+
+Each time is the best of several whole calls of `fit`, with kernels already compiled. scikit-learn gets the better of
+one BLAS thread and its default.
+"""
+
+import argparse
+import time
+import warnings
+
+from sklearn.datasets import load_digits
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.model_selection import train_test_split
+from sklearn.neural_network import MLPClassifier
+from threadpoolctl import threadpool_limits
+
+from flatgrad.sklearn import FlatClassifier
+
+SETTINGS = {
+    "defaults": {},
+    "batch 32": {"batch_size": 32},
+    "64-32, batch 32": {"hidden_layer_sizes": (64, 32), "batch_size": 32},
+}
+_BLAS_SETTLING_SECONDS = 0.2
+
+
+def best_time(estimator, x, y, repeats):
+    times = []
+    for _ in range(repeats):
+        started = time.perf_counter()
+        estimator.fit(x, y)
+        times.append(time.perf_counter() - started)
+    return min(times)
+
+
+def compare(settings, dtype, repeats):
+    x, y = load_digits(return_X_y=True)
+    x_train, x_test, y_train, y_test = train_test_split((x / 16).astype(dtype), y, stratify=y, random_state=0)
+    theirs, ours = (kind(**settings, random_state=0) for kind in (MLPClassifier, FlatClassifier))
+    their_time = best_time(theirs, x_train, y_train, repeats)
+    with threadpool_limits(1):
+        their_time = min(their_time, best_time(theirs, x_train, y_train, repeats))
+    time.sleep(_BLAS_SETTLING_SECONDS)  # idle BLAS threads spin for a while
+    our_time = best_time(ours, x_train, y_train, 5 * repeats)
+    return [
+        f"{their_time * 1e3:.0f} ms",
+        f"{our_time * 1e3:.1f} ms",
+        f"{their_time / our_time:.1f}x",
+        f"{theirs.n_iter_} / {ours.n_iter_}",
+        f"{theirs.score(x_test, y_test):.3f} / {ours.score(x_test, y_test):.3f}",
+    ]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=2)
+    repeats = parser.parse_args().repeats
+    warnings.simplefilter("ignore", ConvergenceWarning)
+    print("| Settings | Type | MLPClassifier | FlatClassifier | Speed-up | Epochs | Test accuracy |")
+    print("|---|---|--:|--:|--:|--:|--:|")
+    for name, settings in SETTINGS.items():
+        for dtype in ("float64", "float32"):
+            print("|", " | ".join([name, dtype, *compare(settings, dtype, repeats)]), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()

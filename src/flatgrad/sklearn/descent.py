@@ -1,0 +1,98 @@
+"""The solvers "sgd" and "adam", one epoch at a time.
+
+`Network.fit` is not used: the order of the rows must be scikit-learn's, and epochs here can be so short that its
+bookkeeping would take as long as they do.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from flatgrad.errors import DataError
+from flatgrad.expr import Expr
+from flatgrad.network.examples import Examples, layout_of
+from flatgrad.network.networks import MultiLayerNetwork
+from flatgrad.network.runs import Run
+from flatgrad.program import Feed
+from flatgrad.sklearn.rows import Rows, pieces
+from flatgrad.updaters.rules import Adam, Nesterovs, Step, Updater
+from flatgrad.updaters.schedules import ExponentialSchedule, InverseSchedule, Scheduled
+
+if TYPE_CHECKING:
+    from flatgrad.sklearn.base import FlatEstimator
+
+NOT_FINITE = (
+    "Solver produced non-finite parameter weights. The input data may contain large values: "
+    "scale it, or lower learning_rate_init."
+)
+
+
+@dataclass(frozen=True)
+class Momentum(Nesterovs):
+    """Momentum without the look-ahead."""
+
+    def rule(self, grad: Expr, v: Expr, rate: Expr, momentum: Expr) -> Step:
+        v = momentum * v - rate * grad
+        return -v, v
+
+
+def update_rule(settings: FlatEstimator) -> Updater:
+    """The solver's rule. Its schedule reads the network's epoch counter, so that a new rate needs no new program.
+
+    The caller sets that counter to the examples seen for "invscaling", and to the slowdowns so far for "adaptive".
+    """
+    initial = settings.learning_rate_init
+    if settings.solver != "sgd":
+        return Adam(initial, settings.beta_1, settings.beta_2, settings.epsilon)
+    rates: dict[str, Scheduled] = {
+        "constant": initial,
+        "invscaling": InverseSchedule(initial, 1, settings.power_t, by="epoch"),
+        "adaptive": ExponentialSchedule(initial, 1 / 5, by="epoch"),
+    }
+    return (Nesterovs if settings.nesterovs_momentum else Momentum)(rates[settings.learning_rate], settings.momentum)
+
+
+@dataclass(frozen=True, slots=True)
+class _Stretch:
+    """Batches of one size, ready to be trained on."""
+
+    run: Run
+    batch_size: int
+    feeds: dict[str, Feed]
+    scores: np.ndarray
+
+
+def epoch_runner(net: MultiLayerNetwork, rows: Rows, order: np.ndarray, batch_size: int) -> Callable[[], float]:
+    """A function that trains on the rows that `order` lists when it is called, and returns their mean score."""
+    state = net._state
+
+    def stretches(examples: Examples, places: np.ndarray) -> Iterator[_Stretch]:
+        full = len(places) // batch_size * batch_size
+        for part in filter(len, (places[:full], places[full:])):
+            size = min(batch_size, len(part))
+            run = net._engine.training(layout_of(examples, size), by_weight=rows.weights is not None)
+            scores = np.empty(len(part) // size, net.dtype)
+            feeds = {port: Feed(array, part) for port, array in examples.items()}
+            yield _Stretch(run, size, feeds | {"score": Feed(scores)}, scores)
+
+    def streamed() -> Iterator[_Stretch]:
+        for piece in pieces(rows.x, len(order), batch_size):
+            yield from stretches(rows.take(order[piece]), np.arange(len(order[piece])))
+
+    resident = rows.whole and list(stretches(rows.whole, order))
+
+    def run_epoch() -> float:
+        total = 0.0
+        for stretch in resident or streamed():
+            done, guard = stretch.run(state, len(stretch.scores), stretch.feeds)
+            state.iteration += done
+            if guard:
+                raise DataError(guard.message if guard.error is DataError else NOT_FINITE)
+            total += stretch.batch_size * sum(stretch.scores.tolist())
+        return total / len(order)
+
+    return run_epoch

@@ -1,0 +1,48 @@
+"""Validated data as the engine takes it. A large sparse matrix is never made dense all at once."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from flatgrad.network.examples import Examples
+from flatgrad.network.networks import MultiLayerNetwork
+
+MAX_DENSE_VALUES = 1 << 23
+
+
+def dense_if_small(x: Any) -> Any:
+    return x.toarray() if sparse.issparse(x) and x.shape[0] * x.shape[1] <= MAX_DENSE_VALUES else x
+
+
+def pieces(x: Any, rows: int, multiple: int = 1) -> Iterator[slice]:
+    """Cuts `rows` rows, at multiples of `multiple`, into runs of x that may be made dense."""
+    size = max(MAX_DENSE_VALUES // x.shape[1] // multiple, 1) * multiple
+    return (slice(start, start + size) for start in range(0, rows, size))
+
+
+class Rows:
+    """Features, dense targets and optional weights for one network.
+
+    Attributes:
+        whole: All rows, or None if they must be taken in pieces.
+    """
+
+    def __init__(self, net: MultiLayerNetwork, x: Any, targets: np.ndarray, weights: np.ndarray | None) -> None:
+        self.x, self.targets, self.weights = dense_if_small(x), targets, weights
+        self._dtype, self._output = net.dtype, net.graph.outputs[0]
+        self.whole = None if sparse.issparse(self.x) else self.take(slice(None))
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def take(self, chosen: slice | np.ndarray) -> Examples:
+        x = self.x[chosen]
+        arrays = {
+            f"x/{MultiLayerNetwork.INPUT}": x.toarray() if sparse.issparse(x) else x,
+            f"y/{self._output}": self.targets[chosen],
+        }
+        if self.weights is not None:
+            arrays[f"sample_weight/{self._output}"] = self.weights[chosen, None]
+        return {port: np.require(array, self._dtype, ["C", "A"]) for port, array in arrays.items()}
