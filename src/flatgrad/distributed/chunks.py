@@ -1,0 +1,120 @@
+"""Checked training data in pieces, and a census of them that is small enough to send to the driver.
+
+An *item* is what is dealt out to workers: a row or, where the user has made the batches, a whole batch.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from flatgrad.data.batching import Batch
+from flatgrad.errors import ShapeError
+from flatgrad.layers.embedding import Embedding
+from flatgrad.network.base import Network
+from flatgrad.network.examples import Examples, Intake, Layout, count_rows, layout_of, with_class_weights
+from flatgrad.network.normalizing import normalized
+
+Chunk = dict[str, np.ndarray]
+"""Arrays with one entry per item: `Examples`, or under `WHOLE_BATCHES` an object array of `Examples`."""
+
+WHOLE_BATCHES = "batches"
+
+
+def batches_in(chunk: Chunk) -> Sequence[Examples]:
+    return list(chunk[WHOLE_BATCHES]) if WHOLE_BATCHES in chunk else [chunk]
+
+
+def count_bytes(chunk: Chunk) -> int:
+    return sum(array.nbytes for examples in batches_in(chunk) for array in examples.values())
+
+
+def take(chunk: Chunk, items: np.ndarray | slice) -> Chunk:
+    return {port: array[items] for port, array in chunk.items()}
+
+
+def join(chunks: Sequence[Chunk]) -> Chunk:
+    return {port: np.concatenate([chunk[port] for chunk in chunks]) for port in chunks[0]}
+
+
+def enlarged(chunks: Iterable[Chunk], min_bytes: int) -> Iterator[Chunk]:
+    """The same items in the same order, in chunks of at least `min_bytes` but for the last."""
+    waiting: list[Chunk] = []
+    size = 0
+    for chunk in chunks:
+        waiting.append(chunk)
+        size += count_bytes(chunk)
+        if size >= min_bytes:
+            yield join(waiting)
+            waiting, size = [], 0
+    if waiting:
+        yield join(waiting)
+
+
+@dataclass(frozen=True)
+class Census:
+    """The size of some data.
+
+    Attributes:
+        multiply_adds: An estimate for one forward pass over all of it.
+        row_layout: The shapes of one row, or None if there is none or the items are whole batches.
+    """
+
+    items: int = 0
+    nbytes: int = 0
+    multiply_adds: int = 0
+    row_layout: Layout | None = None
+
+    def __add__(self, other: Self) -> Self:
+        if self.row_layout and other.row_layout and self.row_layout != other.row_layout:
+            first, second = ({port: shape[1:] for port, shape in rows} for rows in (self.row_layout, other.row_layout))
+            raise ShapeError(
+                f"All rows must have the same shapes, but some have {first} and others {second}. "
+                "Pad sequences to one length and give a mask, or pass whole batches."
+            )
+        return type(self)(
+            self.items + other.items,
+            self.nbytes + other.nbytes,
+            self.multiply_adds + other.multiply_adds,
+            self.row_layout or other.row_layout,
+        )
+
+
+class Preparation:
+    """Checks batches against a network and makes chunks of them. It travels without the network's vectors."""
+
+    def __init__(self, net: Network, *, normalize: bool = False, class_weight: Any = None) -> None:
+        self._structure = net.graph, net.dtype, net.channels_last
+        self._normalize, self._normalizer, self._class_weight = normalize, net.normalizer, class_weight
+
+    @cached_property
+    def _intake(self) -> Intake:
+        return Intake(*self._structure)
+
+    def chunk(self, batch: Batch, *, whole: bool) -> Chunk:
+        """The rows of `batch` as items or, with `whole`, the batch as one."""
+        examples = self._intake.labelled(batch)
+        if self._normalize:
+            examples = normalized(examples, self._normalizer, self._intake)
+        if self._class_weight is not None:
+            examples = with_class_weights(examples, self._class_weight, self._intake)
+        return {WHOLE_BATCHES: np.array([examples], object)} if whole else examples
+
+    def census(self, chunk: Chunk) -> Census:
+        return Census(
+            items=count_rows(chunk),
+            nbytes=count_bytes(chunk),
+            multiply_adds=sum(map(self._multiply_adds, batches_in(chunk))),
+            row_layout=None if WHOLE_BATCHES in chunk else layout_of(chunk, rows=1),
+        )
+
+    def _multiply_adds(self, examples: Examples) -> int:
+        """As if each parameter were used once per pixel or time step, which holds for most layers."""
+        shapes, per_example = self._intake.shapes(examples), 0
+        for name, node in self._intake.graph.nodes.items():
+            if not isinstance(node.core, Embedding):
+                per_example += sum(param.spec.size for param in node.params) * math.prod(shapes[name][1:])
+        return per_example * count_rows(examples)

@@ -1,0 +1,52 @@
+"""How long rounds and how large blocks are. It goes by estimates: with measured times, no two runs would be equal."""
+
+import math
+
+from flatgrad.distributed.chunks import Census
+from flatgrad.distributed.plan import Plan
+from flatgrad.errors import ConfigurationError, DataError
+from flatgrad.network.base import Network
+
+# A typical core and cluster. Being wrong by a factor of two costs little.
+_SECONDS_PER_STEP = 5e-6
+_SECONDS_PER_PARAMETER_UPDATE = 5e-10
+_MULTIPLY_ADDS_PER_SECOND = 5e10
+_SECONDS_PER_ROUND = 0.2
+_MODEL_BYTES_PER_SECOND = 4e7
+
+_WORK_PER_OVERHEAD = 10
+_SMALL_PART_BYTES = 4 << 20
+_LARGE_PART_BYTES = 64 << 20
+_MAX_PART_BYTES = 1 << 30
+
+
+def make_plan(
+    net: Network, census: Census, *, workers: int, batch_items: int, frequency: int | None, shuffle: bool
+) -> Plan:
+    """The plan for batches of `batch_items` items and rounds of `frequency` batches, or of a suitable number."""
+    if not census.items:
+        raise DataError("The training data has no rows. Give at least one example.")
+    batch_bytes = batch_items * census.nbytes / census.items
+    epoch_steps = math.ceil(census.items / (workers * batch_items))
+    if frequency is None:
+        steps = _steps_worth_a_round(net, batch_items * census.multiply_adds / census.items)
+        rounds = max(1, epoch_steps // steps, math.ceil(epoch_steps * batch_bytes / _LARGE_PART_BYTES))
+        frequency = math.ceil(epoch_steps / rounds)
+    frequency = min(frequency, epoch_steps)
+    round_bytes = frequency * batch_bytes
+    if round_bytes > _MAX_PART_BYTES:
+        raise ConfigurationError(
+            f"A worker's data for one round must fit in {_MAX_PART_BYTES >> 20} MiB, but {frequency} batches take "
+            f"{round_bytes / 2**20:.0f} MiB. Lower averaging_frequency or batch_size."
+        )
+    # A round reads a whole part, so parts are small; but not so small that short rounds make a great many.
+    rounds_per_block = max(1, int(_SMALL_PART_BYTES / round_bytes))
+    return Plan(census.items, workers, batch_items, frequency, rounds_per_block, net.seed if shuffle else None)
+
+
+def _steps_worth_a_round(net: Network, forward_multiply_adds: float) -> int:
+    model_bytes = (net.n_params + len(net.updater.state)) * net.dtype.itemsize
+    overhead = _SECONDS_PER_ROUND + model_bytes / _MODEL_BYTES_PER_SECOND
+    passes = 3 * forward_multiply_adds / _MULTIPLY_ADDS_PER_SECOND  # the backward pass costs two forward ones
+    step = _SECONDS_PER_STEP + passes + net.n_params * _SECONDS_PER_PARAMETER_UPDATE
+    return math.ceil(_WORK_PER_OVERHEAD * overhead / step)

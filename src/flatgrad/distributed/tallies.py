@@ -1,0 +1,114 @@
+"""Evaluation in sums that can be added up over parts of the data, so that no machine needs all predictions."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from flatgrad.training.evaluation import Cases
+from flatgrad.training.metrics import Classification, Evaluation, MultiLabel, Regression
+
+Names = Sequence[Any] | None
+
+
+@dataclass(frozen=True)
+class ClassTally:
+    """A confusion matrix, with a row per true class."""
+
+    count: int
+    matrix: np.ndarray
+
+    @classmethod
+    def of(cls, cases: Cases, threshold: float) -> Self:
+        labels, outputs, weights = cases
+        size = max(outputs.shape[1], 2)
+        true, predicted = (a[:, 0] > threshold if a.shape[1] == 1 else a.argmax(1) for a in (labels, outputs))
+        cells = np.bincount(true * size + predicted, _unless_ones(weights), size * size)
+        return cls(len(labels), cells.reshape(size, size))
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)(self.count + other.count, self.matrix + other.matrix)
+
+    def evaluation(self, names: Names) -> Evaluation:
+        result = Classification.from_confusion(self.matrix, names)
+        return Classification(self.count, result.metrics, result.details, self.matrix)
+
+
+@dataclass(frozen=True)
+class LabelTally:
+    """A tally for each yes-or-no label, and the weight of the cases whose labels are all right."""
+
+    labels: list[ClassTally]
+    all_right: float
+
+    @classmethod
+    def of(cls, cases: Cases, threshold: float) -> Self:
+        labels, outputs, weights = cases
+        columns = (Cases(labels[:, [i]], outputs[:, [i]], weights) for i in range(labels.shape[1]))
+        is_right = ((labels > threshold) == (outputs > threshold)).all(1)
+        return cls([ClassTally.of(column, threshold) for column in columns], weights[is_right].sum())
+
+    def __add__(self, other: Self) -> Self:
+        labels = [mine + theirs for mine, theirs in zip(self.labels, other.labels, strict=True)]
+        return type(self)(labels, self.all_right + other.all_right)
+
+    def evaluation(self, names: Names) -> Evaluation:
+        results = [label.evaluation(["no", "yes"]) for label in self.labels]
+        positives = [result.details["yes"] for result in results]
+        metrics = {
+            "accuracy": self.all_right / self.labels[0].matrix.sum(),
+            "label_accuracy": np.mean([result.accuracy for result in results]),
+            **{key: np.mean([label[key] or 0 for label in positives]) for key in ("precision", "recall", "f1")},
+        }
+        details = dict(zip(map(str, names or range(len(results))), positives, strict=True))
+        return MultiLabel(self.labels[0].count, {key: float(value) for key, value in metrics.items()}, details)
+
+
+@dataclass(frozen=True)
+class ErrorTally:
+    """Weighted sums per output column. The labels' `spread` is taken around their `mean`, so large offsets are safe."""
+
+    count: int
+    weight: float
+    mean: np.ndarray
+    spread: np.ndarray
+    absolute_error: np.ndarray
+    squared_error: np.ndarray
+
+    @classmethod
+    def of(cls, cases: Cases, threshold: float) -> Self:
+        labels, weights = cases.labels.astype(np.float64), cases.weights
+        mean, errors = np.average(labels, 0, weights), cases.outputs - labels
+        sums = (weights @ values for values in ((labels - mean) ** 2, np.abs(errors), errors**2))
+        return cls(len(labels), weights.sum(), mean, *sums)
+
+    def __add__(self, other: Self) -> Self:
+        weight, gap = self.weight + other.weight, other.mean - self.mean
+        return type(self)(
+            self.count + other.count,
+            weight,
+            self.mean + gap * other.weight / weight,
+            self.spread + other.spread + gap**2 * self.weight * other.weight / weight,
+            self.absolute_error + other.absolute_error,
+            self.squared_error + other.squared_error,
+        )
+
+    def evaluation(self, names: Names) -> Evaluation:
+        mse = self.squared_error / self.weight
+        # For constant labels, r2 is 1 if they are hit and otherwise 0, as in scikit-learn.
+        unexplained = np.divide(self.squared_error, self.spread, out=np.sign(mse), where=self.spread > 0)
+        columns = {"r2": 1 - unexplained, "rmse": np.sqrt(mse), "mae": self.absolute_error / self.weight, "mse": mse}
+        return Regression.from_columns(self.count, columns, names)
+
+
+def tally(task: str, cases: Cases, threshold: float) -> Any:
+    """The tally that suits a task, of at least one case."""
+    if task == Regression.task:
+        return ErrorTally.of(cases, threshold)
+    is_multilabel = task == MultiLabel.task and cases.outputs.shape[1] > 1
+    return (LabelTally if is_multilabel else ClassTally).of(cases, threshold)
+
+
+def _unless_ones(weights: np.ndarray) -> np.ndarray | None:
+    return None if (weights == 1).all() else weights

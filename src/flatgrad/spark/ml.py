@@ -1,0 +1,163 @@
+"""A network as a stage of a `pyspark.ml` Pipeline."""
+
+import io
+import posixpath
+from typing import Any, Self
+
+from pyspark.ml import Estimator, Model
+from pyspark.ml.functions import array_to_vector
+from pyspark.ml.param import Param, Params, TypeConverters, shared
+from pyspark.ml.util import DefaultParamsReader, DefaultParamsWriter, MLReadable, MLReader, MLWritable
+from pyspark.sql import Column, DataFrame, functions
+
+from flatgrad.errors import ConfigurationError, UnsupportedError
+from flatgrad.network.base import Network
+from flatgrad.spark.averaging import ParameterAveraging
+from flatgrad.spark.columns import column_named
+from flatgrad.spark.inference import predict
+from flatgrad.training.evaluation import task_of, threshold_of
+from flatgrad.training.metrics import Classification
+
+
+def _param(name: str, doc: str, converter: Any) -> Param:
+    return Param(Params._dummy(), name, doc, converter)
+
+
+class _Stage(
+    shared.HasFeaturesCol,
+    shared.HasPredictionCol,
+    shared.HasProbabilityCol,
+    shared.HasRawPredictionCol,
+    MLReadable,
+    MLWritable,
+):
+    """A stage with a network, which is saved as a model file beside the stage's params."""
+
+    normalize = _param("normalize", "whether to apply the network's own normalizer", TypeConverters.toBoolean)
+
+    def __init__(self, network: Network, **params: Any) -> None:
+        super().__init__()
+        if not isinstance(network, Network):
+            raise ConfigurationError(f"network must be a flatgrad network, but is {type(network).__name__}.")
+        if len(network.graph.inputs) > 1 or len(network.graph.outputs) > 1:
+            raise UnsupportedError(
+                "A Pipeline stage has one input and one output. For other graphs, use ParameterAveraging and predict."
+            )
+        self.network = network
+        self._setDefault(normalize=False)
+        self.setParams(**params)
+
+    def setParams(self, **params: Any) -> Self:
+        if unknown := [name for name in params if not self.hasParam(name)]:
+            known = ", ".join(param.name for param in self.params)
+            raise ConfigurationError(f"{type(self).__name__} has no param {unknown[0]!r}. It has: {known}.")
+        return self._set(**params)
+
+    def _value(self, name: str) -> Any:
+        return self.getOrDefault(name) if self.isDefined(name) else None
+
+    def write(self) -> "_Writer":
+        return _Writer(self)
+
+    @classmethod
+    def read(cls) -> "_Reader":
+        return _Reader(cls)
+
+
+class NetworkEstimator(_Stage, shared.HasLabelCol, shared.HasWeightCol, Estimator):
+    """Trains a copy of `network` by `ParameterAveraging`, and returns it in a `NetworkModel`.
+
+    Its params are featuresCol, labelCol, weightCol, epochs, workers, batchSize, averagingFrequency, weighted, shuffle,
+    learningRate and normalize, and the model's output columns.
+    """
+
+    epochs = _param("epochs", "passes over the data", TypeConverters.toInt)
+    workers = _param("workers", "tasks per round; by default, all that can run at once", TypeConverters.toInt)
+    batchSize = _param("batchSize", "rows in one worker's batch", TypeConverters.toInt)
+    averagingFrequency = _param("averagingFrequency", "batches per worker and round", TypeConverters.toInt)
+    weighted = _param("weighted", "whether to weight workers by their examples", TypeConverters.toBoolean)
+    shuffle = _param("shuffle", "whether to shuffle the rows", TypeConverters.toBoolean)
+    learningRate = _param("learningRate", "replaces the network's learning rates", TypeConverters.toFloat)
+
+    def __init__(self, network: Network, **params: Any) -> None:
+        super().__init__(network, **params)
+        self._setDefault(epochs=1, batchSize=32, weighted=True, shuffle=True)
+
+    def _fit(self, dataset: DataFrame) -> "NetworkModel":
+        net, value = self.network.copy(), self._value
+        if value("learningRate") is not None:
+            net.set_learning_rate(value("learningRate"))
+        averaging = ParameterAveraging(
+            value("workers"), value("batchSize"), value("averagingFrequency"), weighted=value("weighted")
+        )
+        averaging.fit(
+            net,
+            dataset,
+            value("epochs"),
+            features_col=value("featuresCol"),
+            label_col=value("labelCol"),
+            weight_col=value("weightCol"),
+            shuffle=value("shuffle"),
+            normalize=value("normalize"),
+        )
+        return self._copyValues(NetworkModel(net))
+
+
+class NetworkModel(_Stage, Model):
+    """Adds the predictions of `network` in the columns that Spark's evaluators read.
+
+    A classifier adds the class index as `predictionCol`, and a vector with a score per class as `probabilityCol` and
+    `rawPredictionCol`. Any other network adds its output as `predictionCol`: a number, or else a vector. A column whose
+    name is set to "" is left out.
+    """
+
+    def _transform(self, dataset: DataFrame) -> DataFrame:
+        temporary = f"{self.uid}_output"
+        wanted = {self._value(param): column for param, column in self._columns(column_named(temporary)).items()}
+        wanted.pop("", None)
+        if taken := [name for name in wanted if name in dataset.columns]:
+            raise ConfigurationError(f"The DataFrame already has a column {taken[0]!r}. Choose another output name.")
+        options = {"features_col": self._value("featuresCol"), "normalize": self._value("normalize")}
+        return predict(self.network, dataset, output_col=temporary, **options).withColumns(wanted).drop(temporary)
+
+    def _columns(self, output: Column) -> dict[str, Column]:
+        net, (name,) = self.network, self.network.graph.outputs
+        shape = net.shape_of(name)
+        if len(shape) > 1 or name not in net.graph.heads or task_of(net, name) != Classification.task:
+            return {"predictionCol": output[0].cast("double") if shape == (1,) else array_to_vector(output)}
+        if shape == (1,):
+            output = functions.array(2 * threshold_of(net, name) - output[0], output[0])
+        best = functions.array_position(output, functions.array_max(output)) - 1
+        scores = array_to_vector(output)
+        return {"rawPredictionCol": scores, "probabilityCol": scores, "predictionCol": best.cast("double")}
+
+
+class _Writer(DefaultParamsWriter):
+    """The model file goes into a Parquet cell, so that every file system that Spark knows will do."""
+
+    def saveImpl(self, path: str) -> None:
+        from flatgrad.formats.dl4j import save
+
+        file = io.BytesIO()
+        save(self.instance.network, file)
+        super().saveImpl(path)
+        cell = self.sparkSession.sparkContext.parallelize([(file.getvalue(),)], 1)
+        self.sparkSession.createDataFrame(cell, "model binary").write.parquet(posixpath.join(path, "network"))
+
+
+class _Reader(MLReader):
+    def __init__(self, stage_class: type[_Stage]) -> None:
+        super().__init__()
+        self._stage_class = stage_class
+
+    def load(self, path: str) -> _Stage:
+        from flatgrad.formats.dl4j import load
+
+        metadata = DefaultParamsReader.loadMetadata(path, self.sparkSession)
+        if not metadata["class"].endswith("." + self._stage_class.__name__):
+            raise ConfigurationError(f"{path} holds a {metadata['class']}, not a {self._stage_class.__name__}.")
+        row = self.sparkSession.read.parquet(posixpath.join(path, "network")).first()
+        stage = self._stage_class(load(io.BytesIO(row.model)))
+        stage._resetUid(metadata["uid"])
+        DefaultParamsReader.getAndSetParams(stage, metadata)
+        return stage

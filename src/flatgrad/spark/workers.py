@@ -1,0 +1,79 @@
+"""The jobs of one `fit`, as the driver starts them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from pyspark import RDD, Broadcast, SparkContext
+
+from flatgrad.distributed.averaging import Contribution, Snapshot, average
+from flatgrad.distributed.chunks import Chunk, batches_in
+from flatgrad.distributed.worker import Assignment
+from flatgrad.network.base import Network
+from flatgrad.network.examples import count_rows
+from flatgrad.network.graph import Graph
+from flatgrad.spark.jobs import raising, reduce_partitions, some_partitions
+from flatgrad.spark.replicas import ShippedNetwork
+
+
+class Workers:
+    """Sends the structure of `net` once, and its flat vectors with every job.
+
+    Tasks have no effect but their result, and Spark keeps one result per partition, so a retry is never counted twice.
+    """
+
+    def __init__(self, context: SparkContext, net: Network) -> None:
+        self._context, self._net = context, net
+        self._shipped: tuple[Graph, ShippedNetwork] | None = None
+
+    def run_round(self, parts: RDD, assignment: Assignment) -> Contribution:
+        block = some_partitions(parts, assignment.plan.parts_of(assignment.round.block))
+        with self._sending(assignment) as (shipped, message):
+
+            def train(worker: int, items: Iterator[Chunk]) -> Contribution | None:
+                part = next(items, None)
+                return None if part is None else message.value.carry_out(shipped.replica(), worker, part)
+
+            mean = reduce_partitions(block, train, average, tidy=True)
+        assert mean is not None, "a plan has no round without data"
+        return mean
+
+    def score(self, chunks: RDD) -> float:
+        """What `net.score` gives for all of these chunks, of which there is at least one."""
+        net = self._net
+        with self._sending((Snapshot.of(net), net.iteration, net.epoch)) as (shipped, message):
+
+            def add_up(_: int, items: Iterator[Chunk]) -> np.ndarray:
+                replica = shipped.replica()
+                snapshot, replica.iteration, replica.epoch = message.value
+                snapshot.copy_into(replica)
+                batches = (examples for chunk in items for examples in batches_in(raising(chunk)))
+                scores = [(replica._score(examples), count_rows(examples)) for examples in batches]
+                return _total([np.array([score, score * rows, rows]) for score, rows in scores])
+
+            totals = reduce_partitions(chunks, add_up, _total, tidy=True)
+        assert totals is not None
+        plain, weighted, rows = totals
+        return float(weighted / rows if net.updater.minibatch else plain)
+
+    @contextmanager
+    def _sending(self, value: Any) -> Iterator[tuple[ShippedNetwork, Broadcast]]:
+        # A callback that sets a learning rate gives the network a new graph, which the workers must get.
+        if self._shipped is None or self._shipped[0] is not self._net.graph:
+            self.close()
+            self._shipped = self._net.graph, ShippedNetwork(self._context, self._net)
+        message = self._context.broadcast(value)
+        try:
+            yield self._shipped[1], message
+        finally:
+            message.destroy()
+
+    def close(self) -> None:
+        if self._shipped:
+            self._shipped[1].destroy()
+            self._shipped = None
+
+
+def _total(sums: Sequence[np.ndarray]) -> np.ndarray:
+    return sum(sums, np.zeros(3))
