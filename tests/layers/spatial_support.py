@@ -41,13 +41,13 @@ def geometries(draw, rank, *, transposed=False):
 
 
 def torch_padding(sizes, kernel_size, stride, padding, dilation):
-    """The argument of PyTorch's `pad`, which lists the last axis first. "same" follows TensorFlow's definition."""
+    """The argument of PyTorch's `pad`, which lists the last axis first."""
     cells = []
     for axis in reversed(range(len(sizes))):
         span = (kernel_size[axis] - 1) * dilation[axis] + 1
         if padding == "same":
-            total = max((math.ceil(sizes[axis] / stride[axis]) - 1) * stride[axis] + span - sizes[axis], 0)
-            cells += [total // 2, total - total // 2]
+            total = (math.ceil(sizes[axis] / stride[axis]) - 1) * stride[axis] + span - sizes[axis]
+            cells += [int(total / 2), total - int(total / 2)]
         else:
             cells += [span - 1, 0] if padding == "causal" else [padding[axis]] * 2
     return cells

@@ -52,7 +52,7 @@ def test_transposed_convolution_matches_pytorch(rank, backend, functional):
             for axis in reversed(range(rank)):
                 if window["padding"] == "same":
                     excess = full.shape[2 + axis] - sizes[axis] * window["stride"][axis]
-                    cuts += [max(excess, 0) // 2, excess - max(excess, 0) // 2]
+                    cuts += [int(excess / 2), excess - int(excess / 2)]
                 else:
                     cuts += [window["padding"][axis]] * 2
             return functional.pad(full, [-cut for cut in cuts]) + params["b"].reshape(-1, *[1] * rank)

@@ -1,11 +1,13 @@
 """What holds for every layer over sequences, images and volumes."""
 
+import tracemalloc
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import flatgrad as fg
+from flatgrad.backends.cpu import jit
 from tests.layers.spatial_support import alone, chain, normal
 from tests.support import check_gradients, check_input_gradient, randomize
 
@@ -49,6 +51,9 @@ ALIGNED = [
 CASES = [
     *ALIGNED,
     (fg.Conv2D(3, 3, 2, padding="same"), IMAGE),
+    (fg.Conv2D(3, (1, 3), (3, 1), padding="same"), IMAGE),
+    (fg.Deconv2D(3, (1, 3), (4, 1), padding="same"), IMAGE),
+    (fg.AvgPool1D(2, 5, padding="same"), SEQUENCE),
     (fg.Conv1D(3, 3, dropout=0.3, weight_noise=fg.WeightNoise(fg.initializers.Normal(0, 0.1))), SEQUENCE),
     (fg.SpaceToBatch((2, 3), padding=(0, (1, 0))), IMAGE),
     (fg.BatchNormalization(), IMAGE),
@@ -135,6 +140,31 @@ def test_dl4js_masks_let_padding_into_windows_that_hold_a_real_step(layer, in_dl
         net = alone(layer, (1, 5), backend, dl4j_masks=dl4j_masks)
         net.params = [0, 1, 1][: net.n_params]
         assert net.predict([[[1, 2, 4, 8, 16]]], mask=[[1, 1, 1, 0, 0]]).ravel().tolist() == expected
+
+
+@pytest.mark.parametrize(("stride", "expected"), [(2, [0, 2, 4]), (3, [1, 4]), (6, [2])])
+def test_same_centers_windows_that_leave_cells_over_as_dl4j_does(stride, expected, backend):
+    net = alone(fg.MaxPool1D(1, stride, padding="same"), (1, 6), backend)
+    assert net.predict([[range(6)]]).ravel().tolist() == expected
+
+
+def test_new_batch_sizes_and_lengths_need_no_new_kernels():
+    layers = [fg.Conv1D(4, 3, 2, padding="same"), fg.MaxPool1D(2), fg.AvgPool1D(3, 1), fg.GlobalPool(), fg.Output(2)]
+    net, counts = chain(layers, (3, None), "cpu"), []
+    for rows, steps in [(8, 24), (5, 19), (1, 30), (70, 101)]:
+        net.compute_gradients(normal(rows, 3, steps), np.zeros(rows), mask=np.ones((rows, steps)))
+        counts.append(len(jit._addresses))
+    assert len(set(counts)) == 1
+
+
+def test_a_convolution_does_not_copy_its_windows():
+    net, x = chain([fg.Conv2D(8, 7, padding="same"), fg.CnnLoss()], (8, 24, 24), "cpu"), normal(64, 8, 24, 24)
+    net.input_gradient(x[:2], x[:2])
+    tracemalloc.start()
+    net.backpropagate(x, x)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert x.nbytes < peak < 10 * x.nbytes  # the windows alone would take 49 times the input
 
 
 def test_dl4js_masks_leave_the_values_of_images_alone(backend):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from flatgrad.expr import Expr
 from flatgrad.functions.activations import Pullback
-from flatgrad.layers.patches import Patches, crop, gradient_buffer, pad
+from flatgrad.layers.patches import Patches, gradient_buffer, pad, unpad
 from flatgrad.layers.window import Window
 from flatgrad.ops import Ops, shape_of
 from flatgrad.tensor import Tensor
@@ -50,7 +50,7 @@ class Correlation:
             mirrored = self._swap_channels(filters).flip(*range(2, filters.ndim))
             return self.apply(pad(self.ops, dy, tuple((after, before) for before, after in margins)), mirrored)
         sizes = (size + sum(margin) for size, margin in zip(shape[2:], margins, strict=True))
-        return crop(self._scatter(dy, filters, (*shape[:2], *sizes)), margins)
+        return unpad(self.ops, self._scatter(dy, filters, (*shape[:2], *sizes)), margins)
 
     def _scatter(self, dy: Tensor, filters: Tensor, padded_shape: tuple[int, ...]) -> Tensor:
         windows, weights, outputs = self._subscripts

@@ -20,7 +20,10 @@ def crop(x: Tensor, margins: Margins) -> Tensor:
 
 
 def pad(ops: Ops, value: Expr, margins: Margins, fill: float = 0) -> Tensor:
-    """`value` with margins of `fill` around its last axes."""
+    """`value` with margins of `fill` around its last axes. A negative margin cuts cells off instead."""
+    if np.min(margins) < 0:
+        value = crop(ops.compute(value), tuple((max(-before, 0), max(-after, 0)) for before, after in margins))
+        margins = tuple((max(before, 0), max(after, 0)) for before, after in margins)
     if not np.any(margins):
         return ops.compute(value)
     shape = shape_of(value)
@@ -29,6 +32,11 @@ def pad(ops: Ops, value: Expr, margins: Margins, fill: float = 0) -> Tensor:
     padded = ops.assign(ops.activations((*shape[:lead], *sizes)), fill)
     ops.assign(crop(padded, margins), value)
     return padded
+
+
+def unpad(ops: Ops, gradient: Tensor, margins: Margins) -> Tensor:
+    """The way back through `pad`."""
+    return pad(ops, gradient, tuple((-before, -after) for before, after in margins))
 
 
 def gradient_buffer(ops: Ops, window: Window, shape: Sequence[int]) -> Tensor:

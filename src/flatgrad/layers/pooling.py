@@ -10,7 +10,7 @@ from flatgrad.expr import Expr, Operand, equal, sign, where
 from flatgrad.functions.activations import Pullback
 from flatgrad.layers.base import Flow, Layer, Shape, require_rank
 from flatgrad.layers.context import Context, masked
-from flatgrad.layers.patches import Patches, crop, pad
+from flatgrad.layers.patches import Patches, pad, unpad
 from flatgrad.layers.spatial import Sliding, is_per_example
 from flatgrad.layers.window import Sizes, Window, as_axes
 from flatgrad.ops import Ops
@@ -76,7 +76,7 @@ class Pooler:
     def _pullback(self, patches: Patches, gradients: Callable[[Tensor], list[Expr]], mask: Tensor | None) -> Pullback:
         def backward(dy: Expr) -> Expr:
             terms = gradients(patches.per_window(self.ops.compute(dy)))
-            return masked(crop(patches.scatter(terms), self.margins), mask)
+            return masked(unpad(self.ops, patches.scatter(terms), self.margins), mask)
 
         return backward
 

@@ -128,13 +128,16 @@ class Window:
         return tuple(sizes)
 
     def margins(self, sizes: Sequence[int]) -> Margins:
-        """The padding around an input. With "same", an odd cell goes after it."""
+        """The padding around an input. With "same", an odd cell goes after it.
+
+        Where the stride is so long that "same" leaves cells over, DL4J skips half of them: `before` is then negative.
+        """
         if self.padding == "causal":
             return tuple((span - 1, 0) for span in self.spans)
         if self.padding == "same":
             axes = zip(sizes, self.spans, self.stride, strict=True)
-            totals = [max(span - 1 - (size - 1) % stride, 0) for size, span, stride in axes]
-            return tuple((total // 2, total - total // 2) for total in totals)
+            totals = [span - 1 - (size - 1) % stride for size, span, stride in axes]
+            return tuple((math.trunc(total / 2), max(total - total // 2, 0)) for total in totals)
         return tuple((pad, pad) for pad in self.padding)
 
     def view(self, padded: Tensor) -> Tensor:
