@@ -32,7 +32,7 @@ class Archive:
             limits.check("compression_ratio", f"The compression ratio of {title}", -(-unpacked // packed))
 
     def enter_folder_of(self, name: str) -> None:
-        """Keep the entries beside `name` only, if it is in a folder, as after unpacking a model and zipping it again."""
+        """If `name` is in a folder, as after unpacking a model and zipping it again, keep only that folder."""
         folders = [entry.removesuffix(name) for entry in self.entries if entry.endswith("/" + name)]
         if name not in self.entries and len(folders) == 1:
             inside = {entry: info for entry, info in self.entries.items() if entry.startswith(folders[0])}

@@ -62,8 +62,8 @@ def write_array(array: ArrayLike, destination: Destination) -> None:
         put_array(file, np.asarray(array))
 
 
-def take_array(fields: FieldReader, limits: Limits) -> np.ndarray:
-    """The next array of a stream, row-major."""
+def take_shape(fields: FieldReader, limits: Limits) -> tuple[list[int], list[int]]:
+    """The shape and strides of the next array of a stream. An array marked as empty has shape [0]."""
     description = _take_buffer(fields, limits)
     rank = int(description[0]) if description.size and description.dtype.kind == "i" else -1
     if not 0 <= rank <= _MAX_RANK or description.size not in (2 * rank + 4, max(2 * rank, 2) + 4):
@@ -72,9 +72,15 @@ def take_array(fields: FieldReader, limits: Limits) -> np.ndarray:
     if min(shape, default=0) < 0:
         raise fields.error(f"its shape is {shape}")
     limits.check("array_size", f"The size of an array of shape {shape}", math.prod(size or 1 for size in shape))
+    return ([0], [1]) if not rank and int(description[-3]) & _EMPTY else (shape, strides)
+
+
+def take_array(fields: FieldReader, limits: Limits) -> np.ndarray:
+    """The next array of a stream, row-major."""
+    shape, strides = take_shape(fields, limits)
     data = _take_buffer(fields, limits)
-    if 0 in shape or (not rank and not data.size and description[-3] & _EMPTY):
-        return np.empty(shape or 0, data.dtype)
+    if 0 in shape:
+        return np.empty(shape, data.dtype)
     steps = [stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True)]
     last = sum((size - 1) * step for size, step in zip(shape, steps, strict=True))
     if min(steps, default=0) < 0 or max(last + 1, math.prod(shape)) > data.size:
@@ -82,7 +88,8 @@ def take_array(fields: FieldReader, limits: Limits) -> np.ndarray:
     return np.asarray(as_strided(data, shape, [step * data.itemsize for step in steps]), order="C")
 
 
-def _take_buffer(fields: FieldReader, limits: Limits) -> np.ndarray:
+def take_buffer_header(fields: FieldReader) -> tuple[int, str]:
+    """The number of elements that follow, and the name of their type."""
     if (mode := fields.text()) not in COUNT_CODES:
         raise fields.error(f"it should start with a word such as {CURRENT_MODE}, but has {mode[:20]!r}")
     count, name = fields.number(COUNT_CODES[mode]), fields.text()
@@ -90,6 +97,11 @@ def _take_buffer(fields: FieldReader, limits: Limits) -> np.ndarray:
         raise fields.error(f"its element type is {name[:20]!r}, and only {', '.join(_TYPES)} can be read")
     if count < 0:
         raise fields.error(f"it claims {count} values")
+    return count, name
+
+
+def _take_buffer(fields: FieldReader, limits: Limits) -> np.ndarray:
+    count, name = take_buffer_header(fields)
     limits.check("array_size", f"The number of values in {fields.subject}", count)
     dtype = np.dtype(_TYPES[name].dtype)
     values = np.frombuffer(fields.take(count * dtype.itemsize), dtype)

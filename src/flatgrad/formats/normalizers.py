@@ -26,14 +26,16 @@ Range = tuple[float, float] | None
 def load_normalizer(source: Source, *, limits: Limits = DEFAULT_LIMITS) -> Scaler | MultiNormalizer:
     """Read a normalizer from its own file, or from the model file that holds it."""
     with reading_seekable(source) as file:
-        is_model = identify(file).name == "zip"
-        stream = io.BytesIO(Archive(file, name_of(source), limits).read(ENTRY)) if is_model else file
-        fields = FieldReader(stream, f"the normalizer in {name_of(source)}")
-        if (kind := identify(stream)).name == "java":
-            raise UnsupportedError(
-                f"The normalizer in {name_of(source)} is a Java-serialized object, as before DL4J 0.8. "
-                "Write it again with NormalizerSerializer, or give its statistics to flatgrad.Standardizer."
-            )
+        if identify(file).name == "zip":
+            return read_normalizer(Archive(file, name_of(source), limits).read(ENTRY), name_of(source), limits)
+        return read_normalizer(file, name_of(source), limits)
+
+
+def read_normalizer(source: Source, title: str, limits: Limits) -> Scaler | MultiNormalizer:
+    with reading_seekable(source) as file:
+        fields = FieldReader(file, f"the normalizer in {title}")
+        if (kind := identify(file)).name == "java":
+            raise UnsupportedError(f"The normalizer in {title} is a Java-serialized object, as before DL4J 0.8.")
         if kind.name != "normalizer":
             raise fields.error(f"it is {kind.description}")
         return _Reader(fields, limits).normalizer()

@@ -1,0 +1,137 @@
+"""Layers, updaters and all other descriptions as JSON, field by field, so that they come back equal.
+
+A class is found among flatgrad's own or the ones that the user passes. No name in a file is ever imported.
+"""
+
+import dataclasses
+import importlib
+import math
+import pkgutil
+import types
+import typing
+from collections.abc import Iterable, Mapping
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from flatgrad.errors import FormatError, UnsupportedError
+from flatgrad.formats.dl4j.schema import construct, get
+from flatgrad.formats.dl4j.training import ComplementSchedule
+from flatgrad.functions.activations import Activation
+from flatgrad.functions.initializers import Initializer
+from flatgrad.functions.losses import Loss
+from flatgrad.layers.base import Vertex
+from flatgrad.layers.noise import InputNoise, ParamNoise
+from flatgrad.layers.reconstruction import Reconstruction
+from flatgrad.updaters.constraints import Constraint
+from flatgrad.updaters.rules import Updater
+from flatgrad.updaters.schedules import Schedule
+
+_FAMILIES = {
+    "activation": Activation,
+    "constraint": Constraint,
+    "dropout": InputNoise,
+    "initializer": Initializer,
+    "loss": Loss,
+    "reconstruction": Reconstruction,
+    "schedule": Schedule,
+    "updater": Updater,
+    "vertex": Vertex,
+    "weight_noise": ParamNoise,
+}
+
+
+@cache
+def _own_classes() -> dict[str, type]:
+    """flatgrad's descriptions by family and name, such as "vertex.Dense". Modules are no part of the format."""
+    packages = [importlib.import_module(f"flatgrad.{name}") for name in ("functions", "updaters", "layers")]
+    found = [
+        info.name for package in packages for info in pkgutil.walk_packages(package.__path__, package.__name__ + ".")
+    ]
+    members = [value for name in found for value in vars(importlib.import_module(name)).values()]
+    return {
+        f"{family}.{kind.__name__}": kind
+        for kind in (*members, ComplementSchedule)
+        for family, base in _FAMILIES.items()
+        if isinstance(kind, type) and not isinstance(kind, types.GenericAlias) and issubclass(kind, base)
+    }
+
+
+@cache
+def _own_names() -> dict[type, str]:
+    return {kind: name for name, kind in _own_classes().items()}
+
+
+def encode(value: Any) -> Any:
+    """Tuples become arrays. Every JSON object stands for a description or for another kind of container."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"@float": repr(value)}
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, tuple):
+        return [encode(entry) for entry in value]
+    if isinstance(value, list):
+        return {"@list": encode(tuple(value))}
+    if isinstance(value, Mapping):
+        return {"@dict": encode(tuple(value.items()))}
+    if not dataclasses.is_dataclass(value) or isinstance(value, type):
+        raise UnsupportedError(
+            f"A {type(value).__name__} cannot be saved as a setting. "
+            "Use numbers, text, tuples, lists, dicts and dataclasses of those."
+        )
+    kind = type(value)
+    tag = {"@type": _own_names()[kind]} if kind in _own_names() else {"@custom": kind.__name__}
+    settings = [(setting, getattr(value, setting.name)) for setting in dataclasses.fields(value) if setting.init]
+    return tag | {s.name: encode(entry) for s, entry in settings if entry is not None or s.default is not None}
+
+
+def decode(source: Any, custom: Mapping[str, type]) -> Any:
+    if isinstance(source, list):
+        return tuple(decode(entry, custom) for entry in source)
+    if not isinstance(source, dict):
+        return source
+    if "@float" in source:
+        return get(source, "@float", float)
+    if "@list" in source:
+        return list(decode(get(source, "@list", list), custom))
+    if "@dict" in source:
+        pairs = decode([list(pair) for pair in get(source, "@dict", list[tuple[Any, Any]])], custom)
+        return construct(lambda pairs: dict(pairs), {"pairs": pairs})
+    settings = {name: decode(value, custom) for name, value in source.items() if not name.startswith("@")}
+    if "@custom" in source:
+        return construct(_custom_class(get(source, "@custom", str), custom), settings)
+    if (kind := _own_classes().get(name := get(source, "@type", str))) is None:
+        raise UnsupportedError(f"This flatgrad does not know {name!r}. A newer one may.")
+    for name, value in settings.items():
+        if not _fits(value, _hints(kind).get(name, Any)):
+            raise FormatError(f"{kind.__name__}'s {name} cannot be {value!r:.60}.")
+    return construct(kind, settings)
+
+
+def _custom_class(name: str, custom: Mapping[str, type]) -> type:
+    if kind := custom.get(name) or next((kind for kind in custom.values() if kind.__name__ == name), None):
+        return kind
+    raise UnsupportedError(f"The class {name} is user-defined. Supply it with custom={{{name!r}: {name}}}.")
+
+
+@cache
+def _hints(kind: type) -> dict[str, Any]:
+    return typing.get_type_hints(kind)
+
+
+def _fits(value: Any, hint: Any) -> bool:
+    """Whether a value is of the kind that a field declares. Ranges are for the class itself to check."""
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (typing.Union, types.UnionType):
+        return any(_fits(value, option) for option in arguments)
+    if origin is typing.Literal:
+        return any(_fits(value, type(option)) for option in arguments)
+    if hint in (bool, int, float):
+        return isinstance(value, int | float)
+    if isinstance(origin, type) and issubclass(origin, Iterable):
+        entry = arguments[0] if not issubclass(origin, Mapping) and arguments[1:] in ((), (...,)) else Any
+        return isinstance(value, tuple | list | dict) and all(_fits(item, entry) for item in value)
+    return hint is Any or not isinstance(hint, type) or isinstance(value, hint)

@@ -1,0 +1,241 @@
+"""The rows of activations, losses, initializers and reconstruction distributions."""
+
+from typing import Any
+
+from flatgrad.errors import FormatError, UnsupportedError
+from flatgrad.formats.dl4j.schema import (
+    CLASS,
+    Codec,
+    Json,
+    Part,
+    Reading,
+    Row,
+    Table,
+    Writing,
+    get,
+    implied,
+    key,
+    numbers,
+    written,
+)
+from flatgrad.functions import activations, initializers, losses
+from flatgrad.layers import reconstruction
+
+
+def _note_rrelu(activation: activations.RReLU, writing: Writing) -> Json:
+    if not activation.floor_at_inference:
+        writing.note("DL4J predicts with RReLU as max(z, mean slope), not as a leaky rectifier")
+    return {}
+
+
+_SAME_NAME = (
+    "Identity Softmax Sigmoid ReLU6 SELU Swish Mish SoftPlus SoftSign Cube HardSigmoid RectifiedTanh RationalTanh"
+)
+
+ACTIVATIONS = Table(
+    "activation",
+    "org.nd4j.linalg.activations.impl.Activation",
+    activations.Activation,
+    [
+        *(Row(name, getattr(activations, name)) for name in _SAME_NAME.split()),
+        Row("TanH", activations.Tanh),
+        Row("HardTanH", activations.HardTanh),
+        Row("ReLU", activations.ReLU, numbers("max", "threshold", "negative_slope")),
+        Row("LReLU", activations.LeakyReLU, numbers("alpha")),
+        Row("ELU", activations.ELU, numbers("alpha")),
+        Row("ThresholdedReLU", activations.ThresholdedReLU, numbers("theta")),
+        Row("GELU", activations.GELU, [key("precise", "precise", bool)]),
+        Row(
+            "RReLU",
+            activations.RReLU,
+            [key("l", "lower"), key("u", "upper"), implied(floor_at_inference=True), written(_note_rrelu)],
+        ),
+    ],
+)
+ACTIVATION = key("activationFn", "activation", ACTIVATIONS)
+
+
+def activation_named(name: str) -> Json:
+    """The object for a name of DL4J's enumeration, or of its old files, such as "LEAKYRELU" or "TanH"."""
+    spellings = {row.java.lower(): row.java for row in ACTIVATIONS.rows} | {"leakyrelu": "LReLU"}
+    return {CLASS: ACTIVATIONS.prefix + spellings[name.lower()] if name.lower() in spellings else name}
+
+
+def _activation_name(activation: Any, writing: Writing) -> str:
+    row = ACTIVATIONS.row_of(activation)
+    if row is None or activation != ACTIVATIONS.read(activation_named(row.java), Reading()):
+        writing.note("DL4J computes with another activation, as this layer takes only its own with default settings")
+    return "IDENTITY" if row is None else "LEAKYRELU" if row.java == "LReLU" else row.java.upper()
+
+
+ACTIVATION_NAME = Codec(str, lambda name, reading: ACTIVATIONS.read(activation_named(name), reading), _activation_name)
+
+
+def _read_weights(value: Any, reading: Reading) -> tuple[float, ...]:
+    """Old files have a plain list."""
+    return get(value if isinstance(value, dict) else {"data": value}, "data", tuple[float, ...])
+
+
+def _write_weights(weights: tuple[float, ...], writing: Writing) -> Json:
+    return {"dataType": writing.data_type, "shape": [1, len(weights)], "data": list(weights)}
+
+
+def _note_weights(loss: losses.Loss, writing: Writing) -> Json:
+    if loss.weights is not None:
+        writing.note(f"DL4J trains without the weights of {type(loss).__name__}, which has none there")
+    return {}
+
+
+_WEIGHTS = key("weights", "weights", Codec(Any, _read_weights, _write_weights))
+_NO_WEIGHTS = written(_note_weights)
+
+
+def _losses(names: str, *parts: Part) -> list[Row]:
+    return [Row(name, getattr(losses, name), parts) for name in names.split()]
+
+
+LOSSES = Table(
+    "loss",
+    "org.nd4j.linalg.lossfunctions.impl.Loss",
+    losses.Loss,
+    [
+        *_losses("L1 L2 MSE MAE MAPE MSLE", _WEIGHTS),
+        *_losses("MCXENT NegativeLogLikelihood SparseMCXENT", _WEIGHTS, key("softmaxClipEps", "clip_eps")),
+        *_losses("BinaryXENT", _WEIGHTS, key("clipEps", "clip_eps")),
+        *_losses("KLD Poisson Hinge SquaredHinge Wasserstein CosineProximity MultiLabel", _NO_WEIGHTS),
+        *_losses("FMeasure", _NO_WEIGHTS, *numbers("beta")),
+        *_losses("MixtureDensity", _NO_WEIGHTS, key("mixtures", "mixtures", int), key("labelWidth", "width", int)),
+    ],
+)
+
+LOSS_NAMES = {
+    "MSE": "MSE",
+    "L1": "L1",
+    "L2": "L2",
+    "XENT": "BinaryXENT",
+    "MCXENT": "MCXENT",
+    "SPARSE_MCXENT": "SparseMCXENT",
+    "NEGATIVELOGLIKELIHOOD": "NegativeLogLikelihood",
+    "COSINE_PROXIMITY": "CosineProximity",
+    "HINGE": "Hinge",
+    "SQUARED_HINGE": "SquaredHinge",
+    "KL_DIVERGENCE": "KLD",
+    "MEAN_ABSOLUTE_ERROR": "MAE",
+    "MEAN_ABSOLUTE_PERCENTAGE_ERROR": "MAPE",
+    "MEAN_SQUARED_LOGARITHMIC_ERROR": "MSLE",
+    "POISSON": "Poisson",
+    "WASSERSTEIN": "Wasserstein",
+    "RECONSTRUCTION_CROSSENTROPY": "BinaryXENT",
+    "SQUARED_LOSS": "MSE",
+    "RMSE_XENT": "MSE",
+    "EXPLL": "Poisson",
+}
+"""DL4J's enumeration of losses, as autoencoders use it."""
+
+LOSS_NAME = Codec(
+    str,
+    lambda name, _: getattr(losses, LOSS_NAMES.get(name, "MSE"))(),
+    lambda loss, _: next((name for name, java in LOSS_NAMES.items() if java == type(loss).__name__), "MSE"),
+)
+
+DISTRIBUTIONS = Table(
+    "distribution",
+    "org.deeplearning4j.nn.conf.distribution.",
+    initializers.Distribution,
+    [
+        Row("NormalDistribution GaussianDistribution", initializers.Normal, numbers("mean", "std")),
+        Row("TruncatedNormalDistribution", initializers.TruncatedNormal, numbers("mean", "std")),
+        Row("LogNormalDistribution", initializers.LogNormal, numbers("mean", "std")),
+        Row("UniformDistribution", initializers.Uniform, numbers("lower", "upper")),
+        Row("ConstantDistribution", initializers.Constant, numbers("value")),
+        Row("OrthogonalDistribution", initializers.Orthogonal, numbers("gain")),
+        Row(
+            "BinomialDistribution",
+            initializers.Binomial,
+            [key("numberOfTrials", "trials", int), key("probabilityOfSuccess", "probability")],
+        ),
+    ],
+    tag="type",
+)
+
+_INITIALIZERS = Table(
+    "initializer",
+    "org.deeplearning4j.nn.weights.WeightInit",
+    initializers.Initializer,
+    [
+        *(
+            Row(
+                name.title().replace("_", ""),
+                initializers.Scheme,
+                numbers("scale") if name.startswith("var_scaling") else (),
+                only={"name": name},
+            )
+            for name in initializers.SCHEMES
+        ),
+        Row("Constant", initializers.Constant, numbers("value")),
+        Row("Identity", initializers.IdentityMatrix, numbers("scale")),
+    ],
+)
+FROM_DISTRIBUTION = _INITIALIZERS.prefix + "Distribution"
+
+
+def _read_initializer(source: Json, reading: Reading) -> Any:
+    try:
+        if source.get(CLASS) == FROM_DISTRIBUTION:
+            return DISTRIBUTIONS.read(get(source, "distribution", dict), reading)
+        return _INITIALIZERS.read(source, reading)
+    except (FormatError, UnsupportedError):
+        return None  # the weights are in the file, so how they once started must not stop it from loading
+
+
+def _write_initializer(initializer: Any, writing: Writing) -> Json:
+    if _INITIALIZERS.row_of(initializer):
+        return _INITIALIZERS.write(initializer, writing)
+    if DISTRIBUTIONS.row_of(initializer):
+        return {CLASS: FROM_DISTRIBUTION, "distribution": DISTRIBUTIONS.write(initializer, writing)}
+    return initializer_named("XAVIER")
+
+
+def initializer_named(name: str) -> Json:
+    """The object for a name of DL4J's enumeration, such as "XAVIER_UNIFORM"."""
+    return _write_initializer(initializers.INITIALIZERS.get(name.lower(), initializers.Scheme("xavier")), Writing())
+
+
+INITIALIZER = Codec(dict, _read_initializer, _write_initializer)
+
+INITIALIZER_NAME = Codec(
+    str,
+    lambda name, _: initializers.INITIALIZERS.get(name.lower()),
+    lambda initializer, _: next(
+        (name.upper() for name, known in initializers.INITIALIZERS.items() if known == initializer != _ORTHOGONAL),
+        "XAVIER",
+    ),
+)
+_ORTHOGONAL = initializers.Orthogonal()  # not in the enumeration
+
+
+def _read_composite(source: Json, reading: Reading) -> dict[str, Any]:
+    kinds = [RECONSTRUCTIONS.read(part, reading) for part in get(source, "reconstructionDistributions", list[dict])]
+    return {"parts": list(zip(get(source, "distributionSizes", list[int]), kinds, strict=False))}
+
+
+def _write_composite(composite: reconstruction.Composite, writing: Writing) -> Json:
+    sizes = [size for size, _ in composite.parts]
+    kinds = [RECONSTRUCTIONS.write(kind, writing) for _, kind in composite.parts]
+    return {"distributionSizes": sizes, "reconstructionDistributions": kinds, "totalSize": sum(sizes)}
+
+
+RECONSTRUCTIONS = Table(
+    "reconstruction distribution",
+    "org.deeplearning4j.nn.conf.layers.variational.",
+    reconstruction.Reconstruction,
+    [
+        Row("GaussianReconstructionDistribution", reconstruction.Gaussian, [ACTIVATION]),
+        Row("BernoulliReconstructionDistribution", reconstruction.Bernoulli, [ACTIVATION]),
+        Row("ExponentialReconstructionDistribution", reconstruction.Exponential, [ACTIVATION]),
+        Row("CompositeReconstructionDistribution", reconstruction.Composite, [Part(_read_composite, _write_composite)]),
+        Row(
+            "LossFunctionWrapper", reconstruction.LossReconstruction, [ACTIVATION, key("lossFunction", "loss", LOSSES)]
+        ),
+    ],
+)

@@ -1,0 +1,207 @@
+"""Opening a model file."""
+
+import math
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from flatgrad.backends import make_backend
+from flatgrad.errors import ConfigurationError, FlatgradWarning, FormatError, UnsupportedError, look_up
+from flatgrad.formats import normalizers
+from flatgrad.formats.dl4j import legacy, sidecar
+from flatgrad.formats.dl4j.contents import CONFIGURATION, PARAMS, STATE, UNDERSTOOD, Contents, Origin, opened
+from flatgrad.formats.dl4j.reader import Structure, read_structure
+from flatgrad.formats.dl4j.schema import Reading, get
+from flatgrad.formats.dl4j.vectors import in_other_layout
+from flatgrad.formats.limits import DEFAULT_LIMITS, Limits
+from flatgrad.formats.streams import Source
+from flatgrad.layers.base import Shape
+from flatgrad.network.base import Network
+from flatgrad.network.state import aligned_zeros
+from flatgrad.settings import check_count
+
+_CONV1D_LAYOUTS = {name: name for name in ("out_in_kernel", "kernel_in_out")}
+_JAVA_UPDATER = "updater.bin"
+
+
+def load(
+    source: Source,
+    *,
+    custom: Mapping[str, type] | Iterable[type] = (),
+    normalizer: Any = None,
+    input_shape: Any = None,
+    conv1d_layout: str | None = None,
+    load_updater: bool = True,
+    limits: Limits = DEFAULT_LIMITS,
+    dtype: DTypeLike | None = None,
+    device: str = "cpu",
+    backend: str | None = None,
+    threads: int | None = None,
+) -> Any:
+    """Open a model from a path, bytes or an open binary file, written by `save` or by any DL4J from 0.4 on.
+
+    Returns a `MultiLayerNetwork` or a `ComputationGraph`. Nothing in the file is ever run, imported or unpickled.
+
+    Args:
+        custom: User-defined classes by their name in the file, Java's or Python's; or just the classes.
+        normalizer: The model's normalizer, or its file, if that is kept beside the model.
+        input_shape: The shape of one example, or a dict of those by input, to fix sizes that the file leaves open.
+        conv1d_layout: How a file from DL4J holds 1-D convolution weights: "out_in_kernel" up to 1.0.0-beta7,
+            "kernel_in_out" from M1 on. By default it is detected.
+        load_updater: False starts with fresh updater state.
+        limits: How large the file may claim to be.
+        dtype: float32 or float64; by default the file's, and float32 for half precision.
+        device, backend, threads: Where it runs, as for any `Network`.
+    """
+    layout = None if conv1d_layout is None else look_up("conv1d_layout", conv1d_layout, _CONV1D_LAYOUTS)
+    with opened(source, limits) as contents:
+        loader = _Loader(contents, _by_name(custom))
+        if dtype is None:
+            dtype = "float64" if contents.header(PARAMS).type_name == "DOUBLE" else "float32"
+        # A mistake in these is the caller's, and must not pass for one in the file.
+        element = make_backend(dtype, threads, device, backend).dtype
+        structure = loader.structure(_input_shapes(input_shape, contents.plan.inputs), layout)
+        net = loader.network(structure, element, device=device, backend=backend, threads=threads)
+        loader.restore_training(net, load_updater)
+        loader.restore_extras(net, normalizer)
+    for message in loader.warnings:
+        warnings.warn(message, FlatgradWarning, stacklevel=2)
+    return net
+
+
+def _by_name(custom: Mapping[str, type] | Iterable[type] | None) -> dict[str, type]:
+    classes = list(custom.values() if isinstance(custom, Mapping) else custom or ())
+    if not all(isinstance(kind, type) for kind in classes):
+        raise ConfigurationError(
+            f"custom must map names to classes, such as {{'MyLayer': MyLayer}}, but is {custom!r}."
+        )
+    return dict(custom) if isinstance(custom, Mapping) else {kind.__name__: kind for kind in classes}
+
+
+def _input_shapes(given: Any, inputs: list[str]) -> dict[str, Shape]:
+    if given is None:
+        return {}
+    shapes = given if isinstance(given, Mapping) else {inputs[0]: given} if len(inputs) == 1 else {None: given}
+    if not set(shapes) <= set(inputs) or not all(
+        isinstance(shape, tuple | list) and shape for shape in shapes.values()
+    ):
+        raise ConfigurationError(f"input_shape must be a tuple, or tuples by the names {inputs}, but is {given!r}.")
+    return {
+        str(name): tuple(size if size is None else check_count("Each size of input_shape", size) for size in shape)
+        for name, shape in shapes.items()
+    }
+
+
+class _Loader:
+    def __init__(self, contents: Contents, custom: dict[str, type]) -> None:
+        self.contents, self.title, self.limits = contents, contents.title, contents.limits
+        self.reading = Reading(custom)
+        self.warnings: list[str] = []
+        self.has_old_state = False
+
+    def structure(self, shapes: dict[str, Shape], conv1d_layout: str | None) -> Structure:
+        contents = self.contents
+        if contents.exact:
+            with contents.blaming(sidecar.ENTRY):
+                structure = contents.exact.structure(self.reading.custom, self.limits)
+            structure.inputs |= shapes
+            self.reading.java_classes |= contents.exact.java_classes
+            return structure
+        self.reading.conv1d_layout = conv1d_layout or self.detected_layout()
+        with contents.blaming(CONFIGURATION):
+            optimizer = get(contents.plan.shared, "optimizationAlgo", str, "STOCHASTIC_GRADIENT_DESCENT")
+            if optimizer != "STOCHASTIC_GRADIENT_DESCENT":
+                self.reading.notices.append(
+                    f"The model's file names the optimizer {optimizer}, which uses a line search. "
+                    "flatgrad trains it by plain gradient descent with its updater."
+                )
+            return read_structure(contents.document, contents.plan, self.reading, shapes)
+
+    def detected_layout(self) -> str:
+        is_recent = self.contents.sidecar is not None or len(self.contents.header(PARAMS).shape) == 1
+        layout, is_certain = legacy.conv1d_layout(self.contents.document, has_flat_vector=is_recent)
+        if not is_certain:
+            self.warnings.append(
+                f"{self.title} does not show whether DL4J 1.0.0-beta7 or a later release wrote it, and they lay out "
+                '1-D convolution weights differently. A later one is assumed: pass conv1d_layout="kernel_in_out" to '
+                'confirm that, or "out_in_kernel" for beta7.'
+            )
+        return layout
+
+    def network(self, structure: Structure, dtype: np.dtype, **placement: Any) -> Network:
+        contents = self.contents
+        if PARAMS not in contents.archive.entries:
+            raise FormatError(f"Cannot load {self.title}: it has a configuration, but no {PARAMS} with the weights.")
+        stored = contents.header(PARAMS).size
+        self.limits.check("parameters", f"The number of parameters in {self.title}", stored)
+        with contents.blaming(sidecar.ENTRY if contents.exact else CONFIGURATION):
+            graph = structure.graph()
+            self.limits.check("parameters", "The number of parameters", graph.n_params)
+            shapes = graph.inputs | {name: node.shape for name, node in graph.nodes.items()}
+            for name, shape in shapes.items():
+                size = math.prod(extent or 1 for extent in shape)
+                self.limits.check("activation_size", f"The size of one example at {name!r}", size)
+            if graph.n_params != stored:
+                raise FormatError(f"It describes {graph.n_params:,} parameters, but {PARAMS} holds {stored:,}.")
+        values = contents.vector(PARAMS)
+        params = aligned_zeros(values.size, dtype)
+        with np.errstate(over="ignore", invalid="ignore"):
+            params[:] = values
+        if bad := np.count_nonzero(~np.isfinite(params)):
+            self.warnings.append(
+                f"{bad:,} of the {params.size:,} parameters in {self.title} are NaN or infinite, so its predictions "
+                "will be too. Its training had probably diverged before it was saved."
+            )
+        with contents.blaming(CONFIGURATION):
+            return structure.build(params=params, dtype=dtype, **placement)
+
+    def restore_training(self, net: Network, load_updater: bool) -> None:
+        contents = self.contents
+        state = self.state(net) if load_updater else None
+        state = net.to_numpy(net.updater.state) if state is None else state
+        if contents.exact:
+            net.params, state = in_other_layout(net, net.to_numpy(net.params), state, for_file=False)
+        with np.errstate(over="ignore", invalid="ignore"):
+            net.updater.state = state
+        with contents.blaming(CONFIGURATION):
+            net.iteration, net.epoch = contents.iteration, contents.epoch
+            net.position = contents.exact.position if contents.exact else (0, 0)
+        net.fit_notice = contents.exact.fit_notice if contents.exact else " ".join(self.reading.notices) or None
+
+    def state(self, net: Network) -> np.ndarray | None:
+        """The file's updater state, or None to start fresh."""
+        contents, needed = self.contents, len(net.updater.state)
+        if not (stored := contents.header(STATE).size):
+            if needed and _JAVA_UPDATER in contents.archive.entries:
+                self.warnings.append(
+                    f"The updater state in {self.title} is a Java-serialized object ({_JAVA_UPDATER}), which only "
+                    "DL4J 0.4 can read. Training starts with fresh state; predictions are not affected."
+                )
+            return None
+        if stored != needed:
+            problem = f"{self.title} holds {stored:,} values of updater state, but its updaters need {needed:,}"
+            if contents.dialect.is_current:
+                raise FormatError(f"{problem}. To start with fresh state, pass load_updater=False.")
+            self.warnings.append(f"{problem}. Training starts with fresh state; predictions are not affected.")
+            return None
+        self.has_old_state = not contents.dialect.has_blocks
+        return legacy.regrouped_state(contents.vector(STATE), net) if self.has_old_state else contents.vector(STATE)
+
+    def restore_extras(self, net: Network, normalizer: Any) -> None:
+        contents, archive = self.contents, self.contents.archive
+        foreign = {name: archive.read(name) for name in archive.entries if name and name not in UNDERSTOOD}
+        if normalizer is not None:
+            is_object = hasattr(normalizer, "normalize_input")
+            net.normalizer = normalizer if is_object else normalizers.load_normalizer(normalizer, limits=self.limits)
+        elif normalizers.ENTRY in archive.entries:
+            data = archive.read(normalizers.ENTRY)
+            try:
+                net.normalizer = normalizers.read_normalizer(data, self.title, self.limits)
+            except UnsupportedError as error:
+                foreign[normalizers.ENTRY] = data
+                self.warnings.append(f"{error} The model is loaded without it, so scale its inputs yourself.")
+        net.metadata = contents.sidecar.metadata if contents.sidecar else {}
+        net.origin = Origin(contents.release, contents.document, foreign, self.reading.java_classes, self.has_old_state)

@@ -1,0 +1,153 @@
+"""Each vertex of a configuration as a list of stages, and the input shapes that follow from those.
+
+DL4J's files do not store the shapes of a network's inputs. What is known of them is traced back from the layers.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from flatgrad.formats.dl4j.axes import in_order, order_for
+from flatgrad.formats.dl4j.document import Blueprint, Entry
+from flatgrad.formats.dl4j.layers import LAYERS, LayerRow, unwrapped
+from flatgrad.formats.dl4j.schema import Json, Reading, Table, get, located
+from flatgrad.formats.dl4j.vertices import PREPROCESSORS, VERTICES
+from flatgrad.layers import combine, vertices
+from flatgrad.layers.adapters import Transpose
+from flatgrad.layers.base import Layer, Shape, Vertex
+from flatgrad.layers.embedding import Embedding, EmbeddingSequence
+from flatgrad.layers.pooling import GlobalPool
+from flatgrad.layers.prelu import PReLU
+from flatgrad.layers.reshape import Flatten, Unflatten
+from flatgrad.layers.resize import SpaceToDepth
+from flatgrad.layers.sequence_vertices import CnnToRnn, DuplicateToTimeSeries, RnnToCnn
+
+
+class Need(NamedTuple):
+    """What is known of an input: its number of axes, its sizes, and whether DL4J holds it channels last."""
+
+    rank: int | None = None
+    channels: int | None = None
+    space: Shape | None = None
+    last: bool | None = None
+
+    @classmethod
+    def of(cls, shape: Shape, last: bool | None = None) -> "Need":
+        return cls(len(shape), shape[0], shape[1:], last)
+
+    def otherwise(self, other: "Need") -> "Need":
+        """This, with its gaps filled from `other`."""
+        return Need(*(theirs if mine is None else mine for mine, theirs in zip(self, other, strict=True)))
+
+    def shape(self, rank: int | None = None) -> Shape:
+        """Channels first, with None for what is open."""
+        axes = (rank or self.rank or 1) - 1
+        return (self.channels, *(self.space if self.space and len(self.space) == axes else [None] * axes))
+
+    @property
+    def dl4j_shape(self) -> Shape:
+        return in_order(self.shape(), order_for(self.rank or 1, bool(self.last)))
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A preprocessor, layer or vertex with what it asks of its input.
+
+    Attributes:
+        gives_last: Whether DL4J holds its output channels last; None if that is as for its input.
+        keeps_channels: Whether its output has as many channels as its input.
+    """
+
+    vertex: Vertex
+    need: Need
+    gives_last: bool | None
+    keeps_channels: bool
+    is_preprocessor: bool = False
+
+    def need_given(self, after: Need) -> Need:
+        """What it asks of its input, once that is known of its output."""
+        if isinstance(self.vertex, Transpose):
+            outer = after._replace(rank=len(self.vertex.axes)).dl4j_shape
+            return Need.of(tuple(outer[self.vertex.axes.index(axis + 1)] for axis in range(len(outer))), False)
+        if isinstance(self.vertex, SpaceToDepth) and after.channels:
+            return self.need._replace(channels=after.channels // self.vertex.block_size**2 or None)
+        return self.need.otherwise(Need(after.rank, after.channels if self.keeps_channels else None, None, after.last))
+
+
+def stages_of(entry: Entry, reading: Reading) -> list[Stage]:
+    with located(entry.title):
+        stages = [replace(_stage(PREPROCESSORS, [part], reading), is_preprocessor=True) for part in entry.preprocessors]
+        if entry.body is None:
+            return stages
+        table, chain = (VERTICES, [entry.body]) if entry.conf is None else (LAYERS, unwrapped(entry.body))
+        return [*stages, _stage(table, chain, reading)]
+
+
+def _stage(table: Table, chain: Sequence[Json], reading: Reading) -> Stage:
+    """`chain` is an object, followed by the layers inside it."""
+    vertex = table.read(chain[0], reading)
+    core = vertex.core if isinstance(vertex, Layer) else vertex
+    rows: list[tuple[LayerRow, Json]] = [(table.reading_row(source, reading), source) for source in chain]
+    last = next((row.layout.is_last(source) for row, source in rows if row.layout), None)
+    rank = next((row.rank for row, _ in rows if row.rank), None)
+    row, source = rows[-1]
+    width = get(source, row.width, int, 0) if row.width else 0
+    need = Need(rank, width if width > 0 else None, None, last if rank != 1 else None)
+    own = _own_need(core, source, len(chain) > 1 and rank == 2)
+    keeps_channels = not (hasattr(core, "n_out") or hasattr(core, "shape") or isinstance(core, _RESIZING))
+    gives_last = row.gives.is_last(source) if row.gives else last
+    return Stage(vertex, own.otherwise(need), gives_last, keeps_channels and row.width in (None, "nout"))
+
+
+_RESIZING = (combine.Merge, vertices.Subset, vertices.L2Distance, SpaceToDepth)
+
+
+def _own_need(core: Any, source: Json, is_per_step: bool) -> Need:
+    """What a vertex's own settings say of its input, beyond its row."""
+    match core:
+        case EmbeddingSequence():
+            return Need(2, 1)
+        case Embedding():
+            return Need(channels=1)
+        case Flatten(shape=tuple() as shape) | CnnToRnn(shape=tuple() as shape):
+            return Need.of(shape)
+        case Unflatten(shape=shape) | RnnToCnn(shape=shape):
+            stated = get(source, "inputShape", tuple[int, ...], ())[get(source, "hasMiniBatchDimension", bool, False) :]
+            return (
+                Need.of(stated)
+                if min(stated, default=0) > 0
+                else Need(1 + isinstance(core, RnnToCnn), math.prod(shape))
+            )
+        case vertices.Reshape(shape=shape):
+            return Need(1, None)
+        case vertices.L2Distance():
+            return Need(1)
+        case GlobalPool(axes=axes):
+            return Need(3, last=True) if axes == (1, 2) else Need(min(max(axes or [2]), 4))
+        case PReLU() if not is_per_step and (sizes := get(source, "inputShape", list[int], [])):
+            return Need.of(tuple(None if axis in core.shared_axes else size for axis, size in enumerate(sizes, 1)))
+    return Need()
+
+
+def trace_needs(
+    plan: Blueprint, stages: Mapping[str, Sequence[Stage]]
+) -> tuple[dict[str, Need], dict[str, list[Need]]]:
+    """What all that follows asks of each input of the network, and of the input of each stage."""
+    asked: dict[str, Need] = dict.fromkeys(plan.order, Need())
+    before: dict[str, list[Need]] = {}
+    for entry in reversed(plan.flat):
+        need, before[entry.name] = asked[entry.name], []
+        for stage in reversed(stages[entry.name]):
+            before[entry.name].insert(0, need := stage.need_given(need))
+        for source in entry.sources:
+            asked[source] = need.otherwise(asked[source])
+        if (model := time_source(entry, stages[entry.name])) in asked:
+            asked[model] = asked[model].otherwise(Need(2))
+    return {name: asked[name] for name in plan.inputs}, before
+
+
+def time_source(entry: Entry, stages: Sequence[Stage]) -> Any:
+    """The network input that a vertex takes its number of steps from. DL4J does not count that as a connection."""
+    is_duplicate = stages and isinstance(stages[-1].vertex, DuplicateToTimeSeries)
+    return get(entry.body, "inputName", str) if is_duplicate else None

@@ -1,0 +1,341 @@
+"""The rows of schedules, updaters, constraints and noise, and the training keys that layers share."""
+
+import math
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from flatgrad.errors import UnsupportedError
+from flatgrad.formats.dl4j.functions import DISTRIBUTIONS, INITIALIZER, INITIALIZER_NAME
+from flatgrad.formats.dl4j.schema import (
+    CLASS,
+    Codec,
+    Json,
+    Part,
+    Reading,
+    Row,
+    Table,
+    Writing,
+    choice,
+    class_of,
+    converted,
+    get,
+    key,
+    numbers,
+    written,
+)
+from flatgrad.layers import noise
+from flatgrad.layers.base import Layer
+from flatgrad.updaters import constraints, rules, schedules
+from flatgrad.updaters.schedules import FixedSchedule, MapSchedule, RampSchedule, Schedule, Scheduled
+
+# Schedules
+
+_BY = key("scheduleType", "by", choice({"ITERATION": "iteration", "EPOCH": "epoch"}))
+_MAP = converted(dict[int, float], dict, lambda pairs: {str(count): value for count, value in pairs})
+
+SCHEDULES = Table(
+    "schedule",
+    "org.nd4j.linalg.schedule.",
+    Schedule,
+    [
+        Row("FixedSchedule", FixedSchedule, numbers("value")),
+        Row("MapSchedule", MapSchedule, [_BY, key("values", "values", _MAP)]),
+        Row("ExponentialSchedule", schedules.ExponentialSchedule, [_BY, *numbers("initial_value", "gamma")]),
+        Row("InverseSchedule", schedules.InverseSchedule, [_BY, *numbers("initial_value", "gamma", "power")]),
+        Row("StepSchedule", schedules.StepSchedule, [_BY, *numbers("initial_value", "decay_rate", "step")]),
+        Row(
+            "PolySchedule",
+            schedules.PolySchedule,
+            [_BY, *numbers("initial_value", "power"), key("maxIter", "max_iter", int)],
+        ),
+        Row(
+            "SigmoidSchedule",
+            schedules.SigmoidSchedule,
+            [_BY, *numbers("initial_value", "gamma"), key("stepSize", "step_size", int)],
+        ),
+        Row(
+            "CycleSchedule",
+            schedules.CycleSchedule,
+            [
+                _BY,
+                key("initialLearningRate", "initial_value"),
+                key("maxLearningRate", "max_value"),
+                key("cycleLength", "cycle_length", int),
+                key("annealingLength", "annealing_length", int),
+                key("annealingDecay", "annealing_decay"),
+                written(lambda cycle, _: {"stepSize": cycle.step_size, "increment": cycle.increment}),
+            ],
+        ),
+    ],
+)
+
+
+@dataclass(frozen=True)
+class ComplementSchedule(Schedule):
+    """1 - `base`: the probability of dropping, where DL4J schedules that of keeping."""
+
+    base: Schedule
+
+    def value_at(self, iteration: ArrayLike, epoch: ArrayLike = 0) -> np.ndarray:
+        return 1 - self.base.value_at(iteration, epoch)
+
+
+def complement(value: Any) -> Any:
+    """1 - value, in decimal digits, so that 0.9 gives 0.1."""
+    match value:
+        case FixedSchedule():
+            return replace(value, value=complement(value.value))
+        case MapSchedule():
+            return replace(value, values={count: complement(entry) for count, entry in dict(value.values).items()})
+        case ComplementSchedule():
+            return value.base
+        case Schedule():
+            return ComplementSchedule(value)
+    return float(1 - Decimal(repr(float(value))))
+
+
+def _expressible(value: Scheduled, writing: Writing) -> Scheduled:
+    """The nearest thing that DL4J can load."""
+    while isinstance(value, RampSchedule):
+        writing.note("DL4J trains without the warm-up of a RampSchedule, which its files cannot hold")
+        value = value.base
+    if isinstance(value, ComplementSchedule):
+        writing.note("DL4J trains with the first rate of dropping throughout, as it cannot hold this schedule")
+        return float(value.value_at(0))
+    return value
+
+
+def scheduled(number: str, schedule: str, attribute: str, *also: str, kept: bool = False) -> Part:
+    """A number and the schedule that wins over it, which is `also` read under other keys.
+
+    With `kept`, the file has the probability of keeping, and the field that of dropping.
+    """
+    convert = complement if kept else lambda value: value
+
+    def read(source: Json, reading: Reading) -> dict[str, Any]:
+        for name in (schedule, *also):
+            if CLASS in (found := get(source, name, dict, {})):
+                return {attribute: convert(SCHEDULES.read(found, reading))}
+        value = get(source, number, float, math.nan)
+        return {} if math.isnan(value) else {attribute: convert(value)}
+
+    def write(item: Any, writing: Writing) -> Json:
+        value = _expressible(convert(getattr(item, attribute)), writing)
+        if isinstance(value, Schedule):
+            return {number: math.nan} | dict.fromkeys((schedule, *also), SCHEDULES.write(value, writing))
+        return {number: value} | dict.fromkeys((schedule, *also))
+
+    return Part(read, write)
+
+
+# Updaters
+
+_RATE = scheduled("learningRate", "learningRateSchedule", "learning_rate")
+
+UPDATERS = Table(
+    "updater",
+    "org.nd4j.linalg.learning.config.",
+    rules.Updater,
+    [
+        Row("Sgd", rules.Sgd, [_RATE]),
+        Row("NoOp", rules.NoOp),
+        Row("Nesterovs", rules.Nesterovs, [_RATE, scheduled("momentum", "momentumISchedule", "momentum")]),
+        *(
+            Row(name, getattr(rules, name), [_RATE, *numbers("beta1", "beta2", "epsilon")])
+            for name in ("Adam", "AdaMax", "Nadam", "AMSGrad", "AdaBelief")
+        ),
+        Row("AdaGrad", rules.AdaGrad, [_RATE, *numbers("epsilon")]),
+        Row("AdaDelta", rules.AdaDelta, numbers("rho", "epsilon")),
+        Row("RmsProp", rules.RmsProp, [_RATE, *numbers("rms_decay", "epsilon")]),
+    ],
+)
+
+# Constraints
+
+_PARAMS = key("params", "params", tuple[str, ...], absent=())
+_NORM = [_PARAMS, key("dimensions", "axes", tuple[int, ...], absent=()), *numbers("epsilon")]
+
+CONSTRAINTS = Table(
+    "constraint",
+    "org.deeplearning4j.nn.conf.constraint.",
+    constraints.Constraint,
+    [
+        Row("NonNegativeConstraint", constraints.NonNegative, [_PARAMS]),
+        Row("UnitNormConstraint", constraints.UnitNorm, _NORM),
+        Row("MaxNormConstraint", constraints.MaxNorm, [*_NORM, *numbers("max_norm")]),
+        Row("MinMaxNormConstraint", constraints.MinMaxNorm, [*_NORM, *numbers("min", "max", "rate")]),
+    ],
+)
+
+
+def _read_constraints(source: Json, reading: Reading) -> dict[str, Any]:
+    found = [CONSTRAINTS.read(entry, reading) for entry in get(source, "constraints", list[dict], [])]
+    return {"constraints": found or None}
+
+
+def _write_constraints(layer: Layer, writing: Writing) -> Json:
+    specs = layer.param_specs(writing.shape)
+    targets = [(rule, [spec.key for spec in specs if rule.applies_to(spec)]) for rule in layer.constraints or ()]
+    entries = [CONSTRAINTS.write(replace(rule, params=keys), writing) for rule, keys in targets if keys]
+    return {"constraints": entries or None}
+
+
+# Noise
+
+_KEPT = scheduled("p", "pschedule", "rate", "pSchedule", kept=True)
+
+DROPOUTS = Table(
+    "dropout",
+    "org.deeplearning4j.nn.conf.dropout.",
+    noise.InputNoise,
+    [
+        Row("Dropout", noise.BernoulliDropout, [_KEPT]),
+        Row("SpatialDropout", noise.SpatialDropout, [_KEPT]),
+        Row("AlphaDropout", noise.AlphaDropout, [_KEPT, key("alpha", "alpha"), key("lambda", "scale")]),
+        Row("GaussianDropout", noise.GaussianDropout, [scheduled("rate", "rateSchedule", "rate")]),
+        Row("GaussianNoise", noise.GaussianNoise, [scheduled("stddev", "stddevSchedule", "stddev")]),
+    ],
+)
+
+WEIGHT_NOISES = Table(
+    "weight noise",
+    "org.deeplearning4j.nn.conf.weightnoise.",
+    noise.ParamNoise,
+    [
+        Row(
+            "DropConnect",
+            noise.DropConnect,
+            [
+                scheduled("weightRetainProb", "weightRetainProbSchedule", "rate", kept=True),
+                key("applyToBiases", "apply_to_biases", bool),
+            ],
+        ),
+        Row(
+            "WeightNoise",
+            noise.WeightNoise,
+            [
+                key("distribution", "distribution", DISTRIBUTIONS),
+                key("additive", "additive", bool),
+                key("applyToBias", "apply_to_biases", bool),
+            ],
+        ),
+    ],
+)
+
+
+def _unless_off(table: Table) -> Codec:
+    return Codec(dict, table.read, lambda value, writing: table.write(value, writing) if value else None)
+
+
+def _read_dropout(source: Json, reading: Reading) -> dict[str, Any]:
+    found = get(source, "idropout", dict, None)
+    # Keeping with probability 0 is how people switched dropout off in DL4J.
+    is_off = found is None or (found.get("p") == 0 and not found.get("pschedule"))
+    return {"dropout": None if is_off else DROPOUTS.read(found, reading)}
+
+
+DROPOUT = Part(_read_dropout, key("idropout", "dropout", _unless_off(DROPOUTS)).write)
+
+# Regularization
+
+REGULARIZATION_PREFIX = "org.nd4j.linalg.learning.regularization."
+_PENALTIES = {
+    "L1Regularization": ("l1", "l1"),
+    "L2Regularization": ("l2", "l2"),
+    "WeightDecay": ("coeff", "weight_decay"),
+}
+_PENALTY_LISTS = {"regularizationBias": "_bias", "regularization": ""}
+
+
+def penalty(java: str, coefficient: Scheduled, writing: Writing, *, by_rate: bool) -> Json:
+    """One entry of a list of regularizations."""
+    value = _expressible(coefficient, writing)
+    schedule = SCHEDULES.write(value if isinstance(value, Schedule) else FixedSchedule(value), writing)
+    entry = {CLASS: REGULARIZATION_PREFIX + java, _PENALTIES[java][0]: schedule}
+    return entry | {"applyLR": by_rate} if java == "WeightDecay" else entry
+
+
+def _read_penalties(source: Json, reading: Reading) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for list_name, suffix in _PENALTY_LISTS.items():
+        for entry in get(source, list_name, list[dict], []):
+            if (java := class_of(entry).removeprefix(REGULARIZATION_PREFIX)) not in _PENALTIES:
+                raise UnsupportedError(f"The regularization {java} is not supported.")
+            name, attribute = _PENALTIES[java]
+            schedule = SCHEDULES.read(get(entry, name, dict), reading)
+            value = schedule.value if isinstance(schedule, FixedSchedule) else schedule
+            if (earlier := settings.get(attribute + suffix)) is not None:
+                if isinstance(earlier, Schedule) or isinstance(value, Schedule):
+                    raise UnsupportedError(f"A layer can have one scheduled {java}, but this has several.")
+                value += earlier
+            settings[attribute + suffix] = value
+            if java == "WeightDecay":
+                by_rate = get(entry, "applyLR", bool, False)
+                if settings.get("decay_by_rate", by_rate) != by_rate:
+                    reading.notices.append("Biases take applyLR of their weight decay from the weights of their layer.")
+                settings["decay_by_rate"] = by_rate
+    return settings
+
+
+def _write_penalties(layer: Layer, writing: Writing) -> Json:
+    return {
+        list_name: [
+            penalty(java, coefficient, writing, by_rate=layer.decay_by_rate is not False)
+            for java, (_, attribute) in _PENALTIES.items()
+            if (coefficient := getattr(layer, attribute + suffix))
+        ]
+        for list_name, suffix in _PENALTY_LISTS.items()
+    }
+
+
+# The keys of a layer with parameters
+
+_NORMALIZATIONS = {
+    "None": "none",
+    "RenormalizeL2PerLayer": "renormalize_l2_per_layer",
+    "RenormalizeL2PerParamType": "renormalize_l2_per_param_type",
+    "ClipElementWiseAbsoluteValue": "clip_element_wise_absolute_value",
+    "ClipL2PerLayer": "clip_l2_per_layer",
+    "ClipL2PerParamType": "clip_l2_per_param_type",
+}
+
+
+def _setting(name: str, attribute: str, kind: Any, unset: Any) -> Part:
+    """A key that DL4J needs a value for, where a layer may have none. "NaN" is DL4J's way to leave a number unset."""
+    part = key(name, attribute, kind)
+
+    def write(layer: Layer, writing: Writing) -> Json:
+        changes: dict[str, Any] = {attribute: unset}
+        return part.write(replace(layer, **changes) if getattr(layer, attribute) is None else layer, writing)
+
+    return Part(lambda source, reading: {} if source.get(name) == "NaN" else part.read(source, reading), write)
+
+
+_SHARED = [
+    key("biasUpdater", "bias_updater", UPDATERS),
+    Part(_read_penalties, _write_penalties),
+    Part(_read_constraints, _write_constraints),
+    _setting("gradientNormalization", "gradient_normalization", choice(_NORMALIZATIONS), "none"),
+    _setting("gradientNormalizationThreshold", "gradient_normalization_threshold", float, 1.0),
+]
+
+TRAINING = [
+    _setting("iupdater", "updater", UPDATERS, rules.Sgd()),
+    _setting("weightInitFn", "weight_init", INITIALIZER, "xavier"),
+    _setting("biasInit", "bias_init", float, 0.0),
+    _setting("gainInit", "gain_init", float, 1.0),
+    key("weightNoise", "weight_noise", _unless_off(WEIGHT_NOISES)),
+    *_SHARED,
+]
+
+SAMEDIFF_TRAINING = [
+    _setting("updater", "updater", UPDATERS, rules.Sgd()),
+    _setting("weightInit", "weight_init", INITIALIZER_NAME, "xavier"),
+    written(lambda layer, _: {"layerParams": None}),  # DL4J works the shapes out again
+    *_SHARED,
+]
+"""The same for the attention layers, which DL4J builds on another base class."""
