@@ -1,5 +1,6 @@
 """From a configuration in the current dialect to the structure of a network that computes the same."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -146,9 +147,11 @@ class _Assembly:
         edge = _prepared(stage.need.last, need, edge, steps)
         if isinstance(vertex, RnnToFeedForward) and entry.name in self.step_by_step and rank == 2:
             return _Edge(edge.shape, order_for(2, last=False), as_rows=True)
-        if isinstance(vertex, Flatten) and vertex.shape is None and None in edge.shape:
-            width = self.needs[entry.name][-1].channels
-            vertex = replace(vertex, shape=(width,) if width else None)
+        if isinstance(vertex, Flatten) and stage is [None, *self.stages[entry.name]][-2]:
+            # Old files can have no sizes here, or wrong ones. The layer's weights decide.
+            after = self.stages[entry.name][-1].need
+            if after.rank == 1 and after.channels and after.channels != math.prod(vertex.shape or [0]):
+                vertex = replace(vertex, shape=(after.channels,))
         return _after(vertex, stage, edge, steps)
 
     def layer(self, stage: Stage, need: Need, edge: _Edge, steps: list[Vertex]) -> tuple[Vertex, _Edge]:
@@ -263,7 +266,8 @@ def _prepared(last: bool | None, need: Need, edge: _Edge, steps: list[Vertex]) -
     """An edge in the order that a stage reads, with its number of channels filled in from what follows."""
     if last is not None and (wanted := order_for(len(edge.shape), last)) != edge.order:
         edge = _turned(edge, wanted, steps)
-    if edge.shape[0] is None and need.channels and need.rank in (None, len(edge.shape)):
+    is_alike = need.rank in (None, len(edge.shape)) and need.last in (None, is_last(edge.order))
+    if edge.shape[0] is None and need.channels and is_alike:
         return _checked(Need(channels=need.channels), edge, steps)
     return edge
 

@@ -72,7 +72,10 @@ class Stage:
             return Need.of(tuple(outer[self.vertex.axes.index(axis + 1)] for axis in range(len(outer))), False)
         if isinstance(self.vertex, SpaceToDepth) and after.channels:
             return self.need._replace(channels=after.channels // self.vertex.block_size**2 or None)
-        return self.need.otherwise(Need(after.rank, after.channels if self.keeps_channels else None, None, after.last))
+        # Two stages that disagree on the order of axes mean different things by channels.
+        is_alike = after.rank == 1 or None in (self.gives_last, after.last) or self.gives_last == after.last
+        channels = after.channels if self.keeps_channels and is_alike else None
+        return self.need.otherwise(Need(after.rank, channels, None, after.last))
 
 
 def stages_of(entry: Entry, reading: Reading) -> list[Stage]:
