@@ -33,7 +33,7 @@ Arrays = np.ndarray | Sequence[np.ndarray | None] | None
 
 
 class JavaError(Exception):
-    """Java threw an exception. The message is its stack trace."""
+    """Java threw an exception. The message is its stack trace, followed by whatever the JVM printed."""
 
 
 def has_java() -> bool:
@@ -81,7 +81,7 @@ class Jvm:
             if line.startswith("reply "):
                 reply = json.loads(line.removeprefix("reply "))
                 if "error" in reply:
-                    raise JavaError(reply["error"])
+                    raise JavaError(reply["error"] + "".join(noise))
                 return from_json(reply["value"])
             noise.append(line)
         raise RuntimeError("The JVM ended:\n" + "".join(noise))
@@ -91,7 +91,7 @@ class Jvm:
 
     def build(self, configuration: Expression) -> JavaNetwork:
         """A new network from a `MultiLayerConfiguration` or `ComputationGraphConfiguration`."""
-        return JavaNetwork(self, java.Net(configuration))
+        return JavaNetwork.of(self, configuration)
 
     def close(self) -> None:
         self._process.communicate()
@@ -116,6 +116,11 @@ class JavaNetwork:
         self._run, self._net = jvm.run, jvm.run(net)
         self.model = self._net.model()
 
+    @classmethod
+    def of(cls, jvm: Jvm, source: Expression) -> Self:
+        """From a DL4J network or its configuration."""
+        return cls(jvm, java.Net(source))
+
     @property
     def params(self) -> np.ndarray:
         return _flat(self._run(self.model.params()))
@@ -128,8 +133,8 @@ class JavaNetwork:
     def updater_state(self) -> np.ndarray:
         return _flat(self._run(self._net.updaterState()))
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        self._run(self._net.save(os.fspath(path)))
+    def save(self, path: str | os.PathLike[str], *, updater: bool = True) -> None:
+        self._run(java.ModelSerializer.writeModel(self.model, os.fspath(path), updater))
 
     def predict(self, x: Arrays, mask: Arrays = None) -> list[np.ndarray]:
         """One array per output."""

@@ -1,6 +1,5 @@
 package flatgrad.conformance;
 
-import java.io.File;
 import java.io.IOException;
 import java.nio.charset.StandardCharsets;
 import java.util.ArrayList;
@@ -16,6 +15,7 @@ import org.deeplearning4j.util.ModelSerializer;
 import org.nd4j.linalg.api.ndarray.INDArray;
 import org.nd4j.linalg.dataset.DataSet;
 import org.nd4j.linalg.dataset.MultiDataSet;
+import org.nd4j.linalg.factory.Nd4j;
 
 /** One interface to DL4J's two kinds of network. */
 public final class Net {
@@ -44,10 +44,6 @@ public final class Net {
         }
     }
 
-    public void save(String path) throws IOException {
-        ModelSerializer.writeModel(model, new File(path), true);
-    }
-
     public Model model() {
         return model;
     }
@@ -57,6 +53,7 @@ public final class Net {
     }
 
     public INDArray[] predict(INDArray[] features, INDArray[] masks) {
+        useTypeOf(features[0]);
         if (model instanceof MultiLayerNetwork chain) {
             return new INDArray[] {chain.output(features[0], false, first(masks), null)};
         }
@@ -65,6 +62,7 @@ public final class Net {
 
     /** The score, and the gradient summed over the batch. */
     public List<Object> gradients(MultiDataSet batch) {
+        useTypeOf(batch.getFeatures(0));
         if (model instanceof MultiLayerNetwork chain) {
             chain.setInput(batch.getFeatures(0));
             chain.setLabels(batch.getLabels(0));
@@ -83,6 +81,7 @@ public final class Net {
 
     /** Makes one pass over the batches, counts an epoch, and returns the score of every update. */
     public List<Double> fitEpoch(MultiDataSet[] batches) {
+        useTypeOf(batches[0].getFeatures(0));
         var scores = new CollectScoresListener(1);
         model.setListeners(scores);
         for (MultiDataSet batch : batches) fit(batch);
@@ -94,6 +93,7 @@ public final class Net {
 
     /** The mean seconds of a training step, going round the batches. Call it once before to warm the JVM up. */
     public double timeSteps(MultiDataSet[] batches, int steps) {
+        useTypeOf(batches[0].getFeatures(0));
         long start = System.nanoTime();
         for (int step = 0; step < steps; step++) fit(batches[step % batches.length]);
         return (System.nanoTime() - start) * 1e-9 / steps;
@@ -106,6 +106,11 @@ public final class Net {
         } else {
             graph().fit(batch);
         }
+    }
+
+    /** Some layers and losses make their arrays in ND4J's default type, whatever the network's is. */
+    private static void useTypeOf(INDArray array) {
+        Nd4j.setDefaultDataTypes(array.dataType(), array.dataType());
     }
 
     private ComputationGraph graph() {
