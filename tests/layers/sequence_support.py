@@ -1,6 +1,7 @@
 """Small sequences, networks around one layer, and recurrent layers stated in plain NumPy."""
 
 import numpy as np
+import pytest
 
 import flatgrad as fg
 from tests.support import check_gradients, check_input_gradient, randomize
@@ -11,6 +12,7 @@ FEATURES, STEPS = 3, 5
 MASK = np.array([[1, 1, 1, 1, 1], [1, 1, 1, 0, 0], [0, 0, 1, 1, 1], [1, 0, 1, 1, 0]], dtype=float)
 
 MASK_MODES = {"unmasked": (None, False), "masked": (MASK, False), "masked as in DL4J": (MASK, True)}
+mask_modes = pytest.mark.parametrize(("mask", "dl4j_masks"), MASK_MODES.values(), ids=MASK_MODES)
 
 
 def normal(*shape, seed=1):

@@ -6,17 +6,16 @@ import flatgrad as fg
 from tests.layers.sequence_support import (
     FEATURES,
     MASK,
-    MASK_MODES,
     STEPS,
     assert_close,
     check_all_gradients,
+    mask_modes,
     network,
     normal,
     params_of,
     sequences,
 )
 
-mask_modes = pytest.mark.parametrize(("mask", "dl4j_masks"), MASK_MODES.values(), ids=MASK_MODES)
 projections = pytest.mark.parametrize(
     "options",
     [{"n_out": 4, "n_heads": 2, "head_size": 3}, {"n_out": FEATURES, "project_input": False}],

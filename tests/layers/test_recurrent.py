@@ -5,10 +5,10 @@ import flatgrad as fg
 from tests.layers.sequence_support import (
     FEATURES,
     MASK,
-    MASK_MODES,
     assert_close,
     check_all_gradients,
     lstm_cell,
+    mask_modes,
     network,
     normal,
     params_of,
@@ -25,7 +25,6 @@ CELLS = {
     "SimpleRnn": (fg.SimpleRnn(4), simple_cell, "resets"),
     "SimpleRnn with layer norm": (fg.SimpleRnn(4, layer_norm=True), simple_cell, "resets"),
 }
-mask_modes = pytest.mark.parametrize(("mask", "dl4j_masks"), MASK_MODES.values(), ids=MASK_MODES)
 
 
 @mask_modes

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import flatgrad as fg
+from flatgrad.backends.cpu import jit
 from tests.layers.sequence_support import FEATURES, MASK, assert_close, network, normal, sequences
 from tests.support import check_gradients
 
@@ -38,6 +39,16 @@ def test_padding_changes_neither_output_nor_gradient(backend, layers):
     assert_close(net.compute_gradients(padded_x, padded_y, mask=real), score)
     assert_close(net.gradients, gradient)
     assert not net.input_gradient(padded_x, padded_y, mask=real).transpose(0, 2, 1)[~real].any()
+
+
+@pytest.mark.parametrize("layers", PADDED.values(), ids=PADDED)
+def test_other_batch_sizes_and_lengths_need_no_other_kernels(layers):
+    net, loaded = network(layers, "cpu"), []
+    for rows, steps in [(4, 5), (2, 2), (33, 40), (100, 17)]:
+        x, mask = normal(rows, FEATURES, steps), np.ones((rows, steps))
+        net.compute_gradients(x, mask if isinstance(layers[-1], fg.RnnOutput) else mask[:, 0], mask=mask)
+        loaded.append(len(jit._addresses))
+    assert len(set(loaded)) == 1
 
 
 def test_a_label_mask_picks_the_steps_that_count(backend):

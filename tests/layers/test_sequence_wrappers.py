@@ -11,6 +11,7 @@ from tests.layers.sequence_support import (
     check_all_gradients,
     labels_for,
     lstm_cell,
+    mask_modes,
     network,
     normal,
     params_of,
@@ -20,7 +21,6 @@ from tests.layers.sequence_support import (
 )
 from tests.support import check_gradients
 
-mask_modes = pytest.mark.parametrize(("mask", "dl4j_masks"), MASK_MODES.values(), ids=MASK_MODES)
 ROWS, FIRST_REAL, LAST_REAL = np.arange(len(MASK)), [0, 0, 2, 0], [4, 2, 4, 3]
 JOINS = {
     "concat": lambda ahead, back: np.concatenate([ahead, back], axis=1),

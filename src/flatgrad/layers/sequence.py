@@ -10,7 +10,7 @@ from flatgrad.layers.combine import Add, Average, Merge, Multiply
 from flatgrad.layers.context import Context, masked
 from flatgrad.layers.output import Head
 from flatgrad.layers.reshape import Flatten
-from flatgrad.layers.scope import scoped
+from flatgrad.layers.scope import in_series, scoped
 from flatgrad.layers.sequence_vertices import LastStep, fold_time, into_sequences, repeated, unfold_time
 from flatgrad.layers.timeline import WrapperContext, both_directions, by_step, step_mask
 from flatgrad.params import ParamSpec
@@ -78,9 +78,7 @@ class LastTimeStep(SequenceWrapper):
         return LastStep().output_shape(super().output_shape(shape))
 
     def forward(self, ctx: Context, x: Tensor) -> Flow:
-        inner = self.layer.apply(WrapperContext(**vars(ctx)), x)
-        last = LastStep().apply(replace(ctx, masks=(inner.mask,)), inner.value)
-        return last._replace(backward=lambda dy: inner.backward(*last.backward(dy)))
+        return in_series(WrapperContext(**vars(ctx)), x, [self.layer.apply, LastStep().apply])
 
 
 @dataclass(frozen=True)

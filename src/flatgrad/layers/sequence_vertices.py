@@ -1,7 +1,7 @@
 """Vertices that work along time, and the reshapes between sequences and rows or images."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from flatgrad.expr import Expr, equal, where
 from flatgrad.layers.base import Flow, Layer, Shape, Vertex, require_rank
 from flatgrad.layers.context import Context
 from flatgrad.layers.reshape import Flatten, Unflatten
+from flatgrad.layers.scope import in_series
 from flatgrad.layers.timeline import by_example, by_step, step_mask
 from flatgrad.ops import Ops
 from flatgrad.settings import normalize_fields
@@ -92,6 +93,8 @@ def _slots(ops: Ops, mask: Tensor) -> tuple[Tensor, Tensor]:
     The k-th real step of sequence n has row k N + n. All its masked steps have row n.
     """
     steps, rows, _ = mask.shape
+    if (steps + 1) * rows > 2 / np.finfo(ops.backend.dtype).eps:  # the rows are counted in floats
+        raise ShapeError(f"{rows} masked sequences of {steps} steps are too many at once. Use a smaller batch.")
     seen = ops.empty((steps + 1, rows, 1))
     ops.assign(seen[0], 0)
     with ops.loop(steps) as t:
@@ -204,17 +207,7 @@ class _Series(Vertex):
         return steps, shape
 
     def forward(self, ctx: Context, x: Tensor) -> Flow:
-        flows = []
-        for part in self._parts():
-            flows.append(part.apply(ctx, x))
-            ctx, x = replace(ctx, masks=(flows[-1].mask,)), flows[-1].value
-
-        def backward(dy: Tensor | None) -> Tensor | None:
-            for flow in reversed(flows):
-                dy = None if dy is None else flow.backward(dy)[0]
-            return dy
-
-        return Flow(x, backward, ctx.mask)
+        return in_series(ctx, x, [part.apply for part in self._parts()])
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from flatgrad.layers.base import Flow, Shape
 from flatgrad.layers.context import Context, masked
 from flatgrad.layers.dense import Dense
 from flatgrad.layers.reconstruction import Reconstruction, as_reconstruction
-from flatgrad.layers.scope import scoped
+from flatgrad.layers.scope import in_series, scoped
 from flatgrad.params import ParamSpec
 from flatgrad.settings import check_count, normalize_fields
 from flatgrad.tensor import Tensor
@@ -24,19 +24,12 @@ class _Stage(NamedTuple):
     n_out: int
     activation: Activation | str
 
+    def apply(self, ctx: Context, x: Tensor) -> Flow:
+        return Dense(self.n_out, self.activation).apply(scoped(ctx, {key: self.prefix + key for key in "Wb"}), x)
+
 
 def _through(ctx: Context, stages: Sequence[_Stage], x: Tensor) -> Flow:
-    flows = []
-    for prefix, n_out, activation in stages:
-        flows.append(Dense(n_out, activation).apply(scoped(ctx, {key: prefix + key for key in "Wb"}), x))
-        x = flows[-1].value
-
-    def backward(dy: Tensor) -> Tensor:
-        for flow in reversed(flows):
-            (dy,) = flow.backward(dy)
-        return dy
-
-    return Flow(x, backward, ctx.mask)
+    return in_series(ctx, x, [stage.apply for stage in stages])
 
 
 @dataclass(frozen=True)
