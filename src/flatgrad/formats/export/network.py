@@ -1,0 +1,63 @@
+"""The walk through a whole network."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from flatgrad.errors import ConfigurationError
+from flatgrad.formats.export import basic, recurrent, sequences, spatial  # noqa: F401 (they register their exports)
+from flatgrad.formats.export.scope import Batch, Result, Scope, export
+from flatgrad.formats.export.values import Builder, Value
+from flatgrad.layers.base import Vertex
+from flatgrad.network.base import Network
+from flatgrad.network.graph import blaming
+
+
+class _Place(NamedTuple):
+    vertex: Vertex
+    preprocessor: Vertex | None
+    inputs: tuple[str, ...]
+
+
+Weights = Callable[[str], tuple[Mapping[str, Value], bool]]
+"""From a vertex's name to its parameters, and whether it runs as in training."""
+
+
+class Blueprint:
+    """A network's structure, without its vectors. Inputs and outputs are in the network's axis order."""
+
+    def __init__(self, net: Network) -> None:
+        if not isinstance(net, Network):
+            raise ConfigurationError(f"Only a flatgrad network can be exported, but this is a {type(net).__name__}.")
+        self.inputs = {name: net.shape_of(name) for name in net.graph.inputs}
+        self.outputs, self.channels_last = net.graph.outputs, net.channels_last
+        self.places = {name: _Place(n.vertex, n.preprocessor, n.inputs) for name, n in net.graph.nodes.items()}
+        self.counters = (net.iteration, net.epoch)
+
+    def inward(self, x: Value) -> Value:
+        return x.moveaxis(-1, 1) if self.channels_last else x
+
+    def outward(self, x: Value) -> Value:
+        return x.moveaxis(1, -1) if self.channels_last else x
+
+    def enter(self, x: Value, mask: Value | None) -> Result:
+        """An input and its mask with the channels first. A mask without channels gains that axis."""
+        if mask is not None and all(size == 1 for size in mask.shape[1:]):
+            mask = mask.with_rank(x.ndim)
+        elif mask is not None:
+            mask = self.inward(mask) if mask.ndim == x.ndim > 2 else mask[:, None]
+        return Result(self.inward(x), mask)
+
+    def forward(self, ops: Builder, inputs: Mapping[str, Result], weights: Weights) -> dict[str, Value]:
+        """From inputs to outputs, both with the channels first."""
+        results = dict(inputs)
+        rows = next(iter(inputs.values())).value.shape[0]
+        batch = Batch(ops, rows, {name: given.mask for name, given in inputs.items()}, self.counters)
+        for name, (vertex, preprocessor, sources) in self.places.items():
+            params, training = weights(name)
+            given = [results[source] for source in sources]
+            with blaming(name, vertex):
+                for part in filter(None, (preprocessor, vertex)):
+                    values, masks = zip(*given, strict=True)
+                    given = [export(part, Scope(batch, name, training, params, masks, grads=params), *values)]
+            (results[name],) = given
+        return {name: results[name].value for name in self.outputs}

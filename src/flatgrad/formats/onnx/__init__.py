@@ -1,0 +1,25 @@
+"""Export to ONNX."""
+
+from flatgrad.errors import import_extra
+from flatgrad.formats.streams import Destination, writing
+from flatgrad.network.base import Network
+
+__all__ = ["to_onnx"]
+
+
+def to_onnx(net: Network, path: Destination, normalize: bool = False, *, masks: bool = False) -> None:
+    """Write what `net.predict` computes as an ONNX model in float32, with open batch and time axes.
+
+    Each entry of `net.metadata`, such as "class_names", becomes a metadata property in JSON.
+
+    Args:
+        path: A file name, or a file that is open for writing bytes.
+        normalize: Build `net.normalizer` into the graph, as `predict(x, normalize=True)` applies it.
+        masks: Give each sequence input a `(batch, time)` input for its mask: "mask", or "<input>_mask" among several.
+    """
+    import_extra("onnx", "onnx")
+    from flatgrad.formats.onnx.model import build_model
+
+    content = build_model(net, normalize=normalize, masks=masks).SerializeToString()
+    with writing(path) as file:
+        file.write(content)

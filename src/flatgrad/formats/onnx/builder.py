@@ -1,0 +1,191 @@
+"""Collects the nodes of an ONNX graph. Operators on constants alone, such as transposed weights, are worked out."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import ArrayLike
+from onnx import helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
+
+from flatgrad.formats.export.values import FLOAT, INT64, Builder, Size, Step, Value
+
+OPSET = 18
+
+Dims = tuple[int | str | None, ...]
+"""A shape as ONNX states it. An open axis has a name, or nothing."""
+
+
+@dataclass(frozen=True, eq=False)
+class Edge:
+    """A tensor of the graph. A constant has `values`."""
+
+    name: str
+    kind: int
+    dims: Dims
+    values: np.ndarray | None = None
+
+    @property
+    def info(self) -> onnx.ValueInfoProto:
+        return helper.make_tensor_value_info(self.name, self.kind, self.dims)
+
+
+def _arithmetic(name: str, *, swap: bool = False) -> Any:
+    def apply(size: OpenSize, other: Size) -> Size:
+        if not swap and (name, other) in (("Add", 0), ("Sub", 0), ("Mul", 1), ("Div", 1)):
+            return size
+        return size.derived(name, *((other, size) if swap else (size, other)))
+
+    return apply
+
+
+@dataclass(frozen=True, eq=False)
+class OpenSize:
+    """A size that is known only when the graph runs. Any two count as equal: the runtime checks that they agree."""
+
+    builder: OnnxBuilder
+    edge: Edge
+    label: str | None = None
+
+    __add__ = __radd__ = _arithmetic("Add")
+    __mul__ = __rmul__ = _arithmetic("Mul")
+    __sub__ = _arithmetic("Sub")
+    __rsub__ = _arithmetic("Sub", swap=True)
+    __floordiv__ = _arithmetic("Div")
+
+    def __mod__(self, divisor: int) -> Size:
+        return 0 if divisor == 1 else self.derived("Mod", self, divisor)
+
+    def __abs__(self) -> OpenSize:
+        return self.derived("Abs", self)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, OpenSize)
+
+    def derived(self, name: str, *sizes: Size) -> OpenSize:
+        return OpenSize(self.builder, self.builder.apply(name, [[size] for size in sizes], {}, None))
+
+
+class OnnxBuilder(Builder):
+    """`prefix` starts the names of new tensors and nodes, so that a viewer shows which layer they belong to."""
+
+    has_peepholes = True
+
+    def __init__(self, reserved: Iterable[str]) -> None:
+        self.prefix = "input"
+        self._nodes: list[onnx.NodeProto] = []
+        self._constants: dict[str, Edge] = {}
+        self._reserved, self._numbers = set(reserved), itertools.count()
+
+    def input(self, name: str, dims: Dims) -> Value:
+        return Value(self, Edge(name, FLOAT, dims))
+
+    def graph(self, name: str, inputs: Sequence[Value], outputs: dict[str, Value]) -> onnx.GraphProto:
+        """All that the outputs need, and nothing else."""
+        graph = self._subgraph(name, inputs, outputs)
+        used = _names_read(graph.node)
+        constants = (edge for edge in self._constants.values() if edge.name in used)
+        graph.initializer.extend(numpy_helper.from_array(edge.values, edge.name) for edge in constants)
+        return graph
+
+    def constant(self, values: ArrayLike, name: str = "constant") -> Value:
+        return Value(self, self._constant(np.array(values, np.float32), name))
+
+    def shape_of(self, handle: Edge) -> tuple[Size, ...]:
+        return tuple(
+            size if isinstance(size, int) else self._open_size(handle, axis, size)
+            for axis, size in enumerate(handle.dims)
+        )
+
+    def apply(self, name: str, inputs: list[Any], attributes: dict[str, Any], shape: Sequence[Size] | None) -> Edge:
+        if name == "Detach":  # a graph that only predicts has no gradient to stop
+            return inputs[0]
+        edges = [self._edge(item) for item in inputs]
+        present = {edge.name: edge for edge in edges if edge is not None}
+        node = self._node(name, [edge.name if edge else "" for edge in edges], **attributes)
+        if all(edge.values is not None for edge in present.values()):
+            evaluator = ReferenceEvaluator(node, opsets={"": OPSET})
+            (values,) = evaluator.run(None, {name: edge.values for name, edge in present.items()})
+            return self._constant(np.asarray(values), name)
+        self._nodes.append(node)
+        if shape is not None:
+            dims = (size.label if isinstance(size, OpenSize) else None if size == -1 else size for size in shape)
+            return Edge(node.output[0], next(iter(present.values())).kind, tuple(dims))
+        return _inferred(node, present.values())
+
+    def scan(self, step: Step, states: Sequence[Value], series: Sequence[Value]) -> Value:
+        outer, self._nodes = self._nodes, []
+        olds = [self.input(self._name("state"), state.handle.dims) for state in states]
+        items = [self.input(self._name("item"), values.handle.dims[1:]) for values in series]
+        news = [self.compute(new) for new in step(olds, items)]
+        outputs = {self._name("next"): new for new in (*news, news[0])}
+        body, self._nodes = self._subgraph(self._name("step"), [*olds, *items], outputs), outer
+        names = [value.handle.name for value in (*states, *series)]
+        node = self._node("Scan", names, len(outputs), body=body, num_scan_inputs=len(series))
+        outer.append(node)
+        return self.input(node.output[-1], (series[0].handle.dims[0], *states[0].handle.dims))
+
+    def _subgraph(self, name: str, inputs: Sequence[Value], outputs: dict[str, Value]) -> onnx.GraphProto:
+        ends = [helper.make_node("Identity", [value.handle.name], [end]) for end, value in outputs.items()]
+        needed, kept = set(outputs), []
+        for node in reversed([*self._nodes, *ends]):
+            if needed.intersection(node.output):
+                needed |= _names_read([node])
+                kept.append(node)
+        results = [Edge(end, FLOAT, value.handle.dims).info for end, value in outputs.items()]
+        return helper.make_graph(kept[::-1], name, [value.handle.info for value in inputs], results)
+
+    def _name(self, kind: str) -> str:
+        names = (f"{self.prefix}/{kind}_{number}" for number in self._numbers)
+        return next(name for name in names if name not in self._reserved)
+
+    def _node(self, kind: str, inputs: list[str], n_outputs: int = 1, **attributes: Any) -> onnx.NodeProto:
+        while not inputs[-1]:
+            inputs = inputs[:-1]
+        outputs = [self._name(kind) for _ in range(n_outputs)]
+        return helper.make_node(kind, inputs, outputs, outputs[0], **attributes)
+
+    def _constant(self, values: np.ndarray, name: str) -> Edge:
+        edge = Edge(self._name(name), helper.np_dtype_to_tensor_dtype(values.dtype), values.shape, values)
+        self._constants[edge.name] = edge
+        return edge
+
+    def _open_size(self, edge: Edge, axis: int, label: str | None) -> OpenSize:
+        node = self._node("Shape", [edge.name], start=axis, end=axis + 1)
+        self._nodes.append(node)
+        return OpenSize(self, Edge(node.output[0], INT64, (1,)), label)
+
+    def _edge(self, item: Any) -> Edge | None:
+        if item is None or isinstance(item, Edge):
+            return item
+        if isinstance(item, np.ndarray):
+            return self._constant(item, "constant")
+        if isinstance(item, list) and any(isinstance(size, OpenSize) for size in item):
+            parts = [size.edge if isinstance(size, OpenSize) else [size] for size in item]
+            return self.apply("Concat", parts, {"axis": 0}, None) if len(parts) > 1 else item[0].edge
+        return self._constant(np.array(item, np.int64), "sizes")
+
+
+def _names_read(nodes: Iterable[onnx.NodeProto]) -> set[str]:
+    names = set()
+    for node in nodes:
+        names.update(node.input, *(_names_read(attribute.g.node) for attribute in node.attribute))
+    return names
+
+
+def _inferred(node: onnx.NodeProto, inputs: Iterable[Edge]) -> Edge:
+    """The result of a node, by ONNX's own shape inference, which needs the values of constant axes, sizes and scales."""
+    types, data = {}, {}
+    for edge in inputs:
+        types[edge.name] = edge.info.type
+        if edge.values is not None and edge.values.ndim < 2:
+            data[edge.name] = numpy_helper.from_array(edge.values)
+    schema = onnx.defs.get_schema(node.op_type, OPSET)
+    result = onnx.shape_inference.infer_node_outputs(schema, node, types, data)[node.output[0]].tensor_type
+    dims = (dim.dim_value if dim.HasField("dim_value") else dim.dim_param or None for dim in result.shape.dim)
+    return Edge(node.output[0], result.elem_type, tuple(dims))

@@ -1,0 +1,44 @@
+"""Networks to and from PyTorch modules."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from flatgrad.errors import import_extra
+from flatgrad.functions.losses import Loss
+from flatgrad.network.base import Network
+
+__all__ = ["from_torch", "to_torch"]
+
+
+def to_torch(net: Network) -> Any:
+    """A trainable `nn.Module` on the CPU, with a copy of the parameters, that computes what `net.predict` does.
+
+    It starts in evaluation mode. `train()` turns on dropout, weight noise and batch statistics.
+    """
+    import_extra("torch", "torch")
+    from flatgrad.formats.torch.module import NetworkModule
+
+    return NetworkModule(net).eval()
+
+
+def from_torch(
+    module: Any,
+    input_shape: Sequence[int | None] | Mapping[str, Sequence[int | None]],
+    *,
+    loss: Loss | str | None = None,
+    **options: Any,
+) -> Network:
+    """Trace a module of common layers into a network that predicts what the module does in evaluation mode.
+
+    The network takes and returns arrays in the module's axis order. It is a `MultiLayerNetwork` if the module is a chain.
+
+    Args:
+        input_shape: One example's shape as the module takes it, with None for open sizes. For several inputs, a dict
+            of shapes in the order of the arguments of `forward`.
+        loss: Of a linear layer at the end. By default cross-entropy after softmax or sigmoid, and otherwise "mse".
+        options: Those of `Network`, such as `updater`.
+    """
+    import_extra("torch", "torch")
+    from flatgrad.formats.torch.tracing import convert
+
+    return convert(module, input_shape, loss, options)

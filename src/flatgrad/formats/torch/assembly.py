@@ -1,0 +1,97 @@
+"""Turns a finished draft into a network as one would write it by hand."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from flatgrad.formats.torch.draft import Entry
+from flatgrad.functions.activations import Identity, Sigmoid, Softmax
+from flatgrad.functions.losses import Loss
+from flatgrad.layers.base import Layer, Shape
+from flatgrad.layers.convolution import Filtering
+from flatgrad.layers.dense import ActivationLayer, Dense
+from flatgrad.layers.output import Output, RnnOutput
+from flatgrad.layers.recurrent import Recurrent
+from flatgrad.layers.reshape import Flatten, Unflatten
+from flatgrad.layers.sequence import Bidirectional, LastTimeStep
+from flatgrad.layers.sequence_vertices import LastStep
+from flatgrad.network.base import Network
+from flatgrad.network.networks import ComputationGraph, MultiLayerNetwork
+
+
+def assemble(
+    inputs: Mapping[str, Shape],
+    entries: Mapping[str, Entry],
+    outputs: Sequence[str],
+    loss: Loss | str | None,
+    options: Mapping[str, Any],
+) -> Network:
+    kept, outputs = _fused(_needed(entries, outputs), outputs)
+    read = {source for entry in kept.values() for source in entry.sources}
+    for name in set(outputs) - read:
+        kept[name] = _with_loss(kept[name], loss)
+
+    net: Network
+    if len(inputs) == len(outputs) == 1 and _is_chain(kept, *inputs):
+        chain = [replace(e.vertex, name=name) if isinstance(e.vertex, Layer) else e.vertex for name, e in kept.items()]
+        net = MultiLayerNetwork(chain, *inputs.values(), **options)
+        names = {layer.name: str(index) for index, layer in enumerate(net.layers)}
+    else:
+        net = ComputationGraph(inputs, {name: (e.vertex, *e.sources) for name, e in kept.items()}, outputs, **options)
+        names = {name: name for name in kept}
+    table: Any = net.param_table
+    for name, entry in kept.items():
+        for key, values in entry.weights.items():
+            table[f"{names[name]}_{key}"] = values.reshape(table[f"{names[name]}_{key}"].shape)
+    return net
+
+
+def _needed(entries: Mapping[str, Entry], outputs: Sequence[str]) -> dict[str, Entry]:
+    needed = set(outputs)
+    for name, entry in reversed(list(entries.items())):
+        if name in needed:
+            needed.update(entry.sources)
+    return {name: entry for name, entry in entries.items() if name in needed}
+
+
+def _fused(entries: Mapping[str, Entry], outputs: Sequence[str]) -> tuple[dict[str, Entry], list[str]]:
+    """Fold activations and last steps into the layer before them, where nothing else reads that."""
+    readers = Counter([*outputs, *(source for entry in entries.values() for source in entry.sources)])
+    fused: dict[str, Entry] = {}
+    renamed: dict[str, str] = {}
+    for name, entry in entries.items():
+        sources = tuple(renamed.get(source, source) for source in entry.sources)
+        before = fused.get(sources[0]) if readers[entry.sources[0]] == 1 else None
+        if before and (layer := _joined(before.vertex, entry.vertex)):
+            fused[sources[0]], renamed[name] = replace(before, vertex=layer, shape=entry.shape), sources[0]
+        else:
+            fused[name] = replace(entry, sources=sources)
+    return fused, [renamed.get(name, name) for name in outputs]
+
+
+def _joined(first: object, second: object) -> Layer | None:
+    if isinstance(second, LastStep) and isinstance(first, Recurrent | Bidirectional):
+        return LastTimeStep(first)
+    if isinstance(second, ActivationLayer) and isinstance(first, Dense | Filtering) and first.activation == Identity():
+        return replace(first, activation=second.activation)
+    return None
+
+
+def _with_loss(entry: Entry, loss: Loss | str | None) -> Entry:
+    if not isinstance(dense := entry.vertex, Dense):
+        return entry
+    usual = "mcxent" if dense.activation == Softmax() else "xent" if dense.activation == Sigmoid() else "mse"
+    kind = Output if len(entry.shape) == 1 else RnnOutput
+    return replace(entry, vertex=kind(dense.n_out, dense.activation, loss or usual, has_bias=dense.has_bias))
+
+
+def _is_chain(entries: Mapping[str, Entry], source: str) -> bool:
+    """Whether these are layers in a row, with at most one reshape in front of each."""
+    has_reshape = False
+    for name, entry in entries.items():
+        is_reshape = isinstance(entry.vertex, Flatten | Unflatten) and not has_reshape
+        if entry.sources != (source,) or not (is_reshape or isinstance(entry.vertex, Layer)):
+            return False
+        source, has_reshape = name, is_reshape
+    return not has_reshape

@@ -1,0 +1,123 @@
+"""The network that grows while a module is traced, and the tensors of the trace."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from flatgrad.errors import ShapeError, UnsupportedError
+from flatgrad.layers.base import Shape, Vertex
+from flatgrad.layers.reshape import Flatten, Unflatten
+from flatgrad.layers.vertices import Reshape
+
+Axes = tuple[int | None, ...]
+
+BATCH = "batch"
+"""The size of the batch axis in a traced shape."""
+
+
+class AxisOrderError(UnsupportedError):
+    """A tensor's axes are not where a layer needs them. Reading the input the other way round may help."""
+
+
+@dataclass(frozen=True)
+class Wire:
+    """A tensor of the module: the output of the vertex `name`, of this `shape`, seen in PyTorch's axis order.
+
+    Attributes:
+        axes: For each of PyTorch's axes, the vertex's axis: 0 for the batch and 1 for the channels. None is an axis of
+            size 1 that the vertex does not have. So transposing and squeezing add nothing to the network.
+    """
+
+    name: str
+    shape: Shape
+    axes: Axes
+
+    @property
+    def sizes(self) -> tuple[Any, ...]:
+        return tuple(1 if axis is None else (BATCH, *self.shape)[axis] for axis in self.axes)
+
+    @property
+    def long_axes(self) -> list[int]:
+        """Those that are not of size 1. Their order decides where each value lies."""
+        return [axis for axis, size in zip(self.axes, self.sizes, strict=True) if axis is not None and size != 1]
+
+
+def channels_first(rank: int) -> Axes:
+    """The axes of a tensor whose examples have this rank."""
+    return tuple(range(rank + 1))
+
+
+def channels_last(rank: int) -> Axes:
+    return (0, *range(2, rank + 1), 1)
+
+
+@dataclass
+class Entry:
+    vertex: Vertex
+    sources: tuple[str, ...]
+    shape: Shape
+    weights: Mapping[str, np.ndarray] = field(default_factory=dict)
+
+
+class Draft:
+    """Vertices by name, in the order of the trace. New ones are named after `hint`."""
+
+    def __init__(self, inputs: Sequence[str]) -> None:
+        self.inputs, self.hint = inputs, ""
+        self.entries: dict[str, Entry] = {}
+
+    def add(self, vertex: Vertex, *wires: Wire, axes: Axes | None = None, **weights: np.ndarray) -> Wire:
+        """By default the result keeps the axis order of the first input."""
+        names = itertools.chain([self.hint], (f"{self.hint}_{number}" for number in itertools.count(1)))
+        name = next(name for name in names if name not in self.entries and name not in self.inputs)
+        shape = tuple(vertex.output_shape(*(wire.shape for wire in wires)))
+        self.entries[name] = Entry(vertex, tuple(wire.name for wire in wires), shape, weights)
+        return Wire(name, shape, wires[0].axes if axes is None else axes)
+
+    def with_channels_at(self, x: Wire, position: int, count: int | None = None) -> Wire:
+        """`x` with an axis of the vertex for each of PyTorch's, checked to have `count` channels at `position`."""
+        x = self.settled(x, is_last=position == -1)
+        if x.axes[position] != 1:
+            raise AxisOrderError(
+                f"It works along axis {position}, but the features or channels of its input are axis {x.axes.index(1)}."
+            )
+        if count not in (None, x.shape[0]):
+            raise ShapeError(
+                f"It takes {count} features or channels, but its input is {x.sizes}. "
+                "Check input_shape, which leaves out the batch."
+            )
+        return x
+
+    def spatial(self, x: Wire, rank: int | None = None) -> Wire:
+        """`x` checked to be `(N, C, *space)`, with `rank` spatial axes."""
+        x = self.settled(x)
+        if x.axes != channels_first(len(x.shape) if rank is None else rank + 1):
+            raise AxisOrderError(f"It takes the batch, the channels and then space, but its input is {x.sizes}.")
+        return x
+
+    def settled(self, x: Wire, *, is_last: bool = False) -> Wire:
+        """Make the squeezed and unsqueezed axes real. With `is_last`, a last axis of size 1 becomes the channels."""
+        if set(x.axes) == set(channels_first(len(x.shape))):
+            return x
+        sizes = x.sizes[1:] or (1,)
+        if is_last and sizes[-1] == 1:
+            return replace(self.reshaped(x, (1, *sizes[:-1])), axes=channels_last(len(sizes)))
+        return self.reshaped(x, sizes)
+
+    def reshaped(self, x: Wire, sizes: Shape) -> Wire:
+        """A row-major reshape of each example, as PyTorch sees it, to `sizes` with the channels first."""
+        is_first = x.long_axes == sorted(x.long_axes)
+        is_last = x.axes == channels_last(len(x.shape))
+        if not (is_first or (is_last and len(sizes) == 1)):
+            raise AxisOrderError("It reshapes a transposed tensor, which no layer does.")
+        axes = channels_first(len(sizes))
+        if is_first and sizes == x.shape:
+            return replace(x, axes=axes)
+        if len(sizes) == 1:
+            return self.add(Flatten(channels_last=not is_first), x, axes=axes)
+        if len(x.shape) == 1 and len(sizes) > 2 and None not in sizes:
+            return self.add(Unflatten(sizes), x, axes=axes)
+        return self.add(Reshape(tuple(size or -1 for size in sizes)), x, axes=axes)

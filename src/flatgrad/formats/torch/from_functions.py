@@ -1,0 +1,209 @@
+"""PyTorch's functions, tensor methods and operators as layers. A converter takes the draft and the call's arguments."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from flatgrad.errors import UnsupportedError
+from flatgrad.formats.torch.draft import BATCH, AxisOrderError, Draft, Wire
+from flatgrad.formats.torch.from_modules import MODULES, Converter, FinalStates, Zeros
+from flatgrad.layers.combine import Add, ElementWise, Maximum, Merge, Multiply, Subtract
+from flatgrad.layers.pooling import GlobalPool
+from flatgrad.layers.sequence_vertices import LastStep
+from flatgrad.layers.vertices import Scale, Shift, StopGradient, Subset
+
+
+def _like(make_module: Callable[..., nn.Module]) -> Converter:
+    """For a function that takes the same settings as a module."""
+
+    def convert(draft: Draft, x: Wire, *args: Any, **settings: Any) -> Any:
+        ignored = ("training", "_stacklevel")
+        module = make_module(*args, **{k: v for k, v in settings.items() if k not in ignored and v is not None})
+        return MODULES[type(module)](draft, module, x)
+
+    return convert
+
+
+def _same(draft: Draft, x: Any, *args: Any, **options: Any) -> Any:
+    return x
+
+
+def _zeros(draft: Draft, *args: Any, **options: Any) -> Zeros:
+    return Zeros()
+
+
+def _listed(values: Sequence[Any]) -> tuple[Any, ...]:
+    """Sizes and axes may come one by one or as a tuple."""
+    return tuple(values[0] if len(values) == 1 and isinstance(values[0], Sequence) else values)
+
+
+# Shapes
+
+
+def _size(draft: Draft, x: Wire, dim: int | None = None) -> Any:
+    return x.sizes if dim is None else x.sizes[dim]
+
+
+def _attribute(draft: Draft, x: Any, name: str) -> Any:
+    if name == "shape":
+        return x.sizes
+    if name in ("device", "dtype"):
+        return None
+    if name == "values" and isinstance(x, _Maxima):
+        return x.values
+    raise UnsupportedError(f"The attribute {name!r} is not supported.")
+
+
+def _permute(draft: Draft, x: Wire, *order: Any, dims: Sequence[int] = ()) -> Wire:
+    return replace(x, axes=tuple(x.axes[axis] for axis in dims or _listed(order)))
+
+
+def _transpose(draft: Draft, x: Wire, dim0: int, dim1: int) -> Wire:
+    axes = list(x.axes)
+    axes[dim0], axes[dim1] = axes[dim1], axes[dim0]
+    return replace(x, axes=tuple(axes))
+
+
+def _squeeze(draft: Draft, x: Wire | FinalStates, dim: int | Sequence[int] | None = None) -> Wire:
+    if isinstance(x, FinalStates):
+        (only,) = x.states
+        return only
+    chosen = range(len(x.axes)) if dim is None else [axis % len(x.axes) for axis in _listed([dim])]
+    return replace(x, axes=tuple(axis for at, axis in enumerate(x.axes) if at not in chosen or x.sizes[at] != 1))
+
+
+def _unsqueeze(draft: Draft, x: Wire, dim: int) -> Wire:
+    at = dim % (len(x.axes) + 1)
+    return replace(x, axes=(*x.axes[:at], None, *x.axes[at:]))
+
+
+def _reshape(draft: Draft, x: Wire | FinalStates, *shape: Any) -> Wire:
+    x = _squeeze(draft, x) if isinstance(x, FinalStates) else x
+    rows, *sizes = _listed(shape)
+    count = None if None in x.shape else math.prod(x.shape)
+    if -1 in sizes:
+        sizes[sizes.index(-1)] = None if count is None else count // -math.prod(sizes)
+    if rows not in (BATCH, -1) or (count is not None and math.prod(sizes) != count):
+        raise UnsupportedError(f"It reshapes {x.sizes} to {_listed(shape)}, but each example must stay one row.")
+    return draft.reshaped(x, tuple(sizes))
+
+
+def _item(draft: Draft, x: Any, key: Any) -> Any:
+    if not isinstance(x, Wire | FinalStates):
+        return x[key]
+    items = list(key) if isinstance(key, tuple) else [key]
+    if isinstance(x, FinalStates):
+        return _item(draft, x.states[items[0]], tuple(items[1:]))
+    if ... in items:
+        at = items.index(...)
+        items[at : at + 1] = [slice(None)] * (len(x.axes) - sum(item is not None for item in items) + 1)
+    position = 0
+    for item in items:
+        x = _unsqueeze(draft, x, position) if item is None else _cut(draft, x, position, item)
+        position += not isinstance(item, int)
+    return x
+
+
+def _cut(draft: Draft, x: Wire, position: int, item: Any) -> Wire:
+    axis = x.axes[position]
+    if item == slice(None):
+        return x
+    if item in (0, -1) and x.sizes[position] == 1:
+        return _squeeze(draft, x, position)
+    if item == -1 and axis == 2 and len(x.shape) == 2:
+        return draft.add(LastStep(), x, axes=tuple(other for other in x.axes if other != 2))
+    if axis == 1 and isinstance(item, slice) and item.step in (None, 1):
+        return draft.add(Subset(*item.indices(x.shape[0])[:2]), x)
+    raise AxisOrderError(
+        f"It takes {item} of axis {position}, but only the last step and runs of channels are supported."
+    )
+
+
+# Reductions and joins
+
+
+class _Maxima(NamedTuple):
+    values: Wire
+    indices: None = None
+
+
+def _pool(kind: Any, draft: Draft, x: Wire, dim: Any = (), keepdim: bool = False) -> Wire:
+    chosen = [x.axes[axis] for axis in _listed([dim])]
+    if set(chosen) != set(range(2, len(x.shape) + 1)) or not chosen:
+        raise AxisOrderError("It must reduce over all of time or space, and over neither the batch nor the channels.")
+    axes = tuple(None if axis in chosen else axis for axis in x.axes if keepdim or axis not in chosen)
+    return draft.add(GlobalPool(kind), x, axes=axes)
+
+
+def _max(draft: Draft, x: Wire, dim: int | Wire, keepdim: bool = False) -> Wire | _Maxima:
+    return _join(draft, Maximum(), [x, dim]) if isinstance(dim, Wire) else _Maxima(_pool("max", draft, x, dim, keepdim))
+
+
+def _join(draft: Draft, vertex: ElementWise | Merge, wires: Sequence[Wire]) -> Wire:
+    if len({wire.axes for wire in wires}) > 1:
+        wires = [draft.settled(wire) for wire in wires]
+    if len({wire.axes for wire in wires}) > 1:
+        raise AxisOrderError(f"Its inputs, {' and '.join(str(wire.sizes) for wire in wires)}, differ in their axes.")
+    return draft.add(vertex, *wires)
+
+
+def _concatenate(draft: Draft, tensors: Sequence[Wire], dim: int = 0) -> Wire:
+    wires = tensors if tensors[0].axes[dim] is not None else [draft.settled(wire) for wire in tensors]
+    if not (axis := wires[0].axes[dim]):
+        raise UnsupportedError("It concatenates along the batch.")
+    return _join(draft, Merge(axis), wires)
+
+
+def _arithmetic(operation: Callable[[Any, Any], Any], draft: Draft, a: Any, b: Any) -> Any:
+    if isinstance(a, Wire) and isinstance(b, Wire):
+        joins = {operator.add: Add, operator.sub: Subtract, operator.mul: Multiply}
+        if operation not in joins:
+            raise UnsupportedError("No layer divides one tensor by another.")
+        return _join(draft, joins[operation](), [a, b])
+    if not isinstance(a, Wire) and not isinstance(b, Wire):
+        return operation(a, b) if isinstance(a, int | float) and isinstance(b, int | float) else None
+    x, number = (a, b) if isinstance(a, Wire) else (b, a)
+    if operation is operator.mul or (operation is operator.truediv and x is a):
+        return draft.add(Scale(operation(1, number)), x)
+    if operation is operator.add or (operation is operator.sub and x is a):
+        return draft.add(Shift(operation(0, number)), x)
+    if operation is operator.sub:
+        return draft.add(Shift(number), draft.add(Scale(-1), x))
+    raise UnsupportedError("No layer divides by a tensor.")
+
+
+_POOLS = [f"{kind}_pool{rank}d" for kind in ("max", "avg", "adaptive_max", "adaptive_avg") for rank in (1, 2, 3)]
+_WITH_MODULE = "relu relu6 leaky_relu elu selu silu mish sigmoid tanh hardtanh softplus softsign softmax unflatten"
+_WITH_MODULE += " dropout dropout1d dropout2d dropout3d alpha_dropout"
+_MODULE_BY_NAME = {kind.__name__.lower(): kind for kind in MODULES}
+
+FUNCTIONS: dict[str, Converter] = {
+    **{name: _like(_MODULE_BY_NAME[name.replace("_", "")]) for name in (*_WITH_MODULE.split(), *_POOLS)},
+    **{name: partial(_arithmetic, getattr(operator, name)) for name in ("add", "sub", "mul", "truediv")},
+    **dict.fromkeys(["contiguous", "clone", "to", "float", "double", "long", "type_as", "requires_grad"], _same),
+    **dict.fromkeys(["zeros", "new_zeros"], _zeros),
+    **dict.fromkeys(["view", "reshape"], _reshape),
+    **dict.fromkeys(["cat", "concat", "concatenate"], _concatenate),
+    "detach": lambda draft, x: x if isinstance(x, Zeros) else draft.add(StopGradient(), x),
+    "flatten": _like(lambda start_dim=0, end_dim=-1: nn.Flatten(start_dim, end_dim)),
+    "interpolate": _like(lambda antialias=False, **settings: nn.Upsample(**settings)),
+    "div": partial(_arithmetic, operator.truediv),
+    "maximum": _max,
+    "max": _max,
+    "amax": partial(_pool, "max"),
+    "mean": partial(_pool, "avg"),
+    "sum": partial(_pool, "sum"),
+    "size": _size,
+    "getattr": _attribute,
+    "getitem": _item,
+    "permute": _permute,
+    "transpose": _transpose,
+    "squeeze": _squeeze,
+    "unsqueeze": _unsqueeze,
+}
+"""By the name of the function or method, without the underscore of one that works in place."""

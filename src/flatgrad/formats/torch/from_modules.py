@@ -1,0 +1,283 @@
+"""PyTorch's modules as layers. A converter takes the draft, the module and the arguments of its call."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from flatgrad.errors import UnsupportedError
+from flatgrad.formats.torch.draft import Draft, Wire
+from flatgrad.functions import activations
+from flatgrad.layers import convolution, noise, pooling, resize
+from flatgrad.layers.base import Layer
+from flatgrad.layers.batch_norm import BatchNormalization
+from flatgrad.layers.dense import ActivationLayer, Dense, Dropout
+from flatgrad.layers.embedding import Embedding, EmbeddingSequence
+from flatgrad.layers.prelu import PReLU
+from flatgrad.layers.recurrent import LSTM, SimpleRnn
+from flatgrad.layers.reshape import Flatten
+from flatgrad.layers.sequence import Bidirectional
+from flatgrad.layers.sequence_vertices import LastStep, ReverseTimeSeries
+from flatgrad.layers.vertices import Reshape, Subset
+
+Converter = Callable[..., Any]
+
+MODULES: dict[type, Converter] = {}
+
+
+class Zeros:
+    """A tensor of zeros, which can only be the starting state of a recurrent layer."""
+
+
+@dataclass(frozen=True)
+class FinalStates:
+    """A recurrent module's h_n: one tensor for each layer and direction."""
+
+    states: list[Wire]
+
+
+class CellStates:
+    """An LSTM's c_n, which no layer puts out."""
+
+
+def _converts(*kinds: type) -> Callable[[Converter], Converter]:
+    def register(function: Converter) -> Converter:
+        MODULES.update(dict.fromkeys(kinds, function))
+        return function
+
+    return register
+
+
+def require(module: Any, **settings: Any) -> None:
+    """Refuse a module unless it has these settings. A setting per axis must have that value on every axis."""
+    for name, wanted in settings.items():
+        actual = getattr(module, name, wanted)
+        if any(value != wanted for value in (actual if isinstance(actual, tuple | list) else [actual])):
+            raise UnsupportedError(f"It has {name}={actual!r}, but only {wanted!r} is supported.")
+
+
+def _array(tensor: Any) -> np.ndarray:
+    return tensor.detach().cpu().double().numpy()
+
+
+def _bias(module: Any) -> dict[str, np.ndarray]:
+    return {} if module.bias is None else {"b": _array(module.bias)}
+
+
+def _rank(module: Any) -> int:
+    """As in the 2 of MaxPool2d."""
+    return int(type(module).__name__[-2])
+
+
+@_converts(nn.Identity)
+def _identity(draft: Draft, module: Any, x: Any) -> Any:
+    return x
+
+
+@_converts(nn.Linear)
+def _linear(draft: Draft, module: Any, x: Wire) -> Wire:
+    x = draft.with_channels_at(x, -1, module.in_features)
+    layer = Dense(module.out_features, has_bias=module.bias is not None)
+    return draft.add(layer, x, W=_array(module.weight).T, **_bias(module))
+
+
+@_converts(nn.Embedding)
+def _embedding(draft: Draft, module: Any, x: Wire) -> Wire:
+    require(module, max_norm=None)
+    kind = Embedding if x.axes == (0,) else EmbeddingSequence
+    axes = (*(2 if axis else axis for axis in x.axes), 1)  # the indices' second axis becomes time
+    return draft.add(kind(module.num_embeddings, module.embedding_dim), x, axes=axes, W=_array(module.weight))
+
+
+_CONVOLUTIONS: dict[type, type[convolution.Convolution]] = {
+    nn.Conv1d: convolution.Conv1D,
+    nn.Conv2d: convolution.Conv2D,
+    nn.Conv3d: convolution.Conv3D,
+    nn.ConvTranspose2d: convolution.Deconv2D,
+    nn.ConvTranspose3d: convolution.Deconv3D,
+}
+
+
+@_converts(*_CONVOLUTIONS)
+def _convolution(draft: Draft, module: Any, x: Wire) -> Wire:
+    require(module, padding_mode="zeros", output_padding=0)
+    x, filters = draft.with_channels_at(draft.spatial(x, _rank(module)), 1, module.in_channels), _array(module.weight)
+    window = {name: getattr(module, name) for name in ("kernel_size", "stride", "padding", "dilation")}
+    window["has_bias"] = module.bias is not None
+    if type(module) is nn.Conv2d and module.groups == module.in_channels > 1:
+        depthwise = convolution.DepthwiseConv2D(depth_multiplier=module.out_channels // module.groups, **window)
+        by_channel = filters.reshape(module.groups, -1, *module.kernel_size)
+        return draft.add(depthwise, x, W=by_channel.transpose(2, 3, 0, 1), **_bias(module))
+    require(module, groups=1)
+    layer = _CONVOLUTIONS[type(module)](module.out_channels, **window)
+    weights = np.zeros(layer.weight_shape(module.in_channels))
+    layer.filters(weights)[...] = filters
+    return draft.add(layer, x, W=weights, **_bias(module))
+
+
+@_converts(nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d)
+def _max_pool(draft: Draft, module: Any, x: Wire) -> Wire:
+    require(module, ceil_mode=False, return_indices=False)
+    kind = getattr(pooling, f"MaxPool{_rank(module)}D")
+    layer = kind(module.kernel_size, module.stride or None, padding=module.padding, dilation=module.dilation)
+    return draft.add(layer, draft.spatial(x, _rank(module)))
+
+
+@_converts(nn.AvgPool1d, nn.AvgPool2d, nn.AvgPool3d)
+def _average_pool(draft: Draft, module: Any, x: Wire) -> Wire:
+    require(module, ceil_mode=False, divisor_override=None)
+    kind = getattr(pooling, f"AvgPool{_rank(module)}D")
+    counts_padding = bool(module.count_include_pad and np.any(module.padding))
+    layer = kind(module.kernel_size, module.stride or None, padding=module.padding, count_include_pad=counts_padding)
+    return draft.add(layer, draft.spatial(x, _rank(module)))
+
+
+@_converts(*(getattr(nn, f"Adaptive{kind}Pool{rank}d") for kind in ("Avg", "Max") for rank in (1, 2, 3)))
+def _adaptive_pool(draft: Draft, module: Any, x: Wire) -> Wire:
+    require(module, return_indices=False)
+    rank, kind = _rank(module), "Avg" if "Avg" in type(module).__name__ else "Max"
+    x, wanted = draft.spatial(x, rank), np.broadcast_to(module.output_size, rank).tolist()
+    if wanted == [1] * rank:
+        return draft.add(pooling.GlobalPool("avg" if kind == "Avg" else "max"), x, axes=(0, 1, *[None] * rank))
+    pairs = [(size, count or size) for size, count in zip(x.shape[1:], wanted, strict=True)]
+    if any(size is None or size % count for size, count in pairs):
+        raise UnsupportedError(f"Its output_size, {module.output_size}, must be 1 or divide the size {x.shape[1:]}.")
+    return draft.add(getattr(pooling, f"{kind}Pool{rank}D")([size // count for size, count in pairs]), x)
+
+
+@_converts(nn.Upsample, nn.UpsamplingNearest2d)
+def _upsample(draft: Draft, module: Any, x: Wire) -> Wire:
+    require(module, mode="nearest", size=None)
+    x = draft.spatial(x)
+    factors = np.broadcast_to(module.scale_factor, len(x.shape) - 1)
+    if (factors % 1).any():
+        raise UnsupportedError(f"It has scale_factor={module.scale_factor}, but only whole numbers are supported.")
+    return draft.add(getattr(resize, f"Upsampling{len(factors)}D")(factors.astype(int).tolist()), x)
+
+
+@_converts(nn.ZeroPad1d, nn.ZeroPad2d, nn.ZeroPad3d)
+def _zero_pad(draft: Draft, module: Any, x: Wire) -> Wire:
+    pairs = np.reshape(module.padding, (-1, 2))[::-1].tolist()
+    return draft.add(getattr(resize, f"ZeroPadding{_rank(module)}D")(pairs), draft.spatial(x, _rank(module)))
+
+
+@_converts(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+def _batch_norm(draft: Draft, module: Any, x: Wire) -> Wire:
+    require(module, track_running_stats=True)
+    decay = 0.9 if module.momentum is None else 1 - module.momentum
+    layer = BatchNormalization(decay=decay, eps=module.eps, lock_gamma_beta=not module.affine, use_log_std=False)
+    tensors = {"gamma": module.weight, "beta": module.bias, "mean": module.running_mean, "var": module.running_var}
+    weights: dict[str, Any] = {key: _array(tensor) for key, tensor in tensors.items() if tensor is not None}
+    return draft.add(layer, draft.with_channels_at(x, 1, module.num_features), **weights)
+
+
+@_converts(nn.PReLU)
+def _prelu(draft: Draft, module: Any, x: Wire) -> Wire:
+    is_shared = module.num_parameters == 1
+    x = x if is_shared else draft.with_channels_at(x, 1, module.num_parameters)
+    return draft.add(PReLU(range(1 if is_shared else 2, len(x.shape) + 1)), x, W=_array(module.weight))
+
+
+@_converts(nn.Dropout, nn.AlphaDropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
+def _dropout(draft: Draft, module: Any, x: Wire) -> Wire:
+    kind = {nn.Dropout: noise.BernoulliDropout, nn.AlphaDropout: noise.AlphaDropout}.get(type(module))
+    return draft.add(Dropout((kind or noise.SpatialDropout)(module.p)), x) if module.p else x
+
+
+def _hard_tanh(module: Any) -> activations.Activation:
+    if module.min_val == 0:
+        return activations.ReLU6() if module.max_val == 6 else activations.ReLU(max=module.max_val)
+    require(module, min_val=-1, max_val=1)
+    return activations.HardTanh()
+
+
+def _softplus(module: Any) -> str:
+    require(module, beta=1, threshold=20)
+    return "softplus"
+
+
+def _threshold(module: Any) -> activations.Activation:
+    require(module, value=0)
+    return activations.ThresholdedReLU(module.threshold)
+
+
+_ACTIVATIONS: dict[type, Callable[[Any], activations.Activation | str]] = {
+    nn.ReLU: lambda module: "relu",
+    nn.ReLU6: lambda module: "relu6",
+    nn.Sigmoid: lambda module: "sigmoid",
+    nn.Tanh: lambda module: "tanh",
+    nn.SELU: lambda module: "selu",
+    nn.SiLU: lambda module: "swish",
+    nn.Mish: lambda module: "mish",
+    nn.Softsign: lambda module: "softsign",
+    nn.ELU: lambda module: activations.ELU(module.alpha),
+    nn.LeakyReLU: lambda module: activations.LeakyReLU(module.negative_slope),
+    nn.RReLU: lambda module: activations.LeakyReLU((module.lower + module.upper) / 2),
+    nn.Hardtanh: _hard_tanh,
+    nn.Softplus: _softplus,
+    nn.Threshold: _threshold,
+}
+
+
+@_converts(*_ACTIVATIONS)
+def _activation(draft: Draft, module: Any, x: Wire) -> Wire:
+    return draft.add(ActivationLayer(_ACTIVATIONS[type(module)](module)), x)
+
+
+@_converts(nn.Softmax)
+def _softmax(draft: Draft, module: Any, x: Wire) -> Wire:
+    return draft.add(ActivationLayer("softmax"), draft.with_channels_at(x, 1 if module.dim is None else module.dim))
+
+
+@_converts(nn.Flatten)
+def _flatten(draft: Draft, module: Any, x: Wire) -> Wire:
+    if module.start_dim % len(x.axes) != 1 or module.end_dim not in (-1, len(x.axes) - 1):
+        raise UnsupportedError("It must flatten all axes but the batch, as torch.flatten(x, 1) does.")
+    return draft.reshaped(x, Flatten().output_shape(x.shape))
+
+
+@_converts(nn.Unflatten)
+def _unflatten(draft: Draft, module: Any, x: Wire) -> Wire:
+    sizes, at = list(x.sizes), module.dim % len(x.axes)
+    sizes[at : at + 1] = module.unflattened_size
+    return draft.reshaped(x, Reshape(tuple(size or -1 for size in sizes[1:])).output_shape(x.shape))
+
+
+@_converts(nn.LSTM, nn.RNN)
+def _recurrent(draft: Draft, module: Any, x: Wire, hx: Any = None) -> tuple[Wire, Any]:
+    require(module, proj_size=0)
+    if hx is not None and not all(isinstance(state, Zeros) for state in (hx if isinstance(hx, tuple) else [hx])):
+        raise UnsupportedError("It is given a starting state, but only zeros are supported.")
+    if len(x.axes) != 3 or x.axes.index(0) != (0 if module.batch_first else 1):
+        raise UnsupportedError(f"It has batch_first={module.batch_first}, but its input is {x.sizes}.")
+    x, width, finals = draft.with_channels_at(x, -1, module.input_size), module.hidden_size, []
+    for index in range(module.num_layers):
+        dropout = module.dropout if index and module.dropout else None
+        is_lstm = isinstance(module, nn.LSTM)
+        layer: Layer = (
+            LSTM(width, dropout=dropout) if is_lstm else SimpleRnn(width, module.nonlinearity, dropout=dropout)
+        )
+        weights: dict[str, Any] = _recurrent_weights(module, f"l{index}")
+        if module.bidirectional:
+            directions = {"f": weights, "b": _recurrent_weights(module, f"l{index}_reverse")}
+            weights = {prefix + key: array for prefix, own in directions.items() for key, array in own.items()}
+            x = draft.add(Bidirectional(layer), x, **weights)
+            backwards = draft.add(ReverseTimeSeries(), draft.add(Subset(width, 2 * width), x))
+            series = [draft.add(Subset(0, width), x), backwards]
+        else:
+            series = [x := draft.add(layer, x, **weights)]
+        finals += [draft.add(LastStep(), steps, axes=(0, 1)) for steps in series]
+    return x, (FinalStates(finals), CellStates()) if isinstance(module, nn.LSTM) else FinalStates(finals)
+
+
+def _recurrent_weights(module: Any, suffix: str) -> dict[str, np.ndarray]:
+    w, rw = (_array(getattr(module, f"weight_{kind}_{suffix}")) for kind in ("ih", "hh"))
+    biases = [_array(getattr(module, f"bias_{kind}_{suffix}")) for kind in ("ih", "hh") if module.bias]
+    weights = {"W": w, "RW": rw, "b": sum(biases, np.zeros(len(w)))}
+    if isinstance(module, nn.LSTM):
+        for key, blocks in weights.items():
+            input_, forget, candidate, output = np.split(blocks, 4)
+            weights[key] = np.concatenate([candidate, forget, output, input_])
+    return {key: array.T for key, array in weights.items()}

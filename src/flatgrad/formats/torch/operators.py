@@ -1,0 +1,177 @@
+"""ONNX's operators as calls of PyTorch, as far as the exports of the layers use them."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+from torch.nn import functional
+
+from flatgrad.formats.export.values import END, INT64, Builder, Size, Step, Value
+
+
+def _function(name: str, x: Tensor) -> Callable[..., Tensor]:
+    """PyTorch has one function for each number of spatial axes."""
+    return getattr(functional, f"{name}{x.ndim - 2}d")
+
+
+def _guarded(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """`function(x)`, with no gradient where x is 0. Formulas skip that point with `where`, but autograd gives NaN."""
+    return function(torch.where(x == 0, x.detach(), x) if x.requires_grad else x)
+
+
+def _pad(x: Tensor, pads: Sequence[int], fill: Tensor | None = None) -> Tensor:
+    """`pads` lists the cells before each of the last axes, then those after. Negative numbers cut cells off."""
+    count = len(pads) // 2
+    sides = [pads[side + axis] for axis in reversed(range(count)) for side in (0, count)]
+    padded = functional.pad(x, sides)
+    return padded if fill is None else torch.where(functional.pad(torch.ones_like(x), sides) > 0, padded, fill)
+
+
+def _conv(x: Tensor, weights: Tensor, bias: Tensor | None, *, pads: list[int], group: int, **window: Any) -> Tensor:
+    padding = pads[: x.ndim - 2]
+    if padding != pads[x.ndim - 2 :]:
+        x, padding = _pad(x, pads), [0] * len(padding)
+    return _function("conv", x)(x, weights, bias, window["strides"], padding, window["dilations"], group)
+
+
+def _conv_transpose(x: Tensor, weights: Tensor, bias: Tensor | None, *, pads: list[int], **window: Any) -> Tensor:
+    transposed = _function("conv_transpose", x)
+    whole = transposed(x, weights, bias, window["strides"], 0, window["output_padding"], 1, window["dilations"])
+    return _pad(whole, [-cells for cells in pads])
+
+
+def _max_pool(x: Tensor, *, kernel_shape: Any, strides: Any, pads: Any = None, dilations: Any = 1) -> Tensor:
+    return _function("max_pool", x)(x, kernel_shape, strides, pads[: x.ndim - 2] if pads else 0, dilations)
+
+
+def _average_pool(x: Tensor, *, kernel_shape: Any, strides: Any, pads: Any, count_include_pad: int) -> Tensor:
+    return _function("avg_pool", x)(x, kernel_shape, strides, pads[: x.ndim - 2], False, bool(count_include_pad))
+
+
+def _resize(x: Tensor, region: None, scales: np.ndarray, **nearest: str) -> Tensor:
+    for axis, factor in enumerate(scales.tolist()):
+        x = x.repeat_interleave(int(factor), axis) if factor > 1 else x
+    return x
+
+
+def _space_to_depth(x: Tensor, *, blocksize: int) -> Tensor:
+    by_channel = functional.pixel_unshuffle(x, blocksize).unflatten(1, (x.shape[1], blocksize**2))
+    return by_channel.transpose(1, 2).flatten(1, 2)
+
+
+def _slice(x: Tensor, *columns: list[int]) -> Tensor:
+    for start, end, axis, step in zip(*columns, strict=True):
+        cut = slice(start, None if end == END else end, step)
+        x = x.flip(axis) if step < 0 else x[(*[slice(None)] * axis, cut)]
+    return x
+
+
+def _unsqueeze(x: Tensor, axes: list[int]) -> Tensor:
+    for axis in axes:
+        x = x.unsqueeze(axis)
+    return x
+
+
+def _cumulative_sum(x: Tensor, axis: int, *, reverse: int) -> Tensor:
+    return x.flip(axis).cumsum(axis).flip(axis) if reverse else x.cumsum(axis)
+
+
+def _lstm(x: Tensor, w: Tensor, r: Tensor, b: Tensor, *, hidden_size: int) -> Tensor:
+    def reordered(blocks: Tensor) -> Tensor:
+        input_, output, forget, candidate = blocks.chunk(4)
+        return torch.cat([input_, forget, candidate, output])
+
+    weights = [reordered(blocks) for blocks in (w[0], r[0], *b[0].chunk(2))]
+    start = x.new_zeros(1, x.shape[1], hidden_size)
+    options = {"has_biases": True, "num_layers": 1, "dropout": 0.0, "bidirectional": False, "batch_first": False}
+    return torch.lstm(x, (start, start), weights, train=torch.is_grad_enabled(), **options)[0][:, None]
+
+
+def _batch_norm(x: Tensor, gamma: Tensor, beta: Tensor, mean: Tensor, variance: Tensor, *, epsilon: float) -> Tensor:
+    return torch.batch_norm(x, gamma, beta, mean, variance, False, 0.0, epsilon, torch.backends.cudnn.enabled)
+
+
+_OPERATORS: dict[str, Callable[..., Tensor]] = {
+    **{name: getattr(torch, name.lower()) for name in ["Add", "Sub", "Mul", "Neg", "Abs", "Exp", "Tanh", "Where"]},
+    **{name: getattr(functional, name.lower()) for name in ["Relu", "Elu", "Selu", "Sigmoid", "Softplus"]},
+    "Div": lambda a, b: _guarded(partial(torch.div, a), b),
+    "Sqrt": partial(_guarded, torch.sqrt),
+    "Log": partial(_guarded, torch.log),
+    "Max": lambda a, b: torch.where(a < b, b, a),
+    "Min": lambda a, b: torch.where(b < a, b, a),
+    "Less": torch.lt,
+    "LessOrEqual": torch.le,
+    "Equal": torch.eq,
+    "And": torch.logical_and,
+    "Or": torch.logical_or,
+    "Not": torch.logical_not,
+    "LeakyRelu": lambda x, alpha: functional.leaky_relu(x, alpha),
+    "PRelu": lambda x, slopes: torch.where(x >= 0, x, slopes * x),
+    "Softmax": lambda x, axis: x.softmax(axis),
+    "ReduceSum": lambda x, axes: x.sum(axes, keepdim=True),
+    "ReduceMean": lambda x, axes: x.mean(axes, keepdim=True),
+    "ReduceMax": lambda x, axes: x.amax(axes, keepdim=True),
+    "ReduceL2": lambda x, axes: torch.linalg.vector_norm(x, dim=axes, keepdim=True),
+    "CumSum": _cumulative_sum,
+    "MatMul": torch.matmul,
+    "Einsum": lambda a, b, equation: torch.einsum(equation, a, b),
+    "Transpose": lambda x, perm: x.permute(perm),
+    "Reshape": torch.reshape,
+    "Flatten": lambda x: x.flatten(1),
+    "Expand": lambda x, shape: x.expand(shape),
+    "Squeeze": lambda x, axes: x.squeeze(axes),
+    "Unsqueeze": _unsqueeze,
+    "Slice": _slice,
+    "Pad": _pad,
+    "Concat": lambda *parts, axis: torch.cat(parts, axis),
+    "Gather": lambda table, indices: functional.embedding(indices, table),
+    "GatherElements": lambda x, indices, axis: x.gather(axis, indices),
+    "ScatterElements": lambda x, indices, values, axis: x.scatter(axis, indices, values),
+    "Resize": _resize,
+    "SpaceToDepth": _space_to_depth,
+    "Conv": _conv,
+    "ConvTranspose": _conv_transpose,
+    "MaxPool": _max_pool,
+    "AveragePool": _average_pool,
+    "LRN": lambda x, size, alpha, beta, bias: functional.local_response_norm(x, size, alpha, beta, bias),
+    "BatchNormalization": _batch_norm,
+    "LSTM": _lstm,
+    "RandomUniformLike": torch.rand_like,
+    "RandomNormalLike": torch.randn_like,
+    # These two are not ONNX's. Only training needs them.
+    "Detach": Tensor.detach,
+    "Assign": lambda buffer, values: buffer.copy_(values.detach()),
+}
+
+
+class TorchBuilder(Builder):
+    """Runs each operator at once, so autograd sees ordinary PyTorch code."""
+
+    has_peepholes = False
+
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        self.dtype, self.device = dtype, device
+
+    def apply(self, name: str, inputs: list[Any], attributes: dict[str, Any], shape: Sequence[Size] | None) -> Tensor:
+        if name == "Cast":
+            return inputs[0].to(torch.int64 if attributes["to"] == INT64 else self.dtype)
+        return _OPERATORS[name](*inputs, **attributes)
+
+    def shape_of(self, handle: Tensor) -> tuple[Size, ...]:
+        return tuple(handle.shape)
+
+    def constant(self, values: ArrayLike) -> Value:
+        if isinstance(values, float | int):  # filled on the device, with nothing to send there
+            return Value(self, torch.full((), values, dtype=self.dtype, device=self.device))
+        return Value(self, torch.tensor(np.array(values), dtype=self.dtype, device=self.device))
+
+    def scan(self, step: Step, states: Sequence[Value], series: Sequence[Value]) -> Value:
+        outputs = []
+        for items in zip(*(values.handle.unbind() for values in series), strict=True):
+            states = [self.compute(new) for new in step(list(states), [Value(self, item) for item in items])]
+            outputs.append(states[0].handle)
+        return Value(self, torch.stack(outputs))

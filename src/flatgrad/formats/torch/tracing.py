@@ -1,0 +1,200 @@
+"""Follows a module's `forward` with `torch.fx`, and checks the resulting network against the module."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+from torch import fx, nn
+
+from flatgrad.errors import ConfigurationError, FlatgradError, ShapeError, UnsupportedError
+from flatgrad.formats.torch.assembly import assemble
+from flatgrad.formats.torch.draft import AxisOrderError, Draft, Wire, channels_first, channels_last
+from flatgrad.formats.torch.from_functions import FUNCTIONS
+from flatgrad.formats.torch.from_modules import MODULES, CellStates, FinalStates
+from flatgrad.functions.losses import Loss
+from flatgrad.layers.base import Shape
+from flatgrad.layers.embedding import Embedding
+from flatgrad.network.base import Network
+from flatgrad.network.networks import MultiLayerNetwork
+from flatgrad.settings import check_count
+
+_PROBE_SIZES = (8, 32, 128, 256)
+
+_HINTS = {
+    "gelu": "DL4J's two GELUs both differ from PyTorch's. SiLU is the nearest activation that both have.",
+    "logsoftmax": "End the module with softmax instead, and take the logarithm outside it.",
+}
+
+
+class _Call(nn.Module):
+    """Calls a module with just its inputs, so that its other arguments keep their defaults in the trace."""
+
+    def __init__(self, module: nn.Module, count: int) -> None:
+        super().__init__()
+        self.module, self.count = module, count
+
+    def forward(self, inputs: Any) -> Any:
+        return self.module(*(inputs[i] for i in range(self.count)))
+
+
+def convert(module: Any, input_shape: Any, loss: Loss | str | None, options: Mapping[str, Any]) -> Network:
+    if not isinstance(module, nn.Module):
+        raise ConfigurationError(f"from_torch takes a torch.nn.Module, but this is a {type(module).__name__}.")
+    given = input_shape if isinstance(input_shape, Mapping) else {MultiLayerNetwork.INPUT: input_shape}
+    shapes = {name: _checked_shape(shape) for name, shape in given.items()}
+    root, like = _Call(module, len(shapes)), next(module.parameters(), torch.zeros((), dtype=torch.float32))
+    with _evaluating(module):
+        try:
+            graph = fx.Tracer().trace(root)
+        except Exception as error:
+            raise UnsupportedError(f"{type(module).__name__} cannot be traced with torch.fx: {error}") from error
+        draft, outputs, is_last = _in_either_order(root, graph, shapes, options.get("channels_last"))
+        settings = {
+            "dtype": "float64" if like.dtype == torch.float64 else "float32",
+            **options,
+            "channels_last": is_last,
+        }
+        net = assemble({name: shape or (1,) for name, shape in shapes.items()}, draft.entries, outputs, loss, settings)
+        _check(net, module, shapes, like)
+    return net
+
+
+def _checked_shape(shape: Any) -> Shape:
+    sizes = (shape,) if isinstance(shape, Integral) else shape
+    if not isinstance(sizes, Sequence):
+        raise ConfigurationError(f"input_shape must be one example's shape, such as (20,), but is {shape!r}.")
+    return tuple(size if size is None else check_count("Each size of input_shape", size) for size in sizes)
+
+
+@contextmanager
+def _evaluating(module: nn.Module) -> Iterator[None]:
+    modes = {part: part.training for part in module.modules()}
+    module.eval()
+    try:
+        yield
+    finally:
+        for part, mode in modes.items():
+            part.training = mode
+
+
+def _in_either_order(
+    root: _Call, graph: fx.Graph, shapes: Mapping[str, Shape], is_last: bool | None
+) -> tuple[Draft, list[str], bool]:
+    """A shape does not say which axis holds the channels, but the layers do. If both fail, the later failure tells more."""
+    failures = []
+    for choice in (False, True) if is_last is None else (is_last,):
+        walk = _Walk(root, shapes, choice)
+        try:
+            return walk.draft, walk.outputs(graph), choice
+        except (UnsupportedError, ShapeError) as error:
+            failures.append((len(walk.values), not isinstance(error, AxisOrderError), error))
+    raise max(failures, key=lambda failure: failure[:2])[2]
+
+
+def _tensors(result: Any) -> list[Any]:
+    """What a `forward` returns, as a flat list."""
+    if isinstance(result, Mapping | tuple | list):
+        return [
+            leaf for part in (result.values() if isinstance(result, Mapping) else result) for leaf in _tensors(part)
+        ]
+    return [result]
+
+
+class _Walk:
+    """One pass over the traced graph. `values` has the result of each node so far."""
+
+    def __init__(self, root: _Call, shapes: Mapping[str, Shape], is_last: bool) -> None:
+        self.root, self.draft, self.order = root, Draft(list(shapes)), channels_last if is_last else channels_first
+        self.inputs = []
+        for name, shape in shapes.items():
+            inner = (*shape[-1:], *shape[:-1]) if is_last else shape
+            self.inputs.append(Wire(name, inner, self.order(len(shape))) if shape else Wire(name, (1,), (0,)))
+        self.values: dict[fx.Node, Any] = {}
+
+    def outputs(self, graph: fx.Graph) -> list[str]:
+        *nodes, end = graph.nodes
+        for node in nodes:
+            self.values[node] = self.inputs if node.op == "placeholder" else self._converted(node)
+        names = []
+        for result in _tensors(fx.node.map_arg(end.args[0], self.values.__getitem__)):
+            if not isinstance(result, Wire) or result.name not in self.draft.entries:
+                raise UnsupportedError(
+                    f"The module must return tensors that layers computed, but returns {_kind(result)}."
+                )
+            if result.long_axes != replace(result, axes=self.order(len(result.shape))).long_axes:
+                raise AxisOrderError(
+                    f"The module returns {result.sizes}, but a network has the batch first, and the channels in the "
+                    "same place in its inputs and outputs. Transpose the result in forward."
+                )
+            names.append(result.name)
+        return names
+
+    def _converted(self, node: fx.Node) -> Any:
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), self.values.__getitem__)
+        target = getattr(node.target, "__name__", node.target).removeprefix("module.")
+        if node.op == "get_attr":
+            raise UnsupportedError(f"The tensor {target!r} cannot be converted: only those inside known layers can.")
+        if node.op == "call_module":
+            module = self.root.get_submodule(node.target)
+            kind, title = type(module).__name__, f"Module {target!r} ({type(module).__name__})"
+            converter, args = MODULES.get(type(module)), (module, *args)
+        else:
+            kind, title = target, f"The call of {target}" + _place(node)
+            converter = FUNCTIONS.get(target.removesuffix("_"))
+        if converter is None:
+            hint = _HINTS.get(kind.lower().replace("_", ""), "The documentation lists what from_torch supports.")
+            raise UnsupportedError(f"{title} has no counterpart among the layers. {hint}")
+        self.draft.hint = target.replace(".", "_")
+        try:
+            return converter(self.draft, *args, **kwargs)
+        except FlatgradError as error:
+            raise type(error)(f"{title} cannot be converted. {error}") from None
+        except (TypeError, AttributeError, ValueError, IndexError) as error:
+            given = ", ".join([*map(_kind, args), *(f"{name}={_kind(value)}" for name, value in kwargs.items())])
+            raise UnsupportedError(f"{title} cannot be converted with these arguments: {given}.") from error
+
+
+def _place(node: fx.Node) -> str:
+    paths = [path.removeprefix("module").removeprefix(".") for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    return f" in module {paths[-1]!r}" if paths and paths[-1] else ""
+
+
+def _kind(value: Any) -> str:
+    if isinstance(value, Wire):
+        return f"a tensor {value.sizes}"
+    return {FinalStates: "all final states", CellStates: "an LSTM's cell state"}.get(type(value)) or repr(value)
+
+
+def _check(net: Network, module: nn.Module, shapes: Mapping[str, Shape], like: torch.Tensor) -> None:
+    """A trace misses hooks and changes in place, so the two are compared on random inputs."""
+    rng, size, arrays, tensors = np.random.default_rng(0), _probe_size(net), {}, []
+    for shape, port in zip(shapes.values(), net.graph.inputs, strict=True):
+        sizes = (3, *(length or size for length in shape))
+        tables = [n.core.n_in for n in net.graph.nodes.values() if port in n.inputs and isinstance(n.core, Embedding)]
+        arrays[port] = rng.integers(0, min(tables), sizes) if tables else rng.normal(size=sizes)
+        tensors.append(torch.tensor(arrays[port], dtype=torch.int64 if tables else like.dtype, device=like.device))
+    with torch.no_grad():
+        expected = [tensor.double().cpu().numpy().ravel() for tensor in _tensors(module(*tensors))]
+    share = 1e-3 if like.device.type == "cpu" and like.dtype.itemsize > 2 else 0.05  # GPUs may round to TF32
+    for ours, theirs in zip(_tensors(net.predict(arrays)), expected, strict=True):
+        bound = share * np.abs(theirs).max() + 1e-6
+        if ours.size != theirs.size or not np.allclose(ours.ravel(), theirs, rtol=0, atol=bound, equal_nan=True):
+            raise UnsupportedError(
+                f"The traced network does not predict what {type(module).__name__} does. Likely causes: a hook, a tensor "
+                "that is changed in place and used again, or dropout that is on in evaluation mode."
+            )
+
+
+def _probe_size(net: Network) -> int:
+    """A size for the open axes that is large enough for all windows."""
+    for size in _PROBE_SIZES[:-1]:
+        try:
+            net.graph.shapes_for({name: tuple(n or size for n in shape) for name, shape in net.graph.inputs.items()})
+        except ShapeError:
+            continue
+        return size
+    return _PROBE_SIZES[-1]
