@@ -161,52 +161,53 @@ def test_the_tree_is_fixed_and_narrow(spark):
     assert tree == [[0, 1, 2, 3], [4, 5, 6, 7], [8]]
 
 
-class TestInterruptions:
-    """With shuffling, dropout and updater state, all of which must be repeated exactly."""
+SHORT_ROUNDS = ParameterAveraging(workers=2, batch_size=8, averaging_frequency=2)
 
-    AVERAGING = ParameterAveraging(workers=2, batch_size=8, averaging_frequency=2)
 
-    @staticmethod
-    def network():
-        return classifier(fg.Adam(0.01), dropout=0.2)
+def noisy_classifier():
+    return classifier(fg.Adam(0.01), dropout=0.2)
 
-    @pytest.fixture(scope="class")
-    def undisturbed(self, frame):
-        net = self.network()
-        self.AVERAGING.fit(net, frame, epochs=2)
-        return net
 
-    def test_a_run_resumes_from_a_checkpoint_on_other_partitions(self, frame, undisturbed, tmp_path):
-        callbacks = [fg.Checkpoint(tmp_path, every_steps=1), AfterRound(6, lambda _, history: history.stop())]
-        self.AVERAGING.fit(self.network(), frame, epochs=2, callbacks=callbacks)
-        net = fg.load(fg.Checkpoint.latest(tmp_path))
-        assert (net.iteration, net.epoch) == (6, 1)
-        self.AVERAGING.fit(net, frame.coalesce(1))
-        np.testing.assert_array_equal(net.params, undisturbed.params)
+@pytest.fixture(scope="module")
+def undisturbed(frame):
+    """A run with shuffling, dropout and updater state, all of which must be repeated exactly."""
+    net = noisy_classifier()
+    SHORT_ROUNDS.fit(net, frame, epochs=2)
+    return net
 
-    def test_killing_an_executor_changes_nothing(self, spark, frame, undisturbed):
-        context = spark.sparkContext
 
-        def parent_of(pid):
-            return int(subprocess.check_output(["ps", "-o", "ppid=", "-p", str(pid)]))
+def test_a_run_resumes_from_a_checkpoint_on_other_partitions(frame, undisturbed, tmp_path):
+    callbacks = [fg.Checkpoint(tmp_path, every_steps=1), AfterRound(6, lambda _, history: history.stop())]
+    SHORT_ROUNDS.fit(noisy_classifier(), frame, epochs=2, callbacks=callbacks)
+    net = fg.load(fg.Checkpoint.latest(tmp_path))
+    assert (net.iteration, net.epoch) == (6, 1)
+    SHORT_ROUNDS.fit(net, frame.coalesce(1))
+    np.testing.assert_array_equal(net.params, undisturbed.params)
 
-        victim = parent_of(context.parallelize([0], 1).map(lambda _: os.getppid()).collect()[0])
-        assert parent_of(victim) == context._gateway.proc.pid, "only an executor of this test's Spark may be killed"
-        finished, killed = threading.Event(), threading.Event()
 
-        def kill_during_the_next_job():
-            while not finished.is_set() and not context.statusTracker().getActiveStageIds():
-                time.sleep(0.002)
-            if not finished.is_set():
-                os.kill(victim, signal.SIGKILL)
-                killed.set()
+def test_killing_an_executor_changes_nothing(spark, frame, undisturbed):
+    context = spark.sparkContext
 
-        net, killer = self.network(), threading.Thread(target=kill_during_the_next_job)
-        try:
-            self.AVERAGING.fit(net, frame, epochs=2, callbacks=[AfterRound(2, lambda *_: killer.start())])
-        finally:
-            finished.set()
-        assert killed.is_set()
-        np.testing.assert_array_equal(net.params, undisturbed.params)
-        np.testing.assert_array_equal(net.updater.state, undisturbed.updater.state)
-        assert net.iteration == undisturbed.iteration == 8
+    def parent_of(pid):
+        return int(subprocess.check_output(["ps", "-o", "ppid=", "-p", str(pid)]))
+
+    victim = parent_of(context.parallelize([0], 1).map(lambda _: os.getppid()).collect()[0])
+    assert parent_of(victim) == context._gateway.proc.pid, "only an executor of this test's Spark may be killed"
+    finished, killed = threading.Event(), threading.Event()
+
+    def kill_during_the_next_job():
+        while not finished.is_set() and not context.statusTracker().getActiveStageIds():
+            time.sleep(0.002)
+        if not finished.is_set():
+            os.kill(victim, signal.SIGKILL)
+            killed.set()
+
+    net, killer = noisy_classifier(), threading.Thread(target=kill_during_the_next_job)
+    try:
+        SHORT_ROUNDS.fit(net, frame, epochs=2, callbacks=[AfterRound(2, lambda *_: killer.start())])
+    finally:
+        finished.set()
+    assert killed.is_set()
+    np.testing.assert_array_equal(net.params, undisturbed.params)
+    np.testing.assert_array_equal(net.updater.state, undisturbed.updater.state)
+    assert net.iteration == undisturbed.iteration == 8

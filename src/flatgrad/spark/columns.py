@@ -6,8 +6,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from pyspark.ml.functions import vector_to_array
-from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import Column, DataFrame, functions, types
 
 from flatgrad.data.batching import Batch
@@ -82,6 +80,9 @@ def _by_name(option: str, given: ColumnNames, names: list[str], default: str | N
 
 
 def _numeric(frame: DataFrame, source: str | Sequence[str], *, single: bool = False) -> Column:
+    from pyspark.ml.functions import vector_to_array
+    from pyspark.ml.linalg import VectorUDT
+
     if isinstance(source, list | tuple):
         return functions.array(*(_numeric(frame, name, single=True).cast("double") for name in source))
     if not isinstance(source, str) or source not in frame.columns:

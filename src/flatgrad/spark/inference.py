@@ -41,15 +41,16 @@ def predict(
     if taken := [name for name in added if name in frame.columns]:
         raise ConfigurationError(f"The DataFrame already has a column {taken[0]!r}. Choose another output_col.")
     columns, kept = Columns(net, features_col, mask_col, labelled=False), len(frame.columns)
-    extended = frame.select("*", *columns.select(frame))
-    shipped = ShippedNetwork(frame.sparkSession.sparkContext, net)
+    # mapInArrow looks its input up by name, which fails for names with dots and for repeated ones.
+    extended = frame.select("*", *columns.select(frame)).toDF(*(f"c{i}" for i in range(kept + len(columns))))
+    shipped, names = ShippedNetwork(frame.sparkSession.sparkContext, net), [*frame.columns, *added]
 
     def with_outputs(tables: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         for table in filter(len, tables):
             batch = columns.batch(table.columns[kept:])
             result = shipped.replica().predict(batch.x, mask=batch.mask, normalize=normalize)
             arrays = map(_flat_arrays, result.values() if isinstance(result, dict) else [result])
-            yield pa.record_batch([*table.columns[:kept], *arrays], [*table.schema.names[:kept], *added])
+            yield pa.record_batch([*table.columns[:kept], *arrays], names)
 
     kind = types.ArrayType(types.FloatType() if net.dtype == np.float32 else types.DoubleType())
     schema = types.StructType([*frame.schema, *(types.StructField(name, kind) for name in added)])
