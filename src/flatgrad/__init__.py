@@ -34,11 +34,13 @@ _EXPORTS = {
     "layers.vertices": "L2Distance L2Normalize PoolHelper Reshape Scale Shift Stack StopGradient Subset Unstack",
     "layers.recurrent": "GravesBidirectionalLSTM GravesLSTM LSTM SimpleRnn",
     "layers.sequence": "Bidirectional LastTimeStep MaskLayer MaskZero RepeatVector TimeDistributed",
-    "layers.sequence_vertices": "DuplicateToTimeSeries LastStep ReverseTimeSeries",
+    "layers.sequence_vertices": "CnnToRnn Composed DuplicateToTimeSeries FeedForwardToRnn LastStep ReverseTimeSeries RnnToCnn RnnToFeedForward",
     "layers.attention": "LearnedSelfAttention RecurrentAttention SelfAttention",
     "layers.autoencoder": "AutoEncoder",
     "layers.variational": "VariationalAutoencoder",
     "data.normalizers": "ImageScaler MinMaxScaler MultiNormalizer Standardizer",
+    "network.profiling": "profile",
+    "data.tables.predicting": "predict_table",
     "network.transfer": "Transfer",
     "training.callbacks": "Checkpoint EarlyStopping Progress TensorBoard UpdateRatios",
     "training.evaluation": "evaluate",
@@ -57,7 +59,10 @@ _MODULES = {
     "losses": "functions.losses",
     "initializers": "functions.initializers",
     "expr": "expr",
+    "reconstructions": "layers.reconstruction",
 }
+
+__all__ = [*" ".join(_EXPORTS.values()).split(), *_MODULES]
 
 
 def __getattr__(name: str) -> Any:

@@ -79,9 +79,10 @@ class Ops:
             shape, max(models, key=lambda tensor: tensor.size).order if models else channels_last(len(shape))
         )
 
-    def activations(self, shape: Sequence[int]) -> Tensor:
-        """Scratch for `(N, C, *space)` values, with the channels together in memory."""
-        return self.empty(shape, channels_last(len(shape)))
+    def activations(self, shape: Sequence[int], like: Tensor | None = None) -> Tensor:
+        """Scratch for `(N, C, *space)` values, channels together in memory. It is time major if `like` is."""
+        is_time_major = like is not None and like.ndim == len(shape) == 3 and like.order == (2, 0, 1)
+        return self.empty(shape, (2, 0, 1) if is_time_major else channels_last(len(shape)))
 
     def constant(self, values: ArrayLike) -> Tensor:
         """Values that are set once. Writing to them carries over to the next step."""
@@ -149,7 +150,7 @@ class Ops:
         )
         terms = [term.replace("...", "0123456789"[:hidden]) for term in terms]
         sizes = dict(zip(terms[0] + terms[1], a.shape + b.shape, strict=True))
-        out = self.activations([sizes[name] for name in terms[2]]) if out is None else out
+        out = self.activations([sizes[name] for name in terms[2]], like=a) if out is None else out
         views = []
         for term, tensor in zip(terms, (a, b, out), strict=True):
             if tensor.shape != tuple(sizes[name] for name in term):

@@ -53,6 +53,10 @@ class Vertex:
         """The output's shape from each input's. Raises `ShapeError` if they do not suit; the caller adds the name."""
         return shapes[0]
 
+    def batch_shape(self, steps: Any, *shapes: Shape) -> tuple[Any, Shape]:
+        """`output_shape` for one batch. `steps` is how many rows each sequence is folded into, before and after."""
+        return steps, self.output_shape(*shapes)
+
     def forward(self, *args: Any, **kwargs: Any) -> Flow:
         """`forward(ctx, x, ...)` records the pass over `(N, *shape)` inputs, which it must not overwrite."""
         raise NotImplementedError

@@ -117,11 +117,11 @@ class Pass:
         if (classes := self.loaded.get("classes/" + node.name)) is not None:
             loss = self.graph.heads[node.name].loss_function
             candidates = self.ops.constant([np.arange(loss.label_width(node.shape[0]))]).with_rank(x.ndim)
-            labels = self.ops.activations((classes.shape[0], candidates.size, *classes.shape[1:]))
+            labels = self.ops.activations((classes.shape[0], candidates.size, *classes.shape[1:]), like=x)
             self.ops.assign(labels, where(equal(classes[:, None], candidates), 1, loss.negative_label))
         elif (dense := self.loaded.get("y/" + node.name)) is not None:
             labels = self.inward(dense)
-            labels = self.ops.assign(self.ops.activations(labels.shape), labels) if x.ndim > 2 else labels
+            labels = self.ops.assign(self.ops.activations(labels.shape, like=x), labels) if x.ndim > 2 else labels
         else:
             return None
         if labels.shape[0] != x.shape[0]:

@@ -116,13 +116,13 @@ class Graph:
 
     def shapes_for(self, inputs: Mapping[str, Shape]) -> dict[str, Shape]:
         """The shapes of all inputs and vertices once a batch has fixed the open sizes."""
-        shapes = dict(inputs)
+        shapes, folded = dict(inputs), dict.fromkeys(inputs, 1)
         for name, node in self.nodes.items():
             with blaming(name, node.vertex):
-                given = [shapes[source] for source in node.inputs]
-                shapes[name] = node.vertex.output_shape(
-                    *([node.preprocessor.output_shape(*given)] if node.preprocessor else given)
-                )
+                steps, given = folded[node.inputs[0]], [shapes[source] for source in node.inputs]
+                if node.preprocessor:
+                    steps, *given = node.preprocessor.batch_shape(steps, *given)
+                folded[name], shapes[name] = node.vertex.batch_shape(steps, *given)
         return shapes
 
     def _check_names(self) -> None:

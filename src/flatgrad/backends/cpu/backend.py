@@ -19,11 +19,12 @@ from flatgrad.tensor import Tensor
 
 
 class CpuBackend:
-    """Flat vectors are NumPy arrays."""
+    """Flat vectors are NumPy arrays. With `timed` set, new programs read the clock after every instruction."""
 
     def __init__(self, dtype: np.dtype, threads: int | None = None) -> None:
         self.dtype = dtype
         self.threads = min(threads or default_threads(), MAX_THREADS)
+        self.timed = False
 
     def vector(self, values: np.ndarray) -> np.ndarray:
         return values
@@ -47,12 +48,12 @@ class CpuProgram:
         clock: In a timed program, the processor's ticks so far for each of `timed_instructions`.
     """
 
-    def __init__(self, backend: CpuBackend, instructions: Sequence[Instruction], *, timed: bool = False) -> None:
+    def __init__(self, backend: CpuBackend, instructions: Sequence[Instruction]) -> None:
         self._dtype = backend.dtype
         self._step_number = ctypes.c_int64()
         self._ports: dict[str, tuple[ctypes.Array[ctypes.c_int64], int, int]] = {}
         flat = [inner for outer in instructions for inner in (outer.body if isinstance(outer, Loop) else [outer])]
-        self.timed_instructions = flat if timed else []
+        self.timed_instructions = flat if backend.timed else []
         self._ticks = np.zeros(len(self.timed_instructions) + 2, np.int64)
         self.clock = self._ticks[2:]
         self._tick_slots = iter(range(1, len(self._ticks)))

@@ -120,6 +120,14 @@ class Value:
         return Pointer(self.e, self.e.builder.inttoptr(self.ir, POINTER), element)
 
 
+class _PlainStore(ir.StoreInstr):
+    """Volatile, or LLVM would turn "keep the old value where..." into a masked store, which is very slow on AMD."""
+
+    def descr(self, text: list[str]) -> None:
+        value, address = self.operands
+        text.append(f"store volatile {value.type} {value.get_reference()}, ptr {address.get_reference()}, align 1\n")
+
+
 class Pointer:
     """The address of numbers of one type. Offsets count elements."""
 
@@ -155,7 +163,7 @@ class Pointer:
         """Store a vector, or its first `count` lanes, which must be fewer than all."""
         e = self.e
         if count is None:
-            e.builder.store(vector.ir, self.ir, align=1)
+            e.builder._insert(_PlainStore(e.builder.block, vector.ir, self.ir))
         elif e.target.has("avx512f"):
             e.intrinsic(
                 f"masked.store.{e.vector_name}.p0",
