@@ -1,0 +1,43 @@
+import flatgrad as fg
+from benchmarks.workloads import LEARNING_RATE
+
+
+def build(workload, **options):
+    vertices, last, channels = {}, "x", workload.shape[0]
+
+    def add(vertex, *others):
+        nonlocal last
+        name = str(len(vertices))
+        vertices[name], last = (vertex, last, *others), name
+
+    for index, (kind, *sizes) in enumerate(workload.layers):
+        activation = workload.activation_after(index) or "identity"
+        match kind:
+            case "dense":
+                add(fg.Dense(*sizes, activation))
+            case "conv":
+                channels = sizes[0]
+                add(fg.Conv2D(channels, kernel_size=sizes[1], activation=activation))
+            case "residual":
+                skip = last
+                for is_second in (False, True):
+                    add(fg.Conv2D(channels, kernel_size=3, padding="same", has_bias=False))
+                    add(fg.BatchNormalization())
+                    if is_second:
+                        add(fg.Add(), skip)
+                    add(fg.ActivationLayer(workload.activation))
+            case "norm":
+                add(fg.BatchNormalization())
+            case "act":
+                add(fg.ActivationLayer(workload.activation))
+            case _:
+                add({"pool": fg.MaxPool2D, "lstm": fg.LSTM, "dropout": fg.Dropout}[kind](*sizes))
+    add((fg.RnnOutput if workload.is_sequence else fg.Output)(workload.classes))
+    options = {"updater": fg.Adam(LEARNING_RATE), "seed": 0, "weight_init": "xavier_uniform"} | options
+    return fg.ComputationGraph({"x": workload.shape}, vertices, [last], **options)
+
+
+def trainer(workload, threads):
+    net, (x, y) = build(workload, threads=threads), workload.data()
+    per_score = workload.shape[1] if workload.is_sequence else 1  # the score sums over steps, where the peers average
+    return lambda epochs: net.fit(x, y, epochs=epochs, batch_size=workload.batch_size).epoch_scores[-1] / per_score
