@@ -3,6 +3,8 @@ import importlib.util
 import hypothesis
 import pytest
 
+from tests.support import SHARED
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 hypothesis.settings.load_profile("seeded")
 
@@ -13,3 +15,25 @@ def backend(request):
     if request.param == "torch" and importlib.util.find_spec("torch") is None:
         pytest.skip("PyTorch is not installed")
     return request.param
+
+
+def pytest_addoption(parser):
+    parser.addoption("--forbid-skips", action="store_true", help="fail on a skip, unless it is for a GPU or ../shared")
+
+
+def _fail_if_skipped(report, config):
+    if report.skipped and config.getoption("--forbid-skips"):
+        reason = str(report.longrepr[-1] if isinstance(report.longrepr, tuple) else report.longrepr)
+        if not ("GPU" in reason or ("../shared" in reason and not SHARED.is_dir())):
+            report.outcome, report.longrepr = "failed", f"This must not be skipped: {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _fail_if_skipped((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _fail_if_skipped((yield), collector.config)
