@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint format bench setup-ci
+
+demo: .venv/.installed
+	$(BIN)/flatgrad train --out digits.zip
+	$(BIN)/flatgrad inspect digits.zip
+
+test: .venv/.installed-test
+	$(BIN)/pytest -n auto --dist loadgroup $(PYTEST_FLAGS)
+
+lint: .venv/.installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/.installed-lint
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+# Some machines pin OpenBLAS to a slow kernel, which would hold the peers back.
+bench: .venv/.installed-bench
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks $(BENCH)
+
+setup-ci: .venv/.installed-test .venv/.installed-lint .venv/.installed-spark .venv/.installed-torch
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/.installed-%: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable ".[$*]"
+	touch $@
