@@ -1,7 +1,7 @@
 """FlatClassifier against scikit-learn's MLPClassifier on digits, at equal settings. Prints a Markdown table.
 
-Each time is the best of several whole calls of `fit`, with kernels already compiled. scikit-learn gets the better of
-one BLAS thread and its default.
+Each time is the best of equally many whole calls of `fit`, with kernels already compiled. Half of scikit-learn's calls
+use one BLAS thread, which can be faster than its default.
 """
 
 import argparse
@@ -41,7 +41,8 @@ def compare(settings, dtype, repeats):
     with threadpool_limits(1):
         their_time = min(their_time, best_time(theirs, x_train, y_train, repeats))
     time.sleep(_BLAS_SETTLING_SECONDS)  # idle BLAS threads spin for a while
-    our_time = best_time(ours, x_train, y_train, 5 * repeats)
+    ours.fit(x_train, y_train)  # compiles what the cache lacks
+    our_time = best_time(ours, x_train, y_train, 2 * repeats)
     return [
         f"{their_time * 1e3:.0f} ms",
         f"{our_time * 1e3:.1f} ms",
@@ -53,7 +54,7 @@ def compare(settings, dtype, repeats):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--repeats", type=int, default=1)
     repeats = parser.parse_args().repeats
     warnings.simplefilter("ignore", ConvergenceWarning)
     print("| Settings | Type | MLPClassifier | FlatClassifier | Speed-up | Epochs | Test accuracy |")

@@ -1,9 +1,7 @@
 """From an estimator's arguments to layers and starting weights."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -15,26 +13,22 @@ from flatgrad.layers.dense import ActivationLayer, Dense, Dropout
 from flatgrad.layers.output import Head
 from flatgrad.network.networks import MultiLayerNetwork
 from flatgrad.settings import check_count
-
-if TYPE_CHECKING:
-    from flatgrad.sklearn.base import FlatEstimator
+from flatgrad.sklearn.arguments import Arguments
 
 
-def build_network(
-    settings: FlatEstimator, head: Head, dtype: np.dtype, random_state: np.random.RandomState
-) -> MultiLayerNetwork:
-    """A network that ends in `head`, unless `settings.layers` has its own."""
-    options: dict[str, Any] = {"dtype": dtype, "threads": settings.threads}
+def build_network(settings: Arguments, head: Head, x: Any, random_state: np.random.RandomState) -> MultiLayerNetwork:
+    """A network for the features `x` that ends in `head`, unless `settings.layers` has its own."""
+    options: dict[str, Any] = {"dtype": x.dtype, "threads": settings.threads}
     if settings.layers is not None:
         if settings.dropout or settings.batch_norm:
             raise ConfigurationError("With layers, put Dropout and BatchNormalization into that list instead.")
         layers = [*settings.layers] if own_head(settings) else [*settings.layers, head]
-        return MultiLayerNetwork(layers, settings.n_features_in_, seed=random_state.randint(2**31), **options)
+        return MultiLayerNetwork(layers, x.shape[1], seed=random_state.randint(2**31), **options)
 
     # Only noise needs a seed. Drawing none otherwise keeps the random numbers those of scikit-learn's MLP.
     seed = random_state.randint(2**31) if settings.dropout else 0
     layers = [*_hidden_layers(settings), head]
-    net = MultiLayerNetwork(layers, settings.n_features_in_, seed=seed, weight_init="zero", **options)
+    net = MultiLayerNetwork(layers, x.shape[1], seed=seed, weight_init="zero", **options)
     activations = [as_activation(activation) for activation in _as_list(settings.activation)]
     gain = 2 if activations and all(activation == Sigmoid() for activation in activations) else 6
     for weights, bias in zip(*weights_and_biases(net), strict=True):
@@ -44,7 +38,7 @@ def build_network(
     return net
 
 
-def own_head(settings: FlatEstimator) -> Head | None:
+def own_head(settings: Arguments) -> Head | None:
     """The output layer that `settings.layers` ends in, if it does."""
     last = getattr(settings.layers[-1], "core", None) if settings.layers else None
     return last if isinstance(last, Head) else None
@@ -59,7 +53,7 @@ def weights_and_biases(net: MultiLayerNetwork) -> tuple[list[np.ndarray], list[n
     )
 
 
-def _hidden_layers(settings: FlatEstimator) -> list[Vertex]:
+def _hidden_layers(settings: Arguments) -> list[Vertex]:
     sizes = [check_count("Each of hidden_layer_sizes", size) for size in _as_list(settings.hidden_layer_sizes)]
     activations, rates = (_per_layer(name, getattr(settings, name), len(sizes)) for name in ("activation", "dropout"))
     layers: list[Vertex] = []

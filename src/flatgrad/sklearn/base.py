@@ -1,29 +1,27 @@
-"""What `FlatClassifier` and `FlatRegressor` share: the arguments, fitting and the fitted attributes."""
+"""What `FlatClassifier` and `FlatRegressor` share: fitting and the fitted attributes."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar, Self
+from collections.abc import Callable
+from typing import Any, Self
 
 import numpy as np
 from scipy import sparse
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import train_test_split
-from sklearn.neural_network import MLPClassifier
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, column_or_1d, validate_data
 
 from flatgrad.errors import ConfigurationError, DataError, ShapeError
-from flatgrad.functions.activations import Activation, Sigmoid
+from flatgrad.functions.activations import Sigmoid
 from flatgrad.functions.losses import Loss
-from flatgrad.layers.base import Vertex
 from flatgrad.layers.output import Head
 from flatgrad.network.networks import MultiLayerNetwork
 from flatgrad.sklearn import lbfgs
 from flatgrad.sklearn.architecture import build_network, own_head, weights_and_biases
+from flatgrad.sklearn.arguments import Arguments
 from flatgrad.sklearn.descent import epoch_runner, update_rule
 from flatgrad.sklearn.objective import Penalized, is_penalized
 from flatgrad.sklearn.rows import Rows, pieces
@@ -33,57 +31,12 @@ _AUTO_BATCH_SIZE = 200
 _LEAST_ADAPTIVE_RATE = 1e-6
 
 
-@dataclass(repr=False, eq=False)
-class FlatEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
-    """A multi-layer perceptron with the arguments and fitted attributes of scikit-learn's, and more.
-
-    Args:
-        activation: Any of flatgrad's activations, or a list with one per hidden layer.
-        dropout: The probability of dropping each hidden unit in training, or a list with one per hidden layer.
-        batch_norm: Put batch normalization in front of each hidden activation.
-        layers: Any flatgrad layers, in place of `hidden_layer_sizes` and `activation`. The output layer is added,
-            unless the list ends in one.
-        threads: CPU threads; by default all that the process may use.
+class FlatEstimator(Arguments, ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+    """A multi-layer perceptron with the fitted attributes of scikit-learn's.
 
     Attributes:
         network_: The fitted `MultiLayerNetwork`. `coefs_` and `intercepts_` are views into its parameters.
     """
-
-    hidden_layer_sizes: Sequence[int] | int = (100,)
-    activation: Activation | str | Sequence[Activation | str] = "relu"
-    _: KW_ONLY
-    solver: str = "adam"
-    alpha: float = 1e-4
-    batch_size: int | str = "auto"
-    learning_rate: str = "constant"
-    learning_rate_init: float = 1e-3
-    power_t: float = 0.5
-    max_iter: int = 200
-    shuffle: bool = True
-    random_state: int | np.random.RandomState | None = None
-    tol: float = 1e-4
-    verbose: bool | int = False
-    warm_start: bool = False
-    momentum: float = 0.9
-    nesterovs_momentum: bool = True
-    early_stopping: bool = False
-    validation_fraction: float = 0.1
-    beta_1: float = 0.9
-    beta_2: float = 0.999
-    epsilon: float = 1e-8
-    n_iter_no_change: int = 10
-    max_fun: int = 15000
-    dropout: float | Sequence[float] = 0.0
-    batch_norm: bool = False
-    layers: Sequence[Vertex] | None = None
-    threads: int | None = None
-
-    _parameter_constraints: ClassVar[dict[str, Any]] = MLPClassifier._parameter_constraints | {
-        "activation": [str, Activation, list, tuple],
-        "batch_norm": ["boolean"],
-        "layers": [list, tuple, None],
-        "loss": [str, Loss],
-    }
 
     # What the classifier and the regressor define
 
@@ -134,7 +87,7 @@ class FlatEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
         targets = self._read_targets(y, first=first, incremental=incremental)
         random_state = check_random_state(self.random_state)
         if first:
-            self._start(build_network(self, own_head(self) or self._head(targets), x.dtype, random_state))
+            self._start(build_network(self, own_head(self) or self._head(targets), x, random_state))
         labels, weights = self._training_data(targets, weights, incremental=incremental)
         net = self._network()
         if labels.shape[1:] != (needed := (self._fitted_head.loss_function.label_width(self.n_outputs_),)):

@@ -26,7 +26,7 @@ class FlatClassifier(ClassifierMixin, FlatEstimator):
     """A neural network classifier for binary, multi-class and multi-label targets.
 
     It takes the arguments of `sklearn.neural_network.MLPClassifier`, with the same meaning, and also `dropout`,
-    `batch_norm`, `layers` and `threads`: see `FlatEstimator`.
+    `batch_norm`, `layers` and `threads`: see `Arguments`.
 
     Args:
         loss: "log_loss", or any of flatgrad's losses. Hinge losses give `decision_function` in place of probabilities.
@@ -133,8 +133,9 @@ class FlatClassifier(ClassifierMixin, FlatEstimator):
         else:
             is_one_output = self.n_outputs_ == 1 and len(self.classes_) <= 2
             is_positive = targets[:, None] == ([1] if is_one_output else np.arange(len(self.classes_)))
-        one, negative = np.array([1, self._fitted_head.loss_function.negative_label], self.network_.dtype)
-        return np.where(is_positive, one, negative), weights
+        labels = np.full(is_positive.shape, self._fitted_head.loss_function.negative_label, self.network_.dtype)
+        labels[is_positive] = 1
+        return labels, weights
 
     def _class_factors(self, targets: np.ndarray, weights: Any, incremental: bool) -> np.ndarray:
         if incremental and self.class_weight == "balanced":
@@ -145,7 +146,9 @@ class FlatClassifier(ClassifierMixin, FlatEstimator):
         if self._is_multilabel:
             return compute_sample_weight(self.class_weight, targets)
         y = self.classes_[targets]
-        return compute_class_weight(self.class_weight, classes=self.classes_, y=y, sample_weight=weights)[targets]
+        with np.errstate(divide="ignore"):  # a class whose rows all have weight 0 cannot be balanced, and need not be
+            factors = compute_class_weight(self.class_weight, classes=self.classes_, y=y, sample_weight=weights)
+        return np.where(np.isinf(factors), 0, factors)[targets]
 
     def _strata(self, targets: np.ndarray) -> np.ndarray | None:
         return targets if self.n_outputs_ == 1 else None

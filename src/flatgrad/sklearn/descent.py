@@ -4,11 +4,8 @@
 bookkeeping would take as long as they do.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -18,12 +15,10 @@ from flatgrad.network.examples import Examples, layout_of
 from flatgrad.network.networks import MultiLayerNetwork
 from flatgrad.network.runs import Run
 from flatgrad.program import Feed
+from flatgrad.sklearn.arguments import Arguments
 from flatgrad.sklearn.rows import Rows, pieces
 from flatgrad.updaters.rules import Adam, Nesterovs, Step, Updater
 from flatgrad.updaters.schedules import ExponentialSchedule, InverseSchedule, Scheduled
-
-if TYPE_CHECKING:
-    from flatgrad.sklearn.base import FlatEstimator
 
 NOT_FINITE = (
     "Solver produced non-finite parameter weights. The input data may contain large values: "
@@ -40,7 +35,7 @@ class Momentum(Nesterovs):
         return -v, v
 
 
-def update_rule(settings: FlatEstimator) -> Updater:
+def update_rule(settings: Arguments) -> Updater:
     """The solver's rule. Its schedule reads the network's epoch counter, so that a new rate needs no new program.
 
     The caller sets that counter to the examples seen for "invscaling", and to the slowdowns so far for "adaptive".

@@ -23,7 +23,7 @@ class FlatRegressor(MultiOutputMixin, RegressorMixin, FlatEstimator):
     """A neural network regressor for one target or several.
 
     It takes the arguments of `sklearn.neural_network.MLPRegressor`, with the same meaning, and also `dropout`,
-    `batch_norm`, `layers` and `threads`: see `FlatEstimator`.
+    `batch_norm`, `layers` and `threads`: see `Arguments`.
 
     Args:
         loss: "squared_error" or "poisson" as in scikit-learn, or any of flatgrad's losses, such as "mae".
