@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from flatgrad.cli.options import DataOptions
-from flatgrad.cli.sources.base import VALUES_PER_BATCH, Labelled, Wanted
+from flatgrad.cli.sources.base import Labelled, Wanted
 from flatgrad.data.arrays import idx_labels_beside, is_idx, read_idx, read_numpy
 from flatgrad.data.batching import Batch
 from flatgrad.data.notices import notify, some_of
@@ -142,7 +142,7 @@ class ArraySource:
         return np.array([class_names.index(name) for name in names])[inverse].reshape(y.shape)
 
     def _in_pieces(self, whole: Batch, wanted: Wanted) -> Iterator[Batch]:
-        size = max(VALUES_PER_BATCH // sum(array[0].size for array in arrays_of(whole)), 1)
+        size = wanted.rows_per_batch(sum(array[0].size for array in arrays_of(whole)))
         for number, piece in enumerate(cut(whole, size)):
             for array in arrays_of(piece):
                 if array.dtype.kind not in "biuf":

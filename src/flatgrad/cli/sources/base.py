@@ -13,7 +13,7 @@ from flatgrad.data.task import Task
 from flatgrad.layers.base import Shape
 from flatgrad.network.base import Network
 
-VALUES_PER_BATCH = 1 << 22
+_VALUES_PER_BATCH = 1 << 21
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Wanted:
 
     Attributes:
         inputs, outputs: The shape of an example by name.
+        chunk_rows: The most examples to hand over at a time.
     """
 
     metadata: Mapping[str, Any]
@@ -29,6 +30,7 @@ class Wanted:
     outputs: Mapping[str, Shape] = field(default_factory=dict)
     channels_last: bool = False
     dtype: Any = np.float32
+    chunk_rows: int | None = None
 
     @classmethod
     def by(cls, net: Network) -> Self:
@@ -45,6 +47,10 @@ class Wanted:
     def shape(self) -> Shape | None:
         """That of the only input."""
         return next(iter(self.inputs.values())) if len(self.inputs) == 1 else None
+
+    def rows_per_batch(self, values_per_example: int) -> int:
+        rows = max(_VALUES_PER_BATCH // values_per_example, 1)
+        return min(rows, self.chunk_rows or rows)
 
     def shaped(self, x: np.ndarray) -> np.ndarray:
         """Rows as images, or images as rows, if the model takes them so. No axes are ever swapped."""

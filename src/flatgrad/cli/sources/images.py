@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from flatgrad.cli.options import DataOptions
-from flatgrad.cli.sources.base import VALUES_PER_BATCH, Labelled, Wanted
+from flatgrad.cli.sources.base import Labelled, Wanted
 from flatgrad.data.batching import Batch
 from flatgrad.data.images import class_folders, find_images, read_image, typical_shape
 from flatgrad.data.notices import notify, some_of
@@ -57,8 +57,8 @@ class ImageSource:
         return {folder: index for folder, index in found.items() if index is not None}
 
     def _pixels(self, wanted: Wanted) -> Iterator[tuple[slice, np.ndarray]]:
-        shape, size = (shape := self._shape(wanted)), max(VALUES_PER_BATCH // math.prod(shape), 1)
-        recorded = wanted.metadata.get("images")
+        shape, recorded = self._shape(wanted), wanted.metadata.get("images")
+        size = wanted.rows_per_batch(math.prod(shape))
         if not recorded:
             colours = ", as red, green and blue unless you give --bgr" * (shape[0] > 1)
             notify(f"Pixels go to the model's normalizer, or to --max-pixel, as values from 0 to 255{colours}.")

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from flatgrad.cli.options import DataOptions
-from flatgrad.cli.sources.base import VALUES_PER_BATCH, Labelled, Wanted
+from flatgrad.cli.sources.base import Labelled, Wanted
 from flatgrad.data.batching import Batch
 from flatgrad.data.notices import counted, some_of
 from flatgrad.data.tables.encoder import NumberColumn, TableEncoder
@@ -42,12 +42,12 @@ class TableSource:
 
     def batches(self, wanted: Wanted) -> Iterator[Batch]:
         encoder = self._encoder(wanted, labelled=True)
-        for batch in encoder.batches(self.table, wanted.class_names, _rows_per_batch(encoder)):
+        for batch in encoder.batches(self.table, wanted.class_names, wanted.rows_per_batch(len(encoder.features))):
             yield Batch(wanted.shaped(batch.x.astype(wanted.dtype)), batch.y)
 
     def features(self, wanted: Wanted, keep: Sequence[str] = ()) -> Iterator[tuple[Batch, Labelled]]:
         encoder, kept = self._encoder(wanted, labelled=False), list(map(self.table.index, keep))
-        for chunk, x in encoder.examples(self.table, _rows_per_batch(encoder)):
+        for chunk, x in encoder.examples(self.table, wanted.rows_per_batch(len(encoder.features))):
             cells = {self.table.names[index]: chunk.columns[index].fill_null("").to_list() for index in kept}
             yield Batch(wanted.shaped(x)), cells
 
@@ -82,10 +82,6 @@ class TableSource:
             )
         columns: list[Any] = [NumberColumn(name) for name in names]
         return TableEncoder(columns, [table.names[index] for index in targets], table.names, table.has_header)
-
-
-def _rows_per_batch(encoder: TableEncoder) -> int:
-    return max(VALUES_PER_BATCH // len(encoder.features), 1)
 
 
 def read_cells(path: Path) -> np.ndarray:

@@ -3,7 +3,6 @@
 import difflib
 import json
 import tomllib
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -65,23 +64,17 @@ def _built(value: Any, where: str) -> Any:
     if "type" not in value:
         return {int(key) if key.isdecimal() else key: item for key, item in fields.items()}
     try:
-        return find_class(str(value["type"]))(**fields)
+        return _find_class(str(value["type"]))(**fields)
     except (ConfigurationError, TypeError, ValueError) as error:
         raise ConfigurationError(f"{where}: {error}") from None
 
 
-def find_class(name: str, families: Any = _FAMILIES) -> Any:
+def _find_class(name: str) -> Any:
     """One of flatgrad's own descriptions. Nothing is imported by a name from a file."""
-    classes = _public_classes(families)
-    for known, found in classes.items():
-        if known.lower() == name.lower().replace("_", ""):
+    namespaces = (fg, fg.activations, fg.losses, fg.initializers)
+    for namespace in namespaces:
+        if isinstance(found := getattr(namespace, name, None), type) and issubclass(found, _FAMILIES):
             return found
-    choices = difflib.get_close_matches(name, classes, 3) or list(classes)[:20]
-    raise ConfigurationError(f"Unknown type {name!r}. Did you mean one of {', '.join(choices)}?")
-
-
-def _public_classes(families: Any) -> Mapping[str, type]:
-    found = {name: getattr(fg, name) for name in fg.__all__ if name[0].isupper()}
-    for module in (fg.activations, fg.losses, fg.initializers):
-        found = vars(module) | found
-    return {name: one for name, one in found.items() if isinstance(one, type) and issubclass(one, families)}
+    known = [one for namespace in namespaces for one in dir(namespace) if one[0].isupper()]
+    guess = "".join(f" Did you mean {one!r}?" for one in difflib.get_close_matches(name.title(), known, 1, 0.8))
+    raise ConfigurationError(f"Unknown type {name!r}.{guess} Types are flatgrad's class names, such as Dense or Adam.")

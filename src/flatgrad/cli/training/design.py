@@ -2,25 +2,49 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import flatgrad as fg
-from flatgrad.cli.training.config import Config, find_class
+from flatgrad.cli.training.config import Config
 from flatgrad.cli.training.options import NetworkOptions
 from flatgrad.data.normalizers import SMALLEST_SPREAD, Scaler
-from flatgrad.errors import ConfigurationError
+from flatgrad.errors import ConfigurationError, look_up
 from flatgrad.layers.output import Head
 from flatgrad.training.evaluation import task_of
 
-_WIDTHS = (128,)
 _LSTM_WIDTHS = (64,)
 _LEARNING_RATE = 2e-3
-_DROPOUT = 0.2
-_L2 = 0.0
+_UPDATERS = (
+    *(rule(_LEARNING_RATE) for rule in (fg.Adam, fg.AdaMax, fg.Nadam, fg.AMSGrad, fg.AdaBelief, fg.RmsProp)),
+    *(fg.Sgd(0.05), fg.Nesterovs(0.01), fg.AdaGrad(0.05), fg.AdaDelta(), fg.NoOp()),
+)
 _FILTERS = (16, 32, 64, 64, 64, 64)
 _SMALLEST_MAP = 7
+_FEW_ROWS = 3000
+
+
+class _Recipe(NamedTuple):
+    """The defaults for the dense layers. `noise` is added to standardized features."""
+
+    widths: tuple[int, ...]
+    activation: str = "relu"
+    dropout: float = 0.0
+    noise: float = 0.0
+    l2: float = 0.0
+
+
+def _recipe(shape: tuple[int, ...], rows: int, classes: int) -> _Recipe:
+    """Few examples need a small network and much regularization. Regression gets none, as it blurs exact relations."""
+    if len(shape) > 1:
+        return _Recipe((128,), dropout=0.2 if classes else 0)
+    if rows > _FEW_ROWS:
+        return _Recipe((256, 128), dropout=0.1 if classes else 0)
+    if not classes:
+        return _Recipe((128,))
+    # Noise helps where many features say much the same, and hurts where each of a few counts.
+    return _Recipe((128,), "gelu", 0.3, 0.2, 1e-3) if shape[0] >= 10 else _Recipe((128,), "gelu", 0.1)
 
 
 def new_network(
@@ -54,17 +78,17 @@ def adjusted(net: fg.Network, options: NetworkOptions) -> fg.Network:
 
 
 def _updater(options: NetworkOptions) -> fg.Updater:
-    rule = find_class(options.updater, fg.Updater)() if options.updater else fg.Adam(_LEARNING_RATE)
-    if options.learning_rate is not None:
-        return rule.with_learning_rate(options.learning_rate)
-    # DL4J's own rates are too low or too high to serve as defaults for these.
-    rates = {fg.Sgd: 0.05, fg.Nesterovs: 0.01, fg.RmsProp: 1e-3}
-    return rule.with_learning_rate(rates[type(rule)]) if type(rule) in rates else rule
+    rule = look_up("updater", options.updater or "adam", {type(rule).__name__.lower(): rule for rule in _UPDATERS})
+    return rule if options.learning_rate is None else rule.with_learning_rate(options.learning_rate)
 
 
 def _default_network(sample: fg.Batch, classes: int, options: NetworkOptions, placement: dict[str, Any]) -> fg.Network:
-    shape, activation = sample.x.shape[1:], options.activation or "relu"
-    dropout = _DROPOUT if options.dropout is None else options.dropout
+    shape = sample.x.shape[1:]
+    recipe = _recipe(shape, len(sample.x), classes)
+    if options.dropout is not None:
+        recipe = recipe._replace(dropout=options.dropout, noise=0)
+    activation, dropout = options.activation or recipe.activation, recipe.dropout
+    noise = fg.GaussianNoise(recipe.noise) if recipe.noise else None
     channels_last = len(shape) == 3 and shape[-1] in (1, 3, 4) and shape[0] not in (1, 3, 4)
     layers: list[Any] = []
     if _are_sequences(sample, classes):
@@ -75,10 +99,10 @@ def _default_network(sample: fg.Batch, classes: int, options: NetworkOptions, pl
         shape = (1, *shape) if len(shape) == 2 else shape
         if len(shape) == 3:
             layers += _convolutions(min(shape[:2] if channels_last else shape[1:]), activation)
-        for width in _widths(options.layers, _WIDTHS):
-            layers.append(fg.Dense(width, activation, dropout=dropout if layers else None))
+        for width in _widths(options.layers, recipe.widths):
+            layers.append(fg.Dense(width, activation, dropout=dropout if layers else noise))
     layers.append(replace(_head(sample, classes), dropout=dropout if layers else None))
-    settings = {"updater": _updater(options), "l2": _L2 if options.l2 is None else options.l2}
+    settings = {"updater": _updater(options), "l2": recipe.l2 if options.l2 is None else options.l2}
     return fg.MultiLayerNetwork(layers, shape, channels_last=channels_last, **settings, **placement)
 
 

@@ -12,7 +12,7 @@ from flatgrad.cli.training.options import TrainingOptions
 from flatgrad.data.streaming import ShuffledChunks, Split, cut, rows_of
 
 _EPOCHS = 200
-_PATIENT_STEPS = 2000
+_PATIENT_STEPS = 1500
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Schedule:
     def of(cls, options: TrainingOptions, rows: int) -> "Schedule":
         batch_size = options.batch_size or (32 if rows <= 20_000 else 128 if rows <= 500_000 else 256)
         # The scores of short epochs are noisy, so they get more of them.
-        patience = int(np.clip(_PATIENT_STEPS * batch_size // rows, 3, 20))
+        patience = int(np.clip(_PATIENT_STEPS * batch_size // rows, 3, 40))
         return cls(options.epochs or _EPOCHS, batch_size, patience if options.patience is None else options.patience)
 
 

@@ -1,5 +1,6 @@
 """Training on this machine."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ _MOST_ROWS_TO_REFIT = 10_000
 
 def train_here(job: Job) -> dict[str, Any]:
     options, source = job.training, _open(job, job.data)
-    wanted = job.wanted_from(source)
+    wanted = replace(job.wanted_from(source), chunk_rows=options.chunk_rows)
     fraction = 0 if options.validation_data else options.validation
     with split(source.batches(wanted), fraction, job.seed, options.chunk_rows) as data:
         if options.validation_data:

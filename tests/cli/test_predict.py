@@ -1,0 +1,127 @@
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+
+import flatgrad as fg
+from flatgrad.data.tables.predicting import predict_table
+
+
+@pytest.fixture
+def model(flatgrad, homes):
+    flatgrad("train homes.csv --target kind --ignore price --epochs 30")
+
+
+@pytest.fixture
+def plain(flatgrad):
+    """A network from Python that knows no columns. After its normalizer, the larger of a - 10 and b wins."""
+    net = fg.MultiLayerNetwork([fg.Output(2, has_bias=False)], (2,))
+    net.param_table["0_W"][...] = np.eye(2)
+    net.normalizer = fg.Standardizer([10, 0], [1, 1])
+    fg.save(net, "plain.zip")
+
+
+def test_columns_are_matched_by_name(flatgrad, model, write):
+    write("new.csv", [[" CITY ", "notes", "Area"], ["Rome", "x", 45], ["oslo", "y", 45], ["Oslo", "z", 130]])
+    run = flatgrad("predict model.zip new.csv")
+    assert (run.rows, run.err) == ([["kind"], ["loft"], ["flat"], ["house"]], "")
+
+
+@pytest.mark.parametrize("row", [["H1", 45, "Rome", "flat", 1], ["H1", 45, "Rome", 1], [45, "Rome"]])
+def test_columns_without_a_header_are_matched_by_position(flatgrad, model, write, row):
+    write("new.csv", [row])
+    run = flatgrad("predict model.zip new.csv")
+    assert run.rows == [["kind"], ["loft"]]
+    assert "matched by position" in run.err
+
+
+def test_an_absent_column_is_named(flatgrad, model, write):
+    write("new.csv", [["area", "town"], [45, "Rome"]])
+    assert "lacks 1 column that the model needs: 'city'" in flatgrad("predict model.zip new.csv", code=1).err
+
+
+def test_unseen_categories_and_gaps_are_handled_and_reported(flatgrad, model, write):
+    write("new.csv", [["area", "city"], [130, "Oslo"], [130, "Bern"], ["", "Rome"]])
+    run = flatgrad("predict model.zip new.csv")
+    assert run.rows[1:3] == [["house"], ["house"]]
+    assert len(run.rows) == 4
+    assert "row 3, column 'city': 'Bern' was not seen in training" in run.err
+    assert "row 4, column 'area': the empty cell is a missing value" in run.err
+
+
+def test_probabilities_kept_columns_json_and_arrays_agree(flatgrad, model, homes):
+    heading, first, *_ = flatgrad("predict model.zip homes.csv --probabilities --keep id --keep kind").rows
+    assert heading == ["id", "kind", "predicted kind", "p(flat)", "p(house)", "p(loft)"]
+    assert first[:3] == ["H0", homes[1][3], homes[1][3]]
+    record = flatgrad("predict model.zip homes.csv --probabilities --json").json[0]
+    assert flatgrad("predict model.zip homes.csv --out p.npy").out == ""
+    np.testing.assert_allclose(np.load("p.npy")[0], np.array(first[3:], float), rtol=1e-6)
+    np.testing.assert_allclose(np.load("p.npy")[0], list(record.values())[1:], rtol=1e-6)
+
+
+def test_a_failed_run_leaves_the_earlier_output(flatgrad, model, write):
+    write("new.csv", [["area", "city"], [45, "Rome"], ["big", "Rome"], [50, "Oslo"]])
+    Path("out.csv").write_text("earlier")
+    assert "row 3, column 'area': 'big' is not a number" in flatgrad("predict model.zip new.csv -o out.csv", 1).err
+    assert Path("out.csv").read_text() == "earlier"
+
+
+def test_python_applies_the_same_preprocessing(flatgrad, model):
+    net, columns = fg.load("model.zip"), {"city": ["Rome", "Oslo"], "area": [45, 130]}
+    for table in (columns, pl.DataFrame(columns), pd.DataFrame(columns), pl.DataFrame(columns).to_dicts()):
+        assert predict_table(net, table).to_dict(as_series=False) == {"kind": ["loft", "house"]}
+    assert predict_table(net, "homes.csv").rows() == list(map(tuple, flatgrad("predict model.zip homes.csv").rows[1:]))
+
+
+def test_names_stay_text_in_csv_and_in_the_page(flatgrad, write):
+    names = ["=1+1", "<script>alert(1)</script>", "[red]x", "-2"]
+    write(
+        "odd.csv", [["^a.*$", "<script>", "=SUM(A1)"], *([i % 4, "@x" * (1 + i % 2), names[i % 4]] for i in range(80))]
+    )
+    assert "'[red]x'" in flatgrad("train odd.csv --target =SUM(A1) --lr 0.05 --epochs 40").err
+    rows = flatgrad("predict model.zip odd.csv --keep <script>").rows
+    assert rows[:3] == [["<script>", "'=SUM(A1)"], ["'@x", "'=1+1"], ["'@x@x", names[1]]]
+    assert rows[4][1] == "-2"
+    assert flatgrad("predict model.zip odd.csv --json").json[0] == {"=SUM(A1)": "=1+1"}
+    flatgrad("report model.zip odd.csv")
+    page = Path("report.html").read_text()
+    assert "<script" not in page
+    assert "&lt;script&gt;alert(1)" in page
+
+
+def test_terminal_codes_in_a_file_are_not_sent_to_the_terminal(flatgrad, write):
+    write("odd.csv", [["a", "y"], *([i % 2, ["\x1b[2Jx", "y"][i % 2]] for i in range(20))])
+    flatgrad("train odd.csv --target y --epochs 1")
+    assert "\\x1b[2Jx" in flatgrad("evaluate model.zip odd.csv").out
+
+
+def test_a_model_without_metadata_takes_columns_in_order_and_its_normalizer(flatgrad, plain, write):
+    write("t.csv", [["a", "b", "y"], [12, 1, 0], [12, 3, 1], [9, 0, 0]])
+    assert "takes 2 features, but t.csv has 3 columns" in flatgrad("predict plain.zip t.csv", code=1).err
+    assert flatgrad("predict plain.zip t.csv --target y").rows == [["prediction"], ["0"], ["1"], ["1"]]
+    assert flatgrad("predict plain.zip t.csv --ignore y --classes no,yes").rows[1:] == [["no"], ["yes"], ["yes"]]
+    assert "Give --target" in flatgrad("evaluate plain.zip t.csv", code=1).err
+    assert flatgrad("evaluate plain.zip t.csv --target y --json").json["confusion_matrix"] == [[1, 1], [0, 1]]
+    assert flatgrad("train t.csv --target y --resume plain.zip --epochs 1 --json").json["epochs"] == 1
+    assert flatgrad("report plain.zip t.csv --target y --json").json["evaluation"]["count"] == 3
+
+
+def test_a_model_without_metadata_gets_no_guess_for_a_gap(flatgrad, plain, write):
+    write("t.csv", [["a", "b"], [12, 1], [12, ""]])
+    assert "row 3, column 'b': the value is missing" in flatgrad("predict plain.zip t.csv", code=1).err
+
+
+def test_evaluate_names_a_class_that_the_model_lacks(flatgrad, model, write):
+    write("new.csv", [["area", "city", "kind"], [45, "Rome", "loft"], [45, "Rome", "tent"]])
+    assert (
+        "row 3, column 'kind': 'tent' is none of the model's classes" in flatgrad("evaluate model.zip new.csv", 1).err
+    )
+
+
+def test_evaluate_and_report_show_the_figures_and_curves(flatgrad, model):
+    assert "loft" in flatgrad("evaluate model.zip homes.csv").out
+    assert flatgrad("evaluate model.zip homes.csv --json").json["accuracy"] == 1
+    assert flatgrad("report model.zip --out page.html").out == "Wrote page.html\n"
+    assert Path("page.html").read_text().count("<svg") >= 2

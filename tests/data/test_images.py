@@ -1,0 +1,43 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+from flatgrad.data.images import class_folders, find_images, read_image, typical_shape
+from flatgrad.errors import DataError
+
+
+def test_a_photo_is_turned_upright(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6  # turn it clockwise to view it
+    Image.fromarray(np.array([[1, 2, 3], [4, 5, 6]], np.uint8)).save(tmp_path / "a.png", exif=exif)
+    assert read_image(tmp_path / "a.png", (1, 3, 2)).tolist() == [[[4, 1], [5, 2], [6, 3]]]
+
+
+def test_a_drawing_on_a_transparent_ground_stays_visible(tmp_path):
+    Image.fromarray(np.array([[[0, 0, 0, 255], [0, 0, 0, 0]]], np.uint8)).save(tmp_path / "a.png")
+    assert read_image(tmp_path / "a.png", (1, 1, 2)).tolist() == [[[0, 255]]]
+
+
+def test_sixteen_bits_are_scaled_and_not_clipped(tmp_path):
+    Image.fromarray(np.array([[0, 32768, 65535]], np.uint16)).save(tmp_path / "a.png")
+    assert read_image(tmp_path / "a.png", (1, 1, 3)).tolist() == [[[0, 128, 255]]]
+
+
+def test_large_colour_images_shrink_in_proportion(tmp_path):
+    Image.new("RGB", (400, 200), (10, 20, 30)).save(tmp_path / "a.bmp")
+    images = find_images(tmp_path)
+    assert typical_shape(images) == (3, 32, 64)
+    assert read_image(images[0], (3, 32, 64))[:, 5, 5].tolist() == [10, 20, 30]
+
+
+def test_linked_folders_are_classes_and_loose_images_are_refused(tmp_path):
+    for folder in ("store/deep", "data"):
+        (tmp_path / folder).mkdir(parents=True)
+    Image.new("L", (2, 2)).save(tmp_path / "store/deep/a.png")
+    root = tmp_path / "data"
+    (root / "cat").symlink_to(tmp_path / "store")
+    (tmp_path / "store/back").symlink_to(root)
+    assert class_folders(root, find_images(root)) == ["cat"]
+    Image.new("L", (2, 2)).save(root / "loose.png")
+    with pytest.raises(DataError, match=r"'loose\.png' is in none"):
+        class_folders(root, find_images(root))

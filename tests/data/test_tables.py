@@ -1,0 +1,261 @@
+"""Tables as people save and type them give the clean result, or a message that names the cause."""
+
+import datetime
+import gzip
+import re
+import warnings
+from typing import NamedTuple
+
+import numpy as np
+import openpyxl
+import polars as pl
+import pytest
+
+from flatgrad.data.tables.encoder import TableEncoder
+from flatgrad.data.tables.options import Roles, TableOptions
+from flatgrad.data.tables.survey import survey
+from flatgrad.data.tables.table import Table
+from flatgrad.data.task import Task
+from flatgrad.errors import FlatgradError
+
+HEADER = "size,city,price,label\n"
+BODY = "1.5,Zürich,1200.5,cat\n-2.25,Paris,300,dog\n3,Paris,15000,cat\n0.125,Zürich,20,dog\n"
+CLEAN = HEADER + BODY
+CELLS = [line.split(",") for line in CLEAN.splitlines()]
+TYPED = [CELLS[0], *([float(size), city, float(price), label] for size, city, price, label in CELLS[1:])]
+FEATURES = [[1.5, 0, 1, 1200.5], [-2.25, 1, 0, 300], [3, 1, 0, 15000], [0.125, 0, 1, 20]]
+GERMAN = CLEAN.replace(",", ";").replace(".", ",")
+
+
+class Read(NamedTuple):
+    x: list
+    y: list
+    features: list
+    classes: list
+    notices: str
+
+
+def read(source, target="label", task=None, rows=None, roles=None, **options):
+    with warnings.catch_warnings(record=True, action="always") as notices:
+        table = Table(source, TableOptions(**options), [target])
+        encoder, classes = survey(table, Roles(targets=[target], **roles or {}), task)
+        batches = list(TableEncoder.from_metadata(encoder.to_metadata()).batches(table, classes, rows))
+    x, y = (np.concatenate([batch[part] for batch in batches]).tolist() for part in (0, 1))
+    return Read(x, y, encoder.features, classes, "\n".join(str(notice.message) for notice in notices))
+
+
+def assert_clean(result):
+    assert (result.x, result.y, result.classes) == (FEATURES, [0, 1, 0, 1], ["cat", "dog"])
+
+
+@pytest.fixture
+def text(tmp_path):
+    def save(content, name="t.csv"):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return tmp_path / name
+
+    return save
+
+
+@pytest.fixture
+def workbook(tmp_path):
+    def save(**sheets):
+        book = openpyxl.Workbook(write_only=True)
+        for name, rows in sheets.items():
+            sheet = book.create_sheet(name)
+            for row in rows:
+                sheet.append(row)
+        book.save(tmp_path / "t.xlsx")
+        return tmp_path / "t.xlsx"
+
+    return save
+
+
+def with_column(text, name, cells):
+    """A table of these cells, beside a plain column and two classes."""
+    return text(f"{name};plain;label\n" + "".join(f"{cell};0.5;{'pq'[i % 2]}\n" for i, cell in enumerate(cells)))
+
+
+SILENT_FORMS = {
+    "clean": CLEAN,
+    "byte-order mark": "\ufeff" + CLEAN,
+    "Windows line ends": CLEAN.replace("\n", "\r\n"),
+    "old Mac line ends": CLEAN.replace("\n", "\r"),
+    "tabs": CLEAN.replace(",", "\t"),
+    "bars": CLEAN.replace(",", "|"),
+    "semicolons": CLEAN.replace(",", ";"),
+    "decimal commas": GERMAN,
+    "thousands points": GERMAN.replace("1200", "1.200").replace("15000", "15.000"),
+    "thousands spaces": GERMAN.replace("15000", "15\N{NO-BREAK SPACE}000"),
+    "thousands commas": CLEAN.replace("1200.5", '"1,200.5"').replace("15000", '"15,000"'),
+    "quotes and spaces": re.sub(r"[^,\n]+", r' "\g<0> "', CLEAN),
+    "empty rows": "\n" + CLEAN.replace("dog\n", "dog\n\n  \n,,,\n"),
+    "empty columns around": re.sub(r"(?m)^.+$", r",\g<0>,", CLEAN),
+    "header in capitals": HEADER.upper() + BODY,
+    "exponents": CLEAN.replace("15000", "1.5E+04"),
+    "typographic minus": CLEAN.replace("-", "\N{MINUS SIGN}"),
+    "accountants' minus": CLEAN.replace("-2.25", "(2.25)"),
+    "trailing minus": CLEAN.replace("-2.25", "2.25-"),
+    "full-width digits": CLEAN.replace("300", "\uff13\uff10\uff10"),
+    "accent as its own character": CLEAN.replace("ü", "u\u0308", 1),
+}
+NOTED_FORMS = {
+    "title": ("Pets, 2024\n\n" + CLEAN, "starts at row 3"),
+    "separator line": ("sep=;\n" + GERMAN, "starts at row 2"),
+    "group names": ("Place,,Money,\n" + CLEAN, "starts at row 2"),
+    "units": (HEADER + "cm,,EUR,\n" + BODY, "row 2 is skipped"),
+    "total": (CLEAN + "Total,,16520.5,\n", "row 6 is skipped"),
+    "footnote": (CLEAN + "\nSource: our own\n", "row 7 is skipped"),
+    "currency": (re.sub(r"([\d.]+),(cat|dog)", r"$\1,\2", CLEAN), "without their unit, '$'"),
+    "another case": (CLEAN.replace("dog", "Dog.", 1).replace("Dog.", "dog.", 1), "'dog.' is taken for 'dog'"),
+    "no target": (CLEAN + "1,Paris,2,NA\n", "row 6, column 'label': 'NA' is a missing target"),
+}
+REFUSED_FORMS = {
+    "dirty cell": (CLEAN.replace("300", "about 300"), "row 3, column 'price': 'about 300' is not a number"),
+    "stray comma": (CLEAN.replace("300", "3,00"), "row 3: the table has 4 columns, but this row has 5"),
+    "cut short": (CLEAN[:-8], "row 5: the table has 4 columns, but this row has 2"),
+    "open quote": (CLEAN.replace("3,Paris", '3,"Paris'), "row 4: the fields cannot be told apart"),
+    "two decimal marks": (GERMAN.replace("1,5", "1.5"), "row 2, column 'size': '1.5' is not a number"),
+    "ambiguous point": ("a;label\n1.234;p\n5;q\n", "row 2, column 'a': the mark in '1.234' could be"),
+    "ambiguous comma": ('a,label\n"1,234",p\n5,q\n', "row 2, column 'a': the mark in '1,234' could be"),
+    "infinity": (CLEAN.replace("300", "inf"), "row 3, column 'price': 'inf' is too large"),
+    "two targets": (CLEAN.replace("city", "label"), "several columns called 'label'"),
+    "one class": (CLEAN.replace("dog", "cat"), "is always 'cat'"),
+    "header only": (HEADER, "no rows of data"),
+    "empty": ("", "is empty"),
+    "Windows encoding": (CLEAN.encode("cp1252"), "--encoding cp1252"),
+    "UTF-16": (CLEAN.encode("utf-16"), "--encoding utf-16"),
+}
+
+
+@pytest.mark.parametrize("form", SILENT_FORMS)
+def test_ordinary_forms_give_the_clean_result(text, form):
+    result = read(text(SILENT_FORMS[form]), rows=3)
+    assert_clean(result)
+    assert result.notices == ""
+
+
+@pytest.mark.parametrize("form", NOTED_FORMS)
+def test_what_is_skipped_or_changed_is_said(text, form):
+    content, notice = NOTED_FORMS[form]
+    assert_clean(result := read(text(content)))
+    assert notice in result.notices
+
+
+@pytest.mark.parametrize("form", REFUSED_FORMS)
+def test_doubtful_forms_are_refused_with_their_cause(text, form):
+    content, message = REFUSED_FORMS[form]
+    with pytest.raises(FlatgradError, match=re.escape(message)):
+        read(text(content))
+
+
+def test_options_settle_what_is_doubtful(text):
+    assert_clean(read(text(CLEAN.encode("utf-16")), encoding="utf-16"))
+    assert_clean(read(text(CLEAN.replace(",", "  ")), separator=" "))
+    assert read(text("a;label\n1.234;p\n5;q\n"), decimal=",").x == [[1234], [5]]
+    assert read(text("a,label\n-999.0,p\n5,q\nlost,p\n"), missing=("-999", "Lost")).x == [[5, 1], [5, 0], [5, 1]]
+    assert read(text("2023,2024\n7,1\n5,0\n7,1\n"), target="2024", header_row=1).x == [[7], [5], [7]]
+
+
+@pytest.mark.parametrize("body", [BODY, "Pets\n" + BODY, GERMAN.split("\n", 1)[1]])
+def test_a_table_without_a_header_keeps_its_first_row(text, body):
+    assert_clean(read(text(body), target="last"))
+    assert_clean(read(text(body), target="4"))
+
+
+def test_the_numbered_header_of_pandas_is_no_data(text):
+    assert read(text("0,1,2,3\n5,6,7,1\n6,5,7,0\n"), target="3").x == [[5, 6, 7], [6, 5, 7]]
+
+
+def test_gzip_and_parquet(text, tmp_path):
+    assert_clean(read(text(gzip.compress(CLEAN.encode()), "t.CSV.GZ")))
+    frame = pl.DataFrame(TYPED[1:], TYPED[0], orient="row")
+    frame.write_parquet(tmp_path / "t [1].parquet")
+    assert_clean(read(tmp_path / "t [1].parquet", rows=3))
+    (tmp_path / "parts").mkdir()
+    frame[:1].write_parquet(tmp_path / "parts/0.parquet")
+    frame[1:].write_parquet(tmp_path / "parts/1.parquet")
+    assert_clean(read(tmp_path / "parts"))
+
+
+@pytest.mark.parametrize("name", ["t.csv.gz", "t.parquet", "t.xlsx"])
+def test_a_file_that_is_not_what_its_name_says(text, name):
+    with pytest.raises(FlatgradError, match=re.escape(name)):
+        read(text(CLEAN, name))
+
+
+def test_workbooks(workbook):
+    assert_clean(read(workbook(data=TYPED)))
+    assert_clean(read(workbook(data=CELLS)))
+    assert_clean(read(workbook(data=[["Pets"], [], *([None, *row] for row in TYPED)])))
+    assert_clean(result := read(workbook(notes=[["Read me"]], data=TYPED)))
+    assert "reading the largest sheet, 'data'" in result.notices
+    assert_clean(read(workbook(larger=TYPED * 2, data=TYPED), sheet="Data"))
+
+
+def test_a_workbook_keeps_all_digits_and_its_row_numbers(workbook):
+    rows = [[], ["a", "label"], [1.234567890123e-12, True], [0.1234567890123, False], [1, True]]
+    assert read(workbook(data=rows))[:2] == ([[1.234567890123e-12], [0.1234567890123], [1]], [1, 0, 1])
+    with pytest.raises(FlatgradError, match="row 6, column 'a': '2024-01-05 00:00:00' is not a number"):
+        read(workbook(data=[*rows, [datetime.date(2024, 1, 5), False]]))
+
+
+@pytest.mark.parametrize("spelling", ["", "NA", "n/a", "NaN", "null", "None", "?", "-", "#DIV/0!", " "])
+def test_missing_numbers_get_the_mean_and_a_flag(text, spelling):
+    result = read(with_column(text, "a", [1, spelling, 5, 3]))
+    assert [row[:2] for row in result.x] == [[1, 0], [3, 1], [5, 0], [3, 0]]
+    assert "row 3, column 'a'" in result.notices
+
+
+def test_a_dirty_cell_far_down_is_found(text):
+    with pytest.raises(FlatgradError, match="row 12002, column 'a': '7x' is not a number"):
+        read(with_column(text, "a", [7] * 12_000 + ["7x"]))
+
+
+@pytest.mark.parametrize(
+    ("name", "cells", "reason"),
+    [
+        ("customer_id", [5 * i * i for i in range(12)], "looks like an identifier"),
+        ("n", range(1, 13), "only counts the rows"),
+        ("comment", [f"It was day {i}" for i in range(12)], "looks like an identifier or free text"),
+        ("sold", ["31/01/2024", "2024-02-01 10:30", "1 Mar 2024"] * 4, "holds dates"),
+        ("void", [""] * 12, "is empty"),
+    ],
+)
+def test_columns_that_say_nothing_are_left_out_with_a_notice(text, name, cells, reason):
+    result = read(with_column(text, name, cells))
+    assert result.features == ["plain"]
+    assert f"column {name!r} {reason}" in result.notices
+
+
+def test_the_user_has_the_last_word_on_a_column(text):
+    assert read(with_column(text, "n", range(12)), roles={"numeric": ["n"]}).features == ["n", "plain"]
+    result = read(with_column(text, "rooms", [1, "2.0", "3+", 2]), roles={"categorical": ["rooms"], "ignore": ["2"]})
+    assert result.features == ["rooms is 1", "rooms is 2", "rooms is 3+"]
+
+
+def test_numbers_among_much_text_become_categories_with_a_notice(text):
+    result = read(with_column(text, "deck", [1, 2, "top", "low"] * 4))
+    assert "row 4, column 'deck': 'top' is not a number" in result.notices
+    assert len(result.features) == 5
+
+
+def test_percentages_are_fractions_as_in_a_workbook(text):
+    assert [row[0] for row in read(with_column(text, "a", ["50%", "12.5 %", "0.25"])).x] == [0.5, 0.125, 0.25]
+
+
+@pytest.mark.parametrize(
+    ("cells", "task", "classes"),
+    [
+        (["10", "2", "2.0", "10"], None, ["2", "10"]),
+        (["+", "-", "none", "+"], None, ["+", "-", "none"]),
+        (["a", "A", "a", "A"], None, ["A", "a"]),
+        (["0.5", "1", "1", "0.5"], None, None),
+        (["0.5", "1", "1", "0.5"], Task.CLASSIFICATION, ["0.5", "1"]),
+        (["0", "1", "1", "0"], Task.REGRESSION, None),
+        ([str(i % 30) for i in range(90)], None, None),
+    ],
+)
+def test_the_target_decides_the_task(text, cells, task, classes):
+    result = read(text("a,label\n" + "".join(f"0.5,{cell}\n" for cell in cells)), task=task)
+    assert (result.classes, len(result.y)) == (classes, len(cells))
