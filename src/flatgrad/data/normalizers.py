@@ -48,7 +48,7 @@ def _samples(values: Any, mask: Any) -> Iterator[np.ndarray]:
     """The unmasked positions as rows of features, in float64 pieces of bounded size."""
     x = _numbers(values)
     x = x[:, None] if x.ndim == 1 else x
-    counts = np.broadcast_to(True if mask is None else _mask_for(mask, x), x.shape).any(axis=1)
+    counts = np.asarray(np.broadcast_to(True if mask is None else _mask_for(mask, x), x.shape).any(axis=1))
     if not counts.any():
         raise DataError("There are no values to fit the normalizer on. Give at least one unmasked example.")
     step = max(1, _VALUES_PER_CHUNK // x[0].size)

@@ -16,7 +16,7 @@ CURRENT_MODE = "MIXED_DATA_TYPES"
 COUNT_CODES = {CURRENT_MODE: "q", "LONG_SHAPE": "q", "JAVACPP": "i", "DIRECT": "i", "HEAP": "i"}
 """The word that a buffer starts with, which changed between releases, and the width of its element count."""
 
-_MAX_RANK = 32
+_MAX_RANK, _LONGEST_WORD = 32, 20
 _EMPTY, _UNSIGNED = 8, 1 << 23
 _WRITE_CHUNK = 1 << 20
 
@@ -90,8 +90,8 @@ def take_array(fields: FieldReader, limits: Limits) -> np.ndarray:
 
 def take_buffer_header(fields: FieldReader) -> tuple[int, str]:
     """The number of elements that follow, and the name of their type."""
-    if (mode := fields.text()) not in COUNT_CODES:
-        raise fields.error(f"it should start with a word such as {CURRENT_MODE}, but has {mode[:20]!r}")
+    if (mode := fields.text(_LONGEST_WORD)) not in COUNT_CODES:
+        raise fields.error(f"it should start with a word such as {CURRENT_MODE}, so it is something else or damaged")
     count, name = fields.number(COUNT_CODES[mode]), fields.text()
     if name not in _TYPES:
         raise fields.error(f"its element type is {name[:20]!r}, and only {', '.join(_TYPES)} can be read")

@@ -126,8 +126,9 @@ class FieldReader:
         """One value, by its `struct` code."""
         return struct.unpack(">" + code, self.take(struct.calcsize(">" + code)))[0]
 
-    def text(self) -> str:
-        return self.take(self.number("H")).decode(errors="replace")
+    def text(self, longest: int = 2**16) -> str:
+        """Text after its length. If that is above `longest`, these bytes are no text, and "" is returned."""
+        return self.take(size).decode(errors="replace") if (size := self.number("H")) <= longest else ""
 
     def expect_end(self) -> None:
         if self.file.read(1):

@@ -12,6 +12,7 @@ from flatgrad.formats.dl4j.schema import (
     Row,
     Table,
     Writing,
+    converted,
     get,
     implied,
     key,
@@ -203,15 +204,13 @@ def initializer_named(name: str) -> Json:
 
 INITIALIZER = Codec(dict, _read_initializer, _write_initializer)
 
-INITIALIZER_NAME = Codec(
+_ENUMERATED = {name.upper(): known for name, known in initializers.INITIALIZERS.items() if name != "orthogonal"}
+
+INITIALIZER_NAME = converted(
     str,
-    lambda name, _: initializers.INITIALIZERS.get(name.lower()),
-    lambda initializer, _: next(
-        (name.upper() for name, known in initializers.INITIALIZERS.items() if known == initializer != _ORTHOGONAL),
-        "XAVIER",
-    ),
+    _ENUMERATED.get,
+    lambda initializer: next((name for name, known in _ENUMERATED.items() if known == initializer), "XAVIER"),
 )
-_ORTHOGONAL = initializers.Orthogonal()  # not in the enumeration
 
 
 def _read_composite(source: Json, reading: Reading) -> dict[str, Any]:

@@ -121,7 +121,8 @@ def _plain(java: str, python: type, *parts: Part, drops: bool = False, **options
 
 def _trained(java: str, python: type, *parts: Part, training: Sequence[Part] = TRAINING, **options: Any) -> LayerRow:
     """A layer with parameters."""
-    return _plain(java, python, *training, *parts, written(_sizes), **{"width": "nin", "drops": True} | options)
+    options = {"width": "nin", "drops": True} | options
+    return _plain(java, python, *training, *parts, written(_sizes), **options)
 
 
 def _untrained(java: str, python: type, *parts: Part, **options: Any) -> LayerRow:
@@ -235,15 +236,18 @@ def _per_axis(rank: int, spare: int) -> Codec:
     )
 
 
-def _window(rank: int) -> list[Part]:
+def _window(rank: int, *, can_be_causal: bool = True) -> list[Part]:
     padding = key("padding", "padding", _per_axis(rank, 0))
 
     def read(source: Json, reading: Reading) -> dict[str, Any]:
-        if (mode := get(source, "convolutionMode", str, "Truncate")) in ("Truncate", "Strict"):
+        mode = get(source, "convolutionMode", str, "Truncate")
+        if mode in ("Truncate", "Strict") or (mode == "Causal" and not can_be_causal):
             return padding.read(source, reading) | {"strict": mode == "Strict"}
         return {"padding": mode.lower()}
 
     def write(layer: Any, writing: Writing) -> Json:
+        if layer.padding == "causal" and not can_be_causal:
+            writing.note("DL4J pools without causal padding")
         if isinstance(layer.padding, str):
             return {"convolutionMode": layer.padding.capitalize(), "padding": Filler([0] * max(rank, 2))}
         return {"convolutionMode": "Strict" if layer.strict else "Truncate"} | padding.write(layer, writing)
@@ -264,9 +268,9 @@ def _filtering(java: str, python: Any, *parts: Part) -> LayerRow:
 def _pooling(kind: str, python: Any, *parts: Part) -> LayerRow:
     rank = python.rank
     java = {1: "Subsampling1DLayer Pooling1D", 2: "SubsamplingLayer Pooling2D", 3: "Subsampling3DLayer"}[rank]
-    layout = Layout("cnn2dDataFormat", "NCHW", "NHWC") if rank == 1 else _SPATIAL_LAYOUTS[rank]
+    layout = pixels("cnn2dDataFormat") if rank == 1 else _SPATIAL_LAYOUTS[rank]
     options = {"when": {"poolingType": kind}, "rank": rank + 1, "layout": layout, "drops": rank == 3}
-    return _plain(java, python, *_window(rank), *parts, **options)
+    return _plain(java, python, *_window(rank, can_be_causal=False), *parts, **options)
 
 
 def _note_padded_average(layer: pooling.AvgPool3D, writing: Writing) -> Json:
@@ -372,7 +376,9 @@ def _attention(java: str, python: type, *parts: Part) -> LayerRow:
 
 
 def _write_steps(layer: Layer, writing: Writing) -> Json:
-    return {"timeSteps": writing.shape[1] or Filler(0)}
+    if writing.shape[1] is None:
+        writing.note("DL4J runs RecurrentAttention on one length of sequences only, and here it is open")
+    return {"timeSteps": writing.shape[1] or 0}
 
 
 _SEQUENTIAL = [

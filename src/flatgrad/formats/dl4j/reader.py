@@ -61,9 +61,9 @@ def read_structure(document: Json, plan: Blueprint, reading: Reading, shapes: Ma
     """`shapes` are those of the inputs that the user gave, as DL4J's arrays have them."""
     stages = {entry.name: stages_of(entry, reading) for entry in plan.flat}
     needs, stage_needs = trace_needs(plan, stages)
-    inputs = {name: shapes.get(name, need.dl4j_shape) for name, need in needs.items()}
+    inputs = {name: shapes.get(name, needs[name].dl4j_shape) for name in plan.inputs}
     # A network has one order of axes for all its arrays. Inputs can be adapted to it, but outputs cannot.
-    likely = any(need.last for name, need in needs.items() if len(inputs[name]) > 1)
+    likely = any(needs[name].last for name, shape in inputs.items() if len(shape) > 1)
     for channels_last in (likely, not likely):
         assembly = _Assembly(plan, stages, stage_needs, inputs, channels_last)
         orders = [assembly.edges[name].order for name in plan.outputs]
@@ -71,6 +71,9 @@ def read_structure(document: Json, plan: Blueprint, reading: Reading, shapes: Ma
             break
     else:
         raise UnsupportedError(f"Its outputs, {plan.outputs}, mix channels first and channels last.")
+    if widths := _merged_widths(assembly, needs):
+        inputs |= {name: needs[name]._replace(channels=width).dl4j_shape for name, width in widths.items()}
+        assembly = _Assembly(plan, stages, stage_needs, inputs, channels_last)
     is_truncated = get(document, "backpropType", str, "Standard") == "TruncatedBPTT"
     options = {
         "channels_last": channels_last,
@@ -82,6 +85,18 @@ def read_structure(document: Json, plan: Blueprint, reading: Reading, shapes: Ma
     declared = [name for entry in plan.entries for name in (*assembly.helpers.get(entry, ()), entry)]
     wiring = {name: assembly.wiring[name] for name in declared}
     return Structure(plan.is_graph, inputs, wiring, plan.outputs, [*plan.inputs, *assembly.wiring], options)
+
+
+def _merged_widths(assembly: "_Assembly", needs: Mapping[str, Need]) -> dict[str, int]:
+    """The width of each input that is the only open part of a concatenation, as a decoder's input often is."""
+    widths = {}
+    for name, (vertex, sources) in assembly.wiring.items():
+        if vertex == Merge() and (total := needs[name].channels):
+            known = [assembly.edges[source].shape[0] for source in sources]
+            rest = total - sum(filter(None, known))
+            if known.count(None) == 1 and rest > 0 and (source := sources[known.index(None)]) in assembly.plan.inputs:
+                widths[source] = rest
+    return widths
 
 
 class _Edge(NamedTuple):

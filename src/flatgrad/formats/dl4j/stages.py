@@ -8,13 +8,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from flatgrad.formats.dl4j.axes import in_order, order_for
+from flatgrad.formats.dl4j.axes import in_order, is_last, order_for
 from flatgrad.formats.dl4j.document import Blueprint, Entry
 from flatgrad.formats.dl4j.layers import LAYERS, LayerRow, unwrapped
 from flatgrad.formats.dl4j.schema import Json, Reading, Table, get, located
 from flatgrad.formats.dl4j.vertices import PREPROCESSORS, VERTICES
 from flatgrad.layers import combine, vertices
 from flatgrad.layers.adapters import Transpose
+from flatgrad.layers.attention import RecurrentAttention
 from flatgrad.layers.base import Layer, Shape, Vertex
 from flatgrad.layers.embedding import Embedding, EmbeddingSequence
 from flatgrad.layers.pooling import GlobalPool
@@ -38,7 +39,7 @@ class Need(NamedTuple):
 
     def otherwise(self, other: "Need") -> "Need":
         """This, with its gaps filled from `other`."""
-        return Need(*(theirs if mine is None else mine for mine, theirs in zip(self, other, strict=True)))
+        return Need._make(theirs if mine is None else mine for mine, theirs in zip(self, other, strict=True))
 
     def shape(self, rank: int | None = None) -> Shape:
         """Channels first, with None for what is open."""
@@ -68,8 +69,7 @@ class Stage:
     def need_given(self, after: Need) -> Need:
         """What it asks of its input, once that is known of its output."""
         if isinstance(self.vertex, Transpose):
-            outer = after._replace(rank=len(self.vertex.axes)).dl4j_shape
-            return Need.of(tuple(outer[self.vertex.axes.index(axis + 1)] for axis in range(len(outer))), False)
+            return _before_permuting(after._replace(rank=len(self.vertex.axes)), self.vertex)
         if isinstance(self.vertex, SpaceToDepth) and after.channels:
             return self.need._replace(channels=after.channels // self.vertex.block_size**2 or None)
         # Two stages that disagree on the order of axes mean different things by channels.
@@ -78,9 +78,29 @@ class Stage:
         return self.need.otherwise(Need(after.rank, channels, None, after.last))
 
 
+def _before_permuting(after: Need, permutation: Transpose) -> Need:
+    rank = len(permutation.axes)
+    back = tuple(permutation.axes.index(axis + 1) for axis in range(rank))
+    order = in_order(order_for(rank, bool(after.last)), back)
+    if order in (order_for(rank, last=False), order_for(rank, last=True)):
+        return after._replace(last=is_last(order))
+    return Need.of(in_order(after.dl4j_shape, back), last=False)
+
+
+def _with_joined_permutations(stages: list[Stage]) -> list[Stage]:
+    joined: list[Stage] = []
+    for stage in stages:
+        first, second = joined[-1].vertex if joined else None, stage.vertex
+        if isinstance(first, Transpose) and isinstance(second, Transpose) and len(first.axes) == len(second.axes):
+            stage = replace(joined.pop(), vertex=Transpose(second.output_shape(first.axes)))
+        joined.append(stage)
+    return joined
+
+
 def stages_of(entry: Entry, reading: Reading) -> list[Stage]:
     with located(entry.title):
         stages = [replace(_stage(PREPROCESSORS, [part], reading), is_preprocessor=True) for part in entry.preprocessors]
+        stages = _with_joined_permutations(stages)
         if entry.body is None:
             return stages
         table, chain = (VERTICES, [entry.body]) if entry.conf is None else (LAYERS, unwrapped(entry.body))
@@ -122,10 +142,10 @@ def _own_need(core: Any, source: Json, is_per_step: bool) -> Need:
                 if min(stated, default=0) > 0
                 else Need(1 + isinstance(core, RnnToCnn), math.prod(shape))
             )
-        case vertices.Reshape(shape=shape):
-            return Need(1, None)
-        case vertices.L2Distance():
+        case vertices.Reshape() | vertices.L2Distance():
             return Need(1)
+        case RecurrentAttention() if (length := get(source, "timeSteps", int, 0)) > 0:
+            return Need(space=(length,))
         case GlobalPool(axes=axes):
             return Need(3, last=True) if axes == (1, 2) else Need(min(max(axes or [2]), 4))
         case PReLU() if not is_per_step and (sizes := get(source, "inputShape", list[int], [])):
@@ -136,7 +156,7 @@ def _own_need(core: Any, source: Json, is_per_step: bool) -> Need:
 def trace_needs(
     plan: Blueprint, stages: Mapping[str, Sequence[Stage]]
 ) -> tuple[dict[str, Need], dict[str, list[Need]]]:
-    """What all that follows asks of each input of the network, and of the input of each stage."""
+    """What all that follows asks of each network input and vertex, and of the input of each stage."""
     asked: dict[str, Need] = dict.fromkeys(plan.order, Need())
     before: dict[str, list[Need]] = {}
     for entry in reversed(plan.flat):
@@ -147,7 +167,12 @@ def trace_needs(
             asked[source] = need.otherwise(asked[source])
         if (model := time_source(entry, stages[entry.name])) in asked:
             asked[model] = asked[model].otherwise(Need(2))
-    return {name: asked[name] for name in plan.inputs}, before
+    # A layer without weights may note its width too. That is not reliable, so it is the last resort.
+    for entry in plan.flat:
+        source, width = entry.sources[0], (entry.body or {}).get("nin")
+        if source in plan.inputs and asked[source].shape() == (None,) and isinstance(width, int) and width > 0:
+            asked[source] = asked[source]._replace(channels=width)
+    return asked, before
 
 
 def time_source(entry: Entry, stages: Sequence[Stage]) -> Any:
