@@ -19,7 +19,6 @@ from flatgrad.sklearn import FlatClassifier
 SETTINGS = {
     "defaults": {},
     "batch 32": {"batch_size": 32},
-    "64-32, batch 32": {"hidden_layer_sizes": (64, 32), "batch_size": 32},
 }
 _BLAS_SETTLING_SECONDS = 0.2
 
