@@ -1,5 +1,6 @@
 """Batches as users hand them over, and their conversion to checked arrays."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,15 +36,16 @@ def as_rows(name: str, values: Any, dtype: np.dtype) -> np.ndarray:
         values = _converted(name, values, dtype)
     if not values.ndim:
         raise ShapeError(f"{name} must have one row per example, but is the single value {values}.")
+    if len(values) and not values.size:
+        raise ShapeError(f"{name} has shape {values.shape}, so its rows hold no values.")
     rows = values if values.flags.c_contiguous and values.flags.aligned else values.copy()
     # Extremes are finite only if all values are, and finding them needs no second array.
     if rows.size and not (
         np.isfinite(rows).all() if rows.size < 1 << 16 else np.isfinite([rows.min(), rows.max()]).all()
     ):
-        row, *position = (int(index) for index in np.argwhere(~np.isfinite(rows))[0])
-        where = f"row {row}" + (f", position {', '.join(map(str, position))}" if position else "")
+        index = np.unravel_index(np.isfinite(rows).argmin(), rows.shape)
         raise DataError(
-            f"{name} must be finite in {dtype}, but {where} is {rows[row, *position]}. Fill in or remove such values."
+            f"{name} must be finite in {dtype}, but {_place(index)} is {rows[index]}. Fill in or remove such values."
         )
     return rows
 
@@ -53,10 +55,37 @@ def _converted(name: str, values: Any, dtype: np.dtype) -> np.ndarray:
         array = values.toarray() if hasattr(values, "toarray") else np.asarray(values)
         if array.dtype.kind not in "biufO":
             raise TypeError(f"its values are of type {array.dtype}")
-        with np.errstate(over="ignore"):
-            return array.astype(dtype, order="C", copy=False)
+        with np.errstate(all="ignore"):
+            array = _from_objects(array, dtype) if array.dtype == object else array.astype(dtype, "C", copy=False)
     except (TypeError, ValueError) as error:
         raise DataError(
             f"{name} must be a rectangular array of real numbers, but is not: {error}. "
             "Encode text as numbers, and pad sequences to one length."
         ) from None
+    # What lies under the mask of a masked array is no data.
+    is_masked = type(values) is not np.ndarray and isinstance(values, np.ndarray) and np.ma.is_masked(values)
+    return np.where(values.mask, np.nan, array) if is_masked else array
+
+
+def _from_objects(cells: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Data frames with mixed or nullable columns arrive as Python objects."""
+    try:
+        return cells.astype(dtype, "C")
+    except (TypeError, ValueError, OverflowError):
+        for index, cell in np.ndenumerate(cells):
+            if not _is_number(cell):
+                raise TypeError(f"{_place(index) if index else 'it'} is {cell!r:.40}") from None
+        raise
+
+
+def _is_number(cell: Any) -> bool:
+    try:
+        float(cell)
+    except (TypeError, ValueError, OverflowError):
+        return False
+    return True
+
+
+def _place(index: Sequence[Any]) -> str:
+    row, *position = index
+    return f"row {row}" + (f", position {', '.join(map(str, position))}" if position else "")

@@ -18,7 +18,7 @@ from numpy.typing import DTypeLike
 
 from flatgrad.backends import make_backend
 from flatgrad.data.batching import Batch, as_batch, as_rows
-from flatgrad.errors import ConfigurationError, DataError, FlatgradWarning, ShapeError
+from flatgrad.errors import ConfigurationError, DataError, FlatgradWarning, ShapeError, TrainingError
 from flatgrad.layers.base import Layer, LayerSettings, Pretrainable, Shape, Vertex
 from flatgrad.layers.context import CarriedState
 from flatgrad.network import display
@@ -28,7 +28,7 @@ from flatgrad.network.examples import Examples, by_name, count_rows, with_class_
 from flatgrad.network.fit import Trainer
 from flatgrad.network.graph import Graph, Wiring
 from flatgrad.network.normalizing import Normalizer, normalized, restored
-from flatgrad.network.state import NetworkState, ViewTable, aligned_zeros, flat_vector
+from flatgrad.network.state import NetworkState, ViewTable, aligned_copy, aligned_zeros, flat_vector
 from flatgrad.network.updaters import NetworkUpdater
 from flatgrad.settings import check_count
 from flatgrad.tensor import Tensor
@@ -41,7 +41,7 @@ _networks: weakref.WeakSet[Network] = weakref.WeakSet()
 def _renew_locks() -> None:
     """A forked child must not wait for a thread that only its parent has."""
     for network in _networks:
-        network._lock = threading.RLock()
+        network._state.lock = threading.RLock()
 
 
 if hasattr(os, "register_at_fork"):
@@ -118,7 +118,6 @@ class Network:
         )
         flat_params, gradients = (Tensor.of(engine.vector(vector)) for vector in vectors)
         self._state = NetworkState(graph, engine, flat_params, gradients, seed, minibatch)
-        self._lock = threading.RLock()
         self._stepping: tuple[int, CarriedState] | None = None
         self._segmenting: dict[int, CarriedState] = {}
         self.updater = self.updater_class(self, updater_state)
@@ -128,6 +127,10 @@ class Network:
         if not isinstance(vertex, Vertex):
             raise ConfigurationError(f"{name!r} must be a layer or vertex, such as Dense(10), but is {vertex!r}.")
         return vertex.inherit(self.defaults) if isinstance(vertex, Layer) else vertex
+
+    @property
+    def _lock(self) -> threading.RLock:
+        return self._state.lock
 
     # Structure
 
@@ -239,7 +242,7 @@ class Network:
 
     @iteration.setter
     def iteration(self, count: int) -> None:
-        self._state.iteration = check_count("iteration", count, 0)
+        self._state.iteration = _counter("iteration", count)
 
     @property
     def epoch(self) -> int:
@@ -248,7 +251,7 @@ class Network:
 
     @epoch.setter
     def epoch(self, count: int) -> None:
-        self._state.epoch = check_count("epoch", count, 0)
+        self._state.epoch = _counter("epoch", count)
 
     @property
     def position(self) -> tuple[int, int]:
@@ -340,16 +343,14 @@ class Network:
         mask: Any = None,
         callbacks: Iterable[Callback] = (),
     ) -> History:
-        """Train an autoencoder layer without labels, or all of them one after another. Returns the last one's history."""
+        """Train an autoencoder layer without labels, or all of them in turn. Returns the last one's history."""
         able = [name for name, node in self.graph.nodes.items() if isinstance(node.vertex, Pretrainable)]
         names = able if layer is None else [self.vertex_name(layer)]
         if not names or names[0] not in able:
             raise ConfigurationError(
                 f"Only autoencoder layers that are not frozen can be pretrained. Here those are: {able}."
             )
-        examples, callbacks = self._engine.intake.features(x, mask), list(callbacks)
-        if not count_rows(examples):
-            raise DataError("x has no rows. Give at least one example.")
+        examples, callbacks = self._some_features(x, mask), list(callbacks)
         trainers = (Trainer(self, epochs, None, callbacks, pretrain=name) for name in names)
         return [trainer.fit_arrays(examples, batch_size, shuffle) for trainer in trainers][-1]
 
@@ -376,19 +377,22 @@ class Network:
                 self.gradients = gradient
             try:
                 self.updater.step(batch_size)
-            finally:
+            except TrainingError:  # the finite elements have moved
                 self._state.iteration += 1
+                raise
+            self._state.iteration += 1
 
     def backpropagate(self, x: Any, error: Any, *, mask: Any = None, training: bool = True) -> Any:
         """From the gradient `error` at the outputs, fill `gradients` and return the gradient at the inputs."""
-        intake = self._engine.intake
-        examples = intake.features(x, mask)
+        intake, examples = self._engine.intake, self._some_features(x, mask)
         for name, values in by_name("error", error, self.graph.outputs, required=True).items():
             given = examples["error/" + name] = as_rows("error", values, self.dtype)
             if given.shape[1:] != (wanted := intake.outer(intake.shapes(examples)[name])):
                 raise ShapeError(
                     f"Output {name!r} has shape {wanted} per example, but its error has shape {given.shape}."
                 )
+            if not len(given) or (len(given) != count_rows(examples) and not self.graph.changes_batch):
+                raise ShapeError(f"x has {count_rows(examples)} rows, but the error of {name!r} has {len(given)}.")
         with self._lock:
             return _unwrapped(self.graph.inputs, self._engine.input_gradients(examples, training=training, keep=True))
 
@@ -397,6 +401,12 @@ class Network:
         examples = self._labelled(Batch(x, y, mask, label_mask))
         with self._lock:
             return _unwrapped(self.graph.inputs, self._engine.input_gradients(examples, training=False, keep=False))
+
+    def _some_features(self, x: Any, mask: Any = None) -> Examples:
+        examples = self._engine.intake.features(x, mask)
+        if not count_rows(examples):
+            raise DataError("x has no rows. Give at least one example.")
+        return examples
 
     def _labelled(self, batch: Batch, normalize: bool = False) -> Examples:
         examples = self._engine.intake.labelled(batch)
@@ -454,16 +464,18 @@ class Network:
 
     def rnn_time_step(self, x: Any) -> Any:
         """Predict the next steps of sequences, going on from the last call. `(N, features)` is a single step."""
-        intake, time_axis = self._engine.intake, 1 if self.channels_last else 2
-        given = by_name("x", x, self.graph.inputs, required=True)
-        single = [name for name, values in given.items() if np.ndim(values) == len(self.graph.inputs[name]) == 2]
-        examples = intake.features(given | {name: np.expand_dims(given[name], time_axis) for name in single})
+        time_axis = 1 if self.channels_last else 2
+        named = by_name("x", x, self.graph.inputs, required=True)
+        given = {name: as_rows("x", values, self.dtype) for name, values in named.items()}
+        single = [name for name, values in given.items() if values.ndim == len(self.graph.inputs[name]) == 2]
+        examples = self._some_features(given | {name: np.expand_dims(given[name], time_axis) for name in single})
         rows = count_rows(examples)
         with self._lock:
             self._stepping = self._stepping or (rows, CarriedState(self._state.backend))
             if self._stepping[0] != rows:
                 raise ShapeError(
-                    f"The stored state is for {self._stepping[0]} sequences, but x has {rows}. Call rnn_clear_state() first."
+                    f"The stored state is for {self._stepping[0]} sequences, but x has {rows}. "
+                    "Call rnn_clear_state() first."
                 )
             outputs = self._engine.activations(examples, self.graph.outputs, self._stepping[1])
         return _unwrapped(self.graph.outputs, [y.squeeze(time_axis) if single and y.ndim == 3 else y for y in outputs])
@@ -476,31 +488,35 @@ class Network:
 
     def copy(self, **placement: Any) -> Self:
         """An independent network in the same state; `threads`, `device`, `backend` or `dtype` may differ."""
-        state = copy.deepcopy(self.__getstate__())
+        state = self.__getstate__()
+        state["attributes"] = copy.deepcopy(state["attributes"])
         state["options"] |= placement
         twin = object.__new__(type(self))
         twin.__setstate__(state)
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        graph = self.graph
         kept = ("iteration", "epoch", "position", "metadata", "normalizer", "origin", "fit_notice")
-        return {
-            "structure": (
-                {name: self.shape_of(name) for name in graph.inputs},
-                graph.wiring,
-                graph.outputs,
-                graph.order,
-            ),
-            "options": self.options
-            | {"params": self.to_numpy(self.params), "updater_state": self.to_numpy(self.updater.state)},
-            "attributes": {name: getattr(self, name) for name in kept},
-        }
+        with self._lock:  # another thread may be training
+            graph, vectors = self.graph, {"params": self.params, "updater_state": self.updater.state}
+            shapes = {name: self.shape_of(name) for name in graph.inputs}
+            return {
+                "structure": (shapes, graph.wiring, graph.outputs, graph.order),
+                "options": self.options | {name: aligned_copy(self.to_numpy(v)) for name, v in vectors.items()},
+                "attributes": {name: getattr(self, name) for name in kept},
+            }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Network.__init__(self, *state["structure"], **state["options"])
         for name, value in state["attributes"].items():
             setattr(self, name, value)
+
+
+def _counter(name: str, count: int) -> int:
+    """Schedules and noise count on from here in 64-bit integers."""
+    if check_count(name, count, 0) >= 2**62:
+        raise ConfigurationError(f"{name} must be below 2**62, but is {count}.")
+    return int(count)
 
 
 def _unwrapped(names: Iterable[str], arrays: Sequence[np.ndarray]) -> Any:

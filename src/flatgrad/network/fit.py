@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import signal
-import threading
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,6 +13,7 @@ from flatgrad.layers.context import CarriedState, Guard
 from flatgrad.network.callback import Callback, History
 from flatgrad.network.engine import BAD_LOSS
 from flatgrad.network.examples import Examples, Layout, count_rows, layout_of
+from flatgrad.network.interrupts import DeferredInterrupts
 from flatgrad.network.segments import cut_in_time
 from flatgrad.network.updaters import BAD_GRADIENT
 from flatgrad.program import Feed
@@ -24,26 +22,12 @@ from flatgrad.settings import check_count
 if TYPE_CHECKING:
     from flatgrad.network.base import Network
 
-SECONDS_PER_CALL = 0.05
 _ADVICE = "Likely causes: too high a learning rate, unscaled features, or an activation that does not suit the loss."
 _OUTCOMES = {BAD_LOSS: "That update was not made.", BAD_GRADIENT: "The elements concerned kept their values."}
 
 
-@contextmanager
-def _deferred_interrupt() -> Iterator[None]:
-    """Hold Ctrl-C back until the block ends, so that parameters, state and counters move together."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    received: list[Any] = []
-    signal.signal(signal.SIGINT, lambda *arguments: received.append(arguments))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if received:
-            handler(*received[0])
+_deferred_interrupt = DeferredInterrupts
+"""Holds Ctrl-C back while parameters, state and counters move, so that they move together."""
 
 
 class Trainer:
@@ -70,7 +54,6 @@ class Trainer:
         self.validate, self.pretrain, self.by_weight = validate, pretrain, by_weight
         self.history = History(net.iteration)
         self.history.expected_epochs, self.history.expected_steps = self.epochs, self.max_steps
-        self._steps_per_call = 1
         self._score_sum, self._score_rows = 0.0, 0
 
     def fit_arrays(self, examples: Examples, batch_size: int, shuffle: bool) -> History:
@@ -129,16 +112,19 @@ class Trainer:
             if shuffle
             else np.arange(rows)
         )
-        while (done := self.state.position[0]) < rows:
+        done = self.state.position[0]  # counted here, as a callback may train the same network on other data
+        while done < rows:
             if self._is_over:
                 return False
             size = min(batch_size, rows - done)
             if self._segment_length:
                 self.state.position = (done + size, rows)
                 self._train_batch({port: array[order[done : done + size]] for port, array in examples.items()})
+                done += size
             else:
+                self.state.position = (done, rows)
                 feeds = {port: Feed(array, order[done:]) for port, array in resident.items()}
-                self._train(layout_of(examples, size), feeds, (rows - done) // size, total_rows=rows)
+                done += size * self._train(layout_of(examples, size), feeds, (rows - done) // size, total_rows=rows)
         return True
 
     def _pass_over_batches(self, batches: Iterable[Any], prepare: Callable[[Any], Examples]) -> bool:
@@ -171,21 +157,19 @@ class Trainer:
         *,
         total_rows: int = 0,
         carried: CarriedState | None = None,
-    ) -> None:
-        """Make up to `steps` updates in one call of the backend, and tell the callbacks."""
+    ) -> int:
+        """Make up to `steps` updates in one call of the backend, and tell the callbacks. Returns how many were made."""
         state, history, batch_size = self.state, self.history, layout[0][1][0]
         limits = [callback.step_interval - state.iteration % callback.step_interval for callback in self.steppers]
         if self.max_steps is not None:
             limits.append(self.max_steps - len(history.scores))
-        steps = min(steps, self._steps_per_call, *limits)
-        scores = np.empty(steps, state.backend.dtype)
-        feeds["score"] = Feed(scores)
         with self.net._lock:
             run = self.net._engine.training(layout, carried=carried, pretrain=self.pretrain, by_weight=self.by_weight)
+            steps = min(steps, run.steps_per_call, *limits)
+            scores = np.empty(steps, state.backend.dtype)
+            feeds["score"] = Feed(scores)
             with _deferred_interrupt():
-                started = time.perf_counter()
                 done, guard = run(state, steps, feeds)
-                self._steps_per_call = max(1, int(SECONDS_PER_CALL * steps / (time.perf_counter() - started + 1e-9)))
                 failed_at = state.iteration + done
                 done += guard is not None and guard.message == BAD_GRADIENT
                 state.iteration += done
@@ -201,6 +185,7 @@ class Trainer:
                 callback.on_step(self.net, history)
         for callback in self.callbacks:
             callback.on_progress(self.net, history)
+        return steps
 
 
 def _error(guard: Guard, iteration: int) -> Exception:

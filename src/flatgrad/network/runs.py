@@ -1,27 +1,45 @@
 """Compiled programs with what they need to run, and a bounded cache of them."""
 
+import time
 from collections.abc import Callable, Hashable
 
 from flatgrad.layers.context import Guard, Step
+from flatgrad.network.bounds import check_bounds
 from flatgrad.network.state import NetworkState
-from flatgrad.program import Feed
+from flatgrad.program import Feed, Load, Store
 
 MAX_PROGRAMS = 32
 MAX_IDLE_BYTES = 256 << 20
+SECONDS_PER_CALL = 0.05
 
 
 class Run:
-    """A finished recording. `outputs` gives the shape that one step stores in each port."""
+    """A finished recording.
+
+    Attributes:
+        outputs: The shape that one step stores in each port.
+        steps_per_call: How many steps take `SECONDS_PER_CALL`, going by the last call. Ctrl-C waits for a call to end.
+    """
 
     def __init__(self, step: Step, outputs: dict[str, tuple[int, ...]] | None = None) -> None:
         step.values.finish()
         self.values, self.guards, self.outputs = step.values, step.guards, outputs or {}
+        check_bounds(step.ops.instructions)
         self.program = step.ops.compile()
+        self.steps_per_call = 1
+        self._rows_per_step = {
+            instruction.port: view.shape[0]
+            for instruction in step.ops.instructions
+            if isinstance(instruction, Load | Store)
+            for view in (*instruction.reads, *instruction.writes)
+        }
 
     def __call__(self, state: NetworkState, steps: int, feeds: dict[str, Feed]) -> tuple[int, Guard | None]:
         """Run, and return the number of whole steps and the guard that ended the next one, if any did."""
         feeds.update(self.values.feed(steps, state.iteration, state.epoch, state.seed))
+        started = time.perf_counter()
         done = self.program.run(steps, feeds)
+        self.steps_per_call = 1 + int(SECONDS_PER_CALL * done / (time.perf_counter() - started + 1e-6))
         tripped = None
         if done < steps:
             for guard in reversed(self.guards):
@@ -30,10 +48,14 @@ class Run:
         return done, tripped
 
     def complete(self, state: NetworkState, steps: int, feeds: dict[str, Feed]) -> None:
-        """Run all steps or raise."""
-        _, guard = self(state, steps, feeds)
-        if guard:
-            raise guard.error(guard.message)
+        """Run all steps over feeds that have no `order`, or raise."""
+        while True:
+            done, guard = self(state, min(steps, self.steps_per_call), feeds)
+            if guard:
+                raise guard.error(guard.message)
+            if not (steps := steps - done):
+                return
+            feeds = {port: Feed(feed.rows[done * self._rows_per_step[port] :]) for port, feed in feeds.items()}
 
 
 class RunCache:

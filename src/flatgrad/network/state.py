@@ -1,12 +1,13 @@
 """The mutable part of a network, which its updater and programs share."""
 
+import threading
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from flatgrad.errors import DataError, ShapeError
+from flatgrad.errors import DataError, ShapeError, UnsupportedError
 from flatgrad.network.graph import Graph
 from flatgrad.params import Param
 from flatgrad.program import Backend
@@ -21,6 +22,7 @@ class NetworkState:
 
     Attributes:
         position: In an unfinished pass over arrays, the rows done and the rows in all; otherwise (0, 0).
+        lock: Held while a program runs, as programs share their buffers between calls.
     """
 
     graph: Graph
@@ -32,6 +34,7 @@ class NetworkState:
     iteration: int = 0
     epoch: int = 0
     position: tuple[int, int] = (0, 0)
+    lock: threading.RLock = field(default_factory=threading.RLock)
 
 
 class ViewTable(Mapping[str, Any]):
@@ -64,9 +67,18 @@ class ViewTable(Mapping[str, Any]):
 
 def aligned_zeros(size: int, dtype: np.dtype) -> np.ndarray:
     """A vector that starts on a cache line."""
-    raw = np.zeros(size + _ALIGNMENT // dtype.itemsize, dtype)
+    try:
+        raw = np.zeros(size + _ALIGNMENT // dtype.itemsize, dtype)
+    except (MemoryError, ValueError):
+        raise UnsupportedError(f"There is no memory for a vector of {size:,} numbers. Use smaller layers.") from None
     start = -raw.ctypes.data % _ALIGNMENT // dtype.itemsize
     return raw[start : start + size]
+
+
+def aligned_copy(vector: np.ndarray) -> np.ndarray:
+    twin = aligned_zeros(len(vector), vector.dtype)
+    twin[:] = vector
+    return twin
 
 
 def flat_vector(name: str, values: Any, size: int, dtype: np.dtype) -> np.ndarray:

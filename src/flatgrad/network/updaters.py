@@ -121,10 +121,11 @@ class NetworkUpdater:
         return Update(step.ops, step.values, self.layers, self.blocks, network.params, gradients, self._state)
 
     def _run(self, result: str, batch_size: int, counters: NetworkState, feeds: dict[str, Feed]) -> None:
-        self.follow_network()
         share = 1 / check_count("batch_size", batch_size) if self.minibatch else 1
         feeds["share"] = Feed(counters.backend.vector(np.array([[share]], counters.backend.dtype)))
-        _, guard = self._runs.get(result, lambda: self._record(result))(counters, 1, feeds)
+        with self._network.lock:
+            self.follow_network()
+            _, guard = self._runs.get(result, lambda: self._record(result))(counters, 1, feeds)
         if guard:
             raise TrainingError(
                 f"{BAD_GRADIENT} at iteration {counters.iteration}. The elements concerned kept their values."

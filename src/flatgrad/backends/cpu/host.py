@@ -1,7 +1,9 @@
 """What the backend needs to know about the machine."""
 
+import math
 import os
 from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
@@ -9,6 +11,7 @@ import llvmlite.binding as llvm
 from flatgrad.errors import look_up
 
 CACHE_LINE = 64
+CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
 class Processor(NamedTuple):
@@ -40,7 +43,17 @@ def processor() -> Processor:
 
 
 def default_threads() -> int:
-    """The cores that this process may use, or OMP_NUM_THREADS if that is lower."""
+    """The cores that this process may use, or its container's quota or OMP_NUM_THREADS if that is lower."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = min(cores, _quota() or cores)
     limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return min(cores, int(limit) or cores) if limit.isdecimal() else cores
+
+
+def _quota() -> int | None:
+    """As set by `docker --cpus` or Kubernetes. Threads beyond it would use it up by waiting for each other."""
+    try:
+        allowed, period = map(int, CPU_QUOTA.read_text().split())
+    except (OSError, ValueError):  # it says "max" where there is no quota
+        return None
+    return math.ceil(allowed / period)

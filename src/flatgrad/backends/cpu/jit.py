@@ -2,8 +2,9 @@
 
 import contextlib
 import hashlib
+import importlib.resources
 import os
-import tempfile
+import secrets
 import threading
 from collections.abc import Callable, Hashable
 from functools import cache
@@ -40,12 +41,19 @@ def kernel(generator: Generator, dtype: np.dtype, *options: Hashable) -> int:
     return _addresses[key]
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("FLATGRAD_CACHE_DIR") or platformdirs.user_cache_dir("flatgrad"))
+def cache_folder() -> Path | None:
+    """Where machine code is kept, or None for a user without a home folder."""
+    if chosen := os.environ.get("FLATGRAD_CACHE_DIR"):
+        return Path(chosen)
+    try:
+        folder = platformdirs.user_cache_path("flatgrad")
+    except RuntimeError:
+        return None
+    return folder if folder.is_absolute() else None  # older releases of platformdirs leave the "~" in
 
 
 def _load(generator: Generator, dtype: np.dtype, options: tuple[Hashable, ...]) -> int:
-    identity = repr((_source_digest(), llvmlite.__version__, processor(), generator.__qualname__, dtype.name, options))
+    identity = repr((_SOURCE_DIGEST, llvmlite.__version__, processor(), generator.__qualname__, dtype.name, options))
     name = f"{generator.__name__}_{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
     code = _read_cached(name)
     if code is None:
@@ -87,12 +95,17 @@ def _engine() -> Any:
     return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(processor()))
 
 
-@cache
 def _source_digest() -> str:
     """Changes with any edit that could change a kernel, so that no release runs another's code."""
-    here = Path(__file__).parent
-    sources = [here / "emitter.py", here / "jit.py", here.parents[1] / "program.py", *sorted(here.glob("kernels/*.py"))]
+    package = importlib.resources.files("flatgrad")  # which may be in a zip, as on Spark
+    here = package / "backends" / "cpu"
+    kernels = sorted((path for path in (here / "kernels").iterdir() if path.name.endswith(".py")), key=str)
+    sources = [here / "emitter.py", here / "jit.py", package / "program.py", *kernels]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+
+
+_SOURCE_DIGEST = _source_digest()
+"""Taken on import: an upgrade may replace the files while this process goes on with the old code."""
 
 
 def _seal(name: str, code: bytes) -> bytes:
@@ -100,8 +113,10 @@ def _seal(name: str, code: bytes) -> bytes:
 
 
 def _read_cached(name: str) -> bytes | None:
+    if (folder := cache_folder()) is None:
+        return None
     try:
-        stored = (cache_folder() / name).read_bytes()
+        stored = (folder / name).read_bytes()
     except OSError:
         return None
     seal, code = stored[:32], stored[32:]
@@ -109,9 +124,14 @@ def _read_cached(name: str) -> bytes | None:
 
 
 def _write_cached(name: str, code: bytes) -> None:
-    with contextlib.suppress(OSError):  # without a writable folder, every process compiles for itself
-        folder = cache_folder()
+    """Without a writable folder, every process compiles for itself."""
+    if (folder := cache_folder()) is None:
+        return
+    draft = folder / f"{name}.{secrets.token_hex(8)}.tmp"
+    with contextlib.suppress(OSError):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=folder, delete=False) as draft:
-            draft.write(_seal(name, code) + code)
-        os.replace(draft.name, folder / name)
+        try:
+            draft.write_bytes(_seal(name, code) + code)
+            draft.replace(folder / name)
+        finally:
+            draft.unlink(missing_ok=True)

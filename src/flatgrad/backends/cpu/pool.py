@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import threading
@@ -42,7 +43,7 @@ def _retire(workers: list[_Worker]) -> None:
         worker.retired = True
         worker.wanted.set()
     for worker in workers:
-        if worker is not threading.current_thread():  # a collection may start in any thread
+        if worker.is_alive() and worker is not threading.current_thread():  # a collection may start in any thread
             worker.join(timeout=1)
 
 
@@ -68,16 +69,21 @@ class Pool:
         with self._lock:
             try:
                 self._board[runtime.IS_RUNNING], args[1] = 1, ctypes.addressof(self._board)
-                while len(self._workers) < threads - 1:
-                    worker = _Worker(self._board, len(self._workers) + 1)
-                    worker.start()
-                    self._workers.append(worker)
+                if len(self._workers) < threads - 1:
+                    self._hire(threads - 1)
                 for worker in self._workers[: threads - 1]:
                     if not worker.wanted.is_set():
                         worker.wanted.set()
                 return drive(args)
             finally:
                 self._board[runtime.IS_RUNNING] = 0
+
+    def _hire(self, count: int) -> None:
+        """Where the system allows no more threads, the driver does their share."""
+        with contextlib.suppress(RuntimeError):
+            while len(self._workers) < count:
+                self._workers.append(_Worker(self._board, len(self._workers) + 1))
+                self._workers[-1].start()
 
 
 _shared: weakref.WeakSet[Pool] = weakref.WeakSet()
