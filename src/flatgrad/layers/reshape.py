@@ -25,6 +25,10 @@ class Flatten(Vertex):
     shape: tuple[int, ...] | None = None
     channels_last: bool = False
 
+    def __post_init__(self) -> None:
+        if self.shape is not None:
+            normalize_fields(self, shape=tuple(check_count("A size", size) for size in self.shape))
+
     def output_shape(self, shape: Shape) -> Shape:
         if self.shape is not None:
             if len(shape) > 1 and None in shape:

@@ -1,15 +1,17 @@
 """The programs of a network: what each kind records, and how its results are fetched."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from flatgrad.errors import DataError, TrainingError
-from flatgrad.expr import Expr, is_finite, where
-from flatgrad.layers.base import Pretrainable
-from flatgrad.layers.context import CarriedState
-from flatgrad.network.examples import Examples, Intake, Layout, count_rows, layout_of
+from flatgrad.expr import is_finite, where
+from flatgrad.layers.base import Pretrainable, Shape
+from flatgrad.layers.context import CarriedState, masked
+from flatgrad.network.examples import Examples, Intake, Layout, count_rows, fits, layout_of
 from flatgrad.network.executor import Pass
 from flatgrad.network.graph import blaming
 from flatgrad.network.runs import Run, RunCache
@@ -22,8 +24,16 @@ from flatgrad.updaters.update import is_supervised
 
 BAD_LOSS = "The loss is not finite"
 
-_MAX_ROWS = 256
+_MAX_ROWS = 512
 _MAX_ACTIVATIONS = 1 << 22
+
+
+class _Shortcut(NamedTuple):
+    """How to predict on one shape: programs, each with its number of steps and its first row. No parts means no way."""
+
+    input_shape: tuple[int, ...] | None = None
+    output_shape: tuple[int, ...] = ()
+    parts: Sequence[tuple[Run, int, int]] = ()
 
 
 class Engine:
@@ -33,6 +43,7 @@ class Engine:
         self.state, self.updater = state, updater
         self.intake = Intake(state.graph, state.backend.dtype, channels_last)
         self.runs = RunCache()
+        self._input_port, self._shortcut = "x/" + next(iter(state.graph.inputs)), _Shortcut()
 
     def _pass(self, layout: Layout, carried: CarriedState | None = None, gradients: Tensor | None = None) -> Pass:
         state = self.state
@@ -62,6 +73,49 @@ class Engine:
             return [np.empty((0, *self.intake.outer(shapes[name])), self.intake.dtype) for name in names]
         return self._in_pieces(("activations", names, carried), record, examples, whole=carried is not None)
 
+    def predict_as_it_is(self, x: Any) -> np.ndarray | None:
+        """The short way for an array that needs no conversion. On None, take the long way, which explains faults."""
+        backend = self.state.backend
+        if not (type(x) is np.ndarray and x.dtype == backend.dtype and x.flags.c_contiguous and x.flags.aligned):
+            return None
+        if x.shape != self._shortcut.input_shape:
+            self._shortcut = self._find_shortcut(x)
+        _, output_shape, parts = self._shortcut
+        y = np.empty(output_shape, x.dtype)
+        for run, steps, start in parts:
+            source, target = (x[start:], y[start:]) if start else (x, y)
+            if run(self.state, steps, {self._input_port: Feed(backend.vector(source)), "result/y": Feed(target)})[1]:
+                return None
+        return y if parts else None
+
+    def _find_shortcut(self, x: np.ndarray) -> _Shortcut:
+        graph, intake = self.state.graph, self.intake
+        shape, *others = graph.inputs.values()
+        is_simple = not (others or graph.outputs[1:] or graph.changes_batch or intake.index_limits)
+        if not (is_simple and x.size and fits(x.shape[1:], intake.outer(shape))):
+            return _Shortcut(x.shape)
+
+        def record(rows: int) -> Run:
+            recording = self._pass(((self._input_port, (rows, *x.shape[1:])),))
+            recording.step.forbid(~is_finite(recording.loaded[self._input_port]), DataError, "x is not finite.")
+            recording.forward(training=False)
+            return _storing(recording, {"y": recording.outward(recording.values[graph.outputs[0]])})
+
+        piece = self._rows_per_piece(len(x), intake.shapes({self._input_port: x}))
+        steps, rest = divmod(len(x), piece)
+        parts = [
+            (self.runs.get(("as it is", rows, x.shape[1:]), partial(record, rows)), count, start)
+            for rows, count, start in ((piece, steps, 0), (rest, 1, len(x) - rest))
+            if rows
+        ]
+        return _Shortcut(x.shape, (len(x), *parts[0][0].outputs["result/y"][1:]), parts)
+
+    def _rows_per_piece(self, rows: int, shapes: Mapping[str, Shape]) -> int:
+        if self.state.graph.changes_batch:
+            return rows
+        fitting = _MAX_ACTIVATIONS // sum(map(math.prod, shapes.values()))
+        return min(rows, _MAX_ROWS, 1 << max(fitting, 8).bit_length() - 1)
+
     def score(self, examples: Examples) -> float:
         """The score at inference, over any number of rows."""
 
@@ -70,20 +124,17 @@ class Engine:
             recording.forward(training=False)
             return _storing(recording, {"loss": recording.step.loss, "penalty": self._penalty(recording)})
 
+        rows = next(len(array) for port, array in examples.items() if port.startswith(("y/", "classes/")))
         losses, penalties = self._in_pieces("score", record, examples)
-        return float(
-            losses.sum(dtype=np.float64) / (count_rows(examples) if self.state.minibatch else 1) + penalties[0]
-        )
+        return float(losses.sum(dtype=np.float64) / (rows if self.state.minibatch else 1) + penalties[0])
 
     def _in_pieces(
         self, kind: Hashable, record: Callable[[Layout], Run], examples: Examples, *, whole: bool = False
     ) -> list[np.ndarray]:
         """Run over all rows in pieces that suit the cache, and join what the pieces store."""
-        rows = piece = count_rows(examples)
-        shapes = self.intake.shapes(examples)  # also checks the sizes that the network leaves open
-        if rows > 8 and not (whole or self.state.graph.changes_batch):
-            fitting = _MAX_ACTIVATIONS // sum(map(math.prod, shapes.values()))
-            piece = min(rows, _MAX_ROWS, max(8, fitting // 8 * 8))
+        rows = count_rows(examples)
+        piece = self._rows_per_piece(rows, self.intake.shapes(examples))  # also checks the sizes that are left open
+        piece = rows if whole else piece
         if piece == rows:
             return self._fetch(kind, record, examples, None, 1)
         steps, rest = divmod(rows, piece)
@@ -115,7 +166,7 @@ class Engine:
             recording = self._pass(layout)
             recording.forward(training=training)
             recording.backward()
-            share = 1 / recording.step.batch_size if self.state.minibatch else 1
+            share = 1 / recording.rows if self.state.minibatch else 1
             return _storing(
                 recording, {"score": recording.ops.compute(recording.step.loss * share + self._penalty(recording))}
             )
@@ -123,7 +174,7 @@ class Engine:
         return float(self._fetch(("gradients", training), record, examples, None, 1)[0][0])
 
     def input_gradients(self, examples: Examples, *, training: bool, keep: bool) -> list[np.ndarray]:
-        """The gradient at each input, of the loss or from "error/" ports. With `keep`, also fill the gradient vector."""
+        """The gradient at each input, of the loss or from "error/" ports. `keep` also fills the gradient vector."""
 
         def record(layout: Layout) -> Run:
             recording = self._pass(
@@ -172,23 +223,16 @@ class Engine:
         ops.label = "update"
         targets = list(recording.targets.values())
         share: Tensor | None = None
-        score: Expr = step.loss
         if by_weight:
             if targets[0].sample_weight is None:
                 raise DataError("divide_by_weights needs a sample_weight. Give one, or leave the option off.")
             total = ops.sum(targets[0].sample_weight).reshape(1)
             share = ops.compute(where(total > 0, 1 / total, 0))
-            score = score * share
         elif self.state.minibatch:
-            share = ops.constant([1 / (targets[0].labels.shape[0] if targets else step.batch_size)])
-            score = score / step.batch_size
-        fault, score = ops.constant([0]), ops.assign(ops.empty((1,)), score)
-        update = self.updater.recorder(step)
-        if pretrain is None:
-            update.apply(share, fault, chosen=is_supervised, penalty=score)
-        else:
-            update.add_penalty(score, lambda param: param.layer == pretrain)
-            update.apply(share, fault, chosen=lambda param: param.layer == pretrain)
+            share = ops.constant([1 / recording.rows])
+        fault, score = ops.constant([0]), ops.assign(ops.empty((1,)), masked(step.loss, share))
+        chosen = is_supervised if pretrain is None else lambda param: param.layer == pretrain
+        self.updater.recorder(step).apply(share, fault, chosen=chosen, penalty=score)
         ops.store("score", score)
         step.guard(fault, TrainingError, BAD_GRADIENT)
         return Run(step)

@@ -1,5 +1,6 @@
 """Users' arrays, checked against a graph and named by the port that each one feeds."""
 
+import math
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
@@ -10,6 +11,7 @@ from flatgrad.data.batching import Batch, as_rows
 from flatgrad.errors import ConfigurationError, DataError, ShapeError
 from flatgrad.layers.base import Shape
 from flatgrad.layers.embedding import Embedding
+from flatgrad.layers.reshape import Flatten, Unflatten
 from flatgrad.network.graph import Graph
 
 Examples = dict[str, np.ndarray]
@@ -29,19 +31,27 @@ def count_rows(examples: Examples) -> int:
     return len(next(iter(examples.values())))
 
 
+def fits(sizes: Shape, wanted: Shape) -> bool:
+    """Whether an example's sizes are the wanted ones, where None stands for any size but 0."""
+    if len(sizes) != len(wanted):
+        return False
+    return all(size == goal or (size and goal is None) for size, goal in zip(sizes, wanted, strict=True))
+
+
 def by_name(role: str, given: Any, names: Iterable[str], *, required: bool) -> dict[str, Any]:
-    """A user's array, or dict of arrays, as a dict in the network's order."""
+    """A user's array, or dict or list of arrays, as a dict in the network's order."""
     names = list(names)
     if not isinstance(given, Mapping):
         if given is None and not required:
             return {}
         if len(names) == 1 and given is not None:
             return {names[0]: given}
+        if isinstance(given, list | tuple) and len(given) == len(names) and any(map(np.ndim, given)):
+            return by_name(role, dict(zip(names, given, strict=True)), names, required=required)
         if role == "sample_weight":
             return dict.fromkeys(names, given)
-        raise DataError(
-            f"{role} must be {'an array' if len(names) == 1 else f'a dict with the keys {names}'}, but is {type(given).__name__}."
-        )
+        wanted = "an array" if len(names) == 1 else f"a dict with the keys {names}"
+        raise DataError(f"{role} must be {wanted}, but is {type(given).__name__}.")
     present = {name: given[name] for name in names if given.get(name) is not None}
     if set(given) - set(names) or (required and len(present) < len(names)):
         raise DataError(f"{role} must have the keys {names}, but has {list(given)}.")
@@ -84,7 +94,7 @@ class Intake:
     def labelled(self, batch: Batch) -> Examples:
         if not self.graph.heads:
             raise ConfigurationError(
-                f"The network cannot be trained or scored: none of its outputs, {list(self.graph.outputs)}, has a loss. "
+                f"The network cannot be trained or scored: no output among {list(self.graph.outputs)} has a loss. "
                 "End it with an output layer, such as Output or LossLayer."
             )
         examples = self.features(batch.x, batch.mask)
@@ -109,20 +119,27 @@ class Intake:
         title = "x" if len(self.graph.inputs) == 1 else f"Input {name!r}"
         x, wanted = as_rows(title, values, self.dtype), self.outer(self.graph.inputs[name])
         if x.shape[1:] != wanted:
-            if wanted[0] == 1 and x.ndim == len(wanted) and not self.channels_last:
-                x = x[:, None]
-            elif wanted[-1] == 1 and x.ndim == len(wanted):
-                x = x[..., None]
-            sizes = x.shape[1:]
-            if len(sizes) != len(wanted) or not all(
-                size == goal or (size and goal is None) for size, goal in zip(sizes, wanted, strict=True)
-            ):
+            x = self._reshaped(name, x, wanted)
+            if not fits(x.shape[1:], wanted):
                 raise ShapeError(
                     f"The network takes examples of shape {wanted}, but {title} has shape {np.shape(values)}. "
                     f"Reshape it to (batch, {', '.join(map(str, wanted))}), or build the network for that shape."
                 )
         if name in self.index_limits:
             _check_indices(f"{title} feeds an embedding, so it", x, self.index_limits[name])
+        return x
+
+    def _reshaped(self, name: str, x: np.ndarray, wanted: Shape) -> np.ndarray:
+        """Accept a missing axis of size 1, and as DL4J does, either side of a reshape that follows the input."""
+        if x.ndim == len(wanted) and wanted[0] == 1 and not self.channels_last:
+            return x[:, None]
+        if x.ndim == len(wanted) and wanted[-1] == 1:
+            return x[..., None]
+        for reshape in (node.preprocessor for node in self.graph.nodes.values() if name in node.inputs):
+            is_image = isinstance(reshape, Unflatten) and x.shape[1:] == reshape.shape and not self.channels_last
+            is_flat = isinstance(reshape, Flatten) and reshape.channels_last == self.channels_last and x.ndim == 2
+            if (is_image or is_flat) and None not in wanted and math.prod(x.shape[1:]) == math.prod(wanted):
+                return x.reshape(len(x), *wanted)
         return x
 
     def _labels(self, name: str, values: Any, shape: Shape) -> tuple[str, np.ndarray]:
@@ -138,9 +155,10 @@ class Intake:
         if y.shape[1:] in (space, self.outer((1, *space))):
             _check_indices(f"{title} has no axis for the {width} outputs, so it", y, width)
             return "classes", y.reshape(-1, *space)
+        as_values, as_classes = (", ".join(map(str, ("batch", *sizes))) for sizes in (dense, space))
         raise ShapeError(
-            f"Output {name!r} takes labels of shape {('batch', *dense)}, or class indices of shape {('batch', *space)}, "
-            f"but {title} has shape {y.shape}.".replace("'batch'", "batch")
+            f"Output {name!r} takes labels of shape ({as_values}), or class indices of shape ({as_classes}), "
+            f"but {title} has shape {y.shape}."
         )
 
 

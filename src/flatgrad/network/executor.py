@@ -44,6 +44,11 @@ class Pass:
         self.targets: dict[str, Target] = {}
         self._flows: dict[str, list[Flow]] = {}
 
+    @property
+    def rows(self) -> int:
+        """What the score and the gradient are divided by: the rows of the first labels, which a reshape may change."""
+        return next((target.labels.shape[0] for target in self.targets.values()), self.step.batch_size)
+
     def inward(self, tensor: Tensor) -> Tensor:
         """From the user's axis order to channels first."""
         return tensor.moveaxis(-1, 1) if self.channels_last else tensor

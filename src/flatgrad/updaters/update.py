@@ -57,11 +57,9 @@ class Update:
         Args:
             per_example: The factor that turns the summed gradient into a mean, or None to leave it a sum.
             fault: Set to 1 if an element would not be finite. That element and its state keep their old values.
-            penalty: Gains the regularization score of all parameters as they were before the update.
+            penalty: Gains the regularization score of the chosen parameters as they were before the update.
             steps: If given, receives the steps, and the parameters stay as they are.
         """
-        if penalty is not None:
-            self.add_penalty(penalty, lambda param: not chosen(param))
         for treatment, run in groupby(list(self._treatments(per_example, chosen)), operator.itemgetter(0)):
             members = [param for _, param in run]
             if treatment is not None:
@@ -69,7 +67,7 @@ class Update:
         if steps is None:
             self._constrain(chosen)
 
-    def add_penalty(self, total: Tensor, chosen: Callable[[Param], bool] = lambda param: True) -> None:
+    def add_penalty(self, total: Tensor, chosen: Callable[[Param], bool] = is_supervised) -> None:
         """Add the regularization score of the chosen parameters to `total`."""
         for group in self.groups:
             for param in filter(chosen, group.params):
@@ -165,7 +163,7 @@ class Update:
                 for param in group.params:
                     if chosen(param) and constraint.applies_to(param.spec):
                         values = param.view(self.params)
-                        constrained = constraint.constrained(self.ops, values)
+                        constrained = constraint.suited_to(param.spec).constrained(self.ops, values)
                         self.ops.assign(values, where(is_finite(constrained), constrained, values))
 
 

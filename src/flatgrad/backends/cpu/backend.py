@@ -71,7 +71,7 @@ class CpuProgram:
             available = rows.nbytes // row_bytes if order is None else len(order)
             if available < steps * batch or rows.dtype != self._dtype or not rows.flags.c_contiguous:
                 raise ValueError(f"The feed {name!r} does not suit {steps} steps of {batch} rows.")
-            port[0], port[1] = rows.ctypes.data, 0 if order is None else order.ctypes.data
+            port[0], port[1] = _address(rows), 0 if order is None else _address(order)
         self._args[0] = steps
         return self._pool.run(self._drive, self._args, self._threads) if self._pool else self._drive(self._args)
 
@@ -134,6 +134,11 @@ class CpuProgram:
         kernel = jit.kernel(traffic.copy_rows, ANY_FLOAT, is_store)
         rest = (batch, row_bytes, tensor, ctypes.addressof(self._step_number), ctypes.addressof(port))
         plan.add([[[kernel, span.start, span.stop, *rest]] for span in cut(batch, plan.tasks_for(tensor.size))])
+
+
+def _address(array: np.ndarray) -> int:
+    """`array.ctypes.data` takes three times as long, which shows in a prediction on one row."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(array)) if array.flags.writeable else array.ctypes.data
 
 
 def _plan_lookup(plan: Plan, lookup: Lookup) -> None:

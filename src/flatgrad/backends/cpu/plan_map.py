@@ -15,10 +15,11 @@ from flatgrad.program import Map
 from flatgrad.tensor import Storage, Tensor
 
 _MAX_PIECES = 16
+_MAX_COLUMNS = 128
 _CYCLES = {"exp": 8, "log": 12, "tanh": 12, "divide": 3, "sqrt": 4, "operand": 1, "constant": 0}
 _FILL = Formula((("constant", (0,)),), ((0, 0, "set"),))
 
-_accesses_in_use: dict[Formula, tuple[Access, ...]] = {}
+_accesses_in_use: dict[Formula, list[tuple[Access, ...]]] = {}
 
 
 class Axis(NamedTuple):
@@ -37,16 +38,32 @@ class _Sweep:
     axes: tuple[Axis, ...]
 
     def call(self, plan: Plan) -> Call:
-        inner = self.axes[0]
-        accesses = tuple(_access(stride) for stride in inner.strides)
-        # Along a single element every access is the same, and a batch of one should not need kernels of its own.
-        known = _accesses_in_use.setdefault(self.formula, accesses)
-        kernel = plan.kernel(elementwise, self.formula, known if inner.size == 1 else accesses)
+        known = _accesses_in_use.setdefault(self.formula, [])
+        # Where kernels would do the same, take one that is loaded: a batch of one should not need its own.
+        accesses = next(filter(self._is_served_by, known), None) or self._accesses()
+        if accesses not in known:
+            known.append(accesses)
+        kernel = plan.kernel(elementwise, self.formula, accesses)
         padding = [Axis(1, (0,) * len(self.operands))] * (NESTED_AXES - len(self.axes))
         far = self.axes[NESTED_AXES:]
         bits = struct.unpack(f"{len(self.constants)}q", struct.pack(f"{len(self.constants)}d", *self.constants))
         loops = [word for axis in (*self.axes, *padding) for word in (axis.size, *axis.strides)]
         return [kernel, *self.operands, *bits, len(far), math.prod(axis.size for axis in far), *loops]
+
+    def _is_served_by(self, accesses: tuple[Access, ...]) -> bool:
+        if len(self.axes) > 1:
+            return False
+        plain = [access.replace("column", "contiguous") for access in accesses]
+        return self.axes[0].size == 1 or plain == [_access(stride) for stride in self.axes[0].strides]
+
+    def _accesses(self) -> tuple[Access, ...]:
+        inner, *outer = self.axes
+        accesses = [_access(stride) for stride in inner.strides]
+        totals = {target for target, _, how in self.formula.results if how != "set"}
+        is_down = all(inner.strides[i] == 1 and not (outer and outer[0].strides[i]) for i in totals)
+        if is_down and inner.size <= _MAX_COLUMNS:
+            return tuple("column" if i in totals else access for i, access in enumerate(accesses))
+        return tuple(accesses)
 
     def part(self, index: int, span: range) -> "_Sweep":
         """The same over a part of one axis."""
@@ -96,7 +113,7 @@ def plan_map(plan: Plan, instruction: Map) -> None:
 def prepare_partial_results(plan: Plan, how: str) -> None:
     """Load the kernels that large reductions need, so that a larger batch never has to compile."""
     plan.kernel(elementwise, _FILL, ("contiguous",))
-    for access in ("contiguous", "broadcast"):
+    for access in ("contiguous", "broadcast", "column"):
         plan.kernel(elementwise, _combining(how), (access, "contiguous"))
 
 

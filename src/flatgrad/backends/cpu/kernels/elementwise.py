@@ -10,8 +10,10 @@ from llvmlite import ir
 from flatgrad.backends.cpu.emitter import Emitter, Pointer, Value
 from flatgrad.backends.cpu.kernels.vector_math import PRIMITIVES, as_number, as_truth
 
-Access = Literal["contiguous", "broadcast", "strided"]
-"""How an operand moves along the innermost axis."""
+Access = Literal["contiguous", "broadcast", "strided", "column"]
+"""How an operand moves along the innermost axis. A "column" is contiguous, and is reduced along the next axis."""
+
+_BAND_ROWS = 32
 
 NESTED_AXES = 3
 """The axes that have a loop of their own. Further ones cost a division each."""
@@ -42,6 +44,10 @@ class _Row(NamedTuple):
     start: Pointer
     access: Access
     stride: Value
+    pitch: Value
+
+    def down(self, rows: Value) -> "_Row":
+        return self._replace(start=self.start + rows * self.pitch)
 
     def offsets(self, at: Value, count: Value | None) -> list[Value]:
         """Lanes past `count` repeat the last element."""
@@ -49,12 +55,12 @@ class _Row(NamedTuple):
         return [(at + (lane if count is None else lane.at_most(count - 1))) * self.stride for lane in lanes]
 
     def load(self, at: Value, count: Value | None) -> Value:
-        return (
-            (self.start + at).load(count) if self.access == "contiguous" else self.start.gather(self.offsets(at, count))
-        )
+        if self.access == "broadcast":
+            return self.start[0].splat()
+        return self.start.gather(self.offsets(at, count)) if self.access == "strided" else (self.start + at).load(count)
 
     def store(self, vector: Value, at: Value, count: Value | None) -> None:
-        if self.access == "contiguous":
+        if self.access in ("contiguous", "column"):
             (self.start + at).store(vector, count)
             return
         for lane, offset in reversed(list(enumerate(self.offsets(at, count)))):  # so that the true last element wins
@@ -66,20 +72,31 @@ def elementwise(e: Emitter, formula: Formula, accesses: Sequence[Access]) -> Non
     beyond `NESTED_AXES`; then for each axis, innermost first, its size and every operand's stride.
     """
     operands = e.arrays(len(accesses))
-    doubles = [
-        word.cast("bitcast", ir.DoubleType()) for word in e.words(sum(name == "constant" for name, _ in formula.steps))
-    ]
-    constants = [double.cast("fptrunc", e.real).splat() for double in doubles]
+    n_constants = sum(name == "constant" for name, _ in formula.steps)
+    constants = [word.cast("bitcast", ir.DoubleType()).cast("fptrunc", e.real).splat() for word in e.words(n_constants)]
     far_axes, far_count = e.words(2)
-    (size, *strides), *outer = (e.words(1 + len(operands)) for _ in range(NESTED_AXES))
-    for starts in _rows(e, operands, outer[::-1], far_axes, far_count):
-        _row(e, formula, constants, [_Row(*row) for row in zip(starts, accesses, strides, strict=True)], size)
+    (size, *strides), (height, *pitches), *outer = (e.words(1 + len(operands)) for _ in range(NESTED_AXES))
+
+    for starts in _planes(e, operands, outer[::-1], far_axes, far_count):
+        plane = [_Row(*row) for row in zip(starts, accesses, strides, pitches, strict=True)]
+        if "column" in accesses:  # go down a band of rows, so that each column's total stays in a register
+            for top in e.range(height, step=_BAND_ROWS):
+                for at, count in e.vectors(size):
+                    with _Evaluation(e, formula, constants, plane, columns=(at, count)) as evaluation:
+                        for i in e.range((top + _BAND_ROWS).at_most(height), start=top):
+                            evaluation.run([row.down(i) for row in plane], at, count)
+        else:
+            for i in e.range(height):
+                rows = [row.down(i) for row in plane]
+                with _Evaluation(e, formula, constants, rows) as evaluation:
+                    for at, count in e.vectors(size):
+                        evaluation.run(rows, at, count)
 
 
-def _rows(
+def _planes(
     e: Emitter, operands: Sequence[Pointer], nested: Sequence[Sequence[Value]], far_axes: Value, far_count: Value
 ) -> Iterator[Sequence[Pointer]]:
-    """Loop over all axes but the innermost, and yield where each operand's row starts."""
+    """Loop over all but the two innermost axes, and yield where each operand's plane starts."""
 
     def nest(starts: Sequence[Pointer], axes: Sequence[Sequence[Value]]) -> Iterator[Sequence[Pointer]]:
         if not axes:
@@ -99,43 +116,56 @@ def _rows(
         yield from nest([operand + shift.value for operand, shift in zip(operands, shifts, strict=True)], nested)
 
 
-def _row(e: Emitter, formula: Formula, constants: Sequence[Value], rows: Sequence[_Row], size: Value) -> None:
-    reduced = {
-        i: e.variable(e.zeros.differs(0) if how == "flag" else e.constant(START[how], e.vector))
-        for i, (target, _, how) in enumerate(formula.results)
-        if how != "set" and rows[target].access == "broadcast"
-    }
-    read = [args[0] for name, args in formula.steps if name == "operand"]
-    fixed = {i: rows[i].start[0].splat() for i in read if rows[i].access == "broadcast"}
+class _Evaluation:
+    """The formula over one row, or with `columns`, down one vector of columns. Totals are stored when it ends."""
 
-    for at, count in e.vectors(size):
+    def __init__(
+        self,
+        e: Emitter,
+        formula: Formula,
+        constants: Sequence[Value],
+        rows: Sequence[_Row],
+        columns: tuple[Value, Value | None] | None = None,
+    ) -> None:
+        self.e, self.formula, self.constants, self.rows, self.columns = e, formula, constants, rows, columns
+        self.totals = {
+            i: e.variable(e.zeros.differs(0) if how == "flag" else e.constant(START[how], e.vector))
+            for i, (target, _, how) in enumerate(formula.results)
+            if how != "set" and rows[target].access in ("broadcast", "column")
+        }
+        read = [] if columns else [args[0] for name, args in formula.steps if name == "operand"]
+        self.hoisted = {i: rows[i].load(e.word(0), None) for i in read if rows[i].access == "broadcast"}
+
+    def __enter__(self) -> "_Evaluation":
+        return self
+
+    def run(self, rows: Sequence[_Row], at: Value, count: Value | None) -> None:
         values: list[Value] = []
-        for name, args in formula.steps:
+        for name, args in self.formula.steps:
             if name == "operand":
-                values.append(fixed.get(args[0]) or rows[args[0]].load(at, count))
+                values.append(self.hoisted.get(args[0]) or rows[args[0]].load(at, count))
+            elif name == "constant":
+                values.append(self.constants[args[0]])
             else:
-                values.append(
-                    constants[args[0]] if name == "constant" else PRIMITIVES[name](*(values[i] for i in args))
+                values.append(PRIMITIVES[name](*(values[i] for i in args)))
+        for i, (target, step, how) in enumerate(self.formula.results):
+            row, value = rows[target], as_truth(values[step]) if how == "flag" else as_number(values[step])
+            if total := self.totals.get(i):
+                new = total.value | value if how == "flag" else _COMBINE[how](total.value, value)
+                total.value = (
+                    new if count is None or self.columns else self.e.first_lanes(count).select(new, total.value)
                 )
-        for i, (target, step, how) in enumerate(formula.results):
-            row = rows[target]
-            if i in reduced:
-                total = reduced[i]
-                new = (
-                    total.value | as_truth(values[step])
-                    if how == "flag"
-                    else _COMBINE[how](total.value, as_number(values[step]))
-                )
-                total.value = new if count is None else e.first_lanes(count).select(new, total.value)
             else:
-                value = as_number(as_truth(values[step]) if how == "flag" else values[step])
-                row.store(value if how == "set" else _COMBINE[how](row.load(at, count), value), at, count)
+                row.store(value if how == "set" else _COMBINE[how](row.load(at, count), as_number(value)), at, count)
 
-    for i, total in reduced.items():
-        target, _, how = formula.results[i]
-        cell = rows[target].start
-        if how == "flag":  # written only when raised, so that threads can share a flag
-            with e.when(total.value.cast("bitcast", ir.IntType(e.lanes)).differs(0)):
-                cell[0] = 1
-        else:
-            cell[0] = _COMBINE[how](cell[0], total.value.fold(_COMBINE[how]))
+    def __exit__(self, *_: object) -> None:
+        for i, total in self.totals.items():
+            target, _step, how = self.formula.results[i]
+            row = self.rows[target]
+            if self.columns:
+                row.store(_COMBINE[how](row.load(*self.columns), as_number(total.value)), *self.columns)
+            elif how == "flag":  # written only when raised, so that threads can share a flag
+                with self.e.when(total.value.cast("bitcast", ir.IntType(self.e.lanes)).differs(0)):
+                    row.start[0] = 1
+            else:
+                row.start[0] = _COMBINE[how](row.start[0], total.value.fold(_COMBINE[how]))

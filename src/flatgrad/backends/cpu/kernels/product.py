@@ -1,7 +1,7 @@
 """Matrix products over tables of offsets, so that one kernel serves dense layers, their transposes and convolutions.
 
-`out[i, j] = sum over k of a[i, k] * b[k, j]`. The columns j of `out` are contiguous; all other positions come from tables.
-`b` is first packed into panels of `Tile.vectors` registers per k. `a` is read where it lies.
+`out[i, j] = sum over k of a[i, k] * b[k, j]`. The columns j of `out` are contiguous; all other positions come from
+tables. `b` is first packed into panels of `Tile.vectors` registers per k. `a` is read where it lies.
 """
 
 import operator

@@ -1,10 +1,11 @@
 """The loops that walk a program's table and share its stages among threads.
 
-A table is a run of stages that ends with 0. A stage is its number of tasks, their lengths, and the tasks. A task is a run
-of calls that ends with 0. A call is its length, a kernel's address, and the arguments.
+A table is a run of stages that ends with 0. A stage is its number of tasks, their lengths, and the tasks. A task is a
+run of calls that ends with 0. A call is its length, a kernel's address, and the arguments.
 
-Threads meet on a board with one slot each. The driver offers task i of a stage by writing its address into slot i, runs
-task 0, and then takes back whatever no worker has claimed. So a worker that is asleep or has lost its core holds nobody up.
+Threads meet on a board with one slot each. The driver offers task i of a stage by writing its address into slot i,
+runs task 0, and then takes back whatever no worker has claimed. So a worker that is asleep or has lost its core holds
+nobody up.
 """
 
 from collections.abc import Iterator

@@ -38,7 +38,7 @@ def copy_rows(e: Emitter, is_store: bool) -> None:
 
 
 def lookup(e: Emitter, scatters: bool) -> None:
-    """Arguments: the numbers of indices, columns and table rows; the strides of indices, rows and table; those three."""
+    """Arguments: the numbers of indices, columns and entries; the strides of indices, rows and table; those three."""
     count, columns, limit, index_stride, row_stride, row_step, table_stride, table_step = e.words(8)
     indices, rows, table = e.arrays(3)
     for i in e.range(count):
