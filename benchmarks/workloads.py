@@ -32,6 +32,11 @@ class Workload:
     def is_sequence(self):
         return len(self.shape) == 2
 
+    @property
+    def steps(self):
+        """Labels per example. DL4J's score and ours sum over them, where the other libraries average."""
+        return self.shape[1] if self.is_sequence else 1
+
     def activation_after(self, index):
         following = self.layers[index + 1 : index + 2]
         return None if following == (("norm",),) else self.activation
@@ -45,7 +50,9 @@ class Workload:
         else:
             y = rng.integers(self.classes, size=rows)
             signal = rng.standard_normal((self.classes, *self.shape), np.float32)[y]
-        return signal / 2 + rng.standard_normal((rows, *self.shape), np.float32), y
+        # Wrong labels keep the gradients from vanishing once the task is learned.
+        y = np.where(rng.random(y.shape) < 0.25, rng.integers(self.classes, size=y.shape), y)
+        return signal + rng.standard_normal((rows, *self.shape), np.float32), y
 
     def multiply_adds(self):
         """Those of one training step's matrix products. The first layer needs no gradient at its input."""
@@ -69,18 +76,18 @@ class Workload:
 WORKLOADS = {
     workload.name: workload
     for workload in (
-        Workload("tiny", (20,), (("dense", 64), ("dense", 32)), 3, batch_size=32, batches=2000),
-        Workload("mnist", (784,), (("dense", 256), ("dense", 128)), 10, batch_size=128, batches=200),
-        Workload("wide", (1024,), (("dense", 1024), ("dense", 1024)), 10, batch_size=256, batches=24),
+        Workload("tiny", (20,), (("dense", 64), ("dense", 32)), 3, batch_size=32, batches=500),
+        Workload("mnist", (784,), (("dense", 256), ("dense", 128)), 10, batch_size=128, batches=100),
+        Workload("wide", (1024,), (("dense", 1024), ("dense", 1024)), 10, batch_size=256, batches=12),
         Workload(
             "lenet",
             (1, 28, 28),
             (("conv", 20, 5), ("pool", 2), ("conv", 50, 5), ("pool", 2), ("dense", 500)),
             10,
             batch_size=64,
-            batches=30,
+            batches=20,
         ),
-        Workload("lstm", (77, 50), (("lstm", 200), ("lstm", 200)), 77, batch_size=32, batches=10),
+        Workload("lstm", (77, 50), (("lstm", 200), ("lstm", 200)), 77, batch_size=32, batches=6),
     )
 }
 

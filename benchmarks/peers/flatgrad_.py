@@ -39,5 +39,4 @@ def build(workload, **options):
 
 def trainer(workload, threads):
     net, (x, y) = build(workload, threads=threads), workload.data()
-    per_score = workload.shape[1] if workload.is_sequence else 1  # the score sums over steps, where the peers average
-    return lambda epochs: net.fit(x, y, epochs=epochs, batch_size=workload.batch_size).epoch_scores[-1] / per_score
+    return lambda epochs: net.fit(x, y, epochs=epochs, batch_size=workload.batch_size).epoch_scores[-1] / workload.steps

@@ -1,0 +1,47 @@
+"""`predict` against ONNX Runtime on the exported network, at the better of one and two threads for the peer."""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import flatgrad as fg
+from benchmarks.harness import THREADS, Contestant, print_table, race, repeating
+from benchmarks.peers.flatgrad_ import build
+from benchmarks.workloads import WORKLOADS
+
+
+def examples(workload, rows):
+    return np.random.default_rng(0).standard_normal((rows, *workload.shape), np.float32)
+
+
+def ours(workload, rows):
+    net, x = build(workload), examples(workload, rows)
+    return repeating(lambda: net.predict(x))
+
+
+def onnx_runtime(workload, rows, threads):
+    import onnxruntime
+
+    net, x, options = build(workload), examples(workload, rows), onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    with tempfile.TemporaryDirectory() as folder:
+        fg.to_onnx(net, Path(folder, "model.onnx"))
+        session = onnxruntime.InferenceSession(Path(folder, "model.onnx"), options)
+    feeds, outputs = {session.get_inputs()[0].name: x}, [session.get_outputs()[0].name]
+    np.testing.assert_allclose(session.run(outputs, feeds)[0], net.predict(x), atol=1e-5)
+    return repeating(lambda: session.run(outputs, feeds))
+
+
+def main(names=("tiny", "mnist", "lenet", "lstm")):
+    table = []
+    with Contestant() as flat, Contestant() as narrow, Contestant() as wide:
+        for name in names:
+            for rows in (1, 1024):
+                flat.prepare("inference:ours", WORKLOADS[name], rows).run(1)
+                narrow.prepare("inference:onnx_runtime", WORKLOADS[name], rows, 1)
+                wide.prepare("inference:onnx_runtime", WORKLOADS[name], rows, THREADS)
+                own, *peers = race({"flatgrad": flat, "one": narrow, "two": wide}, rounds=5).values()
+                peer = min(peers, key=lambda timing: timing.median)
+                table.append([name, rows, own, peer, f"{peer.median / own.median:.2f}x"])
+    print_table(["predict", "Rows", "flatgrad", "ONNX Runtime", "Speed-up"], *table)
