@@ -34,9 +34,7 @@ def test_a_multi_data_set_trains_a_graph():
     vertices = {"out": (fg.RnnOutput(1, "identity", "mse"), "a", "b")}
     graph = fg.ComputationGraph({"a": (3, None), "b": (3, None)}, vertices, ["out"], seed=0)
     score = graph.score({"a": X, "b": -X}, Y, mask={"b": MASK})
-    assert graph.fit(data.to_batch(graph.inputs, graph.outputs)).scores[0] == pytest.approx(score)
-    with pytest.raises(fg.DataError, match="2 feature array"):
-        data.to_batch(["a"], ["out"])
+    assert graph.fit(data).scores[0] == pytest.approx(score)
 
 
 def test_damage_and_other_files_are_named():

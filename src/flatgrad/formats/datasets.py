@@ -1,13 +1,12 @@
 """Files written by ND4J's `DataSet.save` and `MultiDataSet.save`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from flatgrad.data.batching import Batch
-from flatgrad.errors import DataError
 from flatgrad.formats.limits import DEFAULT_LIMITS, Limits
 from flatgrad.formats.nd4j import take_array
 from flatgrad.formats.sniffing import identify
@@ -44,25 +43,8 @@ class DataSet:
     def label_mask(self) -> Any:
         return _bare(self.label_masks)
 
-    def to_batch(self, inputs: Iterable[str] | None = None, outputs: Iterable[str] | None = None) -> Batch:
-        """A `Batch`. Several arrays need the names of the graph's `inputs` and `outputs`, in its order."""
-        if inputs is None or outputs is None:
-            if len(self.features) > 1 or len(self.labels) > 1:
-                raise DataError("This data set has several arrays. Pass data.to_batch(graph.inputs, graph.outputs).")
-            return Batch(self.x, self.y, self.mask, self.label_mask)
-        inputs, outputs = list(inputs), list(outputs)
-        if len(inputs) != len(self.features) or len(self.labels) not in (0, len(outputs)):
-            raise DataError(
-                f"The network has the inputs {inputs} and the outputs {outputs}, but the data set has "
-                f"{len(self.features)} feature array(s) and {len(self.labels)} label array(s)."
-            )
-        parts = (
-            (inputs, self.features),
-            (outputs, self.labels),
-            (inputs, self.feature_masks),
-            (outputs, self.label_masks),
-        )
-        return Batch(*(dict(zip(names, arrays, strict=False)) or None for names, arrays in parts))
+    def to_batch(self) -> Batch:
+        return Batch(self.x, self.y, self.mask, self.label_mask)
 
 
 def _bare(arrays: Arrays) -> Any:

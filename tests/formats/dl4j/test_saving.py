@@ -146,6 +146,8 @@ def test_the_file_is_what_dl4j_expects():
     assert list(members) == ["configuration.json", "coefficients.bin", "updaterState.bin", "flatgrad.json"]
     assert members["configuration.json"].isascii()
     assert b'"learningRate": "NaN"' in members["configuration.json"]
+    keys = list(json.loads(members["configuration.json"]))
+    assert keys.index("confs") < keys.index("epochCount")  # Java passes the count on to the layers as it reads it
     assert fg.read_array(members["coefficients.bin"]).shape == (1, 8)
     assert "updaterState.bin" not in entries(saved(net, save_updater=False))
     assert saved(net) == saved(net)

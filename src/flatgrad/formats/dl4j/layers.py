@@ -137,10 +137,16 @@ def _unused_training_keys(layer: Layer, writing: Writing) -> Json:
 # Feed-forward layers
 
 
-def _write_statistics(layer: BatchNormalization, writing: Writing) -> Json:
+def _read_locked_scale(source: Json, reading: Reading) -> dict[str, Any]:
+    """DL4J applies a locked gamma and beta only if both differ from their defaults."""
+    is_ignored = get(source, "gamma", float, 1.0) == 1 or get(source, "beta", float, 0.0) == 0
+    return {"gamma": 1.0, "beta": 0.0} if is_ignored and get(source, "lockGammaBeta", bool, False) else {}
+
+
+def _note_locked_scale(layer: BatchNormalization, writing: Writing) -> Json:
     if layer.lock_gamma_beta and (layer.gamma == 1) != (layer.beta == 0):
         writing.note("DL4J ignores a locked gamma and beta unless both differ from their defaults")
-    return {"minibatch": Filler(True)}
+    return {}
 
 
 def _write_slopes(layer: PReLU, writing: Writing) -> Json:
@@ -184,7 +190,8 @@ _FEED_FORWARD = [
         *numbers("decay", "eps", "gamma", "beta"),
         key("lockGammaBeta", "lock_gamma_beta", bool),
         key("useLogStd", "use_log_std", bool, absent=False),
-        written(_write_statistics),
+        Part(_read_locked_scale, _note_locked_scale),
+        fillers(minibatch=True),
         _NO_ACTIVATION,
         layout=pixels("cnn2DFormat"),
         width="nout",

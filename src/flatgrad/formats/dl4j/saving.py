@@ -9,7 +9,7 @@ from flatgrad.formats import normalizers
 from flatgrad.formats.dl4j import sidecar
 from flatgrad.formats.dl4j.contents import CONFIGURATION, NO_PARAMS, PARAMS, STATE, Origin
 from flatgrad.formats.dl4j.disagreements import note_surprises
-from flatgrad.formats.dl4j.document import merged
+from flatgrad.formats.dl4j.document import in_java_order, merged
 from flatgrad.formats.dl4j.schema import Json, Writing
 from flatgrad.formats.dl4j.vectors import in_other_layout
 from flatgrad.formats.dl4j.writer import write_document
@@ -35,7 +35,7 @@ def save(net: Network, destination: Destination, *, save_updater: bool = True) -
     origin = net.origin if isinstance(net.origin, Origin) else Origin()
     context = Writing(type_name(net.dtype), origin.java_classes)
     with net._lock:  # another thread may be training
-        document = _with_foreign_keys(write_document(net, context), origin.document)
+        document = in_java_order(_with_foreign_keys(write_document(net, context), origin.document))
         note_surprises(net, context)
         params, state = in_other_layout(net, net.to_numpy(net.params), net.to_numpy(net.updater.state), for_file=True)
         vectors = {PARAMS: params} | ({STATE: state} if save_updater and state.size else {})
