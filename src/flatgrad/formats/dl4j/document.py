@@ -14,7 +14,6 @@ from flatgrad.network.graph import topological_order
 from flatgrad.network.networks import MultiLayerNetwork
 
 _FROZEN_LAYER = "org.deeplearning4j.nn.conf.layers.misc.FrozenLayer"
-_NESTING = ("confs", "layer", "underlying", "fwd", "bwd")
 
 
 def parse(data: bytes, limits: Limits) -> Json:
@@ -53,12 +52,12 @@ def merged(fresh: Any, old: Any) -> Any:
 
 
 def in_java_order(value: Any, *, keeps_order: bool = False) -> Any:
-    """JSON with its keys sorted, but the class and what is nested first: Java sets the keys as it meets them."""
+    """JSON with its keys sorted as DL4J writes them. Some of its setters fail in another order."""
     if isinstance(value, list):
         return [in_java_order(entry) for entry in value]
     if not isinstance(value, dict):
         return value
-    names = value if keeps_order else sorted(value, key=lambda name: (name != CLASS, name not in _NESTING, name))
+    names = value if keeps_order else sorted(value, key=lambda name: (name != CLASS, name))
     # The order of a graph's vertices gives them their numbers.
     return {name: in_java_order(value[name], keeps_order=name == "vertices" and not keeps_order) for name in names}
 
