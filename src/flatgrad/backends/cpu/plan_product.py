@@ -19,6 +19,8 @@ from flatgrad.tensor import Storage, Tensor
 PANEL_BYTES = 192 << 10
 """The packed part of `b` that all rows pass over. It should stay in the second-level cache."""
 
+DEPTH = 256
+
 _TABLE_ENTRIES = 4096
 _FIXED_PIECES = 8
 _MAX_DOT_ROWS = 4
@@ -265,9 +267,10 @@ class _Gemm:
             "straight" if self.columns.is_contiguous("b") else "transposed" if depth.is_contiguous("b") else "gathered"
         )
         pack, multiply = plan.kernel(kernels.pack, packing), plan.kernel(kernels.multiply)
+        is_transposed = self.rows.is_contiguous("a") and abs(depth.axes[-1].a) * plan.dtype.itemsize >= 512
         early: Task = []
         calls: Task = []
-        for layer, ks in enumerate(depth.blocks(piece.depth, kernels.MAX_DEPTH - plan.lanes, plan.lanes)):
+        for layer, ks in enumerate(depth.blocks(piece.depth, DEPTH, plan.lanes)):
             widest = max(PANEL_BYTES // plan.dtype.itemsize // ks.size // self.width, 1) * self.width
             column = piece.columns.start
             for js in self.columns.blocks(piece.columns, widest, self.width):
@@ -277,7 +280,7 @@ class _Gemm:
                 (early if self.packs_once else calls).append(
                     [pack, js.size, ks.size, source, panels, js.table["b"], ks.table["b"]]
                 )
-                copies = abs(depth.axes[-1].a) * plan.dtype.itemsize % 512 == 0 and js.size > 3 * self.width
+                copies = is_transposed and js.size > 4 * self.width
                 for rows in self.rows.blocks(piece.rows, len(piece.rows)):
                     a, out = (
                         shifted(piece.a, rows.shift["a"] + ks.shift["a"]),

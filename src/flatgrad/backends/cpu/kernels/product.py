@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from flatgrad.backends.cpu.emitter import WORD, Emitter, Pointer, Value
+from flatgrad.backends.cpu.host import CACHE_LINE
 
 MAX_DEPTH = 384
 """The most values of k in one call."""
@@ -67,35 +68,45 @@ def _transpose(vectors: list[Value]) -> list[Value]:
 
 
 def multiply(e: Emitter) -> None:
-    """Arguments: rows, columns, depth, whether to add to `out`, whether to copy each strip of `a` first;
-    a, b's panels, out; a's offsets by i and by k, and out's by i.
+    """Arguments: rows, columns, depth, whether to add to `out`, whether to copy each strip of `a` first, which needs
+    rows that are contiguous; a, b's panels, out; a's offsets by i and by k, and out's by i.
     """
     rows, columns, depth, accumulates, copies = e.words(5)
     a, panels, out = e.arrays(3)
     a_by_row, a_by_k, out_by_row = e.arrays(3, WORD)
     tile = Tile.for_width(e.target.vector_bytes)
     width = tile.vectors * e.lanes
-    copy, copy_by_k = e.stack(e.real, MAX_DEPTH * tile.rows), e.stack(WORD, MAX_DEPTH)
+    copy, copy_by_k = e.stack(e.real, MAX_DEPTH * tile.rows + e.lanes), e.stack(WORD, MAX_DEPTH)
     for k in e.range(copies * depth):
         copy_by_k[k] = k * tile.rows
     by_k = copies.differs(0).select(copy_by_k.address, a_by_k.address).pointer(WORD)
 
-    for row in e.range(rows, step=tile.rows):
-        # Past the last row, that row is computed again and not stored.
-        sources = [a + a_by_row[(row + i).at_most(rows - 1)] for i in range(tile.rows)]
-        for k in e.range(copies * depth):  # values of k that lie far apart would evict each other from the cache
-            for i, source in enumerate(sources):
-                copy[k * tile.rows + i] = source[a_by_k[k]]
+    top = e.variable(0)
+    with e.repeat(lambda: top.value < rows):
+        row, left = top.value, rows - top.value
+        # Two rows have too few sums to hide the latency, so eight are done as four and four.
+        height = ((left > tile.rows) & (left <= tile.rows + 2)).select(tile.rows - 2, left.at_most(tile.rows))
+        # With an odd height, the last row is computed twice and stored once.
+        sources = [a + a_by_row[row + (height - 1).at_most(i)] for i in range(tile.rows)]
+        for k in e.range(copies * depth):
+            _copy_rows(e, sources[0] + a_by_k[k], copy + k * tile.rows, height, tile)
         strip = [
             copies.differs(0).select((copy + i).address, source.address).pointer(e.real)
             for i, source in enumerate(sources)
         ]
         for column in e.range(columns, step=width):
-            left = columns - column
-            for height in e.switch(rows - row, range(2, tile.rows + 1, 2)):
-                for vectors in e.switch((left + e.lanes - 1) // e.lanes, range(1, tile.vectors + 1)):
-                    sums = _sum_tile(e, strip[:height], by_k, panels + column * depth, width, vectors, depth)
-                    _store_tile(e, sums, out + column, out_by_row + row, rows - row, left, accumulates)
+            for computed in e.switch(height, range(2, tile.rows + 1, 2)):
+                for vectors in e.switch((columns - column + e.lanes - 1) // e.lanes, range(1, tile.vectors + 1)):
+                    sums = _sum_tile(e, strip[:computed], by_k, panels + column * depth, width, vectors, depth)
+                    _store_tile(e, sums, out + column, out_by_row + row, height, columns - column, accumulates)
+        top.value += height
+
+
+def _copy_rows(e: Emitter, source: Pointer, target: Pointer, height: Value, tile: Tile) -> None:
+    """One k of a strip. Left where they are, values of k that lie far apart would evict each other from the cache."""
+    (source + CACHE_LINE // e.dtype.itemsize).prefetch()
+    for start in range(0, tile.rows, e.lanes):
+        (target + start).store((source + start).load(height - start))
 
 
 def _sum_tile(
