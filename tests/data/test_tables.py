@@ -163,6 +163,23 @@ def test_a_table_without_a_header_keeps_its_first_row(text, body):
     assert_clean(read(text(body), target="4"))
 
 
+def test_a_table_of_text_alone_may_have_a_header_or_not(text):
+    body = "red,round,p\nred,flat,q\nblue,round,p\nblue,flat,q\n"
+    assert read(text(body), target="3").y == read(text("colour,shape,label\n" + body), target="3").y == [0, 1, 0, 1]
+
+
+def test_a_dirty_first_row_is_not_taken_for_units(text):
+    with pytest.raises(FlatgradError, match="row 2, column 'a': 'big' is not a number"):
+        read(text("a,label\nbig,p\n1,q\n2,p\n3,q\n"))
+
+
+def test_a_column_of_vectors_gives_one_feature_per_element():
+    result = read(pl.DataFrame({"v": [[0.5, 2], [3, 4]], "label": ["p", "q"]}))
+    assert (result.features, result.x) == (["v[0]", "v[1]"], [[0.5, 2], [3, 4]])
+    with pytest.raises(FlatgradError, match="width"):
+        read(pl.DataFrame({"v": [[0.5, 2], [3]], "label": ["p", "q"]}))
+
+
 def test_the_numbered_header_of_pandas_is_no_data(text):
     assert read(text("0,1,2,3\n5,6,7,1\n6,5,7,0\n"), target="3").x == [[5, 6, 7], [6, 5, 7]]
 

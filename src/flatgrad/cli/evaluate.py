@@ -29,7 +29,7 @@ def evaluate(model: Model, data: Data, *, as_json: AsJson = False, reading: Data
 
 def report(
     model: Model,
-    data: Annotated[Path | None, typer.Argument(metavar="[DATA]", help=DATA_HELP)] = None,
+    data: Annotated[Path | None, typer.Argument(metavar="DATA", help=DATA_HELP)] = None,
     *,
     out: Annotated[Path, typer.Option("--out", "-o", metavar="FILE", help="The page.")] = Path("report.html"),
     as_json: AsJson = False,

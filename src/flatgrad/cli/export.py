@@ -14,7 +14,7 @@ from flatgrad.errors import ConfigurationError
 
 def export(
     model: Model,
-    destination: Annotated[Path | None, typer.Argument(metavar="[FILE]", help="By default MODEL, as .onnx.")] = None,
+    destination: Annotated[Path | None, typer.Argument(metavar="FILE", help="By default MODEL, as .onnx.")] = None,
     *,
     out: Annotated[Path | None, typer.Option("--out", "-o", metavar="FILE", help="The same as FILE.")] = None,
     normalize: Annotated[bool, typer.Option(help="Build the model's normalizer into the graph.")] = True,
@@ -44,4 +44,4 @@ def _table_features(net: fg.Network) -> list[str] | None:
     from flatgrad.data.tables.encoder import TableEncoder
 
     encoder = TableEncoder.from_metadata(net.metadata)
-    return encoder and encoder.features
+    return encoder.features if encoder else None

@@ -17,7 +17,7 @@ def inspect(model: Model, *, as_json: AsJson = False, running: ModelOptions) -> 
     from flatgrad.formats.dl4j import describe
 
     info = describe(model)
-    facts = asdict(info) | {"layers": [_fields(layer) for layer in info.layers]}
+    facts = asdict(info)
     try:
         net = open_model(model, running)
     except UnsupportedError as error:
@@ -35,10 +35,6 @@ def inspect(model: Model, *, as_json: AsJson = False, running: ModelOptions) -> 
         f"{info.state_size:,} values of updater state"
     )
     console.show("\n\n".join([heading, *sections]))
-
-
-def _fields(record: Any) -> dict[str, Any]:
-    return record._asdict() if isinstance(record, tuple) else asdict(record)
 
 
 def _facts_of(net: Network) -> dict[str, Any]:
@@ -63,7 +59,7 @@ def _facts_of(net: Network) -> dict[str, Any]:
 
 
 def _sections(facts: dict[str, Any]) -> list[str]:
-    rows = [("Block", "Parameters", "Range", "State", "Updater")]
+    rows: list[tuple[str, ...]] = [("Block", "Parameters", "Range", "State", "Updater")]
     for index, block in enumerate(facts["blocks"]):
         keys = block["keys"]
         span = ", ".join(keys) if len(keys) <= 2 else f"{keys[0]} to {keys[-1]}"

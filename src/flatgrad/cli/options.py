@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -91,6 +92,8 @@ def check_destination(out: Path, *inputs: Path | None) -> None:
         raise ConfigurationError(f"--out must name a file, but {out} is a folder.")
     if not out.parent.is_dir():
         raise ConfigurationError(f"Cannot write {out}: the folder {out.parent} does not exist. Create it first.")
+    if not os.access(out if out.exists() and not out.is_file() else out.parent, os.W_OK):
+        raise ConfigurationError(f"Cannot write {out}: permission denied. Choose another --out.")
     for source in inputs:
         if source and source.exists() and out.exists() and out.samefile(source):
             raise ConfigurationError(f"Writing {out} would destroy an input of this command. Choose another --out.")

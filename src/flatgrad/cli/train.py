@@ -1,6 +1,5 @@
 """`flatgrad train`."""
 
-from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,6 +9,7 @@ import typer
 import flatgrad as fg
 from flatgrad.cli import console
 from flatgrad.cli.options import DATA_HELP, AsJson, DataOptions, ModelOptions, check_destination
+from flatgrad.cli.training.fitting import in_words
 from flatgrad.cli.training.job import FIXED_BY_A_MODEL, Job
 from flatgrad.cli.training.local import train_here
 from flatgrad.cli.training.options import ColumnOptions, NetworkOptions, SparkOptions, TrainingOptions
@@ -19,7 +19,7 @@ from flatgrad.errors import ConfigurationError
 
 def train(
     context: typer.Context,
-    data: Annotated[Path | None, typer.Argument(metavar="[DATA]", help=f"{DATA_HELP} By default, digits.")] = None,
+    data: Annotated[Path | None, typer.Argument(metavar="DATA", help=f"{DATA_HELP} By default, digits.")] = None,
     *,
     out: Annotated[Path, typer.Option("--out", "-o", metavar="FILE", help="The model file.")] = Path("model.zip"),
     resume: Annotated[Path | None, typer.Option(metavar="MODEL", help="Go on training this model.")] = None,
@@ -49,7 +49,7 @@ def train(
         console.show_json({"model": str(out), **summary})
         return
     if figures := summary["validation"]:
-        console.show(f"Held-out {_in_words(figures)} on {counted(summary['validation_rows'], 'example')}")
+        console.show(f"Held-out {in_words(figures)} on {counted(summary['validation_rows'], 'example')}")
     console.show(f"Saved {out}" + ", trained once more on all examples" * summary.get("refit", False))
 
 
@@ -66,8 +66,3 @@ def _check_combination(given: list[str], *, data: Path | None, resume: Path | No
         refuse(("target", "labels", "ignore", "spark"), "needs data, as in: flatgrad train table.csv --target price")
     if not cluster.spark:
         refuse((option.name for option in fields(cluster)), "needs --spark")
-
-
-def _in_words(figures: Mapping[str, float | None]) -> str:
-    known = {name: value for name, value in figures.items() if value is not None}
-    return ", ".join(f"{name}: {value:{'.2%' if 'accuracy' in name else '.4g'}}" for name, value in known.items())

@@ -20,12 +20,13 @@ def arrays_of(batch: Batch) -> list[np.ndarray]:
 
 
 def map_arrays(change: Callable[[np.ndarray], Any], batch: Batch) -> Batch:
-    def mapped(part: Any) -> Any:
-        if isinstance(part, Mapping):
-            return {name: mapped(array) for name, array in part.items()}
-        return None if part is None else change(part)
+    return Batch(*(_mapped(change, part) for part in batch))
 
-    return Batch(*map(mapped, batch))
+
+def _mapped(change: Callable[[np.ndarray], Any], part: Any) -> Any:
+    if isinstance(part, Mapping):
+        return {name: _mapped(change, array) for name, array in part.items()}
+    return None if part is None else change(part)
 
 
 def rows_of(batch: Batch) -> int:

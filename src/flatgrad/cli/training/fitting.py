@@ -1,6 +1,6 @@
 """Training with early stopping, on data in memory or on disk."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,8 @@ from flatgrad.cli.training.options import TrainingOptions
 from flatgrad.data.streaming import ShuffledChunks, Split, cut, rows_of
 
 _EPOCHS = 200
-_PATIENT_STEPS = 1500
+_PATIENT_STEPS = 600
+_LEAST_GAIN_IN_LOG_LOSS = 1e-3
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Schedule:
     def of(cls, options: TrainingOptions, rows: int) -> "Schedule":
         batch_size = options.batch_size or (32 if rows <= 20_000 else 128 if rows <= 500_000 else 256)
         # The scores of short epochs are noisy, so they get more of them.
-        patience = int(np.clip(_PATIENT_STEPS * batch_size // rows, 3, 40))
+        patience = int(np.clip(_PATIENT_STEPS * batch_size // rows, 4, 40))
         return cls(options.epochs or _EPOCHS, batch_size, patience if options.patience is None else options.patience)
 
 
@@ -43,11 +44,12 @@ class Session:
 
     def __init__(self, net: fg.Network, schedule: Schedule, *, validates: bool, quiet: bool) -> None:
         self.net, self.schedule, self.first_epoch = net, schedule, net.epoch
-        self.stopping = fg.EarlyStopping(schedule.patience) if schedule.patience and validates else None
+        gain = _LEAST_GAIN_IN_LOG_LOSS if "class_names" in net.metadata else 0
+        self.stopping = fg.EarlyStopping(schedule.patience, min_delta=gain) if schedule.patience and validates else None
         self._latest = _KeepsLatest()
         self._watchers: list[fg.Callback] = [fg.UpdateRatios(), *([] if quiet else [fg.Progress()])]
 
-    def run(self, fit: Any) -> None:
+    def run(self, fit: Callable[..., object]) -> None:
         """`fit` takes `epochs`, `batch_size` and `callbacks`."""
         callbacks = [*self._watchers, self._latest, *([self.stopping] if self.stopping else [])]
         try:
@@ -110,3 +112,8 @@ def headline_figures(result: Any) -> dict[str, Any]:
     named = {f"{name} ": one for name, one in plain.items()} if isinstance(result, dict) else {"": plain}
     keys = ("accuracy", "rmse", "mae", "r2")
     return {prefix + key: figures[key] for prefix, figures in named.items() for key in keys if key in figures}
+
+
+def in_words(figures: Mapping[str, float | None]) -> str:
+    known = {name: value for name, value in figures.items() if value is not None}
+    return ", ".join(f"{name}: {value:{'.2%' if 'accuracy' in name else '.4g'}}" for name, value in known.items())

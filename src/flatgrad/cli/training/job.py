@@ -15,12 +15,13 @@ from flatgrad.cli import console
 from flatgrad.cli.models import open_model
 from flatgrad.cli.options import DataOptions, ModelOptions
 from flatgrad.cli.sources import Source, Wanted
-from flatgrad.cli.training.config import Config, read_config
+from flatgrad.cli.training.config import read_config
 from flatgrad.cli.training.design import adjusted, new_network
 from flatgrad.cli.training.fitting import Schedule, Session
 from flatgrad.cli.training.options import ColumnOptions, NetworkOptions, TrainingOptions
 from flatgrad.data.notices import counted, some_of
 from flatgrad.data.tables.options import Roles
+from flatgrad.settings import check_count
 from flatgrad.training.evaluation import task_of
 
 FIXED_BY_A_MODEL = ("layers", "activation", "dropout", "config", "task", "categorical", "numeric")
@@ -42,9 +43,9 @@ class Job:
 
     def __post_init__(self) -> None:
         self.net: Any = None
-        self.config: Config | None = self.network.config and read_config(self.network.config)
-        seeds = (self.training.seed, self.config and self.config.settings.get("seed"), 0)
-        self.seed = next(seed for seed in seeds if seed is not None)
+        self.config = read_config(self.network.config) if self.network.config else None
+        default_seed = self.config.settings.get("seed", 0) if self.config else 0
+        self.seed = check_count("seed", default_seed if self.training.seed is None else self.training.seed, 0)
 
     def resume(self, model: Path) -> None:
         self.net = adjusted(open_model(model, self.running), self.network)

@@ -7,7 +7,7 @@ from typing import Any
 from flatgrad.cli import console
 from flatgrad.cli.sources import Source, Wanted, open_data
 from flatgrad.cli.sources.arrays import ArraySource
-from flatgrad.cli.training.fitting import held_out_figures
+from flatgrad.cli.training.fitting import held_out_figures, in_words
 from flatgrad.cli.training.job import Job
 from flatgrad.data.digits import load_digits
 from flatgrad.data.notices import notify
@@ -29,7 +29,10 @@ def train_here(job: Job) -> dict[str, Any]:
         held_out = rows_of(data.validation) if data.validation else 0
         if held_out and job.net and job.net.metadata.get("refit") and not options.validation_data:
             notify("This model was refitted on all of its data. If this is the same data, no example is new to it.")
+        before = job.net and data.validation and held_out_figures(job.net, data.validation)
         session = job.begin(wanted, data.sample(), data.training_rows, held_out)
+        if before and not options.quiet:
+            console.tell(f"Before training, held-out {in_words(before)}")
         start = job.net.copy() if data.everything and held_out and _refits(job, rows_of(data.everything)) else None
         with job.saving_on_interrupt(session):
             session.fit(data)

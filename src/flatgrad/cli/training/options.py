@@ -20,7 +20,7 @@ class ColumnOptions:
 @dataclass(frozen=True)
 class NetworkOptions:
     layers: Annotated[str | None, _network("N,N,...", 'The widths of the hidden layers, or "none".')] = None
-    activation: Annotated[str | None, _network("NAME", "That of the hidden layers; by default relu.")] = None
+    activation: Annotated[str | None, _network("NAME", "That of the hidden layers, such as relu or tanh.")] = None
     config: Annotated[Path | None, _network("FILE", "A TOML or JSON file that describes the network.")] = None
     updater: Annotated[str | None, _network("NAME", "Such as sgd or nesterovs; by default adam.")] = None
     learning_rate: Annotated[float | None, _network("X", "The updater's rate.", "--learning-rate", "--lr")] = None

@@ -182,7 +182,7 @@ class TableEncoder(msgspec.Struct, frozen=True):
 
 def _labels(table: Table, chunk: Chunk, index: int, class_names: Sequence[str] | None) -> np.ndarray:
     if not class_names:
-        return table.numbers(chunk, index)
+        return table.numbers(chunk, index, "Correct the cell, or if it is a class, name all classes with --classes.")
     codes = _codes(chunk.columns[index], class_names, (*NO_CLASS, *table.own_missing))
     if (unknown := codes == _UNKNOWN).any():
         unknown &= ~is_missing(chunk.columns[index], table.missing).to_numpy()

@@ -50,6 +50,8 @@ def find_layout(title: str, head: Sequence[Row], header_row: int | None, expecte
     start = header or (rows[0] if header_row == 0 else shape.first_data_row or rows[0])
     if header_row is None and (above := [row.number for row in rows if row.number < start.number]):
         notify(f"{title}: the table starts at row {start.number}, so the text in row {some_of(above)} is skipped.")
+    if header_row is None and header is None:
+        notify(f"{title} seems to have no header, so row {start.number} is data. If not, give --header-row.")
     body = [row for row in rows if row.number >= start.number + (header is not None)]
     if not body:
         raise DataError(f"{title} has column names, but no rows of data. Export it again.")
@@ -69,6 +71,7 @@ class _Shape:
         filled = Counter(index for row in later for index, cell in enumerate(row.cells) if _is_present(cell))
         numbers = Counter(index for row in later for index, cell in enumerate(row.cells) if looks_like_number(cell))
         self.width = len(filled)
+        self._words = Counter(entry for row in rows for entry in _words_of(row))
         self.numeric = {index for index, count in numbers.items() if count > filled[index] / 2}
         self.first_data_row = next((row for row in self.top if self._is_data(row)), None)
 
@@ -82,8 +85,13 @@ class _Shape:
         cells = [cell for cell in self._in_numeric_columns(row) if _is_present(cell)]
         return self._is_wide(row) and sum(map(looks_like_number, cells)) > len(cells) / 2
 
+    def _recurs(self, row: Row) -> bool:
+        """Whether most of the row's text is found again in the same columns, as categories are and names are not."""
+        words = [entry for entry in _words_of(row) if entry[0] not in self.numeric]
+        return sum(self._words[entry] > 1 for entry in words) > len(words) / 2
+
     def holds_units(self, row: Row) -> bool:
-        cells = self._in_numeric_columns(row)
+        cells = [] if self._recurs(row) else self._in_numeric_columns(row)
         return any(map(_is_present, cells)) and not any(re.search(r"(?<![^\W_])\d", cell) for cell in cells)
 
     def find_header(self, expected: set[str]) -> Row | None:
@@ -97,13 +105,18 @@ class _Shape:
         if rank(best := max(wide, key=rank))[0]:
             return best
         if self.first_data_row is None:
-            return max(wide[:5], key=lambda row: sum(map(bool, row.cells)))
+            first = max(wide[:5], key=lambda row: sum(map(bool, row.cells)))
+            return None if self._recurs(first) else first
         if _counts_columns(self.first_data_row):
             return self.first_data_row
         above = [row for row in wide if row.number < self.first_data_row.number]
         return max(
             (row for row in above if any(map(_is_present, self._in_numeric_columns(row)))), key=rank, default=None
         )
+
+
+def _words_of(row: Row) -> list[tuple[int, str]]:
+    return [(index, cell) for index, cell in enumerate(row.cells) if cell[:1].isalpha() and _is_present(cell)]
 
 
 def _is_present(cell: str) -> bool:

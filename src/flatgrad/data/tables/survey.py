@@ -130,36 +130,35 @@ class _Profile:
 def _column(profile: _Profile, categorical: bool, numeric: bool, n_inputs: int) -> NumberColumn | CategoryColumn | None:
     """The encoding of an input column, or None to leave it out."""
     table, name = profile.table, profile.name
-    if not profile.present:
-        return _leave_out(profile, "is empty")
+    if not (numeric or categorical or profile.is_numeric) and profile.numbers:
+        notify(f"{profile.describe_first_text()}, nor are many others, so the column counts as text.")
+    is_insisted_on = (numeric or categorical) and profile.present
+    if not is_insisted_on and (excuse := _why_useless(profile, n_inputs)):
+        reason, remedy = excuse
+        notify(f"{table.title}: column {shorten(name)} {reason}, so it is left out. To use it, give {remedy}.")
+        return None
     if numeric or (profile.is_numeric and not categorical):
-        if not numeric and (reason := _why_no_quantity(profile, n_inputs)):
-            return _leave_out(profile, reason, "--numeric NAME or --categorical NAME")
         profile.require_numbers(f"give --categorical {name!r} or --ignore {name!r}")
         return NumberColumn(name, float(profile.total / max(profile.numbers, 1)), profile.missing > 0)
-    if not categorical:
-        if profile.dates > profile.present / 2:
-            return _leave_out(profile, "holds dates", "columns of numbers, such as the month or an age")
-        if profile.numbers:
-            notify(f"{profile.describe_first_text()}, nor are many others, so the column counts as text.")
-        if profile.seldom_repeats:
-            return _leave_out(profile, "looks like an identifier or free text", "--categorical NAME")
     return CategoryColumn(name, _categories(profile, table.missing), profile.missing > 0)
 
 
-def _why_no_quantity(profile: _Profile, n_inputs: int) -> str | None:
-    if _DATE_NAME.fullmatch(profile.name) and _SHEET_DAYS[0] < profile.low <= profile.high < _SHEET_DAYS[1]:
-        return "holds dates"
-    if profile.is_whole and _IDENTIFIER.fullmatch(profile.name) and profile.seldom_repeats:
-        return "looks like an identifier"
+def _why_useless(profile: _Profile, n_inputs: int) -> tuple[str, str] | None:
+    """What is wrong with a column, and what would let it be used."""
+    name = profile.name
+    if not profile.present:
+        return "is empty", "it values"
+    if profile.dates > profile.present / 2:
+        return "holds dates", "numbers instead, such as the month or an age"
+    if not profile.is_numeric:
+        return ("looks like an identifier or free text", f"--categorical {name!r}") if profile.seldom_repeats else None
+    if _DATE_NAME.fullmatch(name) and _SHEET_DAYS[0] < profile.low <= profile.high < _SHEET_DAYS[1]:
+        return "holds dates", f"--numeric {name!r}"
+    if profile.is_whole and _IDENTIFIER.fullmatch(name) and profile.seldom_repeats:
+        return "looks like an identifier", f"--numeric {name!r}"
     if profile.counts_rows and profile.low in (0, 1) and profile.rows >= 10 and n_inputs > 1:
-        return "only counts the rows"
+        return "only counts the rows", f"--numeric {name!r}"
     return None
-
-
-def _leave_out(profile: _Profile, reason: str, remedy: str | None = None) -> None:
-    advice = f" To use it, give {remedy.replace('NAME', repr(profile.name))}." if remedy else ""
-    notify(f"{profile.table.title}: column {shorten(profile.name)} {reason}, so it is left out.{advice}")
 
 
 def _categories(profile: _Profile, missing: Sequence[str]) -> list[str]:

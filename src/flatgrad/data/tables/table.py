@@ -122,8 +122,8 @@ class Table:
     def try_numbers(self, chunk: Chunk, index: int) -> Numbers:
         return read_numbers(chunk.columns[index], self.styles[index], self.missing)
 
-    def numbers(self, chunk: Chunk, index: int) -> np.ndarray:
-        """A column that must hold numbers, with NaN for missing values."""
+    def numbers(self, chunk: Chunk, index: int, advice: str = "") -> np.ndarray:
+        """A column that must hold numbers, with NaN for missing values. `advice` is for a cell that holds none."""
         numbers = self.try_numbers(chunk, index)
         if (wrong := numbers.unreadable | (np.abs(numbers.values) > _LARGEST)).any():
             at = int(wrong.argmax())
@@ -134,7 +134,8 @@ class Table:
                     'Say which is the decimal mark, with --decimal "." or --decimal ",".'
                 )
             problem = "is not a number" if numbers.unreadable[at] else "is too large to compute with"
-            raise DataError(f"{place}: {cell} {problem}. Correct the cell, or treat it as missing: --missing {cell}.")
+            advice = advice or f"Correct the cell, or treat it as missing: --missing {cell}."
+            raise DataError(f"{place}: {cell} {problem}. {advice}")
         return numbers.values
 
 
@@ -155,6 +156,7 @@ class _Frames:
                 self._parts = [pl.scan_parquet(file, glob=False) for file in files]
             else:
                 self._parts = [(source if isinstance(source, pl.DataFrame) else pl.DataFrame(source)).lazy()]
+            self._parts = list(map(_with_vectors_spread, self._parts))
             schemas = [part.collect_schema() for part in self._parts]
         except (pl.exceptions.PolarsError, TypeError, ValueError) as error:
             raise self._unreadable(error) from None
@@ -177,6 +179,20 @@ class _Frames:
 
     def _unreadable(self, error: Exception) -> FormatError:
         return FormatError(f"{self.title} cannot be read as a Parquet file or data frame: {str(error).splitlines()[0]}")
+
+
+def _with_vectors_spread(frame: pl.LazyFrame) -> pl.LazyFrame:
+    """A column of equally long lists of numbers becomes one column per element."""
+    columns = []
+    for index, (name, kind) in enumerate(frame.collect_schema().items()):
+        column = pl.nth(index)
+        if isinstance(kind, pl.List | pl.Array) and kind.inner.is_numeric():
+            lists = column.cast(pl.List(kind.inner))
+            width = frame.select(lists.list.len().drop_nulls().first()).collect().item() or 0
+            columns += [lists.list.to_array(width).arr.get(i).alias(f"{name}[{i}]") for i in range(width)]
+        else:
+            columns.append(column)
+    return frame.select(columns)
 
 
 def _as_text(values: pl.Series) -> pl.Series:
