@@ -58,5 +58,7 @@ def _interpret_kernels(monkeypatch):
 
     jit = fused.jit
     monkeypatch.setattr(fused, "jit", functools.cache(lambda source: InterpretedFunction(jit(source).fn)))
-    for name in ("sum", "max"):
-        monkeypatch.setattr(language, name, InterpretedFunction(getattr(language, name).fn))
+    # These two are compiled functions themselves, which an interpreted kernel cannot call.
+    add, greater = language.standard._sum_combine, language.standard._elementwise_max
+    monkeypatch.setattr(language, "sum", lambda x, axis=None: language.reduce(x, axis, add))
+    monkeypatch.setattr(language, "max", lambda x, axis=None: language.reduce(x, axis, greater))

@@ -8,6 +8,7 @@ from typing import Any
 from flatgrad.expr import Expr, exp, log, maximum, sqrt
 from flatgrad.formats.export.scope import Result, Scope, export, exports, per_example, with_rank_of
 from flatgrad.formats.export.values import Value
+from flatgrad.layers.adapters import Transpose
 from flatgrad.layers.batch_norm import BatchNormalization
 from flatgrad.layers.combine import Merge, any_mask
 from flatgrad.layers.context import masked
@@ -23,6 +24,7 @@ def biased(ctx: Scope, z: Value) -> Expr:
 
 
 def _joined_mask(ctx: Any) -> Any:
+    """`any_mask` is all formulas, so it takes a `Scope` and gives a `Value` just as well."""
     return any_mask(ctx)
 
 
@@ -81,6 +83,11 @@ def _flatten(vertex: Flatten, ctx: Scope, x: Value) -> Result:
 @exports(Unflatten)
 def _unflatten(vertex: Unflatten, ctx: Scope, x: Value) -> Result:
     return Result(x.reshape(x.shape[0], *vertex.shape), per_example(ctx.mask))
+
+
+@exports(Transpose)
+def _transpose(vertex: Transpose, ctx: Scope, x: Value) -> Result:
+    return Result(x.transpose(0, *vertex.axes), ctx.mask)
 
 
 @exports(Reshape)

@@ -27,11 +27,15 @@ _LOWEST = float(np.finfo(np.float32).min)
 
 
 def _margins(window: Window, x: Value) -> Sequence[tuple[Size, Size]]:
+    """`Window.margins`, without comparing sizes."""
     if window.padding != "same":
         return window.margins(x.shape[2:])
-    axes = zip(x.shape[2:], window.spans, window.stride, strict=True)
-    totals = [larger(span - 1 - (size - 1) % stride, 0) for size, span, stride in axes]
-    return [(total // 2, total - total // 2) for total in totals]
+    margins = []
+    for size, span, stride in zip(x.shape[2:], window.spans, window.stride, strict=True):
+        total = span - 1 - (size - 1) % stride
+        missing, spare = larger(total, 0), larger(0 - total, 0)
+        margins.append((missing // 2 - spare // 2, missing - missing // 2))
+    return margins
 
 
 def _pads(margins: Sequence[tuple[Size, Size]]) -> list[Size]:
@@ -44,10 +48,29 @@ def _moves(window: Window) -> dict[str, list[int]]:
 
 def _convolve(ops: Builder, window: Window, x: Value, filters: Value, bias: Value | None, group: int = 1) -> Value:
     margins = _margins(window, x)
-    if not all(isinstance(size, int) for size in _pads(margins)):
+    if not all(isinstance(size, int) and size >= 0 for size in _pads(margins)):
         x, margins = ops.pad(x, margins), [(0, 0)] * window.rank
     attributes: dict[str, Any] = {"pads": _pads(margins), "dilations": list(window.dilation), "group": group}
     return ops.op("Conv", x, filters, bias, **attributes, **_moves(window))
+
+
+def _transposed_margins(window: Window) -> Sequence[tuple[int, int]]:
+    """What is cut off the whole result of a transposed convolution. Where "same" needs more cells, it is negative."""
+    margins = window.margins(window.stride)  # with "same", any multiple of the stride has these
+    if window.padding != "same":
+        return margins
+    axes = zip(margins, window.spans, window.stride, strict=True)
+    return [(before, span - stride - before) for (before, _), span, stride in axes]
+
+
+def _deconvolve(ops: Builder, window: Window, x: Value, filters: Value, bias: Value | None) -> Value:
+    margins = _transposed_margins(window)
+    attributes: dict[str, Any] = {"dilations": list(window.dilation), **_moves(window)}
+    if min(_pads(margins)) >= 0:
+        return ops.op("ConvTranspose", x, filters, bias, pads=_pads(margins), **attributes)
+    whole = ops.op("ConvTranspose", x, filters, None, pads=[0] * 2 * window.rank, **attributes)
+    z = ops.pad(whole, [(-before, -after) for before, after in margins])
+    return z if bias is None else ops.compute(z + bias.with_rank(z.ndim - 1))
 
 
 def _window_max(ops: Builder, window: Window, x: Value, fill: float) -> Value:
@@ -92,16 +115,19 @@ def _resized_mask(ops: Builder, mask: Value, growth: Sequence[int]) -> Value:
 
 
 def _output_mask(layer: Sliding, ctx: Scope, x: Value) -> Value | None:
-    ops, window, mask = ctx.ops, layer.window, _position_mask(ctx, x)
-    if mask is None:
-        return ctx.mask_for(x)
+    ops, window, given, mask = ctx.ops, layer.window, ctx.mask_for(x), _position_mask(ctx, x)
+    if given is None or mask is None:
+        return given
     if isinstance(layer, Deconvolution):
-        growth = [size - step for size, step in zip(window.spans, window.stride, strict=True)]
-        growth = [change - sum(margin) for change, margin in zip(growth, window.margins(window.stride), strict=True)]
-        return _resized_mask(ops, _repeat(ops, mask, window.stride), [0] if window.padding == "same" else growth)
-    if layer.dl4j_masks and not (isinstance(window.padding, str) and max(window.stride) == 1):
-        return ops.op("Relu", _window_max(ops, window, mask, _LOWEST))
-    return _resized_mask(ops, mask, window.growth)[(..., *(slice(None, None, step) for step in window.stride))]
+        axes = zip(window.spans, window.stride, _transposed_margins(window), strict=True)
+        growth = [span - stride - sum(margin) for span, stride, margin in axes]
+        return _resized_mask(ops, _repeat(ops, mask, window.stride), growth)
+    if not layer.dl4j_masks:
+        return _resized_mask(ops, mask, window.growth)[(..., *(slice(None, None, step) for step in window.stride))]
+    if isinstance(window.padding, str) and max(window.stride) == 1:
+        return given
+    reduced = ops.op("Relu", _window_max(ops, window, mask, _LOWEST))
+    return reduced[tuple(slice(1 if size == 1 else None) for size in given.shape)]
 
 
 def _finished(layer: Sliding, ctx: Scope, x: Value, y: Expr) -> Result:
@@ -128,15 +154,8 @@ def _filtered(layer: Any, ctx: Scope, x: Value, bias: Value | None) -> Value:
             return _convolve(ops, window, x, filters, bias, channels)
         filtered = _convolve(ops, window, x, filters, None, channels)
         return _convolve(ops, Window.dense((1, 1)), filtered, ctx.params["pW"], bias)
-    filters = layer.filters(weights)
-    if not isinstance(layer, Deconvolution):
-        return _convolve(ops, window, x, filters, bias)
-    # With "same", the output is a multiple of the stride, which settles its margins. A short kernel leaves its end bare.
-    gaps = [
-        max(step - span, 0) * (window.padding == "same") for step, span in zip(window.stride, window.spans, strict=True)
-    ]
-    attributes: dict[str, Any] = {"pads": _pads(window.margins(window.stride)), "output_padding": gaps}
-    return ops.op("ConvTranspose", x, filters, bias, dilations=list(window.dilation), **attributes, **_moves(window))
+    convolve = _deconvolve if isinstance(layer, Deconvolution) else _convolve
+    return convolve(ops, window, x, layer.filters(weights), bias)
 
 
 # Pooling
@@ -148,7 +167,7 @@ def _plain_pads(layer: Pooling, ctx: Scope, x: Value) -> list[int] | None:
     if max(window.dilation) > 1 or _input_mask(layer, ctx, x) is not None:
         return None
     for (before, after), size in zip(margins, window.kernel, strict=True):
-        if not (isinstance(before, int) and before == after and 2 * before <= size):
+        if not (isinstance(before, int) and before == after and 0 <= 2 * before <= size):
             return None
     return _pads(margins)
 
@@ -206,6 +225,8 @@ def _global_pool(layer: GlobalPool, ctx: Scope, x: Value) -> Result:
         y = ops.sum(masked(x, mask), axes)
     elif mask is None:
         y = ops.reduce("ReduceMean", x, axes)
+    elif layer.dl4j_masks and x.ndim == 4:
+        y = _mean(ops.sum(x * mask, axes), ops.sum(mask, [1, 2, 3]))
     else:
         y = _mean(ops.sum(x * mask, axes), ops.sum(mask.broadcast_to(x.shape), axes))
     dropped = [] if layer.keep_dims else axes[len(axes) == x.ndim - 1 :]

@@ -172,14 +172,14 @@ class OnnxBuilder(Builder):
 
 
 def _names_read(nodes: Iterable[onnx.NodeProto]) -> set[str]:
-    names = set()
+    names: set[str] = set()
     for node in nodes:
         names.update(node.input, *(_names_read(attribute.g.node) for attribute in node.attribute))
     return names
 
 
 def _inferred(node: onnx.NodeProto, inputs: Iterable[Edge]) -> Edge:
-    """The result of a node, by ONNX's own shape inference, which needs the values of constant axes, sizes and scales."""
+    """A node's result, by ONNX's own shape inference, which needs the values of constant axes, sizes and scales."""
     types, data = {}, {}
     for edge in inputs:
         types[edge.name] = edge.info.type

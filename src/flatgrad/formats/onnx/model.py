@@ -27,6 +27,8 @@ def build_model(net: Network, *, normalize: bool, masks: bool) -> onnx.ModelProt
     blueprint, normalizer = Blueprint(net), net.normalizer if normalize else None
     if normalize and normalizer is None:
         raise ConfigurationError("normalize=True needs a normalizer, but this network has none. Set net.normalizer.")
+    if 4 * net.n_params >= onnx.checker.MAXIMUM_PROTOBUF:
+        raise UnsupportedError(f"An ONNX file holds 2 GB, which is too little for {net.n_params:,} parameters.")
     dims = {name: _input_dims(net, name) for name in net.graph.inputs}
     mask_names = {name: _own(net, name, "mask") for name in dims if masks and _is_sequence(net, name)}
     if masks and not mask_names:

@@ -30,7 +30,7 @@ def from_torch(
 ) -> Network:
     """Trace a module of common layers into a network that predicts what the module does in evaluation mode.
 
-    The network takes and returns arrays in the module's axis order. It is a `MultiLayerNetwork` if the module is a chain.
+    The network's arrays are in the module's axis order. It is a `MultiLayerNetwork` if the module is a chain.
 
     Args:
         input_shape: One example's shape as the module takes it, with None for open sizes. For several inputs, a dict

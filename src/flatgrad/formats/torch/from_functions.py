@@ -29,6 +29,12 @@ def _like(make_module: Callable[..., nn.Module]) -> Converter:
     return convert
 
 
+def _zero_padding(pad: Sequence[int], mode: str = "constant", value: float = 0) -> nn.Module:
+    if (mode, value) != ("constant", 0):
+        raise UnsupportedError(f"It has mode={mode!r} and value={value!r}, but only padding with zeros is supported.")
+    return getattr(nn, f"ZeroPad{len(pad) // 2}d")(pad)
+
+
 def _same(draft: Draft, x: Any, *args: Any, **options: Any) -> Any:
     return x
 
@@ -192,6 +198,7 @@ FUNCTIONS: dict[str, Converter] = {
     "detach": lambda draft, x: x if isinstance(x, Zeros) else draft.add(StopGradient(), x),
     "flatten": _like(lambda start_dim=0, end_dim=-1: nn.Flatten(start_dim, end_dim)),
     "interpolate": _like(lambda antialias=False, **settings: nn.Upsample(**settings)),
+    "pad": _like(_zero_padding),
     "div": partial(_arithmetic, operator.truediv),
     "maximum": _max,
     "max": _max,

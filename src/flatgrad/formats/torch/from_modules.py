@@ -11,7 +11,6 @@ from flatgrad.errors import UnsupportedError
 from flatgrad.formats.torch.draft import Draft, Wire
 from flatgrad.functions import activations
 from flatgrad.layers import convolution, noise, pooling, resize
-from flatgrad.layers.base import Layer
 from flatgrad.layers.batch_norm import BatchNormalization
 from flatgrad.layers.dense import ActivationLayer, Dense, Dropout
 from flatgrad.layers.embedding import Embedding, EmbeddingSequence
@@ -62,7 +61,7 @@ def _array(tensor: Any) -> np.ndarray:
     return tensor.detach().cpu().double().numpy()
 
 
-def _bias(module: Any) -> dict[str, np.ndarray]:
+def _bias(module: Any) -> dict[str, Any]:
     return {} if module.bias is None else {"b": _array(module.bias)}
 
 
@@ -252,27 +251,36 @@ def _recurrent(draft: Draft, module: Any, x: Wire, hx: Any = None) -> tuple[Wire
         raise UnsupportedError("It is given a starting state, but only zeros are supported.")
     if len(x.axes) != 3 or x.axes.index(0) != (0 if module.batch_first else 1):
         raise UnsupportedError(f"It has batch_first={module.batch_first}, but its input is {x.sizes}.")
-    x, width, finals = draft.with_channels_at(x, -1, module.input_size), module.hidden_size, []
+    x, outputs = draft.with_channels_at(x, -1, module.input_size), []
     for index in range(module.num_layers):
-        dropout = module.dropout if index and module.dropout else None
-        is_lstm = isinstance(module, nn.LSTM)
-        layer: Layer = (
-            LSTM(width, dropout=dropout) if is_lstm else SimpleRnn(width, module.nonlinearity, dropout=dropout)
-        )
-        weights: dict[str, Any] = _recurrent_weights(module, f"l{index}")
-        if module.bidirectional:
-            directions = {"f": weights, "b": _recurrent_weights(module, f"l{index}_reverse")}
-            weights = {prefix + key: array for prefix, own in directions.items() for key, array in own.items()}
-            x = draft.add(Bidirectional(layer), x, **weights)
-            backwards = draft.add(ReverseTimeSeries(), draft.add(Subset(width, 2 * width), x))
-            series = [draft.add(Subset(0, width), x), backwards]
-        else:
-            series = [x := draft.add(layer, x, **weights)]
-        finals += [draft.add(LastStep(), steps, axes=(0, 1)) for steps in series]
-    return x, (FinalStates(finals), CellStates()) if isinstance(module, nn.LSTM) else FinalStates(finals)
+        x = _recurrent_layer(draft, module, index, x)
+        outputs.append(x)
+    finals = FinalStates([state for output in outputs for state in _final_states(draft, module, output)])
+    return x, (finals, CellStates()) if isinstance(module, nn.LSTM) else finals
 
 
-def _recurrent_weights(module: Any, suffix: str) -> dict[str, np.ndarray]:
+def _recurrent_layer(draft: Draft, module: Any, index: int, x: Wire) -> Wire:
+    width, dropout = module.hidden_size, module.dropout if index and module.dropout else None
+    is_lstm = isinstance(module, nn.LSTM)
+    layer = LSTM(width, dropout=dropout) if is_lstm else SimpleRnn(width, module.nonlinearity, dropout=dropout)
+    ahead = _recurrent_weights(module, f"l{index}")
+    if not module.bidirectional:
+        return draft.add(layer, x, **ahead)
+    directions = {"f": ahead, "b": _recurrent_weights(module, f"l{index}_reverse")}
+    weights = {prefix + key: array for prefix, own in directions.items() for key, array in own.items()}
+    return draft.add(Bidirectional(layer), x, **weights)
+
+
+def _final_states(draft: Draft, module: Any, output: Wire) -> list[Wire]:
+    """The backward direction ends at the first step. States that nothing reads are dropped later."""
+    width, series = module.hidden_size, [output]
+    if module.bidirectional:
+        backward = draft.add(ReverseTimeSeries(), draft.add(Subset(width, 2 * width), output))
+        series = [draft.add(Subset(0, width), output), backward]
+    return [draft.add(LastStep(), steps, axes=(0, 1)) for steps in series]
+
+
+def _recurrent_weights(module: Any, suffix: str) -> dict[str, Any]:
     w, rw = (_array(getattr(module, f"weight_{kind}_{suffix}")) for kind in ("ih", "hh"))
     biases = [_array(getattr(module, f"bias_{kind}_{suffix}")) for kind in ("ih", "hh") if module.bias]
     weights = {"W": w, "RW": rw, "b": sum(biases, np.zeros(len(w)))}

@@ -40,7 +40,7 @@ def _conv(x: Tensor, weights: Tensor, bias: Tensor | None, *, pads: list[int], g
 
 def _conv_transpose(x: Tensor, weights: Tensor, bias: Tensor | None, *, pads: list[int], **window: Any) -> Tensor:
     transposed = _function("conv_transpose", x)
-    whole = transposed(x, weights, bias, window["strides"], 0, window["output_padding"], 1, window["dilations"])
+    whole = transposed(x, weights, bias, window["strides"], dilation=window["dilations"])
     return _pad(whole, [-cells for cells in pads])
 
 

@@ -84,7 +84,7 @@ def _evaluating(module: nn.Module) -> Iterator[None]:
 def _in_either_order(
     root: _Call, graph: fx.Graph, shapes: Mapping[str, Shape], is_last: bool | None
 ) -> tuple[Draft, list[str], bool]:
-    """A shape does not say which axis holds the channels, but the layers do. If both fail, the later failure tells more."""
+    """Only the layers say which axis holds the channels. If both orders fail, the later failure tells more."""
     failures = []
     for choice in (False, True) if is_last is None else (is_last,):
         walk = _Walk(root, shapes, choice)
@@ -184,8 +184,8 @@ def _check(net: Network, module: nn.Module, shapes: Mapping[str, Shape], like: t
         bound = share * np.abs(theirs).max() + 1e-6
         if ours.size != theirs.size or not np.allclose(ours.ravel(), theirs, rtol=0, atol=bound, equal_nan=True):
             raise UnsupportedError(
-                f"The traced network does not predict what {type(module).__name__} does. Likely causes: a hook, a tensor "
-                "that is changed in place and used again, or dropout that is on in evaluation mode."
+                f"The traced network does not predict what {type(module).__name__} does. Likely causes: a hook, "
+                "a tensor that is changed in place and used again, or dropout that is on in evaluation mode."
             )
 
 
