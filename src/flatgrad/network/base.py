@@ -425,6 +425,10 @@ class Network:
 
     def predict(self, x: Any, *, mask: Any = None, normalize: bool = False) -> Any:
         """The outputs' activations. `normalize` applies `self.normalizer` to `x`, and undoes it on the result."""
+        if mask is None and not normalize:
+            with self._lock:
+                if (y := self._engine.predict_as_it_is(x)) is not None:
+                    return y
         engine, names = self._engine, self._state.graph.outputs
         examples = engine.intake.features(x, mask)
         if normalize:
