@@ -150,6 +150,10 @@ GRAPHS = {
     "reshape": branches(fg.Reshape((3, 1, 1)), FLAT, 1, w=(fg.Output(2), "v")),
     "time": branches(fg.ReverseTimeSeries(), SEQUENCE, 1, w=(fg.LastStep(), "v"), y=(fg.Dense(2), "w")),
     "vertex before a layer": branches(fg.Dense(2, preprocessor=fg.Scale(3)), FLAT, 1),
+    "sliced input": (
+        {"x": FLAT},
+        {"a": (fg.Subset(0, 1), "x"), "b": (fg.Subset(1, 4), "x"), "out": (fg.Output(2), "b", "a")},
+    ),
     "merged inputs": ({"a": (2,), "b": (3,)}, {"out": (fg.Output(2), "a", "b")}),
     "duplicate": (
         {"a": (2,), "s": SEQUENCE},

@@ -129,7 +129,9 @@ def _fits(value: Any, hint: Any) -> bool:
         return any(_fits(value, option) for option in arguments)
     if origin is typing.Literal:
         return any(_fits(value, type(option)) for option in arguments)
-    if hint in (bool, int, float):
+    if hint is bool:
+        return isinstance(value, int) and value in (0, 1)
+    if hint in (int, float):
         return isinstance(value, int | float)
     if isinstance(origin, type) and issubclass(origin, Iterable):
         entry = arguments[0] if not issubclass(origin, Mapping) and arguments[1:] in ((), (...,)) else Any

@@ -2,20 +2,26 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import fields, replace
+from itertools import dropwhile
 from typing import Any
 
 from flatgrad.formats.dl4j.contents import Origin
 from flatgrad.formats.dl4j.layers import LAYERS, nested
 from flatgrad.formats.dl4j.schema import Writing
-from flatgrad.functions.activations import ELU
+from flatgrad.functions.activations import ELU, GELU, Identity, Softmax
+from flatgrad.functions.losses import MCXENT, BinaryXENT
+from flatgrad.layers.attention import Attention, LearnedSelfAttention
 from flatgrad.layers.autoencoder import AutoEncoder
 from flatgrad.layers.base import Layer
+from flatgrad.layers.batch_norm import BatchNormalization
 from flatgrad.layers.convolution import Channelwise, Conv1D
 from flatgrad.layers.frozen import Frozen
-from flatgrad.layers.recurrent import LSTM, GravesBidirectionalLSTM, Recurrent
+from flatgrad.layers.output import CnnLoss, Head, LossLayer
+from flatgrad.layers.recurrent import LSTM, GravesBidirectionalLSTM, Recurrent, SimpleRnn
 from flatgrad.layers.response_norm import LocalResponseNormalization
 from flatgrad.layers.sequence import Bidirectional, LastTimeStep, MaskZero
 from flatgrad.network.base import Network
+from flatgrad.network.networks import MultiLayerNetwork
 from flatgrad.updaters.rules import AdaBelief
 
 Test = Callable[[Any, Network], Any]
@@ -30,9 +36,16 @@ def _penalties(core: Layer, suffix: str) -> list[Any]:
     return [getattr(core, name + suffix) or 0 for name in ("l1", "l2", "weight_decay")]
 
 
+def _is_regularized(layer: Layer) -> bool:
+    return any(_penalties(layer.core, "") + _penalties(layer.core, "_bias"))
+
+
+def _settings(layer: Layer) -> list[Any]:
+    return [getattr(layer.core, setting.name) for setting in fields(layer.core)]
+
+
 def _has_scaled_elu(layer: Layer, net: Network) -> bool:
-    values = [getattr(layer.core, setting.name) for setting in fields(layer.core)]
-    return any(isinstance(value, ELU) and value.alpha != 1 for value in values)
+    return any(isinstance(value, ELU) and value.alpha != 1 for value in _settings(layer))
 
 
 def _treats_biases_apart(layer: Layer, net: Network) -> bool:
@@ -41,11 +54,40 @@ def _treats_biases_apart(layer: Layer, net: Network) -> bool:
     return isinstance(core, Channelwise) and core.has_bias and is_apart
 
 
-def _drifts(layer: Layer, net: Network) -> bool:
+def _passes_gradients(layer: Layer) -> bool:
+    return isinstance(layer, Frozen) and layer.backprop
+
+
+def _thaws_backwards(layer: Layer, net: Network) -> bool:
+    core = layer.core
+    return _passes_gradients(layer) and bool(isinstance(core, BatchNormalization) or core.dropout or core.weight_noise)
+
+
+def _is_cut_off(layer: Layer, net: Network) -> bool:
+    """Whether it is a trainable layer of a chain, and gradients end at a later one."""
+    if not isinstance(net, MultiLayerNetwork) or isinstance(layer, Frozen):
+        return False
+    node, *later = dropwhile(lambda node: node.vertex is not layer, net.graph.nodes.values())
+    return bool(node.params) and any(isinstance(n.vertex, Frozen) and not n.vertex.backprop for n in later)
+
+
+def _leaks(layer: Layer, net: Network) -> bool:
+    """Whether it is an LSTM that sees masks in DL4J."""
+    return _has(layer, LSTM) and _has(layer, GravesBidirectionalLSTM, LastTimeStep, MaskZero)
+
+
+def _misreports_score(layer: Layer, net: Network) -> bool:
+    core: Any = layer.core
+    if not isinstance(core, Head):
+        return isinstance(core, Attention) and _is_regularized(layer)
+    activation, loss = vars(core)["activation"], core.loss_function
+    is_softmax = isinstance(activation, Softmax)
+    # The backward pass of DL4J's LossLayer overwrites the input that its score is then taken from.
+    is_overwritten = not (activation == Identity() or (is_softmax and isinstance(loss, MCXENT)))
     return (
-        isinstance(layer, Frozen)
-        and layer.backprop
-        and any(_penalties(layer.core, "") + _penalties(layer.core, "_bias"))
+        (is_softmax and isinstance(loss, BinaryXENT))
+        or (type(core) is LossLayer and is_overwritten)
+        or (isinstance(core, CnnLoss) and net.channels_last and is_softmax)
     )
 
 
@@ -58,10 +100,22 @@ _DELIBERATE: dict[str, Test] = {
         lambda layer, net: net.tbptt_length and _has(layer, Recurrent)
     ),
     "ELU has its true gradient; DL4J's assumes that alpha is 1": _has_scaled_elu,
+    "The precise GELU has its true gradient; DL4J's is off by up to 1e-4": (
+        lambda layer, net: GELU(precise=True) in _settings(layer)
+    ),
+    "Attention has its true gradient; DL4J 1.0.0-M2.1 doubles it, for the layers before it too": (
+        lambda layer, net: _has(layer, Attention)
+    ),
     "Local response normalization has its true gradient, which DL4J's is not": (
         lambda layer, net: _has(layer, LocalResponseNormalization)
     ),
-    "Frozen parameters stay as they are; in DL4J, regularization still moves them": _drifts,
+    "Frozen parameters stay as they are; in DL4J, regularization still moves them": (
+        lambda layer, net: _passes_gradients(layer) and _is_regularized(layer)
+    ),
+    "Gradients pass through a frozen layer as it ran, at inference; DL4J takes them as if it had run in training": (
+        _thaws_backwards
+    ),
+    "A layer that no gradient reaches has a gradient of 0; DL4J takes its last step for its next gradient": _is_cut_off,
     "Constraints are applied once after each update; DL4J applies them twice": lambda layer, net: (
         layer.core.constraints
     ),
@@ -71,9 +125,8 @@ _DELIBERATE: dict[str, Test] = {
     "Pretraining follows the true gradient of the autoencoder's loss, which DL4J's does not": (
         lambda layer, net: _has(layer, AutoEncoder)
     ),
-    "Masked steps get no gradient; DL4J's LSTM lets it leak into them": (
-        lambda layer, net: type(layer.core) is LSTM and _has(layer, LastTimeStep, MaskZero)
-    ),
+    "Masked steps get no gradient; DL4J's LSTM lets it leak into them": _leaks,
+    "The score is the loss that training follows; DL4J reports another number": _misreports_score,
     "Dropout acts on this layer's input; DL4J ignores it there": _drops_here_only,
     "The 1-D convolution weights are read as DL4J did up to 1.0.0-beta7; later releases misread such a file": (
         lambda layer, net: isinstance(layer.core, Conv1D) and layer.core.weight_layout == "out_in_kernel"
@@ -89,6 +142,15 @@ _SURPRISES: dict[str, Test] = {
     ),
     "DL4J 1.0.0-M2.1 cannot set up AdaBelief, although M2 can": (
         lambda layer, net: any(isinstance(rule, AdaBelief) for rule in (layer.core.updater, layer.core.bias_updater))
+    ),
+    "DL4J 1.0.0-M2.1 cannot run LearnedSelfAttention, although beta7 can": (
+        lambda layer, net: _has(layer, LearnedSelfAttention)
+    ),
+    "DL4J 1.0.0-M2.1 cannot run SimpleRnn with layer_norm": (
+        lambda layer, net: isinstance(layer.core, SimpleRnn) and layer.core.layer_norm
+    ),
+    "DL4J cannot train Bidirectional around LastTimeStep, and loads it only without updater state": (
+        lambda layer, net: isinstance(layer, Bidirectional) and _has(layer, LastTimeStep)
     ),
 }
 """What `save` warns of, besides what the file cannot express."""

@@ -121,8 +121,8 @@ def _plain(java: str, python: type, *parts: Part, drops: bool = False, **options
 
 def _trained(java: str, python: type, *parts: Part, training: Sequence[Part] = TRAINING, **options: Any) -> LayerRow:
     """A layer with parameters."""
-    options = {"width": "nin", "drops": True} | options
-    return _plain(java, python, *training, *parts, written(_sizes), **options)
+    defaults: dict[str, Any] = {"width": "nin", "drops": True}
+    return _plain(java, python, *training, *parts, written(_sizes), **defaults | options)
 
 
 def _untrained(java: str, python: type, *parts: Part, **options: Any) -> LayerRow:

@@ -127,12 +127,12 @@ class Part(NamedTuple):
 def key(name: str, attribute: str, kind: Any = float, absent: Any = MISSING) -> Part:
     """One key for one field. `kind` is a type, a `Codec` or a `Table`.
 
-    `absent` is the field's value for a file without the key; if it is not given, the field's default is.
+    `absent` is the field's value if the key is missing, null or "NaN"; if it is not given, the field's default is.
     """
     codec = kind if isinstance(kind, Codec) else kind.codec if isinstance(kind, Table) else Codec(kind)
 
     def read(source: Json, reading: Reading) -> dict[str, Any]:
-        if (value := get(source, name, codec.kind, None)) is None:
+        if source.get(name) == "NaN" or (value := get(source, name, codec.kind, None)) is None:
             return {} if absent is MISSING else {attribute: absent}
         if isinstance(value, float) and not math.isfinite(value):
             raise FormatError(f"Key {name!r} must be a finite number, but is {value}.")

@@ -167,12 +167,20 @@ def trace_needs(
             asked[source] = need.otherwise(asked[source])
         if (model := time_source(entry, stages[entry.name])) in asked:
             asked[model] = asked[model].otherwise(Need(2))
-    # A layer without weights may note its width too. That is not reliable, so it is the last resort.
-    for entry in plan.flat:
-        source, width = entry.sources[0], (entry.body or {}).get("nin")
-        if source in plan.inputs and asked[source].shape() == (None,) and isinstance(width, int) and width > 0:
-            asked[source] = asked[source]._replace(channels=width)
+    for name in plan.inputs:
+        if asked[name].channels is None:
+            readers = (entry for entry in plan.flat if name in entry.sources and not entry.preprocessors)
+            guesses = [_likely_width(entry, stages[entry.name], asked[name]) for entry in readers]
+            asked[name] = asked[name]._replace(channels=max(guesses, default=0) or None)
     return asked, before
+
+
+def _likely_width(entry: Entry, stages: Sequence[Stage], need: Need) -> int:
+    """The last resort for an input's width: where a slice of it ends, or what a layer without weights has noted."""
+    if stages and isinstance(subset := stages[0].vertex, vertices.Subset):
+        return subset.stop
+    noted = (entry.body or {}).get("nin")
+    return max(noted, 0) if isinstance(noted, int) and need.rank in (None, 1) else 0
 
 
 def time_source(entry: Entry, stages: Sequence[Stage]) -> Any:

@@ -305,14 +305,14 @@ _NORMALIZATIONS = {
 
 
 def _setting(name: str, attribute: str, kind: Any, unset: Any) -> Part:
-    """A key that DL4J needs a value for, where a layer may have none. "NaN" is DL4J's way to leave a number unset."""
+    """A key that DL4J needs a value for, where a layer may have none."""
     part = key(name, attribute, kind)
 
     def write(layer: Layer, writing: Writing) -> Json:
         changes: dict[str, Any] = {attribute: unset}
         return part.write(replace(layer, **changes) if getattr(layer, attribute) is None else layer, writing)
 
-    return Part(lambda source, reading: {} if source.get(name) == "NaN" else part.read(source, reading), write)
+    return Part(part.read, write)
 
 
 _SHARED = [
