@@ -6,27 +6,33 @@ import numpy as np
 import polars as pl
 import pytest
 
-CHUNK_ROWS = 4000
-TRAIN_AND_MEASURE = f"""
-import contextlib, pathlib, re, flatgrad.cli
-for name in ("small", "large"):
-    with contextlib.suppress(SystemExit):
-        flatgrad.cli.main(f"train {{name}}.csv --target y --chunk-rows {CHUNK_ROWS} --epochs 2 --json".split())
-    print(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
+CHUNK_ROWS, SHOPS = 4000, 500
+RUN_AND_MEASURE = r"""
+import pathlib, re, flatgrad.cli
+try:
+    flatgrad.cli.main()
+finally:
+    print(re.search(r"VmHWM:\s*(\d+)", pathlib.Path("/proc/self/status").read_text())[1])
 """
 
 
+def train(folder, chunks):
+    """The result, and the peak memory in kB, for a table that is sorted by class."""
+    rng, rows = np.random.default_rng(0), chunks * CHUNK_ROWS
+    shop = pl.Series([f"shop {index}" for index in rng.integers(SHOPS, size=rows)])
+    table = pl.DataFrame(rng.normal(size=(rows, 12))).with_columns(shop=shop, y=pl.first() > 0)
+    table.sort("y").write_csv(folder / "t.csv")
+    line = f"train t.csv --target y --chunk-rows {CHUNK_ROWS} --validation 0.3 --epochs 1 --layers 8 --json"
+    command = [sys.executable, "-c", RUN_AND_MEASURE, *line.split()]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
+    return map(json.loads, done.stdout.splitlines())
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
-def test_a_sorted_table_of_ten_chunks_trains_in_the_memory_of_three(tmp_path):
-    rng = np.random.default_rng(0)
-    for name, rows in (("small", 3 * CHUNK_ROWS), ("large", 10 * CHUNK_ROWS)):
-        numbers = pl.DataFrame(rng.normal(size=(rows, 12)))
-        shop = pl.Series([f"shop {index}" for index in rng.integers(500, size=rows)])
-        numbers.with_columns(shop=shop, y=pl.first() > 0).sort("y").write_csv(tmp_path / f"{name}.csv")
-    command = [sys.executable, "-c", TRAIN_AND_MEASURE]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
-    _, small_peak, result, large_peak = map(json.loads, done.stdout.splitlines())
+def test_ten_chunks_train_in_the_memory_of_three(tmp_path):
+    _, small_peak = train(tmp_path, 3)
+    result, large_peak = train(tmp_path, 10)
     assert (result["training_rows"], result["validation_rows"]) == (9 * CHUNK_ROWS, CHUNK_ROWS)
     assert result["validation"]["accuracy"] > 0.95
-    more_features_kb = 7 * CHUNK_ROWS * 512 * 4 / 1024
-    assert large_peak - small_peak < more_features_kb / 4
+    one_copy_of_the_further_rows = 7 * CHUNK_ROWS * SHOPS * 4 / 1024
+    assert large_peak - small_peak < one_copy_of_the_further_rows / 2

@@ -27,9 +27,10 @@ def ids_of(batch, rows):
 def test_every_example_is_used_once_and_stays_whole(rows, piece, chunk_rows, fraction):
     with split(cut(numbered(rows), piece), fraction, 0, chunk_rows) as data:
         assert (data.everything is None) == (rows > chunk_rows)
-        chunks = [data.training] if data.everything else list(data.training.chunks(np.random.default_rng(0)))
+        chunks = [data.training] if data.everything else list(data.training.chunks(np.random.default_rng(0), 7))
         held_out = ids_of(data.validation, rows) if data.validation else []
     assert sorted(held_out + [index for chunk in chunks for index in ids_of(chunk, rows)]) == list(range(rows))
+    assert all(len(chunk.y) % 7 == 0 for chunk in chunks[:-1])
     assert len(held_out) <= min(chunk_rows, fraction * rows + 1)
 
 

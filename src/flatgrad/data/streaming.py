@@ -87,15 +87,20 @@ class ShuffledChunks:
         self._runs = [run[count:] for run, count in zip(self._runs, counts, strict=True)]
         return self._records.unpack(held_out) if len(held_out) else None
 
-    def chunks(self, rng: np.random.Generator) -> Iterator[Batch]:
-        """Every example once."""
-        count = len(self._runs)
+    def chunks(self, rng: np.random.Generator, multiple: int = 1) -> Iterator[Batch]:
+        """Every example once. The rows of all chunks but the last are a multiple of `multiple`."""
+        count, left_over = len(self._runs), self._read([])
         slices = [rng.permutation(count) for _ in self._runs]
         for turn in zip(*slices, strict=True):
             pairs = zip(self._runs, turn, strict=True)
             records = self._read([run[len(run) * i // count : len(run) * (i + 1) // count] for run, i in pairs])
+            records = np.concatenate([left_over, records])
+            spare, order = np.split(rng.permutation(len(records)), [len(records) % multiple])
+            left_over, records = records[spare], records[order]
             if len(records):
-                yield self._records.unpack(records[rng.permutation(len(records))])
+                yield self._records.unpack(records)
+        if len(left_over):
+            yield self._records.unpack(left_over)
 
     def _read(self, ranges: list[range]) -> np.ndarray:
         records = np.empty(sum(map(len, ranges)), self._records.dtype)

@@ -9,7 +9,7 @@ import numpy as np
 import flatgrad as fg
 from flatgrad.cli.evaluate import as_plain, evaluation_of
 from flatgrad.cli.training.options import TrainingOptions
-from flatgrad.data.streaming import ShuffledChunks, Split, cut, rows_of
+from flatgrad.data.streaming import ShuffledChunks, Split, cut
 
 _EPOCHS = 200
 _PATIENT_STEPS = 600
@@ -92,10 +92,9 @@ class _Epochs:
     batch_size: int
 
     def __iter__(self) -> Iterator[fg.Batch]:
-        for chunk in self.stored.chunks(np.random.default_rng([self.net.seed % 2**64, self.net.epoch])):
-            # Even batches: a few examples left over from every chunk would each make a noisy update.
-            count = max(round(rows_of(chunk) / self.batch_size), 1)
-            yield from cut(chunk, -(-rows_of(chunk) // count))
+        rng = np.random.default_rng([self.net.seed % 2**64, self.net.epoch])
+        for chunk in self.stored.chunks(rng, self.batch_size):
+            yield from cut(chunk, self.batch_size)
 
 
 def held_out_figures(net: fg.Network, held_out: fg.Batch) -> dict[str, Any]:
