@@ -84,7 +84,11 @@ class Engine:
         y = np.empty(output_shape, x.dtype)
         for run, steps, start in parts:
             source, target = (x[start:], y[start:]) if start else (x, y)
-            if run(self.state, steps, {self._input_port: Feed(backend.vector(source)), "result/y": Feed(target)})[1]:
+            try:
+                run.complete(
+                    self.state, steps, {self._input_port: Feed(backend.vector(source)), "result/y": Feed(target)}
+                )
+            except DataError:
                 return None
         return y if parts else None
 
