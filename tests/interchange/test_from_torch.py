@@ -145,6 +145,23 @@ MODULES = {
         ),
         (2, None),
     ),
+    "linear over time": (lambda: nn.Sequential(nn.Conv1d(2, 3, 1), nn.Linear(5, 2)), (2, 5)),
+    "channels first in, last out": (
+        lambda: Module(
+            lambda self, x: self.out(self.lstm(x.transpose(1, 2))[0]),
+            lstm=nn.LSTM(3, 4, batch_first=True),
+            out=nn.Linear(4, 2),
+        ),
+        (3, None),
+    ),
+    "rows of an image": (
+        lambda: Module(
+            lambda self, x: self.out(self.lstm(x.view(-1, 4, 5))[1][0][-1]).view(-1),
+            lstm=nn.LSTM(5, 3, batch_first=True),
+            out=nn.Linear(3, 1),
+        ),
+        (1, 4, 5),
+    ),
     "one series": (
         lambda: Module(lambda self, x: self.lstm(x.unsqueeze(-1))[0][:, -1], lstm=nn.LSTM(1, 3, batch_first=True)),
         (6,),
@@ -274,10 +291,10 @@ def function(forward, **parts):
         (lambda: nn.Sequential(nn.Conv1d(4, 4, 3, padding_mode="reflect")), (4, 5), "padding_mode='reflect'"),
         (lambda: nn.Sequential(nn.MaxPool2d(2, ceil_mode=True)), (1, 5, 5), "ceil_mode=True"),
         (lambda: nn.Sequential(nn.AdaptiveAvgPool1d(2)), (1, 5), "must be 1 or divide"),
-        (lambda: nn.Sequential(nn.Conv1d(2, 3, 1), nn.Linear(5, 2)), (2, 5), r"\(Linear\).*along axis -1"),
+        (lambda: nn.Sequential(nn.Linear(4, 3), nn.Softmax(0)), (4,), r"\(Softmax\).*along axis 0"),
         (function(lambda self, x: self.lstm(x)[0], lstm=nn.LSTM(4, 2)), (3, 4), "batch_first=False"),
         (function(lambda self, x: self.lstm(x)[1][1], lstm=nn.LSTM(4, 2, batch_first=True)), (3, 4), "cell state"),
-        (function(lambda self, x: self.conv(x).transpose(1, 2), conv=nn.Conv1d(4, 2, 1)), (4, 3), "Transpose the"),
+        (function(lambda self, x: self.conv(x).transpose(0, 2), conv=nn.Conv1d(4, 2, 1)), (4, 3), "first axis"),
         (hooked, (4,), "does not predict what Sequential does.*hook"),
     ],
 )
@@ -289,7 +306,7 @@ def test_anything_else_is_refused_by_name(build, shape, message):
 def test_wrong_arguments_are_clear_errors():
     with pytest.raises(fg.ShapeError, match=r"\(Linear\).*takes 4 features.*Check input_shape"):
         fg.from_torch(nn.Linear(4, 2), (5,))
-    with pytest.raises(fg.ConfigurationError, match="takes a torch.nn.Module, but this is a OrderedDict"):
+    with pytest.raises(fg.ConfigurationError, match="Module, but this is a OrderedDict"):
         fg.from_torch(nn.Linear(4, 2).state_dict(), (4,))
     with pytest.raises(fg.ConfigurationError, match="input_shape"):
         fg.from_torch(nn.Linear(4, 2), None)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from flatgrad.errors import ShapeError, UnsupportedError
+from flatgrad.layers.adapters import Transpose
 from flatgrad.layers.base import Shape, Vertex
 from flatgrad.layers.reshape import Flatten, Unflatten
 from flatgrad.layers.vertices import Reshape
@@ -63,10 +64,13 @@ class Entry:
 
 
 class Draft:
-    """Vertices by name, in the order of the trace. New ones are named after `hint`."""
+    """Vertices by name, in the order of the trace. New ones are named after `hint`.
 
-    def __init__(self, inputs: Sequence[str]) -> None:
-        self.inputs, self.hint = inputs, ""
+    Without `may_transpose`, the channels stay the same axis from layer to layer, however PyTorch orders the axes.
+    """
+
+    def __init__(self, inputs: Sequence[str], *, may_transpose: bool) -> None:
+        self.inputs, self.may_transpose, self.hint = inputs, may_transpose, ""
         self.entries: dict[str, Entry] = {}
 
     def add(self, vertex: Vertex, *wires: Wire, axes: Axes | None = None, **weights: np.ndarray) -> Wire:
@@ -77,13 +81,21 @@ class Draft:
         self.entries[name] = Entry(vertex, tuple(wire.name for wire in wires), shape, weights)
         return Wire(name, shape, wires[0].axes if axes is None else axes)
 
+    def arranged(self, x: Wire, axes: Axes, complaint: str) -> Wire:
+        """The same tensor as the output of a vertex with these `axes`. Where that cannot be, `complaint` says why."""
+        if x.axes == axes:
+            return x
+        if not self.may_transpose or set(x.axes) != set(axes) or x.axes.index(0) != axes.index(0):
+            raise AxisOrderError(complaint)
+        old_axes: dict[Any, Any] = dict(zip(axes, x.axes, strict=True))
+        return self.add(Transpose(tuple(old_axes[axis] for axis in range(1, len(axes)))), x, axes=axes)
+
     def with_channels_at(self, x: Wire, position: int, count: int | None = None) -> Wire:
-        """`x` with an axis of the vertex for each of PyTorch's, checked to have `count` channels at `position`."""
+        """`x` with an axis of the vertex for each of PyTorch's, and with `count` channels at `position`."""
         x = self.settled(x, is_last=position == -1)
-        if x.axes[position] != 1:
-            raise AxisOrderError(
-                f"It works along axis {position}, but the features or channels of its input are axis {x.axes.index(1)}."
-            )
+        swapped = {1: x.axes[position], x.axes[position]: 1}
+        axes = tuple(swapped.get(axis, axis) for axis in x.axes)
+        x = self.arranged(x, axes, f"It works along axis {position}, which in {x.sizes} does not hold the features.")
         if count not in (None, x.shape[0]):
             raise ShapeError(
                 f"It takes {count} features or channels, but its input is {x.sizes}. "
@@ -92,11 +104,10 @@ class Draft:
         return x
 
     def spatial(self, x: Wire, rank: int | None = None) -> Wire:
-        """`x` checked to be `(N, C, *space)`, with `rank` spatial axes."""
+        """`x` as `(N, C, *space)`, with `rank` spatial axes."""
         x = self.settled(x)
-        if x.axes != channels_first(len(x.shape) if rank is None else rank + 1):
-            raise AxisOrderError(f"It takes the batch, the channels and then space, but its input is {x.sizes}.")
-        return x
+        axes = channels_first(len(x.shape) if rank is None else rank + 1)
+        return self.arranged(x, axes, f"It takes the batch, the channels and then space, but its input is {x.sizes}.")
 
     def settled(self, x: Wire, *, is_last: bool = False) -> Wire:
         """Make the squeezed and unsqueezed axes real. With `is_last`, a last axis of size 1 becomes the channels."""
@@ -112,7 +123,8 @@ class Draft:
         is_first = x.long_axes == sorted(x.long_axes)
         is_last = x.axes == channels_last(len(x.shape))
         if not (is_first or (is_last and len(sizes) == 1)):
-            raise AxisOrderError("It reshapes a transposed tensor, which no layer does.")
+            complaint = f"It reshapes {x.sizes}, but each example must stay one row."
+            x, is_first = self.arranged(x, channels_first(len(x.shape)), complaint), True
         axes = channels_first(len(sizes))
         if is_first and sizes == x.shape:
             return replace(x, axes=axes)

@@ -91,6 +91,8 @@ def _unsqueeze(draft: Draft, x: Wire, dim: int) -> Wire:
 def _reshape(draft: Draft, x: Wire | FinalStates, *shape: Any) -> Wire:
     x = _squeeze(draft, x) if isinstance(x, FinalStates) else x
     rows, *sizes = _listed(shape)
+    if not sizes and x.shape == (1,):
+        return _squeeze(draft, x)
     count = None if None in x.shape else math.prod(x.shape)
     if -1 in sizes:
         sizes[sizes.index(-1)] = None if count is None else count // -math.prod(sizes)
@@ -153,9 +155,8 @@ def _max(draft: Draft, x: Wire, dim: int | Wire, keepdim: bool = False) -> Wire 
 def _join(draft: Draft, vertex: ElementWise | Merge, wires: Sequence[Wire]) -> Wire:
     if len({wire.axes for wire in wires}) > 1:
         wires = [draft.settled(wire) for wire in wires]
-    if len({wire.axes for wire in wires}) > 1:
-        raise AxisOrderError(f"Its inputs, {' and '.join(str(wire.sizes) for wire in wires)}, differ in their axes.")
-    return draft.add(vertex, *wires)
+    complaint = f"Its inputs, {' and '.join(str(wire.sizes) for wire in wires)}, differ in their axes."
+    return draft.add(vertex, *(draft.arranged(wire, wires[0].axes, complaint) for wire in wires))
 
 
 def _concatenate(draft: Draft, tensors: Sequence[Wire], dim: int = 0) -> Wire:

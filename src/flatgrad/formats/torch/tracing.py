@@ -1,5 +1,6 @@
 """Follows a module's `forward` with `torch.fx`, and checks the resulting network against the module."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -84,10 +85,10 @@ def _evaluating(module: nn.Module) -> Iterator[None]:
 def _in_either_order(
     root: _Call, graph: fx.Graph, shapes: Mapping[str, Shape], is_last: bool | None
 ) -> tuple[Draft, list[str], bool]:
-    """Only the layers say which axis holds the channels. If both orders fail, the later failure tells more."""
+    """Only the layers show where the channels are. If nothing works, the failure that got furthest tells most."""
     failures = []
-    for choice in (False, True) if is_last is None else (is_last,):
-        walk = _Walk(root, shapes, choice)
+    for may_transpose, choice in itertools.product((False, True), (False, True) if is_last is None else (is_last,)):
+        walk = _Walk(root, Draft(list(shapes), may_transpose=may_transpose), shapes, choice)
         try:
             return walk.draft, walk.outputs(graph), choice
         except (UnsupportedError, ShapeError) as error:
@@ -107,8 +108,8 @@ def _tensors(result: Any) -> list[Any]:
 class _Walk:
     """One pass over the traced graph. `values` has the result of each node so far."""
 
-    def __init__(self, root: _Call, shapes: Mapping[str, Shape], is_last: bool) -> None:
-        self.root, self.draft, self.order = root, Draft(list(shapes)), channels_last if is_last else channels_first
+    def __init__(self, root: _Call, draft: Draft, shapes: Mapping[str, Shape], is_last: bool) -> None:
+        self.root, self.draft, self.order = root, draft, channels_last if is_last else channels_first
         self.inputs = []
         for name, shape in shapes.items():
             inner = (*shape[-1:], *shape[:-1]) if is_last else shape
@@ -119,19 +120,17 @@ class _Walk:
         *nodes, end = graph.nodes
         for node in nodes:
             self.values[node] = self.inputs if node.op == "placeholder" else self._converted(node)
-        names = []
-        for result in _tensors(fx.node.map_arg(end.args[0], self.values.__getitem__)):
-            if not isinstance(result, Wire) or result.name not in self.draft.entries:
-                raise UnsupportedError(
-                    f"The module must return tensors that layers computed, but returns {_kind(result)}."
-                )
-            if result.long_axes != replace(result, axes=self.order(len(result.shape))).long_axes:
-                raise AxisOrderError(
-                    f"The module returns {result.sizes}, but a network has the batch first, and the channels in the "
-                    "same place in its inputs and outputs. Transpose the result in forward."
-                )
-            names.append(result.name)
-        return names
+        results = _tensors(fx.node.map_arg(end.args[0], self.values.__getitem__))
+        return [self._output(result).name for result in results]
+
+    def _output(self, y: Any) -> Wire:
+        """A network has the channels in the same place in its inputs and its outputs."""
+        if not isinstance(y, Wire) or y.name not in self.draft.entries:
+            raise UnsupportedError(f"The module must return tensors that layers computed, but returns {_kind(y)}.")
+        axes, self.draft.hint = self.order(len(y.shape)), "output"
+        if y.long_axes == replace(y, axes=axes).long_axes:
+            return y
+        return self.draft.arranged(y, axes, f"The module returns {y.sizes}, but the batch must be the first axis.")
 
     def _converted(self, node: fx.Node) -> Any:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self.values.__getitem__)
