@@ -16,6 +16,7 @@ def spark():
 
     settings = {
         "spark.sql.execution.arrow.maxRecordsPerBatch": "25",  # several chunks in a partition, even of small data
+        "spark.shuffle.io.maxRetries": "0",  # a killed executor does not come back
         "spark.driver.extraJavaOptions": QUICK_JVM,
         "spark.executor.extraJavaOptions": QUICK_JVM,
     }

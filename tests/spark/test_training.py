@@ -12,10 +12,12 @@ from tests.support import SHARED, needs_shared
 
 pytest.importorskip("pyspark", reason="PySpark is not installed")
 
+
 from pyspark.ml.linalg import Vectors
 
 from flatgrad.spark import ParameterAveraging, evaluate, predict
-from flatgrad.spark.jobs import FAN_IN, reduce_partitions
+from flatgrad.spark.jobs import reduce_partitions, task_slots
+from flatgrad.spark.replicas import ShippedNetwork
 
 pytestmark = pytest.mark.xdist_group("spark")
 
@@ -101,7 +103,7 @@ def test_an_rdd_of_batches_with_the_plain_mean_and_a_local_layer_class(spark):
     first, second = net.copy(), net.copy()
     first.fit(batches[::2])
     second.fit(batches[1:2])
-    ParameterAveraging(weighted=False).fit(net, spark.sparkContext.parallelize(batches, 2), shuffle=False)
+    ParameterAveraging(2, weighted=False).fit(net, spark.sparkContext.parallelize(batches, 2), shuffle=False)
     np.testing.assert_allclose(net.params, (first.params + second.params) / 2)
     np.testing.assert_allclose(net.updater.state, (first.updater.state + second.updater.state) / 2)
 
@@ -157,8 +159,22 @@ def test_bad_arguments():
 
 def test_the_tree_is_fixed_and_narrow(spark):
     tree = reduce_partitions(spark.sparkContext.parallelize(range(9), 9), lambda _, items: next(items), list)
-    assert FAN_IN == 4
     assert tree == [[0, 1, 2, 3], [4, 5, 6, 7], [8]]
+
+
+def test_replicas_outlive_their_tasks_and_use_the_tasks_cores(spark):
+    shipped = ShippedNetwork(spark.sparkContext, classifier(threads=7))
+
+    def visit(*_):
+        replica = shipped.replica()
+        replica.epoch += 1
+        return [(os.getpid(), replica.epoch, replica.options["threads"])]
+
+    visits = reduce_partitions(spark.sparkContext.parallelize(range(16), 16), visit, np.concatenate).tolist()
+    assert len({(pid, count) for pid, count, _ in visits}) == 16
+    assert max(count for _, count, _ in visits) > 1
+    assert {threads for *_, threads in visits} == {1}
+    assert task_slots(spark.sparkContext) in (1, 2)  # 1 while an executor is being replaced
 
 
 SHORT_ROUNDS = ParameterAveraging(workers=2, batch_size=8, averaging_frequency=2)

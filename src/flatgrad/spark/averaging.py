@@ -19,6 +19,7 @@ from flatgrad.network.base import Network
 from flatgrad.network.callback import Callback, History
 from flatgrad.settings import check_count
 from flatgrad.spark.columns import ColumnNames, Columns
+from flatgrad.spark.jobs import task_slots
 from flatgrad.spark.source import Source, deal_out, take_census
 from flatgrad.spark.workers import Workers
 
@@ -90,7 +91,7 @@ class ParameterAveraging:
             plan = make_plan(
                 net,
                 sum(censuses, Census()),
-                workers=self.workers or _task_slots(chunks),
+                workers=self.workers or task_slots(chunks.context),  # by now, executors have started
                 batch_items=1 if source.whole else self.batch_size,
                 frequency=self.averaging_frequency,
                 shuffle=shuffle,
@@ -101,12 +102,6 @@ class ParameterAveraging:
                 unweighted = Preparation(net, normalize=normalize)
                 trainer.validate = _validator(net, validation_data, columns, unweighted, workers, cleanup)
             return trainer.fit_rounds(plan, partial(workers.run_round, parts))
-
-
-def _task_slots(rdd: RDD) -> int:
-    """Asked after the first job, by when executors have started."""
-    context = rdd.context
-    return max(1, int(context.defaultParallelism / float(context.getConf().get("spark.task.cpus", "1"))))
 
 
 def _validator(

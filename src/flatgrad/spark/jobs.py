@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import itemgetter
 from typing import Any, TypeVar
 
-from pyspark import RDD
+from pyspark import RDD, SparkContext
 
 from flatgrad.errors import FlatgradError
 
@@ -44,7 +44,8 @@ def reduce_partitions(
 
 
 def _run_on_each(rdd: RDD, task: Callable[[int, Iterator[Any]], Any]) -> RDD:
-    def run(index: int, items: Iterator[Any]) -> list[tuple[int, Any]]:
+    def run(index: int, partition: Iterable[Any]) -> list[tuple[int, Any]]:
+        items = iter(partition)
         try:
             result = task(index, items)
         except FlatgradError as error:
@@ -81,3 +82,9 @@ def some_partitions(rdd: RDD, indices: Sequence[int]) -> RDD:
     wanted = jvm.PythonUtils.toSeq(list(indices)).toSet()
     pruned = jvm.org.apache.spark.rdd.PartitionPruningRDD.create(rdd._jrdd.rdd(), wanted)
     return RDD(pruned.toJavaRDD(), rdd.context, rdd._jrdd_deserializer)
+
+
+def task_slots(context: SparkContext) -> int:
+    """How many tasks the executors can run at once. `defaultParallelism` would be whatever the user has set."""
+    scala = context._jsc.sc()
+    return max(1, scala.maxNumConcurrentTasks(scala.resourceProfileManager().defaultResourceProfile()))
