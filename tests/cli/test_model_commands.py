@@ -8,6 +8,7 @@ import onnxruntime
 import pytest
 
 import flatgrad as fg
+from tests.support import SHARED, needs_shared
 
 X = np.array([[1, 2], [3, -4]], np.float32)
 Y = np.array([[0.5], [-1.5]], np.float32)  # of X by hand: (a - 1) / 2 + b / 2 - 0.5
@@ -82,3 +83,14 @@ def test_export_builds_the_normalizer_in(flatgrad, linear):
 def test_export_lists_the_features_of_a_table(flatgrad, homes):
     flatgrad("train homes.csv --target kind --ignore price --epochs 1")
     assert flatgrad("export model.zip -o m.onnx --json").json["features"] == ["area", "city is Oslo", "city is Rome"]
+
+
+@needs_shared
+@pytest.mark.parametrize("case", ["mlp-moon", "lstm-control-charts", "rnn-graph-beta6"])
+def test_verify_accepts_what_java_recorded(flatgrad, case):
+    with np.load(SHARED / "recordings" / case / "expected.npz") as recorded:
+        fg.write_array(recorded["predict_x"], "x.bin")
+        fg.write_array(recorded["predict_y"], "y.bin")
+    assert flatgrad(f"verify {SHARED}/recordings/{case}/model.zip --input x.bin --expected y.bin --json").json[
+        "matches"
+    ]

@@ -135,3 +135,16 @@ def test_a_graph_takes_its_arrays_by_name(flatgrad, points):
     assert heading == ["kind", "size"]
     expected = fg.load("model.zip").predict({"a": x[:, :1], "b": x[:, 1:]})["size"][:, 0]
     np.testing.assert_allclose(np.array(rows, float)[:, 1], expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("photos.zip", b"PK\x03\x04", "a zip archive. Unpack it"),
+        ("t.csv", b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+        ("t.json", b'[{"a": 1}]', "is JSON"),
+    ],
+)
+def test_other_kinds_of_file_are_named(flatgrad, name, content, message):
+    Path(name).write_bytes(content)
+    assert message in flatgrad(f"train {name} --target a", code=1).err

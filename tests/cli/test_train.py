@@ -1,4 +1,5 @@
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -10,7 +11,8 @@ import pytest
 from sklearn.datasets import load_digits
 
 import flatgrad as fg
-from tests.support import SHARED, needs_shared
+from benchmarks.default_accuracy import SPLITS, scores
+from tests.support import ROOT, SHARED, needs_shared
 
 KIND = "train homes.csv --target kind --ignore price"
 
@@ -196,3 +198,18 @@ def test_ctrl_c_saves_a_checkpoint_and_its_command_resumes(flatgrad, homes):
     flatgrad(shlex.join([*resume[1:], "--epochs", "2"]))
     assert fg.load("model.zip").epoch == stopped.epoch + 2
     assert stopped.iteration > 0
+
+
+@pytest.mark.parametrize("name", ["iris", "diabetes"])
+def test_the_defaults_keep_up_with_scikit_learn(tmp_path, name):
+    """The quick part of the benchmark."""
+    ours, theirs = np.mean([scores(name, seed, tmp_path) for seed in range(SPLITS)], axis=0)
+    assert ours >= theirs
+
+
+def test_the_network_files_in_the_manual_work(flatgrad):
+    np.savez("d.npz", x=np.random.default_rng(0).normal(size=(30, 4)), y=np.arange(30) % 3)
+    chain, graph = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/command-line.md").read_text("utf-8"), re.DOTALL)
+    for config, layer in ((chain, "BatchNormalization"), (graph, "Add")):
+        Path("net.toml").write_text(config)
+        assert layer in flatgrad("train d.npz --config net.toml --epochs 1").err

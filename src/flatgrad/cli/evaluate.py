@@ -8,11 +8,10 @@ import typer
 
 import flatgrad as fg
 from flatgrad.cli import console
-from flatgrad.cli.models import open_model
+from flatgrad.cli.models import open_model, task
 from flatgrad.cli.options import DATA_HELP, AsJson, Data, DataOptions, Model, ModelOptions, check_destination
 from flatgrad.cli.sources import Wanted, open_data
 from flatgrad.network.base import Network
-from flatgrad.training.evaluation import task_of
 
 
 def evaluate(model: Model, data: Data, *, as_json: AsJson = False, reading: DataOptions, running: ModelOptions) -> None:
@@ -49,10 +48,9 @@ def report(
 
 def evaluation_of(net: Network, batches: Iterable[fg.Batch]) -> Any:
     options: dict[str, Any] = {}
-    if [task_of(net, name) for name in net.graph.heads] == ["regression"]:
-        if "class_names" in net.metadata:  # a classifier with a loss such as the squared error
-            options["task"] = "classification"
-        else:
+    if len(net.graph.heads) == 1:
+        options["task"] = task(net, *net.graph.heads)
+        if options["task"] == "regression":
             options["names"] = net.metadata.get("table", {}).get("targets")
     return fg.evaluate(net, batches, normalize=net.normalizer is not None, **options)
 

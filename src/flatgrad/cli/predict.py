@@ -14,7 +14,7 @@ import numpy as np
 import typer
 
 from flatgrad.cli import console
-from flatgrad.cli.models import open_model, outputs_by_name
+from flatgrad.cli.models import open_model, outputs_by_name, task
 from flatgrad.cli.options import Data, DataOptions, Model, ModelOptions, check_destination
 from flatgrad.cli.sources import Wanted, open_data
 from flatgrad.data.predictions import Columns, class_columns, value_columns
@@ -22,7 +22,6 @@ from flatgrad.errors import ConfigurationError, DataError
 from flatgrad.formats.streams import writing
 from flatgrad.functions import activations, losses
 from flatgrad.network.base import Network
-from flatgrad.training.evaluation import task_of
 
 _FORMULA = re.compile(r"\s*[=+\-@].|[\t\r]", re.DOTALL)
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
@@ -89,11 +88,9 @@ def _columns(net: Network, outputs: Mapping[str, np.ndarray], probabilities: boo
 
 
 def _gives_classes(net: Network, output: str) -> bool:
-    if output in net.graph.heads:
-        return task_of(net, output) == "classification" or (
-            task_of(net, output) == "regression" and len(net.graph.outputs) == 1 and "class_names" in net.metadata
-        )
-    return isinstance(getattr(net.graph.nodes[output].core, "activation", None), activations.Softmax)
+    if output not in net.graph.heads:
+        return isinstance(getattr(net.graph.nodes[output].core, "activation", None), activations.Softmax)
+    return task(net, output) == "classification"
 
 
 def _beside(kept: Mapping[str, Any], predicted: Columns) -> dict[str, Any]:

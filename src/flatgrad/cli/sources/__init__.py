@@ -23,8 +23,11 @@ def open_data(path: Path, options: DataOptions, metadata: Mapping[str, Any]) -> 
         from flatgrad.cli.sources.images import ImageSource
 
         return ImageSource(path, options)
+    if path.suffix.lower() in (".json", ".jsonl"):
+        raise DataError(f"{path} is JSON, which is not read as data. Save it as CSV or Parquet.")
     arrays = None if path.is_dir() else read_arrays(path)
-    is_table = getattr(arrays, "ndim", 0) == 2 and not options.labels and (options.target or "table" in metadata)
+    picks_columns = options.target or options.ignore or "table" in metadata
+    is_table = getattr(arrays, "ndim", 0) == 2 and not options.labels and picks_columns
     if arrays is not None and not is_table:
         return ArraySource.of_file(path, arrays, options)
     from flatgrad.cli.sources.tables import TableSource

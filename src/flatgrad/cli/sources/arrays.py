@@ -14,7 +14,7 @@ from flatgrad.data.notices import notify, some_of
 from flatgrad.data.streaming import arrays_of, cut
 from flatgrad.data.tables.options import Roles
 from flatgrad.data.task import MOST_NUMBERED_CLASSES, Task
-from flatgrad.errors import ConfigurationError, DataError
+from flatgrad.errors import ConfigurationError, DataError, FormatError
 from flatgrad.formats.datasets import DataSet, load_dataset
 from flatgrad.formats.nd4j import read_array
 from flatgrad.formats.sniffing import identify
@@ -23,6 +23,13 @@ Arrays = np.ndarray | dict[str, np.ndarray] | DataSet
 
 _FEATURE_KEYS = ("x", "features", "images", "data", "inputs", "input", "x_train", "arr_0")
 _LABEL_KEYS = ("y", "labels", "label", "target", "targets", "y_train", "arr_1")
+_UNREADABLE = {
+    "zip": "a zip archive. Unpack it, or if it is a workbook or holds arrays, name it .xlsx or .npz",
+    "lfs": "a Git LFS pointer. Fetch the file with: git lfs pull",
+    "pickle": "a Python pickle, which could run code. Save the data as Parquet or npz",
+    "hdf5": "an HDF5 file. Save the data as Parquet or npz",
+    "html": "a web page. Download the raw file instead",
+}
 
 
 def read_arrays(path: Path) -> Arrays | None:
@@ -33,6 +40,8 @@ def read_arrays(path: Path) -> Arrays | None:
         return read_idx(path)
     with path.open("rb") as file:
         kind = identify(file).name
+    if kind in _UNREADABLE and not (kind == "zip" and path.suffix.lower().startswith((".xls", ".ods"))):
+        raise FormatError(f"{path} is not data that flatgrad reads: it is {_UNREADABLE[kind]}.")
     return read_array(path) if kind == "array" else load_dataset(path) if kind.endswith("dataset") else None
 
 
@@ -56,6 +65,8 @@ class ArraySource:
 
     @classmethod
     def of_file(cls, path: Path, arrays: Arrays, options: DataOptions) -> Self:
+        if options.ignore or (options.target and not isinstance(arrays, dict)):
+            raise ConfigurationError(f"{path} is read as arrays, which have no columns for --target or --ignore.")
         labels = options.labels or idx_labels_beside(path)
         return cls(str(path), arrays, options, read_one_array(labels) if labels else None)
 

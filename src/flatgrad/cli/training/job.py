@@ -12,7 +12,7 @@ import typer
 
 import flatgrad as fg
 from flatgrad.cli import console
-from flatgrad.cli.models import open_model
+from flatgrad.cli.models import open_model, task
 from flatgrad.cli.options import DataOptions, ModelOptions
 from flatgrad.cli.sources import Source, Wanted
 from flatgrad.cli.training.config import read_config
@@ -21,8 +21,8 @@ from flatgrad.cli.training.fitting import Schedule, Session
 from flatgrad.cli.training.options import ColumnOptions, NetworkOptions, TrainingOptions
 from flatgrad.data.notices import counted, some_of
 from flatgrad.data.tables.options import Roles
+from flatgrad.errors import ConfigurationError
 from flatgrad.settings import check_count
-from flatgrad.training.evaluation import task_of
 
 FIXED_BY_A_MODEL = ("layers", "activation", "dropout", "config", "task", "categorical", "numeric")
 _SAVED_WITH_A_MODEL = ("updater", "learning_rate", "l2", "normalizer", "max_pixel", "classes", "seed")
@@ -74,6 +74,8 @@ class Job:
         """Build the network if there is none, and say what is about to happen."""
         placement = {"seed": self.seed, "threads": self.running.threads, "device": self.running.device}
         self.net = self.net or new_network(sample, wanted.metadata, self.network, self.config, **placement)
+        if not self.net.graph.heads:
+            raise ConfigurationError("The network has no output layer with a loss, so it can predict, but not train.")
         console.tell(_task_in_words(self.net))
         if not self.training.quiet:
             console.tell(f"Data: {counted(rows, 'example')} to train on and {held_out:,} to validate")
@@ -129,9 +131,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _task(net: fg.Network) -> str:
-    if "class_names" in net.metadata and len(net.graph.heads) == 1:
-        return "classification"
-    return " and ".join(dict.fromkeys(task_of(net, name) for name in net.graph.heads))
+    return " and ".join(dict.fromkeys(task(net, name) for name in net.graph.heads))
 
 
 def _task_in_words(net: fg.Network) -> str:

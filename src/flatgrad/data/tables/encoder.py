@@ -42,7 +42,7 @@ class Findings:
     def report(self) -> None:
         for (index, treatment), found in self._found.items():
             cell = shorten(found.cell.strip()) if found.cell and found.cell.strip() else "the empty cell"
-            others = f" So it goes in {counted(found.count, 'row')} in all." if found.count > 1 else ""
+            others = f" Likewise in {counted(found.count - 1, 'more row')}." if found.count > 1 else ""
             notify(f"{self.table.place(found.row, index)}: {cell} {treatment}.{others}")
 
 
