@@ -1,17 +1,39 @@
-"""Kernels check no addresses, so every view of a program is checked once, before it is compiled."""
+"""Kernels check no addresses, so the views and sizes of a program are checked once, before it is compiled."""
 
 from collections.abc import Iterable
+from operator import itemgetter
 
-from flatgrad.errors import ShapeError
-from flatgrad.program import Instruction, Loop
+import numpy as np
+
+from flatgrad.errors import ShapeError, UnsupportedError
+from flatgrad.ops import Ops
+from flatgrad.program import Instruction, Loop, Program
 from flatgrad.tensor import Tensor
 
+_BEYOND_ANY_MEMORY = 2**58
 
-def check_bounds(instructions: Iterable[Instruction], rounds: int = 1) -> None:
+
+def compile_checked(ops: Ops) -> Program:
+    _check_bounds(ops.instructions)
+    buffers = (
+        (view.storage.size, instruction.label) for instruction in ops.instructions for view in instruction.writes
+    )
+    size, label = max(buffers, key=itemgetter(0), default=(0, ""))
+    try:
+        # Planning takes time and memory in proportion to the buffers. Asking for pages, untouched, takes neither.
+        np.empty(min(size, _BEYOND_ANY_MEMORY), ops.backend.dtype)
+        return ops.compile()
+    except MemoryError:
+        raise UnsupportedError(
+            f"There is no memory for a step that needs {size:,} values in {label!r}. Use smaller batches or inputs."
+        ) from None
+
+
+def _check_bounds(instructions: Iterable[Instruction], rounds: int = 1) -> None:
     """Refuse instructions that would touch memory outside their buffers in any of `rounds` rounds."""
     for instruction in instructions:
         if isinstance(instruction, Loop):
-            check_bounds(instruction.body, instruction.count)
+            _check_bounds(instruction.body, instruction.count)
             continue
         for view in (*instruction.reads, *instruction.writes):
             if view.size and not _is_inside(view, rounds):

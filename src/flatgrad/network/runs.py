@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Hashable
 
 from flatgrad.layers.context import Guard, Step
-from flatgrad.network.bounds import check_bounds
+from flatgrad.network.bounds import compile_checked
 from flatgrad.network.state import NetworkState
 from flatgrad.program import Feed, Load, Store
 
@@ -24,8 +24,7 @@ class Run:
     def __init__(self, step: Step, outputs: dict[str, tuple[int, ...]] | None = None) -> None:
         step.values.finish()
         self.values, self.guards, self.outputs = step.values, step.guards, outputs or {}
-        check_bounds(step.ops.instructions)
-        self.program = step.ops.compile()
+        self.program = compile_checked(step.ops)
         self.steps_per_call = 1
         self._rows_per_step = {
             instruction.port: view.shape[0]

@@ -1,0 +1,1 @@
+"""Fuzzing of everything that flatgrad reads. See docs/reliability.md."""

@@ -1,0 +1,38 @@
+"""What any release wrote keeps its meaning."""
+
+import io
+
+import numpy as np
+import polars as pl
+import polars.testing
+import pytest
+
+import flatgrad as fg
+from flatgrad.formats.dl4j.sidecar import FORMAT_VERSION
+from tests.release import stored
+
+
+@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+def folder(request):
+    return stored.FOLDER / f"version-{request.param}"
+
+
+@pytest.mark.parametrize("name", stored.MODELS)
+def test_a_stored_model_predicts_and_goes_on_training_as_it_did(name, folder):
+    net, expected = fg.load(folder / f"{name}.zip"), np.load(folder / f"{name}.npz")
+    assert (net.iteration, net.epoch, net.position, net.metadata) == (4, 1, (4, stored.ROWS), stored.METADATA)
+    for key, values in stored.results(net, expected["x"], expected["y"]).items():
+        np.testing.assert_allclose(values, expected[key], rtol=0, atol=1e-5, err_msg=key)
+
+
+def test_a_stored_table_model_encodes_its_columns_as_it_did(folder):
+    predicted = pl.read_csv(io.StringIO(stored.command("predict", folder / "table.zip", folder / "table.csv")))
+    polars.testing.assert_frame_equal(predicted, pl.read_csv(folder / "table-predictions.csv"))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_stored_messages_hold_the_same_bits(dtype, folder):
+    expected = np.array(stored.MESSAGE, dtype)
+    from_bytes = fg.ParameterVector.from_bytes((folder / f"message-{dtype}.bin").read_bytes())
+    from_text = fg.ParameterVector.from_string((folder / f"message-{dtype}.txt").read_text(), dtype)
+    assert from_bytes.values.tobytes() == from_text.values.tobytes() == expected.tobytes()

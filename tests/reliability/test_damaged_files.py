@@ -1,0 +1,31 @@
+"""The fuzzing targets, on a few seeded inputs each. Any exception but a `FlatgradError` fails."""
+
+import random
+
+import pytest
+
+from fuzz.targets import TARGETS
+
+EDGES = [b"\x00", b"\xff", b"\x7f\xff\xff\xff", b"\xff" * 8, b"\x00\x00\x01\x00\x00\x00\x00\x00"]
+
+
+def damaged(data, rng):
+    at, patch = rng.randrange(len(data)), rng.choice([rng.randbytes(1), rng.choice(EDGES)])
+    overwritten, inserted = (data[:at] + patch + data[at + skipped :] for skipped in (len(patch), 0))
+    return rng.choice([overwritten, overwritten, overwritten, inserted, data[:at], data[:at] + data[at + 1 :]])
+
+
+@pytest.mark.parametrize(
+    ("name", "count"), [("array", 2000), ("data_set", 1000), ("normalizer", 1000), ("message", 1000), ("zip", 200)]
+)
+def test_damaged_bytes_are_read_or_refused(name, count):
+    target, rng = TARGETS[name], random.Random(0)
+    sound = target.seeds()
+    assert any(map(target.accepts, sound))
+    assert {target.accepts(damaged(rng.choice(sound), rng)) for _ in range(count)} == {True, False}
+
+
+@pytest.mark.parametrize(("name", "count"), [("model", 60), ("batch", 30)])
+def test_edited_models_and_odd_batches_run_or_are_refused(name, count):
+    rng = random.Random(0)
+    assert {TARGETS[name].accepts(rng.randbytes(8)) for _ in range(count)} == {True, False}

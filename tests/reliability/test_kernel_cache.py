@@ -1,0 +1,85 @@
+"""The cache of machine code saves time, and nothing about it can stop a program or make it wrong."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+import flatgrad
+from tests.reliability.support import output_of, run_python, start_python
+from tests.support import ROOT
+
+PACKAGE = Path(flatgrad.__file__).parent
+PREDICT = """
+from flatgrad.backends.cpu import jit
+assert fg.MultiLayerNetwork([fg.ActivationLayer("relu")], input_shape=(2,)).predict([[-1, 2]]).tolist() == [[0, 2]]
+print(jit.compilations)
+"""
+
+
+def compilations(folder, prelude="", **options):
+    return int(run_python(prelude + PREDICT, FLATGRAD_CACHE_DIR=folder, **options))
+
+
+@pytest.fixture(scope="module")
+def filled_at_once(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cache") / "not" / "there"
+    processes = [start_python(PREDICT, FLATGRAD_CACHE_DIR=folder) for _ in range(4)]
+    assert sum(int(output_of(process)) for process in processes) >= len(os.listdir(folder)) >= 4
+    return folder
+
+
+@pytest.fixture
+def warm(filled_at_once, tmp_path):
+    return shutil.copytree(filled_at_once, tmp_path / "cache")
+
+
+def test_after_several_processes_filled_it_at_once_the_next_compiles_nothing(warm):
+    assert compilations(warm) == 0
+    assert not list(warm.glob("*.tmp"))
+
+
+def test_a_second_process_trains_without_compiling():
+    code = "from flatgrad.backends.cpu import jit\nnetwork().fit(X, Y)\nprint(jit.compilations)"
+    run_python(code, PYTHONHASHSEED=1)
+    assert run_python(code, PYTHONHASHSEED=2) == "0"
+
+
+def test_damaged_entries_are_compiled_again(warm):
+    emptied, cut, flipped, swapped = sorted(warm.iterdir())[:4]
+    swapped.write_bytes(emptied.read_bytes())
+    emptied.write_bytes(b"")
+    os.truncate(cut, 200)
+    code = bytearray(flipped.read_bytes())
+    code[len(code) // 3] ^= 1
+    flipped.write_bytes(code)
+    assert [compilations(warm), compilations(warm)] == [4, 0]
+
+
+def test_another_version_uses_none_of_the_entries(warm, tmp_path):
+    upgraded = shutil.copytree(PACKAGE, tmp_path / "site" / "flatgrad")
+    with (upgraded / "backends" / "cpu" / "kernels" / "traffic.py").open("a") as source:
+        source.write("# a later release\n")
+    entries = len(os.listdir(warm))
+    assert compilations(warm, PYTHONPATH=f"{upgraded.parent}{os.pathsep}{ROOT}") == entries
+
+
+def test_a_folder_that_cannot_be_written_is_done_without(tmp_path):
+    (tmp_path / "file").touch()
+    assert compilations(tmp_path / "file" / "cache") > 0
+
+
+def test_a_full_disk_leaves_nothing_in_the_cache(tmp_path):
+    prelude = "import resource\nsys.dont_write_bytecode = True\nresource.setrlimit(resource.RLIMIT_FSIZE, (99, 99))"
+    assert compilations(tmp_path, prelude) > 0
+    assert not os.listdir(tmp_path)
+
+
+def test_a_read_only_install_works_for_a_user_without_a_home(tmp_path):
+    """No one, not even root, writes into a zip on the import path."""
+    archive = shutil.make_archive(tmp_path / "install", "zip", PACKAGE.parent, PACKAGE.name)
+    prelude = "import pwd\npwd.getpwuid = {}.__getitem__\nassert 'install.zip' in fg.__file__"
+    variables = {"HOME": None, "XDG_CACHE_HOME": None, "PYTHONPATH": f"{archive}{os.pathsep}{ROOT}"}
+    assert compilations(None, prelude, cwd=tmp_path, **variables) > 0
+    assert os.listdir(tmp_path) == ["install.zip"]
