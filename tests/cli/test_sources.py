@@ -9,6 +9,10 @@ import pytest
 from PIL import Image
 
 import flatgrad as fg
+from flatgrad.cli.options import DataOptions
+from flatgrad.cli.sources import Wanted
+from flatgrad.cli.sources.arrays import ArraySource
+from flatgrad.formats.datasets import DataSet
 from tests.support import SHARED, needs_shared
 
 
@@ -148,3 +152,12 @@ def test_a_graph_takes_its_arrays_by_name(flatgrad, points):
 def test_other_kinds_of_file_are_named(flatgrad, name, content, message):
     Path(name).write_bytes(content)
     assert message in flatgrad(f"train {name} --target a", code=1).err
+
+
+def test_a_multi_dataset_feeds_a_graph_in_its_order(points):
+    x, y = points
+    source = ArraySource("d.bin", DataSet([x[:, :1], x[:, 1:]], [y], [None, None], [None]), DataOptions())
+    (batch,) = source.batches(Wanted({}, {"a": (1,), "b": (2,)}, {"out": (2,)}))
+    assert {name: array.shape for name, array in batch.x.items()} == {"a": (100, 1), "b": (100, 2)}
+    with pytest.raises(fg.DataError, match="needs a graph with as many"):
+        source.batches(Wanted({}))

@@ -245,6 +245,15 @@ def test_columns_that_say_nothing_are_left_out_with_a_notice(text, name, cells, 
     assert f"column {name!r} {reason}" in result.notices
 
 
+def test_the_index_that_pandas_writes_is_left_out(text):
+    assert read(with_column(text, "", [7, 3, 90, 12, 5])).features == ["plain"]
+
+
+def test_a_subtotal_among_the_rows_is_pointed_out(text):
+    result = read(with_column(text, "region", ["North", "North", "North total", "South", "South"]))
+    assert "row 4, column 'region': this looks like a subtotal" in result.notices
+
+
 def test_the_user_has_the_last_word_on_a_column(text):
     assert read(with_column(text, "n", range(12)), roles={"numeric": ["n"]}).features == ["n", "plain"]
     result = read(with_column(text, "rooms", [1, "2.0", "3+", 2]), roles={"categorical": ["rooms"], "ignore": ["2"]})

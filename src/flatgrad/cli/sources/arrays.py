@@ -100,8 +100,8 @@ class ArraySource:
 
     def whole(self, wanted: Wanted, *, labelled: bool) -> Batch:
         if isinstance(self.arrays, DataSet):
-            several = len(wanted.inputs) > 1 or len(wanted.outputs) > 1
-            batch = self.arrays.to_batch(wanted.inputs, wanted.outputs) if several else self.arrays.to_batch()
+            names = (wanted.inputs, wanted.outputs) * 2
+            batch = Batch(*map(self._named, self.arrays.to_batch(), names))
         elif isinstance(self.arrays, dict):
             batch = self._from_keys(self.arrays, wanted, labelled=labelled and self.labels is None)
         else:
@@ -116,6 +116,14 @@ class ArraySource:
         if len({shape[:1] for shape in shapes}) > 1 or not all(shape and all(shape) for shape in shapes):
             raise DataError(f"{self.title}: all arrays must have one row per example, but their shapes are {shapes}.")
         return batch
+
+    def _named(self, part: Any, names: Mapping[str, Any]) -> Any:
+        """The several arrays of a `MultiDataSet` come in the order of a graph's inputs or outputs."""
+        if not isinstance(part, list):
+            return part
+        if len(part) != len(names):
+            raise DataError(f"{self.title} has {len(part)} arrays per example, so it needs a graph with as many.")
+        return dict(zip(names, part, strict=True))
 
     def _from_keys(self, arrays: Mapping[str, np.ndarray], wanted: Wanted, *, labelled: bool) -> Batch:
         """A graph's several inputs, outputs and masks go by its names, as in "left" and "left_mask"."""

@@ -125,7 +125,7 @@ def _unit_of(cells: pl.Series, missing: Sequence[str]) -> str:
 def tidy(text: str) -> str:
     """One spelling for text that looks the same, and for one number: "2.0" is "2"."""
     text = " ".join(unicodedata.normalize("NFC", text).split())
-    if re.fullmatch(r"-?\d+\.\d+|-?[\d.]*\d[eE][-+]\d\d?|-?\d+,0", text) and text.count(".") <= 1:
+    if re.fullmatch(r"-?\d+\.\d+|-?[\d.]*\d[eE][-+]\d\d?|-?\d+,00?", text) and text.count(".") <= 1:
         number = float(text.replace(",", "."))
         if number.is_integer() and abs(number) < 2**53:
             return str(int(number))

@@ -18,6 +18,7 @@ from flatgrad.errors import ConfigurationError, DataError
 _MOST_CATEGORIES = 1000
 _IDENTIFIER = re.compile(r"(?i:(.*[\W_])?(id|uuid|guid)|index|idx|key|row|no\.?|nr\.?|#|unnamed: \d+)|.*[a-z]I[Dd]")
 _DATE_NAME = re.compile(r"(?i)(.*[\W_])?(date|datum|timestamp)([\W_].*)?")
+_TOTAL = r"(?i)^(\S+ )?(sub-?)?total:?$"
 _SHEET_DAYS = (20_000, 60_000)  # 1954 to 2064, as spreadsheets count them
 
 
@@ -45,6 +46,10 @@ def survey(table: Table, roles: Roles, task: Task | None = None) -> Survey:
     for chunk in table.chunks():
         for profile in profiles.values():
             profile.add(chunk)
+    for index, profile in profiles.items():
+        if 0 < profile.totals < profile.rows / 3:
+            place = table.place(profile.first_total, index)
+            notify(f"{place}: this looks like a subtotal, but counts as an example. If it is one, remove such rows.")
 
     if targets[0] in categorical or targets[0] in numeric:
         task = task or (Task.CLASSIFICATION if targets[0] in categorical else Task.REGRESSION)
@@ -62,11 +67,12 @@ class _Profile:
     Attributes:
         spellings: How often each text occurs, or None if there are too many.
         first_text: The row of the first cell that is neither missing nor a number.
+        first_total: The number of the first row that is labelled as a total, or 0.
     """
 
     def __init__(self, table: Table, index: int, keeps_all_spellings: bool) -> None:
         self.table, self.index, self.name = table, index, table.names[index]
-        self.rows = self.missing = self.numbers = self.dates = 0
+        self.rows = self.missing = self.numbers = self.dates = self.totals = self.first_total = 0
         self.total, self.low, self.high = 0.0, np.inf, -np.inf
         self.is_whole = self.counts_rows = True
         self.spellings: Counter[str] | None = Counter()
@@ -85,7 +91,11 @@ class _Profile:
         self.missing += int(numbers.missing.sum())
         self.numbers += int((~numbers.unreadable & ~numbers.missing | numbers.ambiguous).sum())
         if (text := numbers.unreadable & ~numbers.ambiguous).any():
-            self.dates += int(cells.filter(text).str.strip_chars().str.contains(DATE).sum())
+            words = cells.filter(text).str.strip_chars()
+            self.dates += int(words.str.contains(DATE).sum())
+            if (is_total := words.str.contains(_TOTAL).to_numpy()).any():
+                self.totals += int(is_total.sum())
+                self.first_total = self.first_total or int(chunk.rows[text][is_total][0])
             self.first_text = self.first_text or chunk.filter(np.arange(len(cells)) == text.argmax())
         if self.spellings is not None:
             self.spellings.update(dict(cells.drop_nulls().value_counts().iter_rows()))
@@ -104,7 +114,7 @@ class _Profile:
 
     @property
     def seldom_repeats(self) -> bool:
-        distinct = self.present if self.spellings is None else len(self.values(self.table.missing))
+        distinct = self.present if self.spellings is None else len(set(map(fold, self.values(self.table.missing))))
         return self.spellings is None or distinct > max(self.present / 2, 10) or distinct == self.present > 3
 
     def values(self, missing: Sequence[str]) -> Counter[str]:
@@ -154,7 +164,8 @@ def _why_useless(profile: _Profile, n_inputs: int) -> tuple[str, str] | None:
         return ("looks like an identifier or free text", f"--categorical {name!r}") if profile.seldom_repeats else None
     if _DATE_NAME.fullmatch(name) and _SHEET_DAYS[0] < profile.low <= profile.high < _SHEET_DAYS[1]:
         return "holds dates", f"--numeric {name!r}"
-    if profile.is_whole and _IDENTIFIER.fullmatch(name) and profile.seldom_repeats:
+    is_frame_index = profile.table.has_header and name == "column 1" and "column 2" not in profile.table.names
+    if profile.is_whole and (is_frame_index or _IDENTIFIER.fullmatch(name)) and profile.seldom_repeats:
         return "looks like an identifier", f"--numeric {name!r}"
     if profile.counts_rows and profile.low in (0, 1) and profile.rows >= 10 and n_inputs > 1:
         return "only counts the rows", f"--numeric {name!r}"

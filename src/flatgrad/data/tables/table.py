@@ -114,6 +114,8 @@ class Table:
                 f'{len(self.names)} or "last", or say where the names are with --header-row.'
             )
         guess = "".join(f" Did you mean {name!r}?" for name in difflib.get_close_matches(column, self.names, 1))
+        if len(self.names) == 1:
+            guess = " If its fields were not told apart, give --separator."
         raise DataError(f"{self.title} has no column {column!r}.{guess} Its columns are {some_of(self.names, 30)}.")
 
     def place(self, row: int, index: int) -> str:
