@@ -1,6 +1,7 @@
 """Sound files, for the fuzzer to start from."""
 
 import io
+import tarfile
 import zipfile
 from functools import cache
 
@@ -8,8 +9,7 @@ import numpy as np
 
 import flatgrad as fg
 from flatgrad.formats.normalizers import normalizer_bytes
-from tests.conformance.cases import CASES
-from tests.conformance.recording import read_record
+from tests.conformance.recording import RECORDS
 from tests.support import SHARED
 
 Entries = dict[str, bytes]
@@ -71,7 +71,8 @@ def zips():
 def models() -> list[Entries]:
     """DL4J's file for every conformance case and, where they are at hand, small files of its old releases."""
     old = [path.read_bytes() for path in sorted(SHARED.glob("recordings/old-releases/*.zip"))]
-    current = [read_record(name).model for name in CASES]
+    with tarfile.open(RECORDS) as records:
+        current = [records.extractfile(member).read() for member in records if member.name.endswith(".zip")]
     return [unzipped(model) for model in (*current, *(model for model in old if len(model) < 40_000))]
 
 

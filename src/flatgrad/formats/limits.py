@@ -17,7 +17,7 @@ class Limits:
         vertices: The layers and vertices of a network.
         array_size: The elements of one array.
         parameters: The parameters of a network.
-        activation_size: The values that one example takes at one layer, with open sizes counted as 1.
+        activation_size: The values that one example takes at one layer, with open sizes as small as will fit.
     """
 
     entry_bytes: int = 2**33

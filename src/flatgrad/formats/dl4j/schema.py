@@ -70,6 +70,8 @@ def located(place: str) -> Iterator[None]:
         yield
     except (FormatError, ConfigurationError, ShapeError, msgspec.ValidationError) as error:
         raise FormatError(f"{place}: {error}") from None
+    except OverflowError as error:
+        raise FormatError(f"{place}: A number is far too large ({error}).") from None
     except UnsupportedError as error:
         raise UnsupportedError(f"{place}: {error}") from None
 
