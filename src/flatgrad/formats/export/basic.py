@@ -18,6 +18,11 @@ from flatgrad.layers.prelu import PReLU
 from flatgrad.layers.reshape import Flatten, Unflatten
 from flatgrad.layers.vertices import L2Distance, Reshape, Stack, StopGradient, Unstack
 
+_LOG_SCALE = 2 * math.log(10)
+"""From batch normalization's `log10stdev` to the logarithm of the variance."""
+
+_LEAST_VARIANCE = 1e-30
+
 
 def biased(ctx: Scope, z: Value) -> Expr:
     return z + ctx.params["b"].with_rank(z.ndim) if "b" in ctx.params else z
@@ -40,7 +45,7 @@ def _batch_norm(layer: BatchNormalization, ctx: Scope, x: Value) -> Result:
     ops, params = ctx.ops, ctx.params
     mask, width = None if layer.dl4j_masks else ctx.mask_for(x), params["mean"].shape[1]
     gamma, beta = (params.get(key, ops.constant([[getattr(layer, key)] * width])) for key in ("gamma", "beta"))
-    variance = ops.compute(exp(2 * math.log(10) * params["log10stdev"])) if layer.use_log_std else params["var"]
+    variance = ops.compute(exp(_LOG_SCALE * params["log10stdev"])) if layer.use_log_std else params["var"]
     if not ctx.training:
         vectors = (row[0] for row in (gamma, beta, params["mean"], variance))
         y: Expr = ops.op("BatchNormalization", x, *vectors, epsilon=float(layer.eps))
@@ -54,7 +59,7 @@ def _batch_norm(layer: BatchNormalization, ctx: Scope, x: Value) -> Result:
     new_variance = layer.decay * variance + (1 - layer.decay) * spread.reshape(1, width)
     ops.op("Assign", params["mean"], layer.decay * params["mean"] + (1 - layer.decay) * mean.reshape(1, width))
     if layer.use_log_std:
-        ops.op("Assign", params["log10stdev"], log(new_variance) / (2 * math.log(10)))
+        ops.op("Assign", params["log10stdev"], log(maximum(new_variance, _LEAST_VARIANCE)) / _LOG_SCALE)
     else:
         ops.op("Assign", params["var"], new_variance)
     return Result(ops.compute(masked(y, mask)), ctx.mask)
