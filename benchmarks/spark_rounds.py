@@ -15,7 +15,7 @@ from benchmarks.spark_cluster import local_cluster
 from flatgrad.spark import ParameterAveraging
 
 FEATURES, CLASSES = 32, 10
-WARM_UP_ROUNDS = 3
+WARM_UP_ROUNDS = 2
 
 
 class Stopwatch(fg.Callback):
@@ -66,7 +66,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="only check that it works; the figures mean nothing")
     quick = parser.parse_args().quick
-    rounds_by_size = {100_000: 1} if quick else {100_000: 15, 1_000_000: 9, 10_000_000: 3}
+    rounds_by_size = {100_000: 1} if quick else {100_000: 11, 1_000_000: 5, 10_000_000: 3}
     rows = 2048 if quick else 307_200
 
     with local_cluster(2048, {"spark.driver.memory": "2g", "spark.log.level": "ERROR"}) as spark:
