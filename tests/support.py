@@ -33,7 +33,7 @@ def _central_difference(score, values, index, h=1e-6):
 def check_gradients(net, x, y, samples=12, **masks):
     """Compare a float64 network's gradient with central differences, at some entries of every trained parameter."""
     assert net.dtype == np.float64
-    rows = len(next(iter(x.values())) if isinstance(x, dict) else x)
+    rows = len(next(iter(y.values())) if isinstance(y, dict) else y)
     net.gradients[:] = np.nan
     net.compute_gradients(x, y, **masks)
     analytic = net.gradients / rows
@@ -51,7 +51,7 @@ def check_gradients(net, x, y, samples=12, **masks):
 def check_input_gradient(net, x, y, samples=12, **masks):
     """The same for the gradient by a single input, at inference."""
     x = np.array(x, dtype=np.float64, order="C")
-    analytic = net.input_gradient(x, y, **masks).ravel() / len(x)
+    analytic = net.input_gradient(x, y, **masks).ravel() / len(y)
     chosen = np.random.default_rng(0).permutation(x.size)[:samples]
     numeric = [_central_difference(lambda: net.score(x, y, **masks), x.reshape(-1), i) for i in chosen]
     np.testing.assert_allclose(analytic[chosen], numeric, rtol=1e-5, atol=1e-7)

@@ -66,7 +66,8 @@ def profile(net: Network, x: Any, y: Any, *, mask: Any = None, label_mask: Any =
             "score": Feed(np.empty(count, net.dtype))
         }
         started = time.perf_counter()
-        run.complete(twin._state, count, feeds)
+        if guard := run(twin._state, count, feeds)[1]:
+            raise guard.error(f"{guard.message}, so the step cannot be timed.")
         seconds = (time.perf_counter() - started) / count
     shares = program.clock / program.clock.sum()
     pairs = zip(program.timed_instructions, shares, strict=True)
