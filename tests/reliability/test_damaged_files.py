@@ -1,9 +1,12 @@
 """The fuzzing targets, on a few seeded inputs each. Any exception but a `FlatgradError` fails."""
 
+import json
 import random
 
 import pytest
 
+import flatgrad as fg
+from fuzz import seeds
 from fuzz.targets import TARGETS
 
 EDGES = [b"\x00", b"\xff", b"\x7f\xff\xff\xff", b"\xff" * 8, b"\x00\x00\x01\x00\x00\x00\x00\x00"]
@@ -29,3 +32,22 @@ def test_damaged_bytes_are_read_or_refused(name, count):
 def test_edited_models_and_odd_batches_run_or_are_refused(name, count):
     rng = random.Random(0)
     assert {TARGETS[name].accepts(rng.randbytes(8)) for _ in range(count)} == {True, False}
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        ("nout", 10**400, "too large"),
+        ("nout", "\ud800", "Key 'nout'"),
+        ("dilation", [10**400, 1], r"below 2\*\*31"),
+        ("padding", [2**20, 2**20], "activation_size"),
+    ],
+    ids=["beyond any float", "not text", "beyond any offset", "huge behind an open size"],
+)
+def test_absurd_settings_are_refused_on_loading(key, value, message):
+    net = fg.MultiLayerNetwork([fg.Conv2D(2, 3), fg.CnnLoss()], input_shape=(1, None, None))
+    entries = seeds.unzipped(seeds.model_bytes(net))
+    document = json.loads(entries["configuration.json"])
+    document["confs"][0]["layer"][key] = value
+    with pytest.raises(fg.FormatError, match=message):
+        fg.load(seeds.zipped(entries | {"configuration.json": json.dumps(document)}))

@@ -77,9 +77,12 @@ def test_a_full_disk_leaves_nothing_in_the_cache(tmp_path):
 
 
 def test_a_read_only_install_works_for_a_user_without_a_home(tmp_path):
-    """No one, not even root, writes into a zip on the import path."""
-    archive = shutil.make_archive(tmp_path / "install", "zip", PACKAGE.parent, PACKAGE.name)
-    prelude = "import pwd\npwd.getpwuid = {}.__getitem__\nassert 'install.zip' in fg.__file__"
-    variables = {"HOME": None, "XDG_CACHE_HOME": None, "PYTHONPATH": f"{archive}{os.pathsep}{ROOT}"}
-    assert compilations(None, prelude, cwd=tmp_path, **variables) > 0
-    assert os.listdir(tmp_path) == ["install.zip"]
+    """Root may write anywhere, so this also checks that nothing was written."""
+    install = shutil.copytree(PACKAGE, tmp_path / "site" / "flatgrad")
+    before = sorted(tmp_path.rglob("*"))
+    prelude = f"import pwd\npwd.getpwuid = {{}}.__getitem__\nassert fg.__path__ == [{str(install)!r}]"
+    variables = {"HOME": None, "XDG_CACHE_HOME": None, "PYTHONPATH": f"{install.parent}{os.pathsep}{ROOT}"}
+    for path in before:
+        path.chmod(0o555)
+    assert compilations(None, prelude, cwd=tmp_path, PYTHONDONTWRITEBYTECODE=1, **variables) > 0
+    assert sorted(tmp_path.rglob("*")) == before

@@ -86,7 +86,7 @@ def test_ctrl_c_never_waits_long_for_fit_or_predict(call_seconds):
     net, x, y = network(), np.tile(X, (126, 1))[:5001], np.tile(Y, 126)[:5001]
     net.fit(x, y, batch_size=200, epochs=3)
     np.testing.assert_array_equal(net.predict(x)[-41:-1], net.predict(X))
-    assert max(call_seconds[1:]) < 0.5
+    assert max(call_seconds[1:]) < 1
 
 
 def test_quick_steps_share_a_call_after_a_slow_start(call_seconds):

@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import importlib.resources
 import os
 import secrets
 import threading
@@ -97,10 +96,8 @@ def _engine() -> Any:
 
 def _source_digest() -> str:
     """Changes with any edit that could change a kernel, so that no release runs another's code."""
-    package = importlib.resources.files("flatgrad")  # which may be in a zip, as on Spark
-    here = package / "backends" / "cpu"
-    kernels = sorted((path for path in (here / "kernels").iterdir() if path.name.endswith(".py")), key=str)
-    sources = [here / "emitter.py", here / "jit.py", package / "program.py", *kernels]
+    here = Path(__file__).parent
+    sources = [here / "emitter.py", here / "jit.py", here.parents[1] / "program.py", *sorted(here.glob("kernels/*.py"))]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 

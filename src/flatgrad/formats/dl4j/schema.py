@@ -68,7 +68,7 @@ def located(place: str) -> Iterator[None]:
     """Say where in the file an error is. A setting that is invalid there is the file's fault."""
     try:
         yield
-    except (FormatError, ConfigurationError, ShapeError, msgspec.ValidationError) as error:
+    except (FormatError, ConfigurationError, ShapeError, msgspec.ValidationError, UnicodeError) as error:
         raise FormatError(f"{place}: {error}") from None
     except OverflowError as error:
         raise FormatError(f"{place}: A number is far too large ({error}).") from None
