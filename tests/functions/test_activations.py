@@ -11,7 +11,7 @@ Z = np.linspace(-7.01, 7.03, 57)
 
 def rational_tanh(z):
     u = 2 * z / 3
-    return 1.7159 * np.sign(u) * (1 - 1 / (1 + abs(u) + u**2 + 1.41645 * u**4))
+    return np.float32(1.7159) * np.sign(u) * (1 - 1 / (1 + abs(u) + u**2 + np.float32(1.41645) * u**4))
 
 
 VALUES = {
@@ -33,7 +33,7 @@ VALUES = {
     "softplus": np.logaddexp(0, Z),
     "softsign": Z / (1 + abs(Z)),
     "cube": Z**3,
-    "hard_sigmoid": (0.2 * Z + 0.5).clip(0, 1),
+    "hard_sigmoid": (np.float32(0.2) * Z + 0.5).clip(0, 1),
     "hard_tanh": Z.clip(-1, 1),
     "rectified_tanh": np.maximum(np.tanh(Z), 0),
     "rational_tanh": rational_tanh(Z),

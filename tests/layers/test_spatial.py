@@ -129,13 +129,13 @@ def test_padding_in_front_of_a_sequence_changes_nothing_at_stride_one(padding, b
 @pytest.mark.parametrize(
     ("layer", "in_dl4j", "here"),
     [
-        (fg.Conv1D(1, 2), [3, 6, 12, 0], [3, 6, 0, 0]),
-        (fg.Conv1D(1, 2, padding="same"), [3, 6, 12, 0, 0], [3, 6, 4, 0, 0]),
+        (fg.Conv1D(1, 2), [3, 6, 12, 24], [3, 6, 0, 0]),
+        (fg.Conv1D(1, 2, padding="same"), [3, 6, 12, 24, 16], [3, 6, 4, 0, 0]),
         (fg.MaxPool1D(2), [2, 8], [2, 0]),
-        (fg.AvgPool1D(2, padding="same"), [1.5, 6, 0], [1.5, 4, 0]),
+        (fg.AvgPool1D(2, padding="same"), [1.5, 6, 16], [1.5, 4, 0]),
     ],
 )
-def test_dl4js_masks_let_padding_into_windows_that_hold_a_real_step(layer, in_dl4j, here, backend):
+def test_dl4js_masks_let_padding_into_windows_and_outputs(layer, in_dl4j, here, backend):
     for dl4j_masks, expected in [(True, in_dl4j), (False, here)]:
         net = alone(layer, (1, 5), backend, dl4j_masks=dl4j_masks)
         net.params = [0, 1, 1][: net.n_params]

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
+
 from flatgrad.errors import UnsupportedError, look_up
 from flatgrad.expr import Constant, Expr, Operand, clip, exp, maximum, minimum, sigmoid, sign, softplus, tanh, where
 from flatgrad.ops import Ops
@@ -17,6 +19,11 @@ Pullback = Callable[[Expr], Expr]
 
 Draw = Callable[[Expr], Tensor]
 """Fresh uniform random numbers in the shape of its argument."""
+
+
+def _single(constant: float) -> float:
+    """A constant that DL4J keeps in single precision, even in a float64 network."""
+    return float(np.float32(constant))
 
 
 @dataclass(frozen=True)
@@ -281,11 +288,13 @@ class Cube(Activation):
 class HardSigmoid(Activation):
     """0.2 z + 0.5, clipped to [0, 1]."""
 
+    SLOPE = _single(0.2)
+
     def value(self, z: Expr) -> Expr:
-        return clip(0.2 * z + 0.5, 0, 1)
+        return clip(self.SLOPE * z + 0.5, 0, 1)
 
     def slope(self, z: Expr, a: Expr) -> Operand:
-        return where(abs(z) <= 2.5, 0.2, 0)
+        return where(abs(z) <= 2.5, self.SLOPE, 0)
 
 
 @dataclass(frozen=True)
@@ -314,8 +323,8 @@ class RectifiedTanh(Activation):
 class RationalTanh(Activation):
     """A rational approximation of 1.7159 tanh(2z / 3)."""
 
-    SCALE = 1.7159
-    QUARTIC = 1.41645
+    SCALE = _single(1.7159)
+    QUARTIC = _single(1.41645)
 
     def _denominator(self, u: Expr) -> Expr:
         return 1 + u + u**2 + self.QUARTIC * u**4

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -118,7 +119,8 @@ class IdentityMatrix(Initializer):
             )
         values = np.zeros(shape)
         units = np.arange(shape[0])
-        values[units, units, *(size // 2 for size in shape[2:])] = self.scale
+        centre: list[Any] = [size // 2 for size in shape[2:]]
+        values[units, units, *centre] = self.scale
         return values
 
 

@@ -70,7 +70,7 @@ class AutoEncoder(Encoder):
 
     def param_specs(self, shape: Shape) -> Sequence[ParamSpec]:
         matrix, width = (shape[0], self.n_out), self._reconstruction.width(shape[0])
-        visible_bias = replace(self.bias(width, "vb"), initial=self.visible_bias_init, pretrain_only=True)
+        visible_bias = ParamSpec("vb", (1, width), self.visible_bias_init, pretrain_only=True)  # no bias to DL4J
         return [self.weight("W", matrix, matrix), self.bias(self.n_out), visible_bias]
 
     def encode(self, ctx: Context, x: Tensor) -> Flow:

@@ -12,6 +12,8 @@ from flatgrad.settings import check_number
 from flatgrad.tensor import Tensor
 
 _LOG_VARIANCE_PER_LOG10_STDEV = 2 * math.log(10)
+_LEAST_VARIANCE = 1e-30
+"""Where the running variance of a constant feature stops falling, before its logarithm would fail."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +86,8 @@ class BatchNormalization(Layer):
             change = (1 - self.decay) * (running_variance - variance)
             if self.use_log_std:
                 updated = self.decay * running_variance + (1 - self.decay) * variance
-                ops.assign(grads["log10stdev"], log(running_variance / updated) / _LOG_VARIANCE_PER_LOG10_STDEV)
+                ratio = maximum(running_variance, _LEAST_VARIANCE) / maximum(updated, _LEAST_VARIANCE)
+                ops.assign(grads["log10stdev"], log(ratio) / _LOG_VARIANCE_PER_LOG10_STDEV)
             else:
                 ops.assign(grads["var"], change)
             return masked(gain * (dy - share * (d_beta + normalized * d_gamma)) if ctx.training else gain * dy, mask)

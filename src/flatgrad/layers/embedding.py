@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from flatgrad.errors import DataError, ShapeError
+import numpy as np
+
+from flatgrad.errors import DataError, ShapeError, UnsupportedError
 from flatgrad.functions.activations import Activation
 from flatgrad.layers.base import Flow, Layer, Shape
 from flatgrad.layers.context import Context
@@ -41,6 +43,11 @@ class Embedding(Layer):
 
     def forward(self, ctx: Context, x: Tensor) -> Flow:
         ops, indices = ctx.ops, ctx.ops.reshape(x, -1)
+        if self.n_in > (exact := 2 ** (np.finfo(ops.backend.dtype).nmant + 1)):
+            raise UnsupportedError(
+                f"It has {self.n_in:,} indices, but {ops.backend.dtype} tells only {exact:,} apart. "
+                'Build the network with dtype="float64".'
+            )
         message = f"Layer {ctx.name!r} takes indices from 0 to {self.n_in - 1}, but got one outside that range."
         ctx.step.forbid(~((indices >= 0) & (indices < self.n_in)), DataError, message)
         z = ops.take(ctx.params["W"], indices).reshape(x.shape[0], *self._steps(x), self.n_out).moveaxis(-1, 1)

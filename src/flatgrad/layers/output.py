@@ -11,6 +11,7 @@ from flatgrad.layers.base import Flow, Layer, Shape, Vertex, activate, require_r
 from flatgrad.layers.context import Context, fit_mask, masked
 from flatgrad.layers.dense import add_bias, bias_gradient, linear
 from flatgrad.layers.reshape import Flatten
+from flatgrad.layers.sequence_vertices import into_sequences
 from flatgrad.params import ParamSpec
 from flatgrad.settings import normalize_fields
 from flatgrad.tensor import Tensor
@@ -39,21 +40,26 @@ class Head(Layer):
         """The mask that arrived with the features, which counts where there is no label mask."""
         return ctx.mask_for(x)
 
+    @property
+    def zeroes_masked_outputs(self) -> bool:
+        return True
+
     def judge(self, ctx: Context, z: Expr, x: Tensor) -> Flow:
         """Record the activation of `z` and, given labels, the loss. The way back returns z's gradient."""
         ops, target, activation = ctx.ops, ctx.target, as_activation(vars(self)["activation"])
         a, pullback = activate(ctx, activation, z)
         mask = self.input_mask(ctx, x) if target is None or target.mask is None else fit_mask(target.mask, a.shape)
-        y = ops.compute(masked(a, mask))
+        shown = mask if self.zeroes_masked_outputs else None
+        y = ops.compute(masked(a, shown))
         if target is None:
-            return Flow(y, lambda dy: ops.compute(pullback(masked(dy, mask))), None)
+            return Flow(y, lambda dy: ops.compute(pullback(masked(dy, shown))), None)
         weight = mask if target.sample_weight is None else masked(fit_mask(target.sample_weight, a.shape), mask)
         terms, delta = self.loss_function.apply(ops, Outputs(a, activation, pullback), target.labels, weight)
         ops.add_to(ctx.step.loss, terms)
 
         def backward(dy: Tensor) -> Tensor:
             feeds_nothing = dy.storage is ctx.step.zero.storage
-            return ops.assign(ops.empty_like(a), delta if feeds_nothing else delta + pullback(masked(dy, mask)))
+            return ops.assign(ops.empty_like(a), delta if feeds_nothing else delta + pullback(masked(dy, shown)))
 
         return Flow(y, backward, None)
 
@@ -64,6 +70,11 @@ class LossLayer(Head):
 
     activation: Activation | str = "identity"
     loss: Loss | str = "mse"
+
+    @property
+    def zeroes_masked_outputs(self) -> bool:
+        """DL4J's losses on steps, pixels and voxels use a mask for the loss alone."""
+        return not self.dl4j_masks or 1 in self.input_ranks
 
     def forward(self, ctx: Context, x: Tensor) -> Flow:
         return self.judge(ctx, x, x)
@@ -135,7 +146,7 @@ class RnnOutput(Output):
     advice = "Use Output for flat features."
 
     def default_preprocessor(self, shape: Shape) -> Vertex | None:
-        return None
+        return into_sequences(shape)
 
     def input_mask(self, ctx: Context, x: Tensor) -> Tensor | None:
         return None if self.dl4j_masks else super().input_mask(ctx, x)

@@ -58,6 +58,14 @@ class Pooler:
         count = patches.sum(patches.cells)
         return self.sum(patches.per_window(patches.gather(where(count > 0, 1 / count, 0))))
 
+    def average_by_mask_entries(self) -> Pooled:
+        """DL4J's masked mean of an image. It divides by the sum of the mask as given, even one of whole columns."""
+        assert self.mask is not None
+        count = self.ops.sum(self.mask, range(1, self.mask.ndim))
+        share = where(count > 0, 1 / count, 0)
+        total, pullback = self.sum()
+        return self.ops.compute(total * share), lambda dy: pullback(dy * share)
+
     def norm(self, p: int) -> Pooled:
         patches = self._patches(masked(self.x, self.mask))
         total = patches.sum([abs(cell) ** p for cell in patches.cells])
@@ -240,6 +248,8 @@ class GlobalPool(Layer):
         # The window is as long as the batch's sequences, so unrolling it would need new kernels for every length.
         pooler = Pooler(ops, window, x, mask, unroll=False)
         kinds = {"max": pooler.max, "avg": pooler.average, "sum": pooler.sum, "pnorm": lambda: pooler.norm(self.p)}
+        if self.dl4j_masks and mask is not None and x.ndim == 4:
+            kinds["avg"] = pooler.average_by_mask_entries
         y, pullback = kinds[self.kind]()
         rows = mask.reshape(-1, 1) if mask is not None and is_per_example(mask) and not self.dl4j_masks else None
         return Flow(y.reshape(x.shape[0], *self.output_shape(shape)), lambda dy: pullback(dy.reshape(*y.shape)), rows)

@@ -16,7 +16,7 @@ from flatgrad.tensor import Tensor
 
 @dataclass(frozen=True)
 class PReLU(Layer):
-    """x from 0 up, else W * x, with learned slopes W (He et al., 2015) that start at 0 unless this layer says otherwise.
+    """x from 0 up, else W * x, with learned slopes W (He et al., 2015) that start at 0 by default.
 
     W has an example's shape, with size 1 on `shared_axes`. Those count the batch as axis 0 and the channels as
     axis 1, so `(2, 3)` gives images one slope per channel.

@@ -96,17 +96,19 @@ class Sliding(Spatial):
 
     def output_mask(self, ctx: Context, x: Tensor) -> Tensor | None:
         """The mask that goes on with the output."""
-        ops, window, mask = ctx.ops, self.window, position_mask(ctx, x)
-        if mask is None:
-            return ctx.mask_for(x)
-        keeps_positions = isinstance(window.padding, str) and max(window.stride) == 1
-        if self.dl4j_masks and not keeps_positions:
-            # In DL4J, an output counts if any cell of its window does.
-            patches = Patches(ops, window, pad(ops, mask, window.margins(x.shape[2:])))
-            return patches.gather(patches.max(patches.cells))
-        return resized_mask(ops, mask, window.growth)[(..., *(slice(None, None, step) for step in window.stride))]
+        ops, window, given, mask = ctx.ops, self.window, ctx.mask_for(x), position_mask(ctx, x)
+        if given is None or mask is None:
+            return given
+        if not self.dl4j_masks:
+            return resized_mask(ops, mask, window.growth)[(..., *(slice(None, None, step) for step in window.stride))]
+        if isinstance(window.padding, str) and max(window.stride) == 1:
+            return given
+        # In DL4J, an output counts if any cell of its window does, and a mask's axes of size 1 stay so.
+        patches = Patches(ops, window, pad(ops, mask, window.margins(x.shape[2:])))
+        reduced = patches.gather(patches.max(patches.cells))
+        return reduced[tuple(slice(1 if size == 1 else None) for size in given.shape)]
 
     @property
     def zeroes_masked_outputs(self) -> bool:
-        """DL4J does so for sequences only."""
-        return self.rank == 1 or not self.dl4j_masks
+        """DL4J only passes the mask on."""
+        return not self.dl4j_masks

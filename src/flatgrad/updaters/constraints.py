@@ -1,7 +1,8 @@
 """Limits that are put on parameters after every update."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 from flatgrad.errors import ConfigurationError
 from flatgrad.expr import Expr, clip, maximum, minimum, sqrt, where
@@ -24,6 +25,10 @@ class Constraint:
     def applies_to(self, spec: ParamSpec) -> bool:
         return spec.role == "weight" if self.params is None else spec.key in self.params
 
+    def suited_to(self, spec: ParamSpec) -> Self:
+        """The constraint as it acts on this parameter."""
+        return self
+
     def constrained(self, ops: Ops, values: Tensor) -> Expr:
         raise NotImplementedError
 
@@ -38,7 +43,10 @@ class NonNegative(Constraint):
 
 @dataclass(frozen=True)
 class NormConstraint(Constraint):
-    """Rescales by the L2 norm over `axes`: `(0,)` gives a dense layer's `W` one norm per unit, `()` one in all."""
+    """Rescales by the L2 norm over `axes`: `(0,)` gives a dense layer's `W` one norm per unit, `()` one in all.
+
+    A bias, gamma or beta is a vector, and has one norm whatever `axes` says.
+    """
 
     axes: Sequence[int] = field(default=(0,), kw_only=True)
     epsilon: float = field(default=1e-6, kw_only=True)
@@ -46,6 +54,9 @@ class NormConstraint(Constraint):
     def __post_init__(self) -> None:
         super().__post_init__()
         normalize_fields(self, axes=(self.axes,) if isinstance(self.axes, int) else tuple(self.axes))
+
+    def suited_to(self, spec: ParamSpec) -> Self:
+        return self if spec.role == "weight" else replace(self, axes=())
 
     def factor(self, norm: Expr) -> Expr:
         raise NotImplementedError

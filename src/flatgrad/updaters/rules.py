@@ -89,11 +89,13 @@ class Sgd(Updater):
         return (rate * grad,)
 
 
-@dataclass(frozen=True)
 class NoOp(Updater):
     """step = g: the gradient is subtracted as it is. This does not freeze a layer; for that, use `Frozen`."""
 
     learning_rate = math.nan
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise ConfigurationError(f"NoOp has no {name} to set. Use a rule such as Sgd.")
 
     def coefficients(self, iteration: np.ndarray, epoch: int) -> tuple[np.ndarray, ...]:
         return ()

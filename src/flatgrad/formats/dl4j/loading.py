@@ -3,23 +3,25 @@
 import math
 import warnings
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from flatgrad.backends import make_backend
-from flatgrad.errors import ConfigurationError, FlatgradWarning, FormatError, UnsupportedError, look_up
+from flatgrad.errors import ConfigurationError, FlatgradWarning, FormatError, ShapeError, UnsupportedError, look_up
 from flatgrad.formats import normalizers
 from flatgrad.formats.dl4j import legacy, sidecar
 from flatgrad.formats.dl4j.contents import CONFIGURATION, PARAMS, STATE, UNDERSTOOD, Contents, Origin, opened
 from flatgrad.formats.dl4j.reader import Structure, read_structure
 from flatgrad.formats.dl4j.schema import Reading, get
-from flatgrad.formats.dl4j.vectors import in_other_layout
+from flatgrad.formats.dl4j.vectors import in_other_block_order, in_other_layout
 from flatgrad.formats.limits import DEFAULT_LIMITS, Limits
 from flatgrad.formats.streams import Source
 from flatgrad.layers.base import Shape
 from flatgrad.network.base import Network
+from flatgrad.network.graph import Graph
 from flatgrad.network.state import aligned_zeros
 from flatgrad.settings import check_count
 
@@ -95,6 +97,14 @@ def _input_shapes(given: Any, inputs: list[str]) -> dict[str, Shape]:
     }
 
 
+def _smallest_shapes(graph: Graph) -> dict[str, Shape]:
+    """All shapes for about the smallest input that fits, so that padding or upsampling of an open size counts too."""
+    for size in (2**power for power in range(13)):
+        with suppress(ShapeError):
+            return graph.shapes_for({name: tuple(n or size for n in shape) for name, shape in graph.inputs.items()})
+    return graph.inputs | {name: node.shape for name, node in graph.nodes.items()}
+
+
 class _Loader:
     def __init__(self, contents: Contents, custom: dict[str, type]) -> None:
         self.contents, self.title, self.limits = contents, contents.title, contents.limits
@@ -140,8 +150,7 @@ class _Loader:
         with contents.blaming(sidecar.ENTRY if contents.exact else CONFIGURATION):
             graph = structure.graph()
             self.limits.check("parameters", "The number of parameters", graph.n_params)
-            shapes = graph.inputs | {name: node.shape for name, node in graph.nodes.items()}
-            for name, shape in shapes.items():
+            for name, shape in _smallest_shapes(graph).items():
                 size = math.prod(extent or 1 for extent in shape)
                 self.limits.check("activation_size", f"The size of one example at {name!r}", size)
             if graph.n_params != stored:
@@ -188,7 +197,9 @@ class _Loader:
             self.warnings.append(f"{problem}. Training starts with fresh state; predictions are not affected.")
             return None
         self.has_old_state = not contents.dialect.has_blocks
-        return legacy.regrouped_state(contents.vector(STATE), net) if self.has_old_state else contents.vector(STATE)
+        if self.has_old_state:
+            return legacy.regrouped_state(contents.vector(STATE), net)
+        return in_other_block_order(net, contents.vector(STATE), for_file=False)
 
     def restore_extras(self, net: Network, normalizer: Any) -> None:
         contents, archive = self.contents, self.contents.archive

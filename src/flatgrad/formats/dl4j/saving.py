@@ -11,7 +11,7 @@ from flatgrad.formats.dl4j.contents import CONFIGURATION, NO_PARAMS, PARAMS, STA
 from flatgrad.formats.dl4j.disagreements import note_surprises
 from flatgrad.formats.dl4j.document import in_java_order, merged
 from flatgrad.formats.dl4j.schema import Json, Writing
-from flatgrad.formats.dl4j.vectors import in_other_layout
+from flatgrad.formats.dl4j.vectors import in_other_block_order, in_other_layout
 from flatgrad.formats.dl4j.writer import write_document
 from flatgrad.formats.nd4j import put_array, type_name
 from flatgrad.formats.streams import Destination, writing
@@ -38,6 +38,7 @@ def save(net: Network, destination: Destination, *, save_updater: bool = True) -
         document = in_java_order(_with_foreign_keys(write_document(net, context), origin.document))
         note_surprises(net, context)
         params, state = in_other_layout(net, net.to_numpy(net.params), net.to_numpy(net.updater.state), for_file=True)
+        state = in_other_block_order(net, state, for_file=True)
         vectors = {PARAMS: params} | ({STATE: state} if save_updater and state.size else {})
         others = origin.entries | {sidecar.ENTRY: sidecar.sidecar_bytes(net, document, origin.java_classes)}
         if net.normalizer is not None:

@@ -1,0 +1,21 @@
+"""Layers at the edges of what float32 can hold."""
+
+import numpy as np
+import pytest
+
+import flatgrad as fg
+
+
+@pytest.mark.parametrize("use_log_std", [True, False])
+def test_batch_normalization_outlasts_a_constant_feature(use_log_std):
+    layers = [fg.BatchNormalization(use_log_std=use_log_std), fg.Output(2)]
+    net = fg.MultiLayerNetwork(layers, (2,), updater=fg.Sgd(0.1), seed=0)
+    x, y = np.array([[0.0, -1.0], [0.0, 1.0]]), [0, 1]
+    net.fit(x, y, max_steps=1200)
+    assert net.predict(x).argmax(axis=1).tolist() == y
+
+
+def test_an_embedding_refuses_more_indices_than_its_type_tells_apart():
+    net = fg.MultiLayerNetwork([fg.Embedding(2**24 + 1, 1, weight_init="zero")], (1,))
+    with pytest.raises(fg.UnsupportedError, match="float64"):
+        net.predict([[0]])
