@@ -1,17 +1,16 @@
 """The flatgrad side of a comparison with DL4J, and the bounds within which the two must agree."""
 
-import io
-
 import numpy as np
 
 import flatgrad as fg
-from tests.conformance.recording import SEEDS, as_float32, numbered, output_shapes, read_record
+from tests.conformance.cases import CASES
+from tests.conformance.recording import SEEDS, as_float32, numbered, output_shapes, randomize, read_record
 
 FLOAT32_BOUND, FLOAT64_BOUND = 1e-5, 1e-9
 
 
 def load_record(name):
-    return fg.load(io.BytesIO(read_record(name).model), threads=1)
+    return fg.load(read_record(name).model, conv1d_layout=CASES[name].conv1d_layout, threads=1)
 
 
 def by_name(names, arrays):
@@ -23,6 +22,13 @@ def twins(jvm, configuration, folder):
     theirs = jvm.build(configuration)
     theirs.save(folder / "twin.zip")
     return fg.load(folder / "twin.zip", threads=1), theirs
+
+
+def random_twins(jvm, case, folder):
+    ours, theirs = twins(jvm, case.configuration, folder)
+    randomize(jvm, theirs)
+    ours.params = theirs.params
+    return ours, theirs
 
 
 def predict(net, x, mask=None):
@@ -48,6 +54,8 @@ def our_results(net, case):
     if case.trains_alike:
         results["scores"] = fit(net, case, output_shapes(results), SEEDS)
         results |= {"params": net.params, "updater state": net.updater.state}
+    if case.score_differs:
+        del results["scores"]
     return results
 
 

@@ -1,6 +1,7 @@
 """The networks that DL4J builds for the matrix, by "group/name"."""
 
-from tests.conformance.cases import feed_forward, graphs, sequences, spatial, training
+from tests.conformance.cases import feed_forward, graphs, releases, sequences, spatial, training
+from tests.conformance.cases.differing import SCORES, TRAINING
 
 _GROUPS = {
     "layer": feed_forward.LAYERS,
@@ -18,6 +19,9 @@ _GROUPS = {
     "recurrent": sequences.RECURRENT,
     "attention": sequences.ATTENTION,
     "vertex": graphs.VERTICES,
+    "release": releases.CONVOLUTIONS,
     "graph": graphs.RANDOM_GRAPHS,
 }
 CASES = {f"{group}/{name}": case for group, cases in _GROUPS.items() for name, case in cases.items()}
+CASES |= {name: CASES[name].having(differs=phrase) for phrase, names in TRAINING.items() for name in names}
+CASES |= {name: CASES[name].having(score_differs=phrase) for phrase, names in SCORES.items() for name in names}

@@ -23,9 +23,11 @@ class Case:
         mask, label_mask: A key of `MASKS`, for the first input or output.
         indices: If set, the features are whole numbers below it.
         differs: The deliberate difference, if any, that keeps training from being compared.
+        score_differs: The deliberate difference, if any, that changes the reported score alone.
         untrainable: Why DL4J cannot train the network, or not repeatably, if that is so.
         without_order: Remove the stored topological order from DL4J's file.
         release: An older release, for a network that the reference release cannot run.
+        conv1d_layout: What `load` must be told, where the file does not tell.
     """
 
     configuration: Expression
@@ -36,9 +38,11 @@ class Case:
     channels_last: bool = False
     indices: int | None = None
     differs: str | None = None
+    score_differs: str | None = None
     untrainable: str | None = None
     without_order: bool = False
     release: str = RELEASE
+    conv1d_layout: str | None = None
 
     def having(self, **changes):
         return replace(self, **changes)
@@ -100,6 +104,7 @@ MASKS = {
     "rows": lambda rng, shape: np.array([[1.0], [0.0], [1.0], [1.0]]),
     "weights": lambda rng, shape: np.array([[0.5], [0.0], [1.0], [2.0]]),
     "steps": lambda rng, shape: _step_mask(shape[-1]),
+    "padding": lambda rng, shape: np.sort(_step_mask(shape[-1]))[:, ::-1],
     "outputs": lambda rng, shape: (rng.uniform(size=shape) > 0.3).astype(float),
     "pixels": lambda rng, shape: (rng.uniform(size=(shape[0], 1, *shape[2:])) > 0.3).astype(float),
     "columns": lambda rng, shape: _step_mask(shape[-1])[:, None, None],

@@ -59,9 +59,10 @@ LAYERS = {
     "element_wise_multiplication": between(layer("ElementWiseMultiplicationLayer", nIn=3, nOut=3)),
     "activation_layer": between(layer("ActivationLayer", activation="SOFTSIGN")),
     "loss_layer": stack(FLAT, dense(), layer("LossLayer", java.LossMCXENT(), activation="SOFTMAX")),
-    "loss_layer_row_mask": stack(FLAT, dense(), layer("LossLayer", java.LossMSE(), activation="SIGMOID")).having(
+    "loss_layer_row_mask": stack(FLAT, dense(), layer("LossLayer", java.LossMCXENT(), activation="SOFTMAX")).having(
         mask="rows"
     ),
+    "loss_layer_sigmoid": stack(FLAT, dense(), layer("LossLayer", java.LossMSE(), activation="SIGMOID")),
     "center_loss": stack(
         FLAT, dense(), layer("CenterLossOutputLayer", nOut=2, alpha=0.3, **{"lambda": 0.2}, activation="SOFTMAX")
     ),
@@ -72,10 +73,10 @@ LAYERS = {
     "batch_norm_variance": between(batch_norm(useLogStd=False, decay=0.7, eps=1e-2)),
     "batch_norm_locked": between(batch_norm(lockGammaBeta=True, gamma=1.5, beta=0.25)),
     "batch_norm_locked_gamma_only": between(batch_norm(lockGammaBeta=True, gamma=1.5)),
+    "batch_norm_locked_beta_only": between(batch_norm(lockGammaBeta=True, beta=0.25)),
     "batch_norm_row_mask": between(batch_norm()).having(mask="rows"),
     "batch_norm_images": stack(IMAGE, pointwise(), batch_norm(), cnn_loss()),
     "batch_norm_nhwc": stack(IMAGE, pointwise(), batch_norm(), output(), channels_last=True),
-    "batch_norm_sequences": stack(SEQUENCE, rnn(), batch_norm(), rnn_output()).having(release="1.0.0-beta7"),
     "batch_norm_after_flattening": stack(SEQUENCE, rnn(), dense(), batch_norm(), rnn_output()),
     "prelu": between(layer("PReLULayer", inputShape=3)),
     "prelu_images": stack(IMAGE, pointwise(), layer("PReLULayer", inputShape=IMAGE), cnn_loss()),
@@ -85,6 +86,9 @@ LAYERS = {
         )
         for axes in [(1,), (2,), (2, 3), (1, 2, 3)]
     },
+    "prelu_per_channel": stack(
+        IMAGE, pointwise(), layer("PReLULayer", inputShape=IMAGE, sharedAxes=(2, 3)), cnn_loss()
+    ).having(untrainable=CRASH),
     "prelu_nhwc": stack(
         IMAGE, pointwise(), layer("PReLULayer", inputShape=(5, 4, 2), sharedAxes=1), output(), channels_last=True
     ),
@@ -97,15 +101,18 @@ LAYERS = {
     "variational_loss": between(variational(lossFunction=("TANH", "MSE"))),
     "frozen_first": stack(FLAT, java.FrozenLayer(dense()), dense(), output()),
     "frozen_between": between(java.FrozenLayer(dense())),
+    "frozen_between_regularized": between(java.FrozenLayer(dense()), l2=0.1),
     "frozen_with_backprop": between(java.FrozenLayerWithBackprop(dense())),
     "frozen_batch_norm": between(java.FrozenLayerWithBackprop(batch_norm()), trainingWorkspaceMode="NONE"),
+    "frozen_regularized": between(java.FrozenLayerWithBackprop(dense()), l2=0.1),
+    "frozen_output": stack(FLAT, dense(), java.FrozenLayerWithBackprop(output())),
     "frozen_dropout": between(java.FrozenLayerWithBackprop(dense(dropOut=0.5))),
 }
 
-_PLAIN = "Cube ELU GELU HardSigmoid HardTanH Identity LReLU Mish RationalTanh ReLU ReLU6 RectifiedTanh SELU Sigmoid"
+_PLAIN = """Cube ELU GELU HardSigmoid HardTanH Identity LReLU Mish RationalTanh ReLU ReLU6 RectifiedTanh SELU Sigmoid
+SoftPlus SoftSign Softmax Swish TanH"""
 _ACTIVATIONS = {
     **{name.lower(): getattr(java, f"Activation{name}")() for name in _PLAIN.split()},
-    **{name.lower(): getattr(java, f"Activation{name}")() for name in "SoftPlus SoftSign Softmax Swish TanH".split()},
     "relu_capped": java.ActivationReLU(0.75, None, None),
     "relu_threshold": java.ActivationReLU(None, 0.25, None),
     "relu_slope": java.ActivationReLU(None, None, 0.125),
@@ -130,11 +137,11 @@ def judged(loss, activation="SIGMOID", labels="positive", n_out=3):
 LOSSES = {
     **{
         name.lower(): judged(getattr(java, f"Loss{name}")())
-        for name in "L1 L2 MAE MAPE MSE MSLE KLD Poisson Wasserstein CosineProximity".split()
+        for name in ["L1", "L2", "MAE", "MAPE", "MSE", "MSLE", "KLD", "Poisson", "Wasserstein", "CosineProximity"]
     },
     **{
         f"{name.lower()}_weighted": judged(getattr(java, f"Loss{name}")(WEIGHTS))
-        for name in "L1 L2 MAE MAPE MSE MSLE".split()
+        for name in ["L1", "L2", "MAE", "MAPE", "MSE", "MSLE"]
     },
     "mse_softmax": judged(java.LossMSE(), "SOFTMAX"),
     "mse_output_mask": judged(java.LossMSE()).having(label_mask="outputs"),

@@ -18,6 +18,7 @@ from tests.conformance.cases.case import (
 )
 from tests.conformance.cases.feed_forward import CRASH, batch_norm
 from tests.conformance.cases.sequences import masked, truncated
+from tests.conformance.cases.spatial import conv1d
 
 _FAMILIES = {FLAT: (dense, output), SEQUENCE: (rnn, rnn_output), IMAGE: (pointwise, cnn_loss)}
 
@@ -105,6 +106,28 @@ VERTICES = {
     ),
     "lstm_feature_mask_only": graph({"x": SEQUENCE}, {"a": (rnn(2, "LSTM"), "x"), "out": (rnn_output(), "a")}).having(
         mask="steps"
+    ),
+    "conv1d_mask": graph(
+        {"x": SEQUENCE}, {"a": (conv1d(convolutionMode="Same"), "x"), "out": (rnn_output(), "a")}
+    ).having(mask="steps"),
+    "merge_nwc": graph(
+        {"x": SEQUENCE},
+        {"a": (rnn(dataFormat="NWC"), "x"), "out": (rnn_output(dataFormat="NWC"), "a", "x")},
+        channels_last=True,
+    ),
+    "merge_one_mask": graph(
+        {"x": SEQUENCE, "z": SEQUENCE}, {"a": (rnn(), "x", "z"), "out": (rnn_output(), "a")}
+    ).having(mask="steps"),
+    "dense_on_sequences": masked(
+        graph(
+            {"x": SEQUENCE},
+            {
+                "a": (dense(), "x"),
+                "b": (dense(), "a"),
+                "sum": (element_wise("Add"), "a", "b"),
+                "out": (rnn_output(), "sum"),
+            },
+        )
     ),
     "constraint": joined(element_wise("Add"), constrainWeights=java.NonNegativeConstraint()),
     "tbptt": graph(

@@ -11,6 +11,7 @@ _CELLS = {
     "graves_lstm": "GravesLSTM",
     "graves_bidirectional": "GravesBidirectionalLSTM",
 }
+BETA7 = "1.0.0-beta7"
 _ONE_WAY = {name: kind for name, kind in _CELLS.items() if name != "graves_bidirectional"}
 
 
@@ -37,6 +38,7 @@ RECURRENT = {
     **{
         f"{name}_nwc": on_sequences(rnn(2, kind, dataFormat="NWC"), channels_last=True) for name, kind in _CELLS.items()
     },
+    "simple_rnn_nwc_masks": masked(on_sequences(rnn(dataFormat="NWC"), channels_last=True)),
     "lstm_other_activations": on_sequences(
         rnn(2, "LSTM", activation="SOFTSIGN", gateActivationFunction=java.ActivationSoftSign())
     ),
@@ -74,6 +76,19 @@ RECURRENT = {
         )
         for name, kind in _ONE_WAY.items()
     },
+    **{
+        f"last_step_{name}_padding": on_sequences(java.LastTimeStep(rnn(2, kind)), head=output()).having(mask="padding")
+        for name, kind in _CELLS.items()
+    },
+    "last_step_of_bidirectional_lstm": on_sequences(
+        java.LastTimeStep(java.Bidirectional(rnn(2, "LSTM"))), head=output()
+    ).having(mask="padding"),
+    "last_step_of_mask_zero": stack(SEQUENCE, java.LastTimeStep(java.MaskZeroLayer(rnn(), 0.0)), output()).having(
+        mask="zero_steps"
+    ),
+    "graves_bidirectional_padding": on_sequences(rnn(2, "GravesBidirectionalLSTM")).having(
+        mask="padding", label_mask="padding"
+    ),
     "mask_layer": on_sequences(rnn(2, "LSTM"), java.MaskLayer()).having(mask="steps"),
     "time_distributed": on_sequences(java.TimeDistributed(dense(), "NCW")),
     "time_distributed_masks": masked(on_sequences(java.TimeDistributed(dense(), "NCW"))),
@@ -111,7 +126,7 @@ RECURRENT = {
     "tbptt": stack(SEQUENCE, rnn(2, "LSTM"), rnn_output(), after=truncated(4)),
 }
 
-ATTENTION = {
+_ATTENTION = {
     "self": on_sequences(attention()),
     "self_masks": masked(on_sequences(attention())),
     "self_unprojected": on_sequences(layer("SelfAttentionLayer", nIn=2, nOut=2, nHeads=1, projectInput=False)),
@@ -129,4 +144,8 @@ ATTENTION = {
         layer("RecurrentAttentionLayer", nIn=2, nOut=2, nHeads=1, projectInput=False)
     ),
 }
-ATTENTION |= {name: case.having(release="1.0.0-beta7") for name, case in ATTENTION.items() if "learned" in name}
+# The reference release doubles every gradient that passes an attention layer, and cannot run the learned kind.
+ATTENTION = {
+    **{f"{name}_beta7": case.having(release=BETA7) for name, case in _ATTENTION.items()},
+    **{name: case for name, case in _ATTENTION.items() if "learned" not in name},
+}

@@ -89,6 +89,9 @@ CONVOLUTIONS = {
     "conv1d_mask": on_sequences(conv1d(kernelSize=2, stride=2), global_pool("AVG"), head=output()).having(mask="steps"),
     "conv1d_same_mask": on_sequences(conv1d(convolutionMode="Same")).having(mask="steps", label_mask="steps"),
     **{f"conv2d_{name}": on_images(conv2d(**window)) for name, window in _WINDOWS_2D.items()},
+    "conv1d_twice_mask": on_sequences(
+        conv1d(padding=1), conv1d(convolutionMode="Causal"), global_pool("MAX"), head=output()
+    ).having(mask="steps"),
     "conv2d_strict": on_images(conv2d(convolutionMode="Strict", stride=(2, 2), hasBias=False)),
     "conv2d_same_wide_stride": on_images(conv2d(convolutionMode="Same", kernelSize=(1, 1), stride=(2, 2))),
     "conv2d_nhwc": on_nhwc(conv2d()),
@@ -117,6 +120,7 @@ CONVOLUTIONS = {
 POOLING = {
     **{f"{kind.lower()}1d": on_sequences(pool1d(kind, pnorm=3)) for kind in ["MAX", "AVG", "PNORM"]},
     "avg1d_same": on_sequences(pool1d("AVG", convolutionMode="Same")),
+    "avg1d_mask_unused": on_sequences(pool1d("AVG", kernelSize=2)).having(mask="steps"),
     "max1d_mask": on_sequences(pool1d("MAX", kernelSize=2), global_pool("AVG"), head=output()).having(mask="steps"),
     **{
         f"{kind.lower()}2d_{name}": on_images(pool2d(kind, pnorm=3, **window))
@@ -138,6 +142,9 @@ POOLING = {
     **{f"global_{kind.lower()}_images": on_images(global_pool(kind), head=output()) for kind in _GLOBAL_KINDS},
     "global_avg_image_mask": on_images(global_pool("AVG"), head=output()).having(mask="columns"),
     "global_max_pooled_image_mask": on_images(pool2d("MAX"), global_pool("MAX"), head=output()).having(mask="columns"),
+    "global_avg_convolved_image_mask": on_images(conv2d(), global_pool("AVG"), head=output()).having(mask="columns"),
+    "global_pnorm_image_mask": on_images(global_pool("PNORM"), head=output()).having(mask="columns"),
+    "global_avg_pixel_mask": on_images(global_pool("AVG"), head=output()).having(mask="pixels"),
     "global_avg_volumes": on_volumes(global_pool("AVG"), head=output()),
     "global_not_collapsed": on_images(global_pool("AVG", collapseDimensions=False)),
     "global_nhwc": on_nhwc(global_pool("AVG", poolingDimensions=(1, 2))),
@@ -169,6 +176,8 @@ RESIZING = {
     "cnn_loss_softmax": on_images(head=layer("CnnLossLayer", java.LossMCXENT(), activation="SOFTMAX")),
     "cnn_loss_row_mask": on_images().having(label_mask="rows"),
     "cnn_loss_pixel_mask": on_images().having(label_mask="pixels"),
+    "cnn_loss_feature_mask": on_images().having(mask="pixels"),
+    "cnn3d_loss_voxel_mask": on_volumes().having(label_mask="pixels"),
     "cnn_loss_output_mask": on_images().having(label_mask="outputs"),
     "cnn_loss_nhwc": stack(
         IMAGE,
@@ -204,6 +213,11 @@ PREPROCESSORS = {
     "output_on_sequence_rows": on_sequences(head=output()),
     "feed_forward_to_rnn": stack((3,), dense(), rnn(), rnn_output()),
     "cnn_to_rnn": on_images(conv2d(), rnn(), head=rnn_output()),
+    "permute": preprocessed(IMAGE, pointwise(), pointwise(nIn=2), cnn_loss(), at_1=java.PermutePreprocessor(1, 3, 2)),
+    "reshape": preprocessed(
+        (3,), dense(12), pointwise(nIn=2), cnn_loss(), at_1=java.ReshapePreprocessor([12], [2, 3, 2], False)
+    ),
+    "flatten_sequences": preprocessed(SEQUENCE, rnn(), output(), at_1=java.KerasFlattenRnnPreprocessor(2, 6)),
     "composable": preprocessed(
         (2, 2, 3),
         conv2d(),

@@ -13,7 +13,8 @@ from tests.conformance.cases.case import (
     rnn_output,
     stack,
 )
-from tests.conformance.cases.feed_forward import RANDOM, batch_norm, between
+from tests.conformance.cases.feed_forward import RANDOM, batch_norm, between, variational
+from tests.conformance.cases.sequences import BETA7, attention
 
 _RULES = {
     "sgd": java.Sgd(0.1),
@@ -69,6 +70,11 @@ UPDATERS = {
     "l2_recurrent": stack(
         SEQUENCE, rnn(1, "GravesLSTM"), java.Bidirectional(rnn(1)), rnn_output(), l2=0.1, l1Bias=0.01
     ),
+    "l2_variational": between(variational(), l2=0.1, l2Bias=0.05),
+    "bias_pretrained": between(layer("AutoEncoder", nOut=2), variational(), biasUpdater=java.Nesterovs(0.01)),
+    "bias_attention": stack(
+        SEQUENCE, attention("RecurrentAttentionLayer", headSize=2), rnn_output(), biasUpdater=java.Nesterovs(0.01)
+    ).having(release=BETA7),
     "l2_separable": stack(IMAGE, separable(), cnn_loss(), l2=0.1),
 }
 UPDATERS["ada_belief"] = UPDATERS["ada_belief"].having(release="1.0.0-M2")
@@ -115,7 +121,7 @@ CONSTRAINTS = {
     "non_negative_gamma": between(batch_norm(constrainGamma=java.NonNegativeConstraint())),
     "max_norm": between(constrainWeights=java.MaxNormConstraint(0.6, 0)),
     "min_max_norm": between(constrainWeights=java.MinMaxNormConstraint(0.7, 0.9, 0)),
-    "min_max_norm_rate": between(constrainWeights=java.MinMaxNormConstraint(0.7, 0.9, 0.5, [0])),
+    "min_max_norm_rate": between(constrainWeights=java.MinMaxNormConstraint(0.7, 0.9, 0.9, [0])),
 }
 
 _KEEP = java.MapSchedule("ITERATION", {0: 0.8, 3: 0.6})

@@ -24,6 +24,7 @@ final class Classes {
             "org.deeplearning4j.nn.conf.weightnoise.",
             "org.deeplearning4j.nn.transferlearning.",
             "org.deeplearning4j.nn.weights.",
+            "org.deeplearning4j.preprocessors.",
             "org.deeplearning4j.util.",
             "org.nd4j.linalg.activations.impl.",
             "org.nd4j.linalg.dataset.",
