@@ -105,6 +105,10 @@ NOTED_FORMS = {
     "group names": ("Place,,Money,\n" + CLEAN, "starts at row 2"),
     "units": (HEADER + "cm,,EUR,\n" + BODY, "row 2 is skipped"),
     "total": (CLEAN + "Total,,16520.5,\n", "row 6 is skipped"),
+    "total with a count": (CLEAN + "Total (4 pets),,16520.5,\n", "row 6 is skipped"),
+    "footnote with a comma": (CLEAN + "\nSource: our own, 2024\n", "row 7 is skipped"),
+    "notes below a gap": (CLEAN + "\n,Notes,,\n,by hand,,\n", "row 7 is skipped"),
+    "joined files": (CLEAN.replace("3,Paris", "\ufeff" + HEADER + "3,Paris"), "row 4 is skipped, as it repeats"),
     "footnote": (CLEAN + "\nSource: our own\n", "row 7 is skipped"),
     "currency": (re.sub(r"([\d.]+),(cat|dog)", r"$\1,\2", CLEAN), "without their unit, '$'"),
     "another case": (CLEAN.replace("dog", "Dog.", 1).replace("Dog.", "dog.", 1), "'dog.' is taken for 'dog'"),
@@ -171,6 +175,48 @@ def test_a_table_of_text_alone_may_have_a_header_or_not(text):
 def test_a_dirty_first_row_is_not_taken_for_units(text):
     with pytest.raises(FlatgradError, match="row 2, column 'a': 'big' is not a number"):
         read(text("a,label\nbig,p\n1,q\n2,p\n3,q\n"))
+
+
+def test_a_dirty_first_row_with_a_new_name_is_not_taken_for_units(text):
+    with pytest.raises(FlatgradError, match="row 2, column 'a': 'tbd' is not a number"):
+        read(text("a,label\ntbd,r\n1,q\n2,p\n3,q\n"))
+
+
+def test_a_last_row_with_one_value_is_an_example(text):
+    table = Table(text("city,size,price\nOslo,1,\nRome,2,\nNew York,,\n"))
+    assert next(table.chunks()).rows.tolist() == [2, 3, 4]
+
+
+def test_a_header_may_name_only_the_target(text):
+    assert_clean(read(text(",,,label\n" + BODY)))
+
+
+@pytest.mark.parametrize(
+    ("cells", "numbers"),
+    [
+        (["$ 5.50", "$ -", "$ (4.25)", "-$3"], [5.5, 0, -4.25, -3]),
+        (["CHF 1'200.50", "CHF 3"], [1200.5, 3]),
+        (["R$ 1.200,50", "R$ 3,25"], [1200.5, 3.25]),
+        (["₹1,23,456", "₹12,34,567.5"], [123456, 1234567.5]),
+        (["50%", "12,5%", "0,25"], [0.5, 0.125, 0.25]),
+    ],
+)
+def test_amounts_as_spreadsheets_format_them(text, cells, numbers):
+    assert [row[0] for row in read(with_column(text, "a", cells)).x] == numbers
+
+
+def test_a_percentage_without_its_sign_is_refused(text):
+    with pytest.raises(FlatgradError, match="row 4, column 'a': '7' has no percent sign"):
+        read(with_column(text, "a", ["5%", "6%", "7"]))
+
+
+def test_codes_with_leading_zeros_are_pointed_out(text):
+    assert "'02134' looks like a code" in read(with_column(text, "zip", ["10001", "02134"] * 3)).notices
+
+
+def test_a_total_without_a_label_is_pointed_out(text):
+    assert "the last row holds the sum of the others in 'a'" in read(with_column(text, "a", [3, 1, 4, 9, 17])).notices
+    assert read(with_column(text, "a", [0, 1, 0, 0, 1])).notices == ""
 
 
 def test_a_column_of_vectors_gives_one_feature_per_element():

@@ -20,7 +20,8 @@ _PLAIN = _FULL_WIDTH | _SPACES | {"\N{MINUS SIGN}": "-", "\N{EN DASH}": "-", "\N
 _OTHER_MARK = {".": ",", ",": "."}
 _DIGITS = r"[-+(]?[.,]?\d[\d.,' ]*(?:[eE][-+]?\d+)?[-)]?"
 _UNIT = r"[\p{Sc}%]|[\p{L}°][\p{L}/²³ ]{0,9}"
-_NUMBER_LIKE = re.compile(rf"[$€£¥]? ?{_DIGITS}(?: ?[%$€£¥]| [^\W\d]{{1,3}})?")
+_CURRENCY = r"[A-Z]{0,2}[$€£¥₹]|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|Rs\.?"
+_NUMBER_LIKE = re.compile(rf"(?:[-(]?(?:{_CURRENCY}))? ?{_DIGITS}(?: ?[%$€£¥]| [^\W\d]{{1,3}})?")
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DAYS = (
     r"\d{4}[-/.]\d\d?[-/.]\d\d?",
@@ -81,13 +82,16 @@ def read_numbers(cells: pl.Series, style: NumberStyle, missing: Sequence[str]) -
 def _read(cells: pl.Series, decimal: str, unit: str) -> np.ndarray:
     """The numbers that `cells` hold if `decimal` is their decimal mark, and NaN for other text."""
     point, thousands = re.escape(decimal), f"[{_OTHER_MARK[decimal]} ']"
-    whole = rf"[0-9]*|[1-9][0-9]{{0,2}}(?:{thousands}[0-9]{{3}})+"
+    lakhs = rf"[1-9][0-9]?(?:{thousands}[0-9]{{2}})+{thousands}[0-9]{{3}}"
+    whole = rf"[0-9]*|[1-9][0-9]{{0,2}}(?:{thousands}[0-9]{{3}})+" + f"|{lakhs}" * (decimal == ".")
     text = pl.first().str.replace_many(_PLAIN).str.replace(unit, "", literal=True).str.strip_chars()
-    text = text.str.replace(r"^\((.+)\)$", "-$1").str.replace(r"^(.+)-$", "-$1")
+    if re.fullmatch(_CURRENCY, unit):  # a spreadsheet's accounting format shows zero as "$ -"
+        text = text.str.replace(r"^-$", "0")
+    text = text.str.replace(r"^\( *(.+?) *\)$", "-$1").str.replace(r"^(.+)-$", "-$1")
     valid = text.str.contains(rf"^[-+]?(?:{whole})(?:{point}[0-9]*)?(?:[eE][-+]?[0-9]+)?$|^[-+]?(?i:inf|infinity)$")
     value = text.str.replace_all(thousands, "").str.replace(point, ".").cast(pl.Float64, strict=False)
     if unit == "%":
-        value = value / 100
+        value = pl.when(pl.first().str.contains("%")).then(value / 100).otherwise(value)
     return cells.to_frame().select(pl.when(valid).then(value)).to_series().to_numpy()
 
 
@@ -117,7 +121,8 @@ def _unit_of(cells: pl.Series, missing: Sequence[str]) -> str:
     if cells.cast(pl.Float64, strict=False).null_count() == cells.null_count():
         return ""
     text = cells.filter(~is_missing(cells, missing)).str.replace_many(_PLAIN).str.strip_chars()
-    units = text.str.extract(rf"^[-(]?(\p{{Sc}}) ?{_DIGITS}$").fill_null(text.str.extract(rf"^{_DIGITS}({_UNIT})$"))
+    in_front = text.str.extract(rf"^[-(]?({_CURRENCY}|\p{{Sc}}) *(?:{_DIGITS}|-)$")
+    units = in_front.fill_null(text.str.extract(rf"^{_DIGITS}({_UNIT})$"))
     unit, count = next(iter(Counter(units.drop_nulls()).most_common(1)), ("", 0))
     return unit if count > len(text) / 2 else ""
 

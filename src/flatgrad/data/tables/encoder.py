@@ -12,7 +12,7 @@ import polars as pl
 
 from flatgrad.data.batching import Batch
 from flatgrad.data.notices import counted, notify, shorten, some_of
-from flatgrad.data.tables.cells import NO_CLASS, Names, is_missing
+from flatgrad.data.tables.cells import NO_CLASS, Names, fold, is_missing
 from flatgrad.data.tables.table import Chunk, Table
 from flatgrad.errors import DataError, FormatError
 
@@ -47,11 +47,15 @@ class Findings:
 
 
 class NumberColumn(msgspec.Struct, frozen=True, tag="number"):
-    """One feature, with `fill` for a missing value, and if `marks_missing` a second one that is 1 there."""
+    """One feature, with `fill` for a missing value, and if `marks_missing` a second one that is 1 there.
+
+    `unit` is the one that the cells of the training table carried.
+    """
 
     name: str
     fill: float | None = None
     marks_missing: bool = False
+    unit: str = ""
 
     @property
     def features(self) -> list[str]:
@@ -60,9 +64,7 @@ class NumberColumn(msgspec.Struct, frozen=True, tag="number"):
     def encode(self, chunk: Chunk, index: int, findings: Findings) -> np.ndarray:
         table = findings.table
         values = table.numbers(chunk, index)
-        if unit := table.styles[index].unit:
-            meaning = "as fractions, so that 50% is 0.5" if unit == "%" else f"without their unit, {unit!r}"
-            notify(f"{table.title}: the numbers in column {shorten(table.names[index])} are read {meaning}.")
+        self._explain_unit(table, index, values)
         if (missing := np.isnan(values)).any():
             if self.fill is None:
                 raise DataError(
@@ -72,6 +74,21 @@ class NumberColumn(msgspec.Struct, frozen=True, tag="number"):
             findings.add(chunk, index, missing, f"is a missing value, so the training mean, {self.fill:.6g}, stands in")
             values[missing] = self.fill
         return np.column_stack([values, missing]) if self.marks_missing else values[:, None]
+
+    def _explain_unit(self, table: Table, index: int, values: np.ndarray) -> None:
+        unit = table.styles[index].unit
+        subject = f"{table.title}: the numbers in column {shorten(table.names[index])}"
+        if unit and self.unit and fold(unit) != fold(self.unit):
+            raise DataError(
+                f"{subject} are in {unit!r}, but the model was trained on {self.unit!r}. "
+                "Convert them, or if the two mean the same, remove the unit."
+            )
+        if unit == "%":
+            notify(f"{subject} are read as fractions, so that 50% is 0.5.")
+        elif unit:
+            notify(f"{subject} are read without their unit, {unit!r}.")
+        elif self.unit == "%" and (np.abs(values) > 1).any():
+            notify(f"{subject} had percent signs in training. Here they have none, so 50 counts as 5000%.")
 
 
 class CategoryColumn(msgspec.Struct, frozen=True, tag="category"):

@@ -4,6 +4,7 @@ import re
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from flatgrad.data.notices import notify, shorten, some_of
 from flatgrad.data.tables.cells import MISSING, fold, looks_like_number
@@ -12,7 +13,9 @@ from flatgrad.errors import ConfigurationError, DataError
 
 _HEADER_WITHIN = 50
 _FOOTER_WITHIN = 10
-_SUMMARY = re.compile(r"(?i)(grand |sub-?)?totals?|sum|average|mean|summe|gesamt|totale|totaal|итого|合计|合計")
+_TOTALS = r"(grand |sub-?)?totals?|total général|sum|summe|gesamt(summe|ergebnis)?|totale|totaal|итого|合计|合計|总计"
+_SUMMARY = re.compile(rf"(?i)({_TOTALS}|average|mean)( ?\(.*\))?")
+_NOTE = re.compile(r"[^\w]|.*: |(\S+ ){3}")  # "* estimated", "Source: ours", or a sentence
 
 
 @dataclass(frozen=True)
@@ -92,7 +95,13 @@ class _Shape:
 
     def holds_units(self, row: Row) -> bool:
         cells = [] if self._recurs(row) else self._in_numeric_columns(row)
-        return any(map(_is_present, cells)) and not any(re.search(r"(?<![^\W_])\d", cell) for cell in cells)
+        names_something = any(index not in self.numeric for index, _ in _words_of(row))
+        is_dirty_example = names_something and len(set(filter(_is_present, cells))) == 1
+        return (
+            not is_dirty_example
+            and any(map(_is_present, cells))
+            and not any(re.search(r"(?<![^\W_])\d", cell) for cell in cells)
+        )
 
     def find_header(self, expected: set[str]) -> Row | None:
         """The row with the most expected names, or else the one with the most names above the data."""
@@ -109,6 +118,9 @@ class _Shape:
             return None if self._recurs(first) else first
         if _counts_columns(self.first_data_row):
             return self.first_data_row
+        for row in [row for row in self.top if row.number < self.first_data_row.number][-1:]:
+            if rank(row)[0]:  # most of its names are blank
+                return row
         above = [row for row in wide if row.number < self.first_data_row.number]
         return max(
             (row for row in above if any(map(_is_present, self._in_numeric_columns(row)))), key=rank, default=None
@@ -133,7 +145,7 @@ def data_rows(title: str, rows: Iterable[Row], layout: Layout) -> Iterator[Row]:
     """The rows of data, cut to the table's columns."""
     start, stop = layout.columns.start, layout.columns.stop
     body = (row for row in rows if row.number >= layout.first_row and not is_empty(row))
-    for row in _without_footer(title, body, layout):
+    for row in _without_footer(title, _without_repeated_header(title, body, layout), layout):
         if start == 0 and len(row.cells) == stop:
             yield row
         elif len(row.cells) < stop or any(map(str.strip, (*row.cells[:start], *row.cells[stop:]))):
@@ -144,6 +156,26 @@ def data_rows(title: str, rows: Iterable[Row], layout: Layout) -> Iterator[Row]:
             )
         else:
             yield Row(row.number, row.cells[start:stop])
+
+
+def _without_repeated_header(title: str, rows: Iterable[Row], layout: Layout) -> Iterator[Row]:
+    """Files that were joined end to end repeat their header."""
+    header, (start, stop) = layout.header or [], (layout.columns.start, layout.columns.stop)
+    can_tell = len(header) > 1 and not all(map(looks_like_number, header))
+    repeats = []
+    for row in rows:
+        cells = row.cells[start:stop]
+        if (
+            can_tell
+            and cells
+            and cells[-1].strip() == header[-1]
+            and [cell.strip("\ufeff ") for cell in cells] == header
+        ):
+            repeats.append(row.number)
+        else:
+            yield row
+    if repeats:
+        notify(f"{title}: row {some_of(repeats)} is skipped, as it repeats the header.")
 
 
 def _without_footer(title: str, rows: Iterable[Row], layout: Layout) -> Iterator[Row]:
@@ -164,5 +196,16 @@ def _footer_label(rows: Sequence[Row], layout: Layout) -> str | None:
     words = [cell for cell in filled if not looks_like_number(cell) and _is_present(cell)]
     if not words or words[0] != filled[0] or any(words[0] in other.cells for other in others):
         return None
-    is_note = len(filled) == 1 and len(layout.columns) > 2
-    return words[0] if is_note or (len(words) == 1 and _SUMMARY.fullmatch(words[0].rstrip(":"))) else None
+    is_total = len(words) == 1 and _SUMMARY.fullmatch(words[0].rstrip(":"))
+    return words[0] if is_total or _is_note(row, others, layout) else None
+
+
+def _is_note(row: Row, others: Sequence[Row], layout: Layout) -> bool:
+    """Whether a row that starts with text is a note, and not an example that lacks most of its values."""
+    (index, text), *rest = ((index, cell.strip()) for index, cell in enumerate(row.cells) if cell.strip())
+    is_set_apart = sum(below.number > above.number + 1 for above, below in pairwise([*others, row])) == 1
+    reads_as_note = is_set_apart or _NOTE.match(text) is not None
+    if len(row.cells) < layout.columns.stop:
+        return reads_as_note or (not rest and len(layout.columns) > 2)
+    is_below_numbers = any(looks_like_number(other.cells[index].strip()) for other in others if other.cells[index:])
+    return not rest and len(layout.columns) > 2 and (reads_as_note or is_below_numbers)

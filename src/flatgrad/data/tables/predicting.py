@@ -21,6 +21,10 @@ def predict_table(net: Any, table: Any, *, probabilities: bool = False, **option
         probabilities: Add a column "p(name)" for each class.
         options: `header_row`, `separator`, `decimal`, `encoding`, `sheet` or `missing`, as on the command line.
     """
+    if not hasattr(net, "metadata"):
+        raise ConfigurationError(f"predict_table takes a network, but got {net!r:.60}. Open a model file with load.")
+    if hasattr(table, "iloc"):
+        table = pl.DataFrame([_from_pandas(name, column) for name, column in table.items()])
     if (encoder := TableEncoder.from_metadata(net.metadata)) is None:
         raise ConfigurationError("This network was not trained on a table, so it knows no columns. Use net.predict.")
     shape, class_names = net.shape_of(next(iter(net.graph.inputs))), net.metadata.get("class_names")
@@ -32,3 +36,8 @@ def predict_table(net: Any, table: Any, *, probabilities: bool = False, **option
     else:
         columns = value_columns("prediction", outputs, encoder.targets)
     return pl.DataFrame({name: values.tolist() for name, values in columns.items()})
+
+
+def _from_pandas(name: Any, column: Any) -> pl.Series:
+    """Polars' own conversion needs PyArrow for text, and refuses a column of mixed types."""
+    return pl.Series(str(name), column.astype(object).where(column.notna(), None).tolist(), strict=False)

@@ -1,5 +1,6 @@
 """Decides from one pass over a table what each column is, and what the task is."""
 
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -46,10 +47,7 @@ def survey(table: Table, roles: Roles, task: Task | None = None) -> Survey:
     for chunk in table.chunks():
         for profile in profiles.values():
             profile.add(chunk)
-    for index, profile in profiles.items():
-        if 0 < profile.totals < profile.rows / 3:
-            place = table.place(profile.first_total, index)
-            notify(f"{place}: this looks like a subtotal, but counts as an example. If it is one, remove such rows.")
+    _point_out_totals(table, list(profiles.values()))
 
     if targets[0] in categorical or targets[0] in numeric:
         task = task or (Task.CLASSIFICATION if targets[0] in categorical else Task.REGRESSION)
@@ -61,6 +59,19 @@ def survey(table: Table, roles: Roles, task: Task | None = None) -> Survey:
     return Survey(encoder, class_names)
 
 
+def _point_out_totals(table: Table, profiles: Sequence["_Profile"]) -> None:
+    for profile in profiles:
+        if 0 < profile.totals < profile.rows / 3:
+            place = table.place(profile.first_total, profile.index)
+            notify(f"{place}: this looks like a subtotal, but counts as an example. If it is one, remove such rows.")
+    candidates = [profile for profile in profiles if profile.is_numeric and np.isfinite(profile.last)]
+    if (sums := [profile.name for profile in candidates if profile.ends_on_sum]) and len(sums) >= len(candidates) / 3:
+        notify(
+            f"{table.title}: the last row holds the sum of the others in {some_of(sums)}, but counts as an example. "
+            "If it is a total, remove it."
+        )
+
+
 class _Profile:
     """Running facts about one column. Their size does not grow with the table.
 
@@ -68,12 +79,15 @@ class _Profile:
         spellings: How often each text occurs, or None if there are too many.
         first_text: The row of the first cell that is neither missing nor a number.
         first_total: The number of the first row that is labelled as a total, or 0.
+        last: The number in the last row, or NaN.
+        padded: A cell with leading zeros, or None.
     """
 
     def __init__(self, table: Table, index: int, keeps_all_spellings: bool) -> None:
         self.table, self.index, self.name = table, index, table.names[index]
         self.rows = self.missing = self.numbers = self.dates = self.totals = self.first_total = 0
-        self.total, self.low, self.high = 0.0, np.inf, -np.inf
+        self.total, self.low, self.high, self.last = 0.0, np.inf, -np.inf, np.nan
+        self.padded: str | None = None
         self.is_whole = self.counts_rows = True
         self.spellings: Counter[str] | None = Counter()
         self.first_text: Chunk | None = None
@@ -88,6 +102,9 @@ class _Profile:
             self.is_whole &= bool((values == values.round()).all())
         self.counts_rows &= np.array_equal(values, self.low + self.rows + np.arange(len(cells)))
         self.rows += len(cells)
+        self.last = numbers.values[-1]
+        if self.is_whole and not self.padded:
+            self.padded = cells.filter(cells.str.contains(r"^0\d+$")).first()  # type: ignore[assignment]
         self.missing += int(numbers.missing.sum())
         self.numbers += int((~numbers.unreadable & ~numbers.missing | numbers.ambiguous).sum())
         if (text := numbers.unreadable & ~numbers.ambiguous).any():
@@ -111,6 +128,11 @@ class _Profile:
         """Whether it holds numbers, but for a few dirty cells at most."""
         texts = self.present - self.numbers
         return self.numbers >= max(texts, 1) and texts <= max(2, self.present / 10)
+
+    @property
+    def ends_on_sum(self) -> bool:
+        is_varied = self.spellings is None or len(self.spellings) > 4
+        return is_varied and self.last != 0 and math.isclose(self.last, self.total - self.last, rel_tol=1e-4)
 
     @property
     def seldom_repeats(self) -> bool:
@@ -149,7 +171,13 @@ def _column(profile: _Profile, categorical: bool, numeric: bool, n_inputs: int) 
         return None
     if numeric or (profile.is_numeric and not categorical):
         profile.require_numbers(f"give --categorical {name!r} or --ignore {name!r}")
-        return NumberColumn(name, float(profile.total / max(profile.numbers, 1)), profile.missing > 0)
+        if profile.padded and not numeric:
+            notify(
+                f"{table.title}: column {shorten(name)} counts as a quantity, though {shorten(profile.padded)} "
+                f"looks like a code. If it holds codes, give --categorical {name!r}."
+            )
+        mean = float(profile.total / max(profile.numbers, 1))
+        return NumberColumn(name, mean, profile.missing > 0, table.styles[profile.index].unit)
     return CategoryColumn(name, _categories(profile, table.missing), profile.missing > 0)
 
 

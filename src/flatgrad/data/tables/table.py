@@ -54,6 +54,8 @@ class Table:
         self.options = options = options or TableOptions()
         path = Path(source) if isinstance(source, str | os.PathLike) else None
         self.title = title if path is None else str(path)
+        if path is not None and not path.exists():
+            raise DataError(f"There is no file or folder {path}.")
         self.own_missing = tuple(spelling.strip().lower() for spelling in options.missing)
         self.missing = (*MISSING, *self.own_missing)
         self.file: TextFile | Workbook | None = None
@@ -116,6 +118,8 @@ class Table:
         guess = "".join(f" Did you mean {name!r}?" for name in difflib.get_close_matches(column, self.names, 1))
         if len(self.names) == 1:
             guess = " If its fields were not told apart, give --separator."
+        elif all(self._names.find(part) is not None for part in column.split(",")):
+            guess = " For several columns, repeat the option."
         raise DataError(f"{self.title} has no column {column!r}.{guess} Its columns are {some_of(self.names, 30)}.")
 
     def place(self, row: int, index: int) -> str:
@@ -138,7 +142,19 @@ class Table:
             problem = "is not a number" if numbers.unreadable[at] else "is too large to compute with"
             advice = advice or f"Correct the cell, or treat it as missing: --missing {cell}."
             raise DataError(f"{place}: {cell} {problem}. {advice}")
+        if self.styles[index].unit == "%":
+            self._check_percentages(chunk, index, numbers.values)
         return numbers.values
+
+    def _check_percentages(self, chunk: Chunk, index: int, values: np.ndarray) -> None:
+        """Among percentages, 0.07 is a fraction, but 7 has probably lost its sign."""
+        cells = chunk.columns[index]
+        if (bare := ~cells.str.contains("%").fill_null(True).to_numpy() & (np.abs(values) > 1)).any():
+            at = int(bare.argmax())
+            raise DataError(
+                f"{self.place(chunk.rows[at], index)}: {shorten(cells[at].strip())} has no percent sign, though most "
+                f"cells of the column do, so it would count as {values[at]:.0%}. Add the sign."
+            )
 
 
 def _chunk_of(rows: Sequence[Row]) -> Chunk:
