@@ -173,3 +173,8 @@ def test_partial_fit_checks_its_classes():
     with pytest.raises(ValueError, match="same as on the first call"):
         classifier().partial_fit(X, Y, classes=[0, 1, 2]).partial_fit(X, Y, classes=[0, 1, 2, 3])
     assert not hasattr(classifier(solver="lbfgs"), "partial_fit")
+
+
+def test_an_output_layer_for_classes_is_refused_for_one_quantity():
+    with pytest.raises(fg.ConfigurationError, match="has one unit"):
+        FlatRegressor(layers=[fg.Output(1)]).fit(np.eye(2), [0.5, 3])

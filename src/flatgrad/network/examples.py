@@ -9,8 +9,11 @@ import numpy as np
 
 from flatgrad.data.batching import Batch, as_rows
 from flatgrad.errors import ConfigurationError, DataError, ShapeError
+from flatgrad.functions.activations import Softmax
+from flatgrad.functions.losses import L1, L2, MAPE, MCXENT, MSLE, Poisson
 from flatgrad.layers.base import Shape
 from flatgrad.layers.embedding import Embedding
+from flatgrad.layers.output import Head
 from flatgrad.layers.reshape import Flatten, Unflatten
 from flatgrad.network.graph import Graph
 
@@ -121,6 +124,11 @@ class Intake:
         if x.shape[1:] != wanted:
             x = self._reshaped(name, x, wanted)
             if not fits(x.shape[1:], wanted):
+                if fits(np.shape(values), wanted) and None not in wanted:
+                    raise ShapeError(
+                        f"The network takes a batch of examples of shape {wanted}, but {title} has shape "
+                        f"{np.shape(values)}. For a single example, add an axis in front: x[None]."
+                    )
                 raise ShapeError(
                     f"The network takes examples of shape {wanted}, but {title} has shape {np.shape(values)}. "
                     f"Reshape it to (batch, {', '.join(map(str, wanted))}), or build the network for that shape."
@@ -151,6 +159,7 @@ class Intake:
         )
         dense = self.outer((width, *space))
         if y.shape[1:] == dense or (width == 1 and y.shape[1:] == space):
+            check_single_output(name, self.graph.heads[name], shape[0], y)
             return "y", y.reshape(-1, *dense)
         if y.shape[1:] in (space, self.outer((1, *space))):
             _check_indices(f"{title} has no axis for the {width} outputs, so it", y, width)
@@ -164,8 +173,12 @@ class Intake:
 
 def with_class_weights(examples: Examples, class_weight: Any, intake: Intake) -> Examples:
     """Fold one weight per class, a sequence or a dict by class index, into the sample weights."""
+    if isinstance(class_weight, str) or not isinstance(class_weight, Iterable):
+        raise DataError(f"class_weight must be one weight per class, as a list or a dict, but is {class_weight!r}.")
+    if not (names := [name for name, head in intake.graph.heads.items() if _has_classes(examples, name, head)]):
+        raise DataError("class_weight needs classes, but the labels are quantities. Use sample_weight.")
     result = dict(examples)
-    for name in intake.graph.heads:
+    for name in names:
         width, axis = intake.graph.nodes[name].shape[0], -1 if intake.channels_last else 1
         if (classes := examples.get("classes/" + name)) is None:
             dense = examples["y/" + name]
@@ -179,6 +192,22 @@ def with_class_weights(examples: Examples, class_weight: Any, intake: Intake) ->
         given = examples.get("sample_weight/" + name, np.ones(1, intake.dtype))
         result["sample_weight/" + name] = weights * given.reshape(given.shape + (1,) * (weights.ndim - given.ndim))
     return result
+
+
+def _has_classes(examples: Examples, name: str, head: Head) -> bool:
+    """A loss for quantities may serve for classes too, and then its labels are 0 or 1."""
+    is_for_quantities = isinstance(head.loss_function, L1 | L2 | MAPE | MSLE | Poisson)
+    return not is_for_quantities or bool(np.isin(examples.get("y/" + name, 0), (0, 1)).all())
+
+
+def check_single_output(name: str, head: Head, width: int, y: np.ndarray) -> None:
+    """An output layer's defaults are for several classes. With one unit, they would silently learn nothing."""
+    is_for_classes = isinstance(vars(head).get("activation"), Softmax) or isinstance(head.loss_function, MCXENT)
+    if width == 1 and is_for_classes and y.size and y.min() != y.max():
+        raise ConfigurationError(
+            f"Output {name!r} has one unit, but softmax and mcxent, the defaults, need one per class. For regression, "
+            'give activation="identity", loss="mse"; for two classes, activation="sigmoid", loss="xent".'
+        )
 
 
 def _check_indices(subject: str, values: np.ndarray, limit: int) -> None:

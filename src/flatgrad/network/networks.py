@@ -23,6 +23,8 @@ class MultiLayerNetwork(Network):
     updater_class = MultiLayerUpdater
 
     def __init__(self, layers: Iterable[Vertex], input_shape: Sequence[int | None] | int, **options: Any) -> None:
+        if not isinstance(layers, Iterable):
+            raise ConfigurationError(f"layers must be a list, as in [Dense(10), Output(3)], but is {layers!r:.40}.")
         chain = _with_preprocessors(layers)
         aliases = [layer.name or layer.core.name for layer in chain]
         if repeated := [alias for alias in aliases if alias is not None and aliases.count(alias) > 1]:
@@ -66,8 +68,8 @@ def _with_preprocessors(items: Iterable[Vertex]) -> list[Layer]:
             pending = item
         else:
             raise ConfigurationError(
-                f"Layer {len(layers)} must be a layer such as Dense(10), with at most one reshape in front of it, but is "
-                f"{type(item).__name__}. For other vertices, use a ComputationGraph."
+                f"Layer {len(layers)} must be a layer such as Dense(10), with at most one reshape in front of it, "
+                f"but is {type(item).__name__}. For other vertices, use a ComputationGraph."
             )
     if pending:
         raise ConfigurationError(
@@ -97,6 +99,10 @@ class ComputationGraph(Network):
         order: Sequence[str] | None = None,
         **options: Any,
     ) -> None:
+        if not (isinstance(inputs, Mapping) and isinstance(vertices, Mapping)):
+            raise ConfigurationError(
+                'inputs and vertices must be dicts by name, such as {"x": (20,)} and {"out": (Output(3), "x")}.'
+            )
         wiring: dict[str, tuple[Vertex, tuple[str, ...]]] = {}
         for name, entry in vertices.items():
             if not (

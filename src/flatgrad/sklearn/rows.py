@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from flatgrad.network.examples import Examples
+from flatgrad.network.examples import Examples, check_single_output
 from flatgrad.network.networks import MultiLayerNetwork
 
 MAX_DENSE_VALUES = 1 << 23
@@ -32,6 +32,7 @@ class Rows:
     def __init__(self, net: MultiLayerNetwork, x: Any, targets: np.ndarray, weights: np.ndarray | None) -> None:
         self.x, self.targets, self.weights = dense_if_small(x), targets, weights
         self._dtype, self._output = net.dtype, net.graph.outputs[0]
+        check_single_output(self._output, net.graph.heads[self._output], net.output_shape[0], targets)
         self.whole = None if sparse.issparse(self.x) else self.take(slice(None))
 
     def __len__(self) -> int:
