@@ -218,3 +218,14 @@ def test_a_model_from_java_takes_a_new_head(tmp_path):
 def test_impossible_edits_are_explained(make, edit, message):
     with pytest.raises(fg.FlatgradError, match=message):
         edit(fg.Transfer(make())).build()
+
+
+@pytest.mark.parametrize("several", [False, True])
+def test_a_new_head_is_not_scaled_like_the_old_labels(several):
+    net = fg.MultiLayerNetwork([fg.Dense(3), fg.Output(1, "identity", "mse")], 4)
+    features, labels = fg.Standardizer([0] * 4, [2] * 4), fg.Standardizer([1000], [50])
+    net.normalizer = fg.MultiNormalizer([features], [labels]) if several else fg.Standardizer(0, 2, labels=labels)
+    new = fg.Transfer(net).replace(-1, fg.Output(1, "sigmoid", "xent")).build()
+    assert_allclose(new.predict(X, normalize=True), new.predict(X / 2))
+    frozen = fg.Transfer(net).freeze(0).build()
+    assert_allclose(frozen.predict(X, normalize=True), 1000 + 50 * net.predict(X / 2))

@@ -4,6 +4,7 @@ import copy
 from dataclasses import fields, replace
 from typing import Any, Self
 
+from flatgrad.data.normalizers import MultiNormalizer, Scaler
 from flatgrad.errors import ConfigurationError
 from flatgrad.layers.base import Layer, LayerSettings, Vertex, Wrapper
 from flatgrad.layers.frozen import Frozen
@@ -140,7 +141,7 @@ class Transfer:
         for old_name, node in zip(names, net.graph.nodes.values(), strict=True):
             if self._rewiring.keeps(old_name) and _carry_over(source, source.graph.nodes[old_name], net, node):
                 carried.add(old_name)
-        self._carry_attributes(net, same_outputs=outputs == list(source.graph.outputs) and carried.issuperset(outputs))
+        self._carry_attributes(net, [name if name in carried else None for name in outputs])
         return net
 
     def _edited(self, node: Node) -> Vertex:
@@ -166,10 +167,19 @@ class Transfer:
             return {"updater": rules[-1]} | self._shared_settings
         return self._shared_settings
 
-    def _carry_attributes(self, net: Network, *, same_outputs: bool) -> None:
+    def _carry_attributes(self, net: Network, outputs: list[str | None]) -> None:
+        """`outputs` has the source's name for each output of `net`, or None for one that starts afresh."""
         source = self._source
+        same_outputs = outputs == list(source.graph.outputs)
         net.iteration, net.epoch = source.iteration, source.epoch
         net.normalizer = copy.deepcopy(source.normalizer)
+        if not same_outputs:  # the scale of the old labels says nothing about new ones
+            if isinstance(net.normalizer, MultiNormalizer):
+                scalers = dict(zip(source.graph.outputs, net.normalizer.labels, strict=False))
+                kept = [scalers.get(name) if name else None for name in outputs]
+                net.normalizer.labels = kept if any(kept) else []
+            elif isinstance(net.normalizer, Scaler):
+                net.normalizer.labels = None
         outdated = ("training_curves",) if same_outputs else ("training_curves", "class_names")
         net.metadata = {key: copy.deepcopy(value) for key, value in source.metadata.items() if key not in outdated}
 
