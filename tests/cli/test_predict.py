@@ -125,3 +125,46 @@ def test_evaluate_and_report_show_the_figures_and_curves(flatgrad, model):
     assert flatgrad("evaluate model.zip homes.csv --json").json["accuracy"] == 1
     assert flatgrad("report model.zip --out page.html").out == "Wrote page.html\n"
     assert Path("page.html").read_text().count("<svg") >= 2
+
+
+def test_new_data_must_have_the_units_of_training(flatgrad, write):
+    header = ["mass", "fat", "y"]
+    write("train.csv", [header, *([f"{i % 7} kg", f"{i % 5}%", i / 4] for i in range(20))])
+    flatgrad("train train.csv --target y --epochs 1")
+    write("pounds.csv", [header[:2], ["3 lb", "2%"]])
+    assert "are in 'lb', but the model was trained on 'kg'" in flatgrad("predict model.zip pounds.csv", 1).err
+    write("bare.csv", [header[:2], [3, 2]])
+    assert "had percent signs in training" in flatgrad("predict model.zip bare.csv").err
+
+
+def test_options_that_cannot_work_are_explained(flatgrad, homes):
+    flatgrad("train homes.csv --target price --epochs 1")
+    assert "--probabilities adds nothing" in flatgrad("predict model.zip homes.csv --probabilities").err
+    assert "--resume needs the data" in flatgrad("train --resume model.zip", 1).err
+    assert "repeat the option" in flatgrad("train homes.csv --target price --ignore id,kind", 1).err
+
+
+def test_masked_steps_get_no_prediction(flatgrad):
+    net = fg.MultiLayerNetwork([fg.RnnOutput(2, has_bias=False)], (2, None))
+    net.param_table["0_W"][...] = np.eye(2)
+    fg.save(net, "steps.zip")
+    np.savez("steps.npz", x=[[[0, 0], [1, 1]], [[1, 1], [0, 0]]], mask=[[1, 0], [1, 1]])
+    assert flatgrad("predict steps.zip steps.npz").rows[1:] == [["1", ""], ["0", "0"]]
+    first = flatgrad("predict steps.zip steps.npz --probabilities --json").json[0]
+    assert [name for name, value in first.items() if value is None] == ["prediction_1", "p(0)_1", "p(1)_1"]
+
+
+def test_labels_may_be_a_column_of_text(flatgrad, write):
+    np.save("x.npy", np.eye(6))
+    write("labels.csv", [["kind"], *[["cat"], ["dog"]] * 3])
+    assert flatgrad("train x.npy --labels labels.csv --epochs 1 --json").json["class_names"] == ["cat", "dog"]
+
+
+def test_a_pandas_frame_may_mix_types_in_a_column(model):
+    net = fg.load("model.zip")
+    frame = pd.DataFrame({"area": [45, "130"], "city": ["Rome", "Oslo"]})
+    assert predict_table(net, frame)["kind"].to_list() == ["loft", "house"]
+    with pytest.raises(fg.DataError, match="no file"):
+        predict_table(net, "absent.csv")
+    with pytest.raises(fg.ConfigurationError, match="takes a network"):
+        predict_table("model.zip", frame)

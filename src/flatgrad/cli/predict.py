@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import nullcontext
+from itertools import cycle
 from pathlib import Path
 from typing import IO, Annotated, Any
 
@@ -17,6 +18,7 @@ from flatgrad.cli import console
 from flatgrad.cli.models import open_model, outputs_by_name, task
 from flatgrad.cli.options import Data, DataOptions, Model, ModelOptions, check_destination
 from flatgrad.cli.sources import Wanted, open_data
+from flatgrad.data.notices import notify
 from flatgrad.data.predictions import Columns, class_columns, value_columns
 from flatgrad.errors import ConfigurationError, DataError
 from flatgrad.formats.streams import writing
@@ -46,14 +48,16 @@ def predict(
         if out.suffix.lower() in (".xlsx", ".xls", ".parquet"):
             raise ConfigurationError(f"predict writes CSV, JSON, npy or npz, but not {out.suffix}. Change --out.")
     net = open_model(model, running)
+    if probabilities and not any(_gives_classes(net, name) for name in net.graph.outputs):
+        notify("The model does not choose among classes, so --probabilities adds nothing.")
     examples = open_data(data, reading, net.metadata).features(Wanted.by(net), keep or ())
-    results = ((_finite(outputs_by_name(net, batch)), kept) for batch, kept in examples)
+    results = ((_finite(outputs_by_name(net, batch)), batch.mask, kept) for batch, kept in examples)
     suffix = out.suffix.lower() if out else ""
     with writing(out) if out else nullcontext(sys.stdout.buffer) as file:
         if suffix in (".npy", ".npz"):
-            _write_arrays(file, [outputs for outputs, _ in results], suffix)
+            _write_arrays(file, [outputs for outputs, _, _ in results], suffix)
         else:
-            tables = (_beside(kept, _columns(net, outputs, probabilities)) for outputs, kept in results)
+            tables = (_beside(kept, _columns(net, outputs, mask, probabilities)) for outputs, mask, kept in results)
             for text in _as_json(tables) if as_json or suffix == ".json" else _as_csv(tables):
                 file.write(text.encode(errors="surrogateescape"))
         file.flush()
@@ -67,7 +71,7 @@ def _finite(outputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     return outputs
 
 
-def _columns(net: Network, outputs: Mapping[str, np.ndarray], probabilities: bool) -> Columns:
+def _columns(net: Network, outputs: Mapping[str, np.ndarray], mask: Any, probabilities: bool) -> Columns:
     is_single = len(outputs) == 1
     class_names = Wanted.by(net).class_names if is_single else None
     targets = net.metadata.get("table", {}).get("targets") if is_single else None
@@ -78,13 +82,22 @@ def _columns(net: Network, outputs: Mapping[str, np.ndarray], probabilities: boo
         if class_names and len(class_names) not in (values.shape[1], max(values.shape[1], 2)):
             raise ConfigurationError(f"The model has {values.shape[1]} outputs, but the class names {class_names}.")
         if not _gives_classes(net, name):
-            columns |= value_columns(heading, values, targets or class_names)
+            columns |= _without_padding(value_columns(heading, values, targets or class_names), values, mask)
             continue
         head = net.graph.nodes[name].head
         threshold = 0 if head and isinstance(head.loss_function, losses.Hinge | losses.SquaredHinge) else 0.5
         own = class_columns(heading, values, class_names, probabilities=probabilities, threshold=threshold)
+        own = _without_padding(own, values, mask)
         columns |= {key if is_single or key.startswith(name) else f"{name} {key}": own[key] for key in own}
     return columns
+
+
+def _without_padding(columns: Columns, outputs: np.ndarray, mask: Any) -> Columns:
+    """Empties the cells of masked steps, which would read as 0 or the first class. Columns run through the steps."""
+    if not isinstance(mask, np.ndarray) or outputs.ndim != 3 or mask.shape != outputs.shape[::2]:
+        return columns
+    steps = zip(columns.items(), cycle(mask.T != 0), strict=False)
+    return {name: np.where(is_real, np.array(list(cells), object), None) for (name, cells), is_real in steps}
 
 
 def _gives_classes(net: Network, output: str) -> bool:
@@ -116,7 +129,7 @@ def _as_json(tables: Iterable[Mapping[str, Any]]) -> Iterator[str]:
     for table in tables:
         columns = [column.tolist() if isinstance(column, np.ndarray) else column for column in table.values()]
         for row in zip(*columns, strict=True):
-            yield separator + json.dumps(dict(zip(table, row, strict=True)))
+            yield separator + json.dumps(dict(zip(table, row, strict=True)), default=np.generic.item)
             separator = ",\n"
     yield "\n]\n"
 

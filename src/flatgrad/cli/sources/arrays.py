@@ -59,6 +59,15 @@ def read_one_array(path: Path) -> np.ndarray:
     return arrays
 
 
+def _read_labels(path: Path) -> np.ndarray:
+    if path.suffix.lower() in (".csv", ".tsv", ".txt"):
+        from flatgrad.cli.sources.tables import read_class_names
+
+        if (names := read_class_names(path)) is not None:
+            return names
+    return read_one_array(path)
+
+
 class ArraySource:
     def __init__(self, title: str, arrays: Arrays, options: DataOptions, labels: np.ndarray | None = None) -> None:
         self.title, self.arrays, self.options, self.labels = title, arrays, options, labels
@@ -68,7 +77,7 @@ class ArraySource:
         if options.ignore or (options.target and not isinstance(arrays, dict)):
             raise ConfigurationError(f"{path} is read as arrays, which have no columns for --target or --ignore.")
         labels = options.labels or idx_labels_beside(path)
-        return cls(str(path), arrays, options, read_one_array(labels) if labels else None)
+        return cls(str(path), arrays, options, _read_labels(labels) if labels else None)
 
     def study(self, roles: Roles, task: Task | None) -> dict[str, Any]:
         batch = self.whole(Wanted({}), labelled=True)

@@ -13,6 +13,7 @@ from flatgrad.cli.options import DataOptions
 from flatgrad.cli.sources.base import Labelled, Wanted
 from flatgrad.data.batching import Batch
 from flatgrad.data.notices import counted, some_of
+from flatgrad.data.tables.cells import tidy
 from flatgrad.data.tables.encoder import NumberColumn, TableEncoder
 from flatgrad.data.tables.options import Roles
 from flatgrad.data.tables.survey import survey
@@ -82,6 +83,14 @@ class TableSource:
             )
         columns: list[Any] = [NumberColumn(name) for name in names]
         return TableEncoder(columns, [table.names[index] for index in targets], table.names, table.has_header)
+
+
+def read_class_names(path: Path) -> np.ndarray | None:
+    """The cells of a table that is one column of text, or None for any other table."""
+    table = Table(path)
+    if len(table.names) > 1 or table.try_numbers(next(table.chunks()), 0).unreadable.mean() <= 0.5:
+        return None
+    return np.array([tidy(cell) for chunk in table.chunks() for cell in chunk.columns[0]])
 
 
 def read_cells(path: Path) -> np.ndarray:

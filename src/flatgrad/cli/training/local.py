@@ -1,5 +1,6 @@
 """Training on this machine."""
 
+import math
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from flatgrad.data.digits import load_digits
 from flatgrad.data.notices import notify
 from flatgrad.data.streaming import Split, rows_of, split
 from flatgrad.errors import ConfigurationError
+from flatgrad.network.base import Network
 
 _MOST_ROWS_TO_REFIT = 10_000
 
@@ -46,9 +48,18 @@ def train_here(job: Job) -> dict[str, Any]:
 def _open(job: Job, path: Path | None) -> Source:
     if path is not None:
         return open_data(path, job.reading, job.net.metadata if job.net else {})
-    console.tell("No data was given, so this trains on the handwritten digits that come with scikit-learn")
     digits = load_digits()
+    if job.net and not _could_take(job.net, digits.x[0].size):
+        raise ConfigurationError("--resume needs the data to train on, as in: flatgrad train DATA --resume MODEL")
+    console.tell("No data was given, so this trains on the handwritten digits that come with scikit-learn")
     return ArraySource("The digits", digits.x, job.reading, digits.y)
+
+
+def _could_take(net: Network, n_features: int) -> bool:
+    """Whether a model may have been made for plain rows of this size, and not for named columns or image files."""
+    shape = Wanted.by(net).shape
+    fits = shape is not None and None not in shape and math.prod(shape) == n_features
+    return fits and not {"table", "images"} & set(net.metadata)
 
 
 def _validating_on(job: Job, path: Path, data: Split, wanted: Wanted) -> Split:
