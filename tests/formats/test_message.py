@@ -45,3 +45,9 @@ def test_only_vectors_of_numbers_are_held():
         fg.ParameterVector(np.ones((2, 2)))
     with pytest.raises(fg.DataError):
         fg.ParameterVector(["a"])
+
+
+def test_it_converts_to_an_array():
+    vector = fg.ParameterVector([1.5, 2.5])
+    assert np.asarray(vector) is vector.values
+    assert fg.ParameterVector(vector) == vector
