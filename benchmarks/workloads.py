@@ -44,14 +44,15 @@ class Workload:
     def data(self):
         """Noisy class prototypes, channels first, with class indices: something that every library can learn."""
         rng, rows = np.random.default_rng(0), self.batch_size * self.batches
+        used = min(self.classes, 10)  # few enough to learn in the steps that the check of equal learning takes
         if self.is_sequence:
-            y = rng.integers(self.classes, size=(rows, self.shape[1]))
+            y = rng.integers(used, size=(rows, self.shape[1]))
             signal = rng.standard_normal((self.classes, self.shape[0]), np.float32)[y].transpose(0, 2, 1)
         else:
-            y = rng.integers(self.classes, size=rows)
+            y = rng.integers(used, size=rows)
             signal = rng.standard_normal((self.classes, *self.shape), np.float32)[y]
         # Wrong labels keep the gradients from vanishing once the task is learned.
-        y = np.where(rng.random(y.shape) < 0.25, rng.integers(self.classes, size=y.shape), y)
+        y = np.where(rng.random(y.shape) < 0.25, rng.integers(used, size=y.shape), y)
         return signal + rng.standard_normal((rows, *self.shape), np.float32), y
 
     def multiply_adds(self):

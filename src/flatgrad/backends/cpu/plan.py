@@ -1,7 +1,7 @@
 """A program on its way to the table: stages of tasks of kernel calls, whose buffers have no addresses yet.
 
-How work is cut never changes a result. Cuts that would change the order of a sum depend on shapes alone, and threads take
-whole pieces.
+How work is cut never changes a result. Cuts that would change the order of a sum depend on shapes alone, and threads
+take whole pieces.
 """
 
 from collections.abc import Hashable, Iterator, Sequence

@@ -36,6 +36,8 @@ class _Sweep:
     operands: tuple[Tensor, ...]
     constants: tuple[float, ...]
     axes: tuple[Axis, ...]
+    uncut_width: int = 0
+    """Of a part: the whole's innermost size. That decides the order of sums, so threads cannot change it."""
 
     def call(self, plan: Plan) -> Call:
         known = _accesses_in_use.setdefault(self.formula, [])
@@ -61,7 +63,7 @@ class _Sweep:
         accesses = [_access(stride) for stride in inner.strides]
         totals = {target for target, _, how in self.formula.results if how != "set"}
         is_down = all(inner.strides[i] == 1 and not (outer and outer[0].strides[i]) for i in totals)
-        if is_down and inner.size <= _MAX_COLUMNS:
+        if is_down and max(inner.size, self.uncut_width) <= _MAX_COLUMNS:
             return tuple("column" if i in totals else access for i, access in enumerate(accesses))
         return tuple(accesses)
 
@@ -72,7 +74,7 @@ class _Sweep:
             shifted(operand, span.start * stride) for operand, stride in zip(self.operands, axis.strides, strict=True)
         )
         axes = (*self.axes[:index], Axis(len(span), axis.strides), *self.axes[index + 1 :])
-        return replace(self, operands=operands, axes=axes)
+        return replace(self, operands=operands, axes=axes, uncut_width=self.axes[0].size)
 
     def cycles(self, lanes: int) -> float:
         per_vector = sum(_CYCLES.get(name, 0.5) for name, _ in self.formula.steps) + 2 * len(self.formula.results)

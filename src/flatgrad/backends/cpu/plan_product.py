@@ -16,14 +16,17 @@ from flatgrad.expr import Constant, Expr
 from flatgrad.program import Map, Product, Statement
 from flatgrad.tensor import Storage, Tensor
 
-PANEL_BYTES = 192 << 10
+PANEL_BYTES = 256 << 10
 """The packed part of `b` that all rows pass over. It should stay in the second-level cache."""
 
 DEPTH = 256
+"""The values of k per call. A strip of `a` and one panel should stay in the first-level cache."""
 
 _TABLE_ENTRIES = 4096
 _FIXED_PIECES = 8
-_MAX_DOT_ROWS = 4
+_MAX_DOT_ROWS = 16
+_FEW_ROWS = 64
+_COMPACT_BYTES = 448
 
 
 class _Axis(NamedTuple):
@@ -34,8 +37,9 @@ class _Axis(NamedTuple):
 
 
 class _Block(NamedTuple):
-    """A range of an `_Index`: its length, and by operand, a shift in elements and the address of a table of offsets."""
+    """A range of an `_Index`: for each operand, a shift in elements and the address of a table of offsets."""
 
+    start: int
     size: int
     shift: dict[str, int]
     table: dict[str, int]
@@ -62,8 +66,8 @@ class _Index:
             plan.tables[key] = offsets
         return plan.tables[key]
 
-    def is_contiguous(self, operand: str) -> bool:
-        extent = 1
+    def is_contiguous(self, operand: str, step: int = 1) -> bool:
+        extent = step
         for axis in reversed(self.axes):
             if getattr(axis, operand) != extent:
                 return False
@@ -79,7 +83,10 @@ class _Index:
             shift = {name: period * self._items * getattr(self.axes[0], name) for name in self._tables}
             for part in cut(stop - start, -(-(stop - start) // longest), grain):
                 yield _Block(
-                    len(part), shift, {name: table + 8 * (start + part.start) for name, table in self._tables.items()}
+                    period * self._period + start + part.start,
+                    len(part),
+                    shift,
+                    {name: table + 8 * (start + part.start) for name, table in self._tables.items()},
                 )
 
 
@@ -135,7 +142,8 @@ def _load_kernels(plan: Plan) -> None:
     """Which of them a product needs depends on the batch size, and a new batch size must not have to compile."""
     for packing in get_args(kernels.Packing):
         plan.kernel(kernels.pack, packing)
-    plan.kernel(kernels.multiply)
+    for is_packed in (False, True):
+        plan.kernel(kernels.multiply, is_packed)
     plan.kernel(kernels.dots)
     prepare_partial_results(plan, "sum")
 
@@ -261,45 +269,60 @@ class _Gemm:
     def _calls(self, piece: _Piece, task: int) -> tuple[Task, Task]:
         """The calls to make before the enclosing loop, and those to make in place."""
         plan, depth = self.plan, self.depth
-        if self.rows.size <= _MAX_DOT_ROWS and depth.size > 1 and depth.is_contiguous("a") and depth.is_contiguous("b"):
+        if self._suits_dots():
             return [], self._dot_calls(piece)
-        packing = (
-            "straight" if self.columns.is_contiguous("b") else "transposed" if depth.is_contiguous("b") else "gathered"
-        )
-        pack, multiply = plan.kernel(kernels.pack, packing), plan.kernel(kernels.multiply)
         is_transposed = self.rows.is_contiguous("a") and abs(depth.axes[-1].a) * plan.dtype.itemsize >= 512
         early: Task = []
         calls: Task = []
         for layer, ks in enumerate(depth.blocks(piece.depth, DEPTH, plan.lanes)):
             widest = max(PANEL_BYTES // plan.dtype.itemsize // ks.size // self.width, 1) * self.width
-            column = piece.columns.start
             for js in self.columns.blocks(piece.columns, widest, self.width):
-                size = -(-js.size // self.width) * self.width * ks.size
-                panels = Tensor.dense(Storage(size), (size,)) if self.packs_once else plan.scratch(task, size)
-                source = shifted(piece.b, ks.shift["b"] + js.shift["b"])
-                (early if self.packs_once else calls).append(
-                    [pack, js.size, ks.size, source, panels, js.table["b"], ks.table["b"]]
-                )
-                copies = is_transposed and js.size > 4 * self.width
+                panels, pitch = self._panels(piece, js, ks, task, early if self.packs_once else calls)
+                multiply = plan.kernel(kernels.multiply, not pitch)
+                flags = (int(piece.accumulate or layer > 0), int(is_transposed and js.size > 4 * self.width))
                 for rows in self.rows.blocks(piece.rows, len(piece.rows)):
-                    a, out = (
-                        shifted(piece.a, rows.shift["a"] + ks.shift["a"]),
-                        shifted(piece.out, rows.shift["out"] + column),
-                    )
-                    sizes = (rows.size, js.size, ks.size, int(piece.accumulate or layer > 0), int(copies))
-                    calls.append([multiply, *sizes, a, panels, out, rows.table["a"], ks.table["a"], rows.table["out"]])
-                column += js.size
+                    a = shifted(piece.a, rows.shift["a"] + ks.shift["a"])
+                    out = shifted(piece.out, rows.shift["out"] + js.start)
+                    tables = (rows.table["a"], ks.table["a"], rows.table["out"])
+                    sizes = (rows.size, js.size, ks.size)
+                    calls.append([multiply, *sizes, *flags, pitch, a, panels, out, *tables])
         return early, calls
+
+    def _panels(self, piece: _Piece, js: _Block, ks: _Block, task: int, calls: Task) -> tuple[Tensor, int]:
+        """A block of `b` where it lies, with its step by k; or its panels, with 0, after adding to `calls` to pack."""
+        plan, pitch = self.plan, self.depth.axes[-1].b
+        is_straight = self.columns.is_contiguous("b")
+        if is_straight and pitch > 0 and self.depth.is_contiguous("b", pitch):
+            # Packing does not pay for one strip of rows, or for a few if `b` is compact as it is.
+            is_compact = pitch * plan.dtype.itemsize <= _COMPACT_BYTES and len(piece.rows) <= _FEW_ROWS
+            first = shifted(piece.b, ks.start * pitch + js.start)
+            end = first.offset + (ks.size - 1) * pitch + -(-js.size // plan.lanes) * plan.lanes
+            stays_inside = js.size % plan.lanes == 0 or (end <= first.storage.size and not first.advance)
+            if stays_inside and (is_compact or len(piece.rows) <= self.tile.rows):
+                return first, pitch
+        packing = "straight" if is_straight else "transposed" if self.depth.is_contiguous("b") else "gathered"
+        size = -(-js.size // self.width) * self.width * ks.size
+        panels = Tensor.dense(Storage(size), (size,)) if self.packs_once else plan.scratch(task, size)
+        source = shifted(piece.b, ks.shift["b"] + js.shift["b"])
+        calls.append(
+            [plan.kernel(kernels.pack, packing), js.size, ks.size, source, panels, js.table["b"], ks.table["b"]]
+        )
+        return panels, 0
+
+    def _suits_dots(self) -> bool:
+        """Whether transposing `b` into panels would take longer than adding up the lanes of each result."""
+        rows, depth = self.rows.size, self.depth
+        is_low = rows <= (2 if self.packs_once else min(_MAX_DOT_ROWS, 2 + depth.size // 16))
+        return is_low and depth.size > 1 and depth.is_contiguous("a") and depth.is_contiguous("b")
 
     def _dot_calls(self, piece: _Piece) -> Task:
         (rows,) = self.rows.blocks(piece.rows, len(piece.rows))
         calls: Task = []
-        column, first = piece.columns.start, piece.depth.start
+        first = piece.depth.start
         for js in self.columns.blocks(piece.columns, len(piece.columns)):
-            views = (shifted(piece.a, first), shifted(piece.b, first + js.shift["b"]), shifted(piece.out, column))
+            views = (shifted(piece.a, first), shifted(piece.b, first + js.shift["b"]), shifted(piece.out, js.start))
             sizes = (rows.size, js.size, len(piece.depth), int(piece.accumulate))
             calls.append(
                 [self.plan.kernel(kernels.dots), *sizes, *views, rows.table["a"], js.table["b"], rows.table["out"]]
             )
-            column += js.size
         return calls

@@ -1,7 +1,7 @@
 """Matrix products over tables of offsets, so that one kernel serves dense layers, their transposes and convolutions.
 
 `out[i, j] = sum over k of a[i, k] * b[k, j]`. The columns j of `out` are contiguous; all other positions come from
-tables. `b` is first packed into panels of `Tile.vectors` registers per k. `a` is read where it lies.
+tables. `b` is read as panels of `Tile.vectors` registers per k, and is mostly packed that way first.
 """
 
 import operator
@@ -42,8 +42,12 @@ def pack(e: Emitter, packing: Packing) -> None:
     if packing == "straight":
         for k in e.range(depth):
             row = b + by_k[k] + by_column[0]
-            for column, count in e.vectors(columns):
-                slot(column, k).store((row + column).load(count))
+            whole = columns & -width
+            for column in e.range(whole, step=width):
+                for lane in range(0, width, e.lanes):
+                    (panels + column * depth + k * width + lane).store((row + column + lane).load())
+            for column in e.range(columns, start=whole, step=e.lanes):
+                slot(column, k).store((row + column).load(columns - column))
         return
     for column in e.range(columns, step=e.lanes):
         offsets = [by_column[(column + lane).at_most(columns - 1)] for lane in range(e.lanes)]
@@ -67,15 +71,17 @@ def _transpose(vectors: list[Value]) -> list[Value]:
     return vectors
 
 
-def multiply(e: Emitter) -> None:
+def multiply(e: Emitter, is_packed: bool) -> None:
     """Arguments: rows, columns, depth, whether to add to `out`, whether to copy each strip of `a` first, which needs
-    rows that are contiguous; a, b's panels, out; a's offsets by i and by k, and out's by i.
+    rows that are contiguous; the step by k of a `b` that is not packed; a, b, out; a's offsets by i and by k, and
+    out's by i.
     """
-    rows, columns, depth, accumulates, copies = e.words(5)
+    rows, columns, depth, accumulates, copies, step = e.words(6)
     a, panels, out = e.arrays(3)
     a_by_row, a_by_k, out_by_row = e.arrays(3, WORD)
     tile = Tile.for_width(e.target.vector_bytes)
     width = tile.vectors * e.lanes
+    panel_step, pitch = (depth, width) if is_packed else (1, step)
     copy, copy_by_k = e.stack(e.real, MAX_DEPTH * tile.rows + e.lanes), e.stack(WORD, MAX_DEPTH)
     for k in e.range(copies * depth):
         copy_by_k[k] = k * tile.rows
@@ -97,7 +103,7 @@ def multiply(e: Emitter) -> None:
         for column in e.range(columns, step=width):
             for computed in e.switch(height, range(2, tile.rows + 1, 2)):
                 for vectors in e.switch((columns - column + e.lanes - 1) // e.lanes, range(1, tile.vectors + 1)):
-                    sums = _sum_tile(e, strip[:computed], by_k, panels + column * depth, width, vectors, depth)
+                    sums = _sum_tile(e, strip[:computed], by_k, panels + column * panel_step, pitch, vectors, depth)
                     _store_tile(e, sums, out + column, out_by_row + row, height, columns - column, accumulates)
         top.value += height
 
@@ -110,18 +116,19 @@ def _copy_rows(e: Emitter, source: Pointer, target: Pointer, height: Value, tile
 
 
 def _sum_tile(
-    e: Emitter, strip: Sequence[Pointer], by_k: Pointer, panel: Pointer, width: int, vectors: int, depth: Value
+    e: Emitter, strip: Sequence[Pointer], by_k: Pointer, panel: Pointer, pitch: Value | int, vectors: int, depth: Value
 ) -> list[list[Value]]:
     sums = [[e.variable(e.zeros) for _ in range(vectors)] for _ in strip]
 
     def add_terms(k: Value) -> None:
-        offset, factors = by_k[k], [(panel + k * width + j * e.lanes).load() for j in range(vectors)]
+        offset, factors = by_k[k], [(panel + k * pitch + j * e.lanes).load() for j in range(vectors)]
         for source, totals in zip(strip, sums, strict=True):
             scalar = source[offset].splat()
             for total, factor in zip(totals, factors, strict=True):
                 total.value = e.math("fmuladd", scalar, factor, total.value)
 
-    unrolled = 4 if len(strip) > 2 else 1
+    # With a pitch that is not a constant, unrolling would need more address registers than there are.
+    unrolled = 4 if len(strip) > 2 and isinstance(pitch, int) else 1
     whole = depth & -unrolled
     for k in e.range(whole, step=unrolled):
         for i in range(unrolled):
@@ -154,7 +161,7 @@ def _store_tile(
                 store_row(len(sums) - 1, count, adds)
 
 
-DOT_COLUMNS = 4
+DOT_COLUMNS = 8
 
 
 def dots(e: Emitter) -> None:
