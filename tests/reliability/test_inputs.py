@@ -153,3 +153,13 @@ def test_results_are_never_overwritten_and_inputs_never_changed(backend):
     net.predict(1 - x), net.input_gradient(1 - x, Y), net.activations(1 - x)
     for result, copy in zip([*results, x], [*kept, X], strict=True):
         np.testing.assert_array_equal(result, copy)
+
+
+def test_arguments_of_the_wrong_kind_are_named():
+    assert len(network().fit(X, Y, callbacks=fg.Callback()).scores) == 2
+    with pytest.raises(fg.ConfigurationError, match="list of Callback"):
+        network().fit(X, Y, callbacks=print)
+    with pytest.raises(fg.DataError, match=r"validation_data .* but is 0\.2"):
+        network().fit(X, Y, validation_data=0.2)
+    with pytest.raises(fg.ConfigurationError, match="takes a network, but got None"):
+        fg.MultiLayerUpdater(None)

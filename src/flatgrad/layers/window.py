@@ -26,10 +26,10 @@ def per_axis(name: str, value: object, rank: int, minimum: int = 1) -> tuple[int
     sizes = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,) * rank
     if len(sizes) != rank:
         raise ConfigurationError(f"{name} must be one number, or {rank} (one per spatial axis), but is {value!r}.")
-    sizes = tuple(check_count(name, size, minimum) for size in sizes)
-    if any(size >= 2**31 for size in sizes):  # products of these become offsets of 64 bits
+    counts = tuple(check_count(name, size, minimum) for size in sizes)
+    if any(count >= 2**31 for count in counts):  # products of these become offsets of 64 bits
         raise ConfigurationError(f"{name} must be below 2**31, but is {value!r:.60}.")
-    return sizes
+    return counts
 
 
 def as_padding(name: str, value: object, rank: int) -> Padding:

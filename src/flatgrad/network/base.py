@@ -25,7 +25,7 @@ from flatgrad.network import display
 from flatgrad.network.callback import Callback, History
 from flatgrad.network.engine import Engine
 from flatgrad.network.examples import Examples, by_name, count_rows, with_class_weights
-from flatgrad.network.fit import Trainer
+from flatgrad.network.fit import Trainer, listed_callbacks
 from flatgrad.network.graph import Graph, Wiring
 from flatgrad.network.normalizing import Normalizer, normalized, restored
 from flatgrad.network.state import NetworkState, ViewTable, aligned_copy, aligned_zeros, flat_vector
@@ -319,6 +319,8 @@ class Network:
 
         if self.fit_notice:
             warnings.warn(self.fit_notice, FlatgradWarning, stacklevel=2)
+        if not (isinstance(validation_data, tuple | list | None) or hasattr(validation_data, "to_batch")):
+            raise DataError(f"validation_data must be a tuple (x, y) or a Batch, but is {validation_data!r:.40}.")
         held_out = None if validation_data is None else prepare(validation_data, None)
         validate = None if held_out is None else lambda: self._score(held_out)
         trainer = Trainer(self, epochs, max_steps, callbacks, validate=validate, by_weight=divide_by_weights)
@@ -350,7 +352,7 @@ class Network:
             raise ConfigurationError(
                 f"Only autoencoder layers that are not frozen can be pretrained. Here those are: {able}."
             )
-        examples, callbacks = self._some_features(x, mask), list(callbacks)
+        examples, callbacks = self._some_features(x, mask), listed_callbacks(callbacks)
         trainers = (Trainer(self, epochs, None, callbacks, pretrain=name) for name in names)
         return [trainer.fit_arrays(examples, batch_size, shuffle) for trainer in trainers][-1]
 

@@ -30,6 +30,14 @@ _deferred_interrupt = DeferredInterrupts
 """Holds Ctrl-C back while parameters, state and counters move, so that they move together."""
 
 
+def listed_callbacks(callbacks: Any) -> list[Callback]:
+    """One callback, several, or None, as a list."""
+    listed = list(callbacks) if isinstance(callbacks, Iterable) else [] if callbacks is None else [callbacks]
+    if not all(isinstance(callback, Callback) for callback in listed):
+        raise ConfigurationError(f"callbacks must be a list of Callback objects, but is {callbacks!r}.")
+    return listed
+
+
 class Trainer:
     """One call of `fit` or `pretrain`."""
 
@@ -47,9 +55,7 @@ class Trainer:
         self.net, self.state = net, net._state
         self.max_steps = None if max_steps is None else check_count("max_steps", max_steps, 0)
         self.epochs = check_count("epochs", epochs, 0) if epochs is not None else 1 if max_steps is None else None
-        self.callbacks = list(callbacks)
-        if not all(isinstance(callback, Callback) for callback in self.callbacks):
-            raise ConfigurationError(f"callbacks must be a list of Callback objects, but is {callbacks!r}.")
+        self.callbacks = listed_callbacks(callbacks)
         self.steppers = [callback for callback in self.callbacks if type(callback).on_step is not Callback.on_step]
         self.validate, self.pretrain, self.by_weight = validate, pretrain, by_weight
         self.history = History(net.iteration)

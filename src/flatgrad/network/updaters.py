@@ -35,6 +35,8 @@ class NetworkUpdater:
     """
 
     def __init__(self, network: Network, state: Any = None) -> None:
+        if not isinstance(getattr(network, "_state", None), NetworkState):
+            raise ConfigurationError(f"{type(self).__name__} takes a network, but got {network!r:.40}.")
         self._attach(network._state, state)
 
     def _attach(self, network: NetworkState, state: Any) -> None:

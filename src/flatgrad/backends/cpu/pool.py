@@ -58,8 +58,8 @@ class Pool:
         self._lock = threading.Lock()
         self._board = (ctypes.c_int64 * (runtime.SLOT_WORDS * MAX_THREADS))()
         libc = ctypes.CDLL(None)
-        self._board[runtime.YIELD_FUNCTION] = ctypes.cast(libc.sched_yield, ctypes.c_void_p).value
-        self._board[runtime.SLEEP_FUNCTION] = ctypes.cast(libc.usleep, ctypes.c_void_p).value
+        self._board[runtime.YIELD_FUNCTION] = ctypes.cast(libc.sched_yield, ctypes.c_void_p).value or 0
+        self._board[runtime.SLEEP_FUNCTION] = ctypes.cast(libc.usleep, ctypes.c_void_p).value or 0
 
     def run(self, drive: ctypes._FuncPointer, args: ctypes.Array[ctypes.c_int64], threads: int) -> int:
         """Call the driver with this pool's board, or without one while another thread's program has the pool."""
