@@ -213,3 +213,13 @@ def test_the_network_files_in_the_manual_work(flatgrad):
     for config, layer in ((chain, "BatchNormalization"), (graph, "Add")):
         Path("net.toml").write_text(config)
         assert layer in flatgrad("train d.npz --config net.toml --epochs 1").err
+
+
+def test_numbers_in_tiny_units_are_not_taken_for_constants(flatgrad, write):
+    write("waves.csv", [["metres", "delay"], *([i * 7 % 200 * 1e-7, i * 7 % 200 * 1e-7] for i in range(200))])
+    assert flatgrad("train waves.csv --target delay --epochs 30 --json").json["validation"]["r2"] > 0.95
+
+
+def test_a_configured_output_must_suit_a_regression(flatgrad, homes, tmp_path):
+    (tmp_path / "net.toml").write_text('layers = [{ type = "Output", n_out = 3 }]')
+    assert "but the network has 3 outputs" in flatgrad("train homes.csv --target price --config net.toml", 1).err

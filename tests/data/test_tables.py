@@ -219,6 +219,16 @@ def test_a_total_without_a_label_is_pointed_out(text):
     assert read(with_column(text, "a", [0, 1, 0, 0, 1])).notices == ""
 
 
+@pytest.mark.parametrize("cells", [[1_700_000_003, 1_700_000_050], ["1e-9", "3e-9"]])
+def test_a_range_that_training_cannot_resolve_is_pointed_out(text, cells):
+    assert "too narrow" in read(with_column(text, "a", cells * 3)).notices
+
+
+def test_an_empty_row_in_a_single_column_is_pointed_out(text):
+    with pytest.warns(UserWarning, match="empty rows are skipped, first row 3"):
+        Table(text('a\n1\n""\n3\n'))
+
+
 def test_a_column_of_vectors_gives_one_feature_per_element():
     result = read(pl.DataFrame({"v": [[0.5, 2], [3, 4]], "label": ["p", "q"]}))
     assert (result.features, result.x) == (["v[0]", "v[1]"], [[0.5, 2], [3, 4]])

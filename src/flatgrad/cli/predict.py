@@ -97,7 +97,8 @@ def _without_padding(columns: Columns, outputs: np.ndarray, mask: Any) -> Column
     if not isinstance(mask, np.ndarray) or outputs.ndim != 3 or mask.shape != outputs.shape[::2]:
         return columns
     steps = zip(columns.items(), cycle(mask.T != 0), strict=False)
-    return {name: np.where(is_real, np.array(list(cells), object), None) for (name, cells), is_real in steps}
+    empty = np.array(None)
+    return {name: np.where(is_real, np.array(list(cells), object), empty) for (name, cells), is_real in steps}
 
 
 def _gives_classes(net: Network, output: str) -> bool:

@@ -61,6 +61,12 @@ def new_network(
     for name, node in net.graph.nodes.items():
         if classes and node.head and node.shape[0] != classes and (node.shape[0], classes) != (1, 2):
             raise ConfigurationError(f"The data has {classes} classes, but layer {name!r} has {node.shape[0]} outputs.")
+    targets = metadata.get("table", {}).get("targets")
+    if targets and not classes and (width := net.graph.nodes[net.graph.outputs[0]].shape[0]) != len(targets):
+        raise ConfigurationError(
+            f"The task is regression of {targets}, but the network has {width} outputs. "
+            "Leave the output layer out of --config, or give --task classification."
+        )
     net.metadata.update(metadata)
     net.normalizer = _normalizer(net, sample, classes)
     return net
@@ -148,7 +154,7 @@ def _head(sample: fg.Batch, classes: int) -> Head:
 
 
 def _configured_network(sample: fg.Batch, classes: int, config: Config, placement: dict[str, Any]) -> fg.Network:
-    settings = {"updater": fg.Adam(_LEARNING_RATE)} | config.settings | placement
+    settings: dict[str, Any] = {"updater": fg.Adam(_LEARNING_RATE)} | config.settings | placement
     if config.vertices is not None:
         return fg.ComputationGraph(settings.pop("inputs"), config.vertices, settings.pop("outputs"), **settings)
     layers = list(config.layers or ())
@@ -195,8 +201,10 @@ def _is_linear_regression(net: fg.Network, output: str) -> bool:
 
 def _standardizer(x: np.ndarray, mask: Any) -> fg.Standardizer:
     scaler = fg.Standardizer().fit(x, mask=mask)
-    # A feature that was constant in training must not explode when it varies later.
-    scaler.std[scaler.std <= SMALLEST_SPREAD] = 1
+    # A feature that was constant in training must not explode when it varies later. One in tiny units is not constant.
+    others = (0, *range(2, x.ndim))
+    is_tiny = (x.min(others) < x.max(others)) & (np.abs(scaler.mean) < 100 * SMALLEST_SPREAD)
+    scaler.std[(scaler.std <= SMALLEST_SPREAD) & ~is_tiny] = 1
     return scaler
 
 

@@ -144,7 +144,7 @@ def _counts_columns(row: Row) -> bool:
 def data_rows(title: str, rows: Iterable[Row], layout: Layout) -> Iterator[Row]:
     """The rows of data, cut to the table's columns."""
     start, stop = layout.columns.start, layout.columns.stop
-    body = (row for row in rows if row.number >= layout.first_row and not is_empty(row))
+    body = _without_empty_rows(title, (row for row in rows if row.number >= layout.first_row), layout)
     for row in _without_footer(title, _without_repeated_header(title, body, layout), layout):
         if start == 0 and len(row.cells) == stop:
             yield row
@@ -156,6 +156,19 @@ def data_rows(title: str, rows: Iterable[Row], layout: Layout) -> Iterator[Row]:
             )
         else:
             yield Row(row.number, row.cells[start:stop])
+
+
+def _without_empty_rows(title: str, rows: Iterable[Row], layout: Layout) -> Iterator[Row]:
+    """In a table of one column, an empty row between others may be a missing value, so that is pointed out."""
+    first_empty, is_told = 0, len(layout.columns) > 1
+    for row in rows:
+        if is_empty(row):
+            first_empty = first_empty or row.number
+            continue
+        if first_empty and not is_told:
+            notify(f"{title}: empty rows are skipped, first row {first_empty}. For a missing value, write NA.")
+            is_told = True
+        yield row
 
 
 def _without_repeated_header(title: str, rows: Iterable[Row], layout: Layout) -> Iterator[Row]:

@@ -151,7 +151,17 @@ class _Profile:
         cell = self.first_text.columns[self.index][0].strip()
         return f"{self.table.place(self.first_text.rows[0], self.index)}: {shorten(cell)} is not a number"
 
+    def point_out_narrow_range(self) -> None:
+        """Training is in float32, with seven digits, and a normalizer magnifies by 100,000 at most."""
+        if 0 < self.high - self.low < 1e-6 * max(1, 10 * abs(self.high)):
+            notify(
+                f"{self.table.title}: column {shorten(self.name)} only runs from {self.low:.12g} to {self.high:.12g}, "
+                "which is too narrow to learn much from. Subtract its smallest value, or use a smaller unit."
+            )
+
     def require_numbers(self, otherwise: str) -> None:
+        if self.first_text and not self.numbers:
+            raise DataError(f"{self.describe_first_text()}, nor is any other value of the column, but all must be.")
         if self.first_text:
             raise DataError(
                 f"{self.describe_first_text()}, though {self.numbers:,} of the column's {self.present:,} values are. "
@@ -176,6 +186,7 @@ def _column(profile: _Profile, categorical: bool, numeric: bool, n_inputs: int) 
                 f"{table.title}: column {shorten(name)} counts as a quantity, though {shorten(profile.padded)} "
                 f"looks like a code. If it holds codes, give --categorical {name!r}."
             )
+        profile.point_out_narrow_range()
         mean = float(profile.total / max(profile.numbers, 1))
         return NumberColumn(name, mean, profile.missing > 0, table.styles[profile.index].unit)
     return CategoryColumn(name, _categories(profile, table.missing), profile.missing > 0)
@@ -229,6 +240,7 @@ def _classes(profile: _Profile, task: Task | None) -> list[str] | None:
         profile.require_numbers("give --task classification")
         is_few = not profile.seldom_repeats and len(profile.values(missing)) <= MOST_NUMBERED_CLASSES
         if task or not (profile.is_whole and is_few):
+            profile.point_out_narrow_range()
             return None
     elif profile.spellings is None or (task is None and profile.seldom_repeats):
         first = f"{profile.describe_first_text()}. " if profile.first_text else f"{table.title}: "
