@@ -18,6 +18,7 @@ CONVOLUTIONS = [name for name in CASES if name.startswith("release/")]
 MODELS = sorted([*SHARED.glob("user-models/*__*"), *SHARED.glob("recordings/old-releases/*.zip")])
 FAILING_IN_JAVA = {
     "050_ModelSerializer_Regression_CNN_1.zip",
+    "080_ModelSerializer_Regression_CNN_1.zip",
     "S_M__MyComputationGraph.zip",
     "alpha-zero-learning__convolutionalModel.bin",
 }

@@ -17,6 +17,7 @@ from flatgrad.formats.dl4j.vertices import (
 from flatgrad.functions.activations import Softmax
 from flatgrad.layers.adapters import Expect, Transpose
 from flatgrad.layers.base import Layer, Shape, Vertex
+from flatgrad.layers.batch_norm import BatchNormalization
 from flatgrad.layers.combine import Merge
 from flatgrad.layers.convolution import Filtering
 from flatgrad.layers.dense import ActivationLayer
@@ -61,11 +62,17 @@ def write_document(net: Network, writing: Writing) -> Json:
         "epochCount": net.epoch,
         "dataType": writing.data_type,
         "cacheMode": Filler("NONE"),
-        "trainingWorkspaceMode": Filler("ENABLED"),
+        "trainingWorkspaceMode": Filler("NONE" if _trains_through_frozen_statistics(net) else "ENABLED"),
         "inferenceWorkspaceMode": Filler("ENABLED"),
         "validateOutputLayerConfig": Filler(False),
     }
     return common | (writer.graph_keys() if writer.is_graph else writer.chain_keys())
+
+
+def _trains_through_frozen_statistics(net: Network) -> bool:
+    """Whether gradients pass a frozen batch normalization, on which DL4J's workspaces throw an exception."""
+    layers = (node.vertex for node in net.graph.nodes.values() if isinstance(node.core, BatchNormalization))
+    return any(isinstance(layer, Frozen) and layer.backprop for layer in layers)
 
 
 class _Writer:
