@@ -38,7 +38,7 @@ def report(
     """Write an HTML page with the network, its training curves and, given data, its evaluation."""
     check_destination(out, model, data)
     net = open_model(model, running)
-    result = data and evaluation_of(net, open_data(data, reading, net.metadata).batches(Wanted.by(net)))
+    result = evaluation_of(net, open_data(data, reading, net.metadata).batches(Wanted.by(net))) if data else None
     fg.write_report(net, out, evaluation=result, title=f"{model.name} on {data.name}" if data else model.name)
     if as_json:
         console.show_json({"report": str(out), "evaluation": result and as_plain(result)})
