@@ -37,6 +37,7 @@ class NetworkModule(torch.nn.Module):
     def __init__(self, net: Network) -> None:
         super().__init__()
         self.blueprint = Blueprint(net)
+        self._kind, self._structure, self._options = type(net), net.__getstate__()["structure"], net.options
         self.layers = torch.nn.ModuleDict()
         self.keys: dict[str, str] = {}
         for name, node in net.graph.nodes.items():
@@ -67,6 +68,18 @@ class NetworkModule(torch.nn.Module):
         results = blueprint.forward(ops, inputs, weights)
         outputs = {name: blueprint.outward(y).handle.contiguous() for name, y in results.items()}
         return outputs if len(outputs) > 1 else outputs[blueprint.outputs[0]]
+
+    def to_network(self, options: Mapping[str, Any]) -> Network:
+        """The network that this was made from, with the module's present parameters and fresh updater state."""
+        dtype = "float64" if self._like.dtype == torch.float64 else "float32"
+        net = object.__new__(self._kind)
+        settings = {**self._options, "device": "cpu", "dtype": dtype, **options}
+        net.__setstate__({"structure": self._structure, "options": settings, "attributes": {}})
+        for name, node in net.graph.nodes.items():
+            for param in node.params:
+                values = getattr(self.layers[self.keys[name]], param.spec.key)
+                net.param_table[param.key] = values.detach().cpu().double().numpy()
+        return net
 
     def _checked(self, name: str, x: Value) -> Value:
         wanted, channels = self.blueprint.inputs[name], -1 if self.blueprint.channels_last else 0

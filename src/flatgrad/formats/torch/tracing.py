@@ -16,10 +16,12 @@ from flatgrad.formats.torch.assembly import assemble
 from flatgrad.formats.torch.draft import AxisOrderError, Draft, Wire, channels_first, channels_last
 from flatgrad.formats.torch.from_functions import FUNCTIONS
 from flatgrad.formats.torch.from_modules import MODULES, CellStates, FinalStates
+from flatgrad.formats.torch.module import NetworkModule
 from flatgrad.functions.losses import Loss
 from flatgrad.layers.base import Shape
 from flatgrad.layers.embedding import Embedding
 from flatgrad.network.base import Network
+from flatgrad.network.examples import fits
 from flatgrad.network.networks import MultiLayerNetwork
 from flatgrad.settings import check_count
 
@@ -47,6 +49,11 @@ def convert(module: Any, input_shape: Any, loss: Loss | str | None, options: Map
         raise ConfigurationError(f"from_torch takes a torch.nn.Module, but this is a {type(module).__name__}.")
     given = input_shape if isinstance(input_shape, Mapping) else {MultiLayerNetwork.INPUT: input_shape}
     shapes = {name: _checked_shape(shape) for name, shape in given.items()}
+    if isinstance(module, NetworkModule):
+        own = list(module.blueprint.inputs.values())
+        if loss is not None or len(own) != len(shapes) or not all(map(fits, shapes.values(), own)):
+            raise ConfigurationError(f"This module came from to_torch. It keeps its loss and its input shapes, {own}.")
+        return module.to_network(options)
     root, like = _Call(module, len(shapes)), next(module.parameters(), torch.zeros((), dtype=torch.float32))
     with _evaluating(module):
         try:
