@@ -9,7 +9,7 @@ import numpy as np
 from flatgrad.backends.cpu import jit, link
 from flatgrad.backends.cpu.host import CACHE_LINE, default_threads
 from flatgrad.backends.cpu.kernels import runtime, traffic
-from flatgrad.backends.cpu.plan import Plan, Section, cut, shifted
+from flatgrad.backends.cpu.plan import Plan, Section, Stage, cut, shifted
 from flatgrad.backends.cpu.plan_map import plan_map
 from flatgrad.backends.cpu.plan_product import plan_product
 from flatgrad.backends.cpu.pool import ANY_FLOAT, MAX_THREADS, Kernel, shared_pool
@@ -136,7 +136,7 @@ class CpuProgram:
         plan.add([[[kernel, span.start, span.stop, *rest]] for span in cut(batch, plan.tasks_for(tensor.size))])
 
 
-def _address(array: np.ndarray) -> int:
+def _address(array: Any) -> int:
     """`array.ctypes.data` takes three times as long, which shows in a prediction on one row."""
     return ctypes.addressof(ctypes.c_char.from_buffer(array)) if array.flags.writeable else array.ctypes.data
 
@@ -145,7 +145,7 @@ def _plan_lookup(plan: Plan, lookup: Lookup) -> None:
     """Threads share the columns, so repeated indices add up in one order."""
     rows, table, indices = lookup.rows, lookup.table, lookup.indices
     kernel, strides = plan.kernel(traffic.lookup, lookup.scatter), (*indices.strides, *rows.strides, *table.strides)
-    stage = []
+    stage: Stage = []
     for span in cut(table.shape[1], plan.tasks_for(2 * rows.size), CACHE_LINE // plan.dtype.itemsize):
         parts = (shifted(matrix, span.start * matrix.strides[1]) for matrix in (rows, table))
         stage.append([[kernel, indices.size, len(span), table.shape[0], *strides, indices, *parts]])

@@ -51,9 +51,9 @@ def pack(e: Emitter, packing: Packing) -> None:
         return
     for column in e.range(columns, step=e.lanes):
         offsets = [by_column[(column + lane).at_most(columns - 1)] for lane in range(e.lanes)]
-        whole = depth & -e.lanes if packing == "transposed" else 0
+        whole = e.word(0)
         if packing == "transposed":
-            first = b + by_k[0]
+            first, whole = b + by_k[0], depth & -e.lanes
             for k in e.range(whole, step=e.lanes):
                 for i, vector in enumerate(_transpose([(first + offset + k).load() for offset in offsets])):
                     slot(column, k + i).store(vector)
