@@ -75,10 +75,11 @@ class NetworkModule(torch.nn.Module):
         net = object.__new__(self._kind)
         settings = {**self._options, "device": "cpu", "dtype": dtype, **options}
         net.__setstate__({"structure": self._structure, "options": settings, "attributes": {}})
+        table: Any = net.param_table
         for name, node in net.graph.nodes.items():
             for param in node.params:
                 values = getattr(self.layers[self.keys[name]], param.spec.key)
-                net.param_table[param.key] = values.detach().cpu().double().numpy()
+                table[param.key] = values.detach().cpu().double().numpy()
         return net
 
     def _checked(self, name: str, x: Value) -> Value:
