@@ -53,7 +53,7 @@ def compare(settings, dtype, repeats):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument("--repeats", type=int, default=2)
     repeats = parser.parse_args().repeats
     warnings.simplefilter("ignore", ConvergenceWarning)
     print("| Settings | Type | MLPClassifier | FlatClassifier | Speed-up | Epochs | Test accuracy |")

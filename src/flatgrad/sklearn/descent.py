@@ -14,6 +14,7 @@ from flatgrad.expr import Expr
 from flatgrad.network.examples import Examples, layout_of
 from flatgrad.network.networks import MultiLayerNetwork
 from flatgrad.network.runs import Run
+from flatgrad.network.state import NetworkState
 from flatgrad.program import Feed
 from flatgrad.sklearn.arguments import Arguments
 from flatgrad.sklearn.rows import Rows, pieces
@@ -60,6 +61,22 @@ class _Stretch:
     feeds: dict[str, Feed]
     scores: np.ndarray
 
+    def train(self, state: NetworkState) -> None:
+        """Make all the steps, in calls that are short enough for Ctrl-C to be heard."""
+        first, feeds = 0, self.feeds
+        while True:
+            done, guard = self.run(state, min(len(self.scores) - first, self.run.steps_per_call), feeds)
+            state.iteration, first = state.iteration + done, first + done
+            if guard:
+                raise DataError(guard.message if guard.error is DataError else NOT_FINITE)
+            if first == len(self.scores):
+                return
+            feeds = {
+                port: Feed(rows, order[first * self.batch_size :])
+                for port, (rows, order) in self.feeds.items()
+                if order is not None
+            } | {"score": Feed(self.scores[first:])}
+
 
 def epoch_runner(net: MultiLayerNetwork, rows: Rows, order: np.ndarray, batch_size: int) -> Callable[[], float]:
     """A function that trains on the rows that `order` lists when it is called, and returns their mean score."""
@@ -83,10 +100,7 @@ def epoch_runner(net: MultiLayerNetwork, rows: Rows, order: np.ndarray, batch_si
     def run_epoch() -> float:
         total = 0.0
         for stretch in resident or streamed():
-            done, guard = stretch.run(state, len(stretch.scores), stretch.feeds)
-            state.iteration += done
-            if guard:
-                raise DataError(guard.message if guard.error is DataError else NOT_FINITE)
+            stretch.train(state)
             total += stretch.batch_size * sum(stretch.scores.tolist())
         return total / len(order)
 
