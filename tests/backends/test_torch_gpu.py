@@ -1,6 +1,8 @@
 """Whole networks on the GPU path: simulated everywhere, and on CUDA where there is a GPU."""
 
+import gc
 import pickle
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -224,6 +226,21 @@ def test_kernels_compile_to_machine_code(monkeypatch, tmp_path, dtype):
         signature = dict.fromkeys(kernel.arg_names, dtype.replace("float", "*fp"))
         compiled = triton.compile(triton.compiler.ASTSource(kernel, signature), target=GPUTarget("cuda", 90, 32))
         assert compiled.asm["cubin"]
+
+
+def test_a_capture_runs_alone_and_without_garbage_collection(monkeypatch):
+    from flatgrad.backends.torch import gpu
+
+    def step():
+        seen.append((gpu._capture_lock.locked(), gc.isenabled()))
+
+    seen = []
+    for name in ("current_stream", "Stream", "stream", "CUDAGraph", "graph"):
+        monkeypatch.setattr(torch.cuda, name, MagicMock())
+    for _ in range(2):
+        gpu.Gpu(torch.device("cuda", 0)).capture(step)
+        step()
+    assert seen == [(True, False), (True, False), (False, True)] * 2
 
 
 def test_a_missing_gpu_is_a_clear_error(monkeypatch):

@@ -1,15 +1,31 @@
 """All that is particular to CUDA. The rest of the GPU path also runs on the CPU, which is how it is tested."""
 
+import gc
 import importlib.util
 import re
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 
 from flatgrad.errors import ConfigurationError
 
 _SMALL_BYTES = 16 << 20
+_capture_lock = threading.Lock()
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """PyTorch allows one capture at a time in a process, and one fails if the collector frees a graph during it."""
+    with _capture_lock:
+        was_collecting = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_collecting:
+                gc.enable()
 
 
 class Gpu:
@@ -30,6 +46,7 @@ class Gpu:
         """Triton and CUDA graphs launch on the current device."""
         return torch.cuda.device(self.device)
 
+    @_undisturbed()
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         """Run `step` once, and return what replays it as a CUDA graph."""
         current, side = torch.cuda.current_stream(), torch.cuda.Stream()
