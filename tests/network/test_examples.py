@@ -35,6 +35,14 @@ def test_class_weights_that_cannot_apply(weights, message):
         net.fit(np.eye(2), [0.25, 3], class_weight=weights)
 
 
+@pytest.mark.parametrize("argument", ["sample_weight", "class_weight"])
+def test_negative_weights_are_refused(argument):
+    net = fg.MultiLayerNetwork([fg.Output(2)], (2,))
+    with pytest.raises(fg.DataError, match=f"{argument} must not be negative, but row 1 is -0.5"):
+        net.fit(np.eye(2), [0, 1], **{argument: [0, -0.5]})
+    assert net.iteration == 0
+
+
 def test_descriptions_in_the_wrong_container():
     with pytest.raises(fg.ConfigurationError, match="must be a list"):
         fg.MultiLayerNetwork(fg.Output(2), 3)

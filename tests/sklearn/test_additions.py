@@ -45,6 +45,18 @@ def test_class_weights_are_sample_weights_by_label():
     assert_array_equal(by_class.network_.params, by_row.network_.params)
 
 
+def test_negative_weights_are_refused():
+    with pytest.raises(fg.DataError, match="sample_weight must not be negative, but row 50 is -1"):
+        classifier().fit(X, Y, sample_weight=np.where(Y == 1, -1, 1))
+    with pytest.raises(fg.DataError, match="class_weight must not be negative, but row 50 is -1"):
+        classifier(class_weight={1: -1}).fit(X, Y)
+
+
+def test_one_number_weights_all_rows():
+    by_number, by_row = (classifier(max_iter=2).fit(X, Y, sample_weight=each) for each in (2, np.full(len(X), 2)))
+    assert_array_equal(by_number.network_.params, by_row.network_.params)
+
+
 def test_balanced_class_weights_level_the_prior():
     x, y = np.zeros((100, 1)), np.arange(100) < 10
     assert classifier(solver="lbfgs").fit(x, y).predict_proba(x)[0, 1] == pytest.approx(0.1, abs=1e-3)

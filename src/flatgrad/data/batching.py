@@ -50,6 +50,15 @@ def as_rows(name: str, values: Any, dtype: np.dtype) -> np.ndarray:
     return rows
 
 
+def check_weights(name: str, weights: np.ndarray) -> None:
+    """A negative weight would make training raise that example's loss, without bound."""
+    if weights.size and weights.min() < 0:
+        index = np.unravel_index((weights < 0).argmax(), weights.shape)
+        raise DataError(
+            f"{name} must not be negative, but {_place(index)} is {weights[index]:g}. A weight of 0 leaves it out."
+        )
+
+
 def _converted(name: str, values: Any, dtype: np.dtype) -> np.ndarray:
     try:
         array = values.toarray() if hasattr(values, "toarray") else np.asarray(values)

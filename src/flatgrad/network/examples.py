@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.data.batching import Batch, as_rows
+from flatgrad.data.batching import Batch, as_rows, check_weights
 from flatgrad.errors import ConfigurationError, DataError, ShapeError
 from flatgrad.functions.activations import Softmax
 from flatgrad.functions.losses import L1, L2, MAPE, MCXENT, MSLE, Poisson
@@ -116,6 +116,8 @@ class Intake:
     def _add_factors(self, examples: Examples, role: str, given: Any, names: Iterable[str]) -> None:
         for name, values in by_name(role, given, names, required=False).items():
             array = as_rows(role, values, self.dtype)
+            if role == "sample_weight":
+                check_weights(role, array)
             examples[f"{role}/{name}"] = array[:, None] if array.ndim == 1 else array
 
     def _input(self, name: str, values: Any) -> np.ndarray:
@@ -152,11 +154,8 @@ class Intake:
 
     def _labels(self, name: str, values: Any, shape: Shape) -> tuple[str, np.ndarray]:
         title = "y" if len(self.graph.heads) == 1 else f"y[{name!r}]"
-        y, width, space = (
-            as_rows(title, values, self.dtype),
-            self.graph.heads[name].loss_function.label_width(shape[0]),
-            shape[1:],
-        )
+        y = as_rows(title, values, self.dtype)
+        width, space = self.graph.heads[name].loss_function.label_width(shape[0]), shape[1:]
         dense = self.outer((width, *space))
         if y.shape[1:] == dense or (width == 1 and y.shape[1:] == space):
             check_single_output(name, self.graph.heads[name], shape[0], y)
@@ -187,7 +186,9 @@ def with_class_weights(examples: Examples, class_weight: Any, intake: Intake) ->
         table = dict(class_weight if isinstance(class_weight, Mapping) else enumerate(class_weight))
         if not set(table) <= set(known) or (len(table) < len(known) and not isinstance(class_weight, Mapping)):
             raise DataError(f"class_weight must be for the classes 0 to {known[-1]}, but has {list(table)}.")
-        weights = as_rows("class_weight", [table.get(i, 1) for i in known], intake.dtype)[classes.astype(np.intp)]
+        by_class = as_rows("class_weight", [table.get(i, 1) for i in known], intake.dtype)
+        check_weights("class_weight", by_class)
+        weights = by_class[classes.astype(np.intp)]
         weights = weights[:, None] if weights.ndim == 1 else weights
         given = examples.get("sample_weight/" + name, np.ones(1, intake.dtype))
         result["sample_weight/" + name] = weights * given.reshape(given.shape + (1,) * (weights.ndim - given.ndim))

@@ -12,7 +12,7 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import train_test_split
 from sklearn.utils import check_random_state
-from sklearn.utils.validation import _check_sample_weight, check_is_fitted, column_or_1d, validate_data
+from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
 from flatgrad.errors import ConfigurationError, DataError, ShapeError
 from flatgrad.functions.activations import Sigmoid
@@ -24,7 +24,7 @@ from flatgrad.sklearn.architecture import build_network, own_head, weights_and_b
 from flatgrad.sklearn.arguments import Arguments
 from flatgrad.sklearn.descent import epoch_runner, update_rule
 from flatgrad.sklearn.objective import Penalized, is_penalized
-from flatgrad.sklearn.rows import Rows, pieces
+from flatgrad.sklearn.rows import Rows, pieces, read_weights
 
 _FEATURES: dict[str, Any] = {"accept_sparse": "csr", "dtype": (np.float64, np.float32)}
 _AUTO_BATCH_SIZE = 200
@@ -83,7 +83,7 @@ class FlatEstimator(Arguments, ClassNamePrefixFeaturesOutMixin, TransformerMixin
         x, y = validate_data(self, x, y, multi_output=True, reset=first, **_FEATURES)
         y = y.toarray() if sparse.issparse(y) else y
         y = column_or_1d(y, warn=True) if y.shape[1:] == (1,) else y
-        weights = None if sample_weight is None else _check_sample_weight(sample_weight, x, dtype=x.dtype)
+        weights = None if sample_weight is None else read_weights(sample_weight, x)
         targets = self._read_targets(y, first=first, incremental=incremental)
         random_state = check_random_state(self.random_state)
         if first:

@@ -10,6 +10,7 @@ from sklearn.utils.class_weight import compute_class_weight, compute_sample_weig
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets, type_of_target, unique_labels
 
+from flatgrad.data.batching import check_weights
 from flatgrad.errors import ConfigurationError, DataError
 from flatgrad.functions import losses
 from flatgrad.functions.activations import Sigmoid, Softmax
@@ -126,7 +127,9 @@ class FlatClassifier(ClassifierMixin, FlatEstimator):
 
     def _training_data(self, targets: np.ndarray, weights: Any, *, incremental: bool) -> tuple[np.ndarray, Any]:
         if self.class_weight is not None:
-            weights = self._class_factors(targets, weights, incremental) * (1 if weights is None else weights)
+            factors = self._class_factors(targets, weights, incremental)
+            check_weights("Each row's class_weight", factors)
+            weights = factors if weights is None else factors * weights
         is_positive: np.ndarray
         if self._is_multilabel:
             is_positive = targets > 0

@@ -1,11 +1,15 @@
 """Validated data as the engine takes it. A large sparse matrix is never made dense all at once."""
 
 from collections.abc import Iterator
+from numbers import Number
 from typing import Any
 
 import numpy as np
 from scipy import sparse
+from sklearn.utils import check_array
 
+from flatgrad.data.batching import check_weights
+from flatgrad.errors import DataError, ShapeError
 from flatgrad.network.examples import Examples, check_single_output
 from flatgrad.network.networks import MultiLayerNetwork
 
@@ -20,6 +24,19 @@ def pieces(x: Any, rows: int, multiple: int = 1) -> Iterator[slice]:
     """Cuts `rows` rows, at multiples of `multiple`, into runs of x that may be made dense."""
     size = max(MAX_DENSE_VALUES // x.shape[1] // multiple, 1) * multiple
     return (slice(start, start + size) for start in range(0, rows, size))
+
+
+def read_weights(sample_weight: Any, x: Any) -> np.ndarray:
+    """One weight per row of x, in its type. A single number stands for all rows."""
+    rows = x.shape[0]
+    given = np.full(rows, sample_weight) if isinstance(sample_weight, Number) else sample_weight
+    weights = check_array(given, ensure_2d=False, dtype=x.dtype, input_name="sample_weight")
+    if weights.shape != (rows,):
+        raise ShapeError(f"sample_weight must have one number per row, shape {(rows,)}, but has shape {weights.shape}.")
+    check_weights("sample_weight", weights)
+    if not weights.any():
+        raise DataError("Every sample_weight is zero, so there is nothing to learn from.")
+    return weights
 
 
 class Rows:
