@@ -10,6 +10,7 @@ import flatgrad as fg
 from flatgrad.distributed.averaging import Contribution, Snapshot, average
 from flatgrad.distributed.chunks import Census, Preparation
 from flatgrad.distributed.plan import Plan, assemble
+from flatgrad.distributed.scoring import score_sums, total_score
 from flatgrad.distributed.trainer import AveragingTrainer
 
 
@@ -197,3 +198,15 @@ def test_rows_of_different_shapes_are_refused():
     assert (whole.items, whole.multiply_adds) == (2, 6 * 3 * 9)
     with pytest.raises(fg.ShapeError, match="Pad sequences"):
         sum((preparation.census(preparation.chunk(batch, whole=False)) for batch in batches), Census())
+
+
+@pytest.mark.parametrize("minibatch", [True, False])
+@pytest.mark.parametrize("l2", [0, fg.ExponentialSchedule(0.5, 0.8)], ids=["plain", "regularized"])
+def test_the_score_of_parts_is_that_of_the_whole(minibatch, l2, backend):
+    net, (x, y) = classifier(minibatch=minibatch, l2=l2, backend=backend), rows(20)
+    net.iteration = 3
+    chunks = [
+        Preparation(net).chunk(fg.Batch(x[part], y[part]), whole=False) for part in np.split(np.arange(20), [3, 9])
+    ]
+    sums = score_sums(net, chunks[:2]) + score_sums(net, []) + score_sums(net, chunks[2:])
+    assert total_score(net, sums) == pytest.approx(net.score(x, y), rel=1e-12)

@@ -8,7 +8,8 @@ from flatgrad.distributed.plan import Plan
 from flatgrad.distributed.worker import Assignment
 from flatgrad.network.base import Network
 from flatgrad.network.callback import Callback, History
-from flatgrad.network.fit import Trainer, _deferred_interrupt
+from flatgrad.network.fit import Trainer
+from flatgrad.network.interrupts import DeferredInterrupts
 
 RunRound = Callable[[Assignment], Contribution]
 """Has every worker carry out the assignment, and returns the mean of their contributions."""
@@ -53,7 +54,7 @@ class AveragingTrainer(Trainer):
 
     def _adopt(self, mean: Contribution, position: tuple[int, int]) -> None:
         net, history, before = self.net, self.history, self.net.iteration
-        with _deferred_interrupt():
+        with DeferredInterrupts():
             mean.snapshot.copy_into(net)
             net.iteration, net.position = before + len(mean.step_scores), position
             history.add_scores(mean.step_scores)

@@ -146,6 +146,22 @@ class NetworkUpdater:
         step.guard(fault, TrainingError, BAD_GRADIENT)
         return Run(step)
 
+    def _penalty(self) -> float:
+        """The regularization terms of the score, as the parameters stand."""
+
+        def record() -> Run:
+            ops = Ops(self._network.backend)
+            step, total = Step(ops, 1), ops.assign(ops.empty((1,)), 0)
+            self.recorder(step).add_penalty(total)
+            ops.store("penalty", total)
+            return Run(step)
+
+        result = np.empty(1, self._network.backend.dtype)
+        with self._network.lock:
+            self.follow_network()
+            self._runs.get("penalty", record).complete(self._network, 1, {"penalty": Feed(result)})
+        return float(result[0])
+
     def follow_network(self) -> None:
         """After a change of learning rate, blocks may merge or split. Every parameter keeps its own state."""
         if self._graph is self._network.graph:
@@ -154,15 +170,10 @@ class NetworkUpdater:
         self._runs.clear()
         if [block.start for block in old_blocks] != [block.start for block in self._blocks]:
             old, places = self._network.backend.to_numpy(self.state), self._places(old_blocks)
-            self.state = np.concatenate(
-                [
-                    old[:0],
-                    *(
-                        old[places[key]]
-                        for key, _ in sorted(self._places(self._blocks).items(), key=lambda item: item[1].start)
-                    ),
-                ]
-            )
+            moved = np.empty_like(old)
+            for key, place in self._places(self._blocks).items():
+                moved[place] = old[places[key]]
+            self.state = moved
 
     @staticmethod
     def _places(blocks: tuple[Block, ...]) -> Mapping[tuple[str, str], slice]:

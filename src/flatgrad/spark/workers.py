@@ -1,6 +1,6 @@
 """The jobs of one `fit`, as the driver starts them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,9 +9,9 @@ from pyspark import RDD, Broadcast, SparkContext
 
 from flatgrad.distributed.averaging import Contribution, Snapshot, average
 from flatgrad.distributed.chunks import Chunk, batches_in
+from flatgrad.distributed.scoring import score_sums, total_score
 from flatgrad.distributed.worker import Assignment
 from flatgrad.network.base import Network
-from flatgrad.network.examples import count_rows
 from flatgrad.network.graph import Graph
 from flatgrad.spark.jobs import raising, reduce_partitions, some_partitions
 from flatgrad.spark.replicas import ShippedNetwork
@@ -49,13 +49,11 @@ class Workers:
                 snapshot, replica.iteration, replica.epoch = message.value
                 snapshot.copy_into(replica)
                 batches = (examples for chunk in items for examples in batches_in(raising(chunk)))
-                scores = [(replica._score(examples), count_rows(examples)) for examples in batches]
-                return _total([np.array([score, score * rows, rows]) for score, rows in scores])
+                return score_sums(replica, batches)
 
-            totals = reduce_partitions(chunks, add_up, _total, tidy=True)
+            totals = reduce_partitions(chunks, add_up, lambda sums: np.sum(sums, axis=0), tidy=True)
         assert totals is not None
-        plain, weighted, rows = totals
-        return float(weighted / rows if net.updater.minibatch else plain)
+        return total_score(net, totals)
 
     @contextmanager
     def _sending(self, value: Any) -> Iterator[tuple[ShippedNetwork, Broadcast]]:
@@ -73,7 +71,3 @@ class Workers:
         if self._shipped:
             self._shipped[1].destroy()
             self._shipped = None
-
-
-def _total(sums: Sequence[np.ndarray]) -> np.ndarray:
-    return sum(sums, np.zeros(3))

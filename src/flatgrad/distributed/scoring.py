@@ -1,0 +1,25 @@
+"""A network's score from sums that can be added up over parts of the data."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from flatgrad.network.base import Network
+from flatgrad.network.examples import Examples, count_rows
+
+
+def score_sums(net: Network, batches: Iterable[Examples]) -> np.ndarray:
+    """The sums of the batches' scores, of their scores times their rows, and of their rows; and their number."""
+    sums = np.zeros(4)
+    for examples in batches:
+        score, rows = net._score(examples), count_rows(examples)
+        sums += (score, score * rows, rows, 1)
+    return sums
+
+
+def total_score(net: Network, sums: np.ndarray) -> float:
+    """What `net.score` gives for all the batches behind `sums` at once."""
+    plain, weighted, rows, batches = sums
+    if net.updater.minibatch:
+        return float(weighted / rows)
+    return float(plain - (batches - 1) * net.updater._penalty())  # each batch's score has the regularization terms
