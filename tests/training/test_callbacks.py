@@ -179,3 +179,11 @@ def test_a_long_curve_stays_small_and_keeps_its_shape():
 def test_bad_settings(make):
     with pytest.raises(fg.ConfigurationError):
         make()
+
+
+def test_a_checkpoint_folder_may_start_with_a_tilde(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    classifier().fit(X, Y, callbacks=[fg.Checkpoint("~/run")])
+    assert fg.Checkpoint.latest("~/run").parent == tmp_path / "run"
+    assert not (tmp_path / "~").exists()

@@ -101,3 +101,8 @@ def test_without_matplotlib_a_history_is_a_table_and_a_report_says_what_to_insta
     assert "svg" not in page.tags
     with pytest.raises(fg.MissingExtraError, match=r"\[report\]"):
         report(tmp_path, net)
+
+
+def test_a_missing_folder_is_a_clear_error(tmp_path):
+    with pytest.raises(fg.FlatgradError, match=r"Cannot write .*report\.html"):
+        fg.write_report(classifier(), tmp_path / "absent" / "report.html")

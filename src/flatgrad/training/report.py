@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from flatgrad.errors import ConfigurationError
+from flatgrad.formats.streams import writing
 from flatgrad.network.base import Network
 from flatgrad.network.callback import History
 from flatgrad.network.charts import GREY, MAX_LINES, Series, chart, draw_lines, shortened
@@ -80,8 +81,9 @@ def write_report(
         subtitle=f"{type(net).__name__} after {net.epoch:,} epochs and {net.iteration:,} iterations",
         sections="\n".join(f"<section><h2>{escape(name)}</h2>{body}</section>" for name, body in sections.items()),
     )
-    Path(path).write_bytes(page.encode("utf-8", "replace"))
-    return Path(path)
+    with writing(path) as file:
+        file.write(page.encode("utf-8", "replace"))
+    return Path(path).expanduser()
 
 
 def _series(curves: Mapping[str, Curve]) -> Series:

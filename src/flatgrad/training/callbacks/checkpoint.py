@@ -37,7 +37,7 @@ class Checkpoint(Callback):
     ) -> None:
         if every_epochs is None and every_steps is None and every_seconds is None:
             every_epochs = 1
-        self.folder = Path(folder)
+        self.folder = Path(folder).expanduser()
         self.every_epochs = None if every_epochs is None else check_count("every_epochs", every_epochs)
         self.every_seconds = None if every_seconds is None else check_number("every_seconds", every_seconds, 0)
         self.step_interval = 2**62 if every_steps is None else check_count("every_steps", every_steps)
@@ -47,7 +47,7 @@ class Checkpoint(Callback):
     @staticmethod
     def latest(folder: str | os.PathLike[str]) -> Path | None:
         """The newest checkpoint in a folder, or None if there is none."""
-        numbered = _numbered(Path(folder))
+        numbered = _numbered(Path(folder).expanduser())
         return numbered[max(numbered)] if numbered else None
 
     def on_fit_begin(self, net: Network, history: History) -> None:
@@ -77,11 +77,8 @@ class Checkpoint(Callback):
 
         if (net.iteration, net.epoch) == (self._saved_iteration, self._saved_epoch):
             return
-        if (
-            self.paths
-            and self.paths[-1].name.endswith(f"-{net.iteration}.zip")
-            and net.iteration == self._saved_iteration
-        ):
+        is_last_saved = bool(self.paths) and self.paths[-1].name.endswith(f"-{net.iteration}.zip")
+        if is_last_saved and net.iteration == self._saved_iteration:
             path = self.paths.pop()  # the same weights, now with their epoch counted
         else:
             number = max(_numbered(self.folder), default=0) + 1

@@ -17,7 +17,7 @@ class TensorBoard(Callback):
     """
 
     def __init__(self, folder: str | os.PathLike[str], *, every_steps: int = 100, histograms: bool = False) -> None:
-        self.folder, self.histograms = os.fspath(folder), histograms
+        self.folder, self.histograms = os.path.expanduser(folder), histograms
         self.every_steps = check_count("every_steps", every_steps)
 
     def on_fit_begin(self, net: Network, history: History) -> None:
