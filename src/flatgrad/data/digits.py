@@ -8,8 +8,6 @@ import numpy as np
 from flatgrad.data.batching import Batch
 from flatgrad.errors import MissingExtraError
 
-MAX_PIXEL = 16
-
 
 def load_digits() -> Batch:
     """1,797 images of 8 x 8 pixels, as rows. The file is read in place: importing scikit-learn outlasts training."""

@@ -62,9 +62,8 @@ def profile(net: Network, x: Any, y: Any, *, mask: Any = None, label_mask: Any =
     order = np.tile(np.arange(count_rows(examples)), check_count("steps", steps))
     for count in (1, steps):  # the first step also touches the memory for the first time
         program.clock[:] = 0
-        feeds = {port: Feed(array, order) for port, array in examples.items()} | {
-            "score": Feed(np.empty(count, net.dtype))
-        }
+        feeds = {port: Feed(array, order) for port, array in examples.items()}
+        feeds["score"] = Feed(np.empty(count, net.dtype))
         started = time.perf_counter()
         if guard := run(twin._state, count, feeds)[1]:
             raise guard.error(f"{guard.message}, so the step cannot be timed.")
