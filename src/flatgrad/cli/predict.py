@@ -22,8 +22,9 @@ from flatgrad.data.notices import notify
 from flatgrad.data.predictions import Columns, class_columns, value_columns
 from flatgrad.errors import ConfigurationError, DataError
 from flatgrad.formats.streams import writing
-from flatgrad.functions import activations, losses
+from flatgrad.functions import activations
 from flatgrad.network.base import Network
+from flatgrad.training.evaluation import threshold_of
 
 _FORMULA = re.compile(r"\s*[=+\-@].|[\t\r]", re.DOTALL)
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
@@ -84,8 +85,7 @@ def _columns(net: Network, outputs: Mapping[str, np.ndarray], mask: Any, probabi
         if not _gives_classes(net, name):
             columns |= _without_padding(value_columns(heading, values, targets or class_names), values, mask)
             continue
-        head = net.graph.nodes[name].head
-        threshold = 0 if head and isinstance(head.loss_function, losses.Hinge | losses.SquaredHinge) else 0.5
+        threshold = threshold_of(net, name) if name in net.graph.heads else 0.5
         own = class_columns(heading, values, class_names, probabilities=probabilities, threshold=threshold)
         own = _without_padding(own, values, mask)
         columns |= {key if is_single or key.startswith(name) else f"{name} {key}": own[key] for key in own}
