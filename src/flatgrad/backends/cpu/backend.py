@@ -58,7 +58,7 @@ class CpuProgram:
         self.clock = self._ticks[2:]
         self._tick_slots = iter(range(1, len(self._ticks)))
 
-        plan = Plan(backend.dtype, backend.threads)
+        plan = Plan(backend.dtype, backend.threads, {tensor.storage for each in flat for tensor in each.writes})
         self._tick(plan)
         for instruction in instructions:
             self._plan(plan, instruction)

@@ -29,21 +29,19 @@ def lifetimes(sections: Sequence[Section]) -> Lifetimes:
 
 
 def place(scratch: Lifetimes, itemsize: int) -> tuple[dict[Storage, int], int]:
-    """Offsets in bytes at which storages that are alive together do not meet, and the bytes needed in all."""
+    """Offsets in bytes at which storages that are alive together do not meet, and the bytes needed in all.
+
+    Only storages of one size take turns in a place. Threads share them alike, so the memory stays with its core.
+    """
     offsets: dict[Storage, int] = {}
-    alive: list[tuple[int, int, int]] = []
+    last_users: dict[int, dict[int, int]] = {}
     total = 0
     for storage, (first, last) in scratch.items():
+        places = last_users.setdefault(storage.size, {})
+        offset = next((offset for offset, busy_until in places.items() if busy_until < first), total)
+        places[offset], offsets[storage] = last, offset
         # The extra line keeps equally sized buffers from falling on the same cache sets.
-        size = (-(-storage.size * itemsize // CACHE_LINE) + 1) * CACHE_LINE
-        alive = sorted(entry for entry in alive if entry[2] >= first)
-        offset = 0
-        for start, stop, _ in alive:
-            if start - offset >= size:
-                break
-            offset = stop
-        alive.append((offset, offset + size, last))
-        offsets[storage], total = offset, max(total, offset + size)
+        total = max(total, offset + (-(-storage.size * itemsize // CACHE_LINE) + 1) * CACHE_LINE)
     return offsets, total
 
 

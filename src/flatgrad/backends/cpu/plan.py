@@ -2,6 +2,9 @@
 
 How work is cut never changes a result. Cuts that would change the order of a sum depend on shapes alone, and threads
 take whole pieces.
+
+Moving data between cores can cost more than computing it. So each thread keeps to the same share of a buffer where it
+can: the same part of its slowest axis, which is the batch for activations and the output unit for weights.
 """
 
 from collections.abc import Hashable, Iterator, Sequence
@@ -39,14 +42,18 @@ class Plan:
     """Collects the stages of one program.
 
     Attributes:
+        written: The storages that the program writes.
         changing: Inside a loop, the storages that it writes; otherwise None.
+        seams: For a flat vector, where the results of products start and end in it.
         tables: Arrays whose addresses are in the calls, by what they hold.
     """
 
     dtype: np.dtype
     threads: int
+    written: set[Storage]
     sections: list[Section] = field(default_factory=lambda: [Section(1, [])])
     changing: set[Storage] | None = None
+    seams: dict[Storage, set[int]] = field(default_factory=dict)
     tables: dict[Hashable, np.ndarray] = field(default_factory=dict)
     _scratch: dict[int, Storage] = field(default_factory=dict)
 

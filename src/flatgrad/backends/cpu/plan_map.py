@@ -4,6 +4,7 @@ import math
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise, starmap
 from typing import NamedTuple
 
 from flatgrad.backends.cpu.host import CACHE_LINE
@@ -101,7 +102,11 @@ def plan_map(plan: Plan, instruction: Map) -> None:
         grain = CACHE_LINE // plan.dtype.itemsize if index == 0 else 1
         shared = [target for target in written if not sweep.separates(index, target)]
         if not shared:
-            plan.add([[sweep.part(index, span).call(plan)] for span in cut(axis.size, plan.tasks_for(cycles), grain)])
+            tasks: list[Task] = [[] for _ in range(plan.tasks_for(cycles))]
+            for run in _runs(plan, sweep, index) if len(tasks) > 1 else [range(axis.size)]:
+                for task, span in zip(tasks, cut(len(run), len(tasks), grain), strict=False):
+                    task.append(sweep.part(index, run[span.start : span.stop]).call(plan))
+            plan.add(tasks)
             return
         largest = max(sweep.operands[target].size for target in shared)
         pieces = min(_MAX_PIECES, cycles // (2 * CYCLES_PER_TASK), cycles // (2 * largest))
@@ -110,6 +115,15 @@ def plan_map(plan: Plan, instruction: Map) -> None:
             _plan_partial_results(plan, sweep, index, spans, {target: written[target] for target in shared})
             return
     plan.add([[sweep.call(plan)]])
+
+
+def _runs(plan: Plan, sweep: _Sweep, index: int) -> list[range]:
+    """An axis in runs to share out one by one. The update then finds each gradient on the core that computed it."""
+    size = sweep.axes[index].size
+    seams = {0, size}
+    if len(sweep.axes) == 1:
+        seams |= {seam - operand.offset for operand in sweep.operands for seam in plan.seams.get(operand.storage, ())}
+    return list(starmap(range, pairwise(sorted(seam for seam in seams if 0 <= seam <= size))))
 
 
 def prepare_partial_results(plan: Plan, how: str) -> None:

@@ -26,6 +26,7 @@ _TABLE_ENTRIES = 4096
 _FIXED_PIECES = 8
 _MAX_DOT_ROWS = 16
 _FEW_ROWS = 64
+_PACKING_COST, _FETCHING_COST = 8, 32
 _COMPACT_BYTES = 448
 
 
@@ -188,6 +189,8 @@ class _Gemm:
         self.packs_once = plan.changing is not None and not product.b.advance and product.b.storage not in plan.changing
 
     def plan_stages(self) -> None:
+        if (out := self.product.out).storage.array is not None and self.plan.tasks_for(self.cycles) > 1:
+            self.plan.seams.setdefault(out.storage, set()).update((out.offset, out.offset + out.size))
         if self._is_deep():
             self._plan_partial_sums()
             return
@@ -223,13 +226,27 @@ class _Gemm:
         rows, columns = self.rows.size, self.columns.size
 
         def cost(across: int) -> float:
-            """The time of the slowest task. Each packs its own columns, which costs as much as some rows do."""
-            height = max(map(len, cut(rows, tasks // across, 2)))
-            return (height + 8) * max(map(len, cut(columns, across, self.plan.lanes)))
+            """The slowest task's multiply-adds, with its packing and what it fetches from other cores in that unit."""
+            down = tasks // across
+            height, width = max(map(len, cut(rows, down, 2))), max(map(len, cut(columns, across, self.plan.lanes)))
+            work = (height + _PACKING_COST * (not self.packs_once)) * width * self.depth.size
+            return work + _FETCHING_COST * self._foreign_elements(down, across)
 
         across = min((n for n in range(1, tasks + 1) if tasks % n == 0), key=cost)
         grid = itertools.product(cut(rows, tasks // across, 2), cut(columns, across, self.plan.lanes))
         return [[replace(whole, rows=down, columns=over) for whole in wholes] for down, over in grid]
+
+    def _foreign_elements(self, down: int, across: int) -> float:
+        """How much of what one task of a grid touches was last written by another."""
+        total, parts = 0.0, {self.rows: down, self.columns: across, self.depth: 1}
+        operands = {"a": (self.rows, self.depth), "b": (self.columns, self.depth), "out": (self.rows, self.columns)}
+        for name, indices in operands.items():
+            view = getattr(self.product, name)
+            if view.storage in self.plan.written and not (name == "b" and self.packs_once):
+                slowest = max(indices, key=lambda index: max(abs(getattr(axis, name)) for axis in index.axes))
+                touched = min(view.size, view.storage.size) / math.prod(parts[index] for index in indices)
+                total += touched * (1 - parts[slowest] / (down * across))
+        return total
 
     def _overlapping_pieces(self) -> list[Sequence[_Piece]]:
         """Rows that add to the same elements stay together, in pieces that do not depend on the threads."""
