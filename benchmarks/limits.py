@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from benchmarks.harness import repeating
 from flatgrad.backends.cpu import jit
 from flatgrad.backends.cpu.host import processor
 from flatgrad.backends.cpu.pool import Kernel
@@ -41,7 +42,12 @@ def multiply_adds_per_second(threads, rounds=20_000_000):
     )
 
 
-def bytes_per_second(threads, size=50_000_000):
-    """NumPy's in-place addition of two large arrays, which like an update writes only lines that it has read."""
-    a, b = (np.array_split(np.ones(size, np.float32), threads) for _ in range(2))
-    return 3 * 4 * size / _best_seconds(lambda i: np.add(a[i], b[i], out=a[i]), threads, 9)
+STREAM_SIZE = 50_000_000
+STREAM_BYTES = 3 * 4 * STREAM_SIZE
+
+
+def memory_stream(threads):
+    """Work that moves `STREAM_BYTES`: NumPy's in-place addition, which like an update writes only what it has read."""
+    a, b = (np.array_split(np.ones(STREAM_SIZE, np.float32), threads) for _ in range(2))
+    pool = ThreadPoolExecutor(threads)
+    return repeating(lambda: list(pool.map(np.add, a, b, a)))

@@ -3,7 +3,7 @@
 import numpy as np
 
 from benchmarks.harness import THREADS, Contestant, print_table, race, repeating
-from benchmarks.limits import bytes_per_second
+from benchmarks.limits import STREAM_BYTES
 
 LAYERS, WIDTH = 25, 200
 LARGE = (5000, 10_000)
@@ -35,14 +35,14 @@ def pytorch():
 
 
 def main():
-    with Contestant() as flat, Contestant() as torch:
+    with Contestant() as flat, Contestant() as peer:
         flat.prepare(
             "update:ours", [WIDTH] * (LAYERS + 1), weight_decay=0.01, gradient_normalization="clip_l2_per_layer"
         ).run(1)
-        small = race({"flatgrad": flat, "PyTorch": torch.prepare("update:pytorch")})
+        small = race({"flatgrad": flat, "PyTorch": peer.prepare("update:pytorch")})
         flat.prepare("update:ours", LARGE).run(1)
-        large = race({"flatgrad": flat})["flatgrad"]
-    speed, bandwidth = ADAM_BYTES * np.prod(LARGE) / large.median, bytes_per_second(THREADS)
+        large, stream = race({"flatgrad": flat, "memory": peer.prepare("limits:memory_stream", THREADS)}).values()
+    speed, bandwidth = ADAM_BYTES * np.prod(LARGE) / large.median, STREAM_BYTES / stream.median
     print_table(
         ["Update", "flatgrad", "Compared with", "Ratio"],
         [

@@ -6,7 +6,7 @@
 import lazy_loader
 
 from flatgrad.functions import activations, initializers, losses  # noqa: F401
-from flatgrad.layers import reconstruction as reconstructions  # noqa: F401
+from flatgrad.layers import reconstructions  # noqa: F401
 
 __version__ = "0.1.0"
 

@@ -24,7 +24,7 @@ from .formats.normalizers import load_normalizer
 from .formats.onnx import to_onnx
 from .formats.torch import from_torch, to_torch
 from .functions import activations, initializers, losses
-from .layers import reconstruction as reconstructions
+from .layers import reconstructions
 from .layers.attention import LearnedSelfAttention, RecurrentAttention, SelfAttention
 from .layers.autoencoder import AutoEncoder
 from .layers.base import Flow, Layer, Vertex

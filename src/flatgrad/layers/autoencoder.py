@@ -9,7 +9,7 @@ from flatgrad.functions.losses import Loss, as_loss
 from flatgrad.layers.base import Flow, Pretrainable, Shape, Vertex, require_rank
 from flatgrad.layers.context import Context
 from flatgrad.layers.dense import Dense, add_bias, bias_gradient
-from flatgrad.layers.reconstruction import LossReconstruction
+from flatgrad.layers.reconstructions import LossReconstruction
 from flatgrad.layers.reshape import Flatten
 from flatgrad.params import ParamSpec
 from flatgrad.settings import check_number, normalize_fields

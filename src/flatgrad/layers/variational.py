@@ -10,7 +10,7 @@ from flatgrad.layers.autoencoder import Encoder
 from flatgrad.layers.base import Flow, Shape
 from flatgrad.layers.context import Context, masked
 from flatgrad.layers.dense import Dense
-from flatgrad.layers.reconstruction import Reconstruction, as_reconstruction
+from flatgrad.layers.reconstructions import Reconstruction, as_reconstruction
 from flatgrad.layers.scope import in_series, scoped
 from flatgrad.params import ParamSpec
 from flatgrad.settings import check_count, normalize_fields

@@ -26,10 +26,6 @@ _ADVICE = "Likely causes: too high a learning rate, unscaled features, or an act
 _OUTCOMES = {BAD_LOSS: "That update was not made.", BAD_GRADIENT: "The elements concerned kept their values."}
 
 
-_deferred_interrupt = DeferredInterrupts
-"""Holds Ctrl-C back while parameters, state and counters move, so that they move together."""
-
-
 def listed_callbacks(callbacks: Any) -> list[Callback]:
     """One callback, several, or None, as a list."""
     listed = list(callbacks) if isinstance(callbacks, Iterable) else [] if callbacks is None else [callbacks]
@@ -174,7 +170,7 @@ class Trainer:
             steps = min(steps, run.steps_per_call, *limits)
             scores = np.empty(steps, state.backend.dtype)
             feeds["score"] = Feed(scores)
-            with _deferred_interrupt():
+            with DeferredInterrupts():
                 done, guard = run(state, steps, feeds)
                 failed_at = state.iteration + done
                 done += guard is not None and guard.message == BAD_GRADIENT

@@ -9,14 +9,14 @@ from flatgrad.formats.dl4j.layers import LAYERS, nested
 from flatgrad.formats.dl4j.schema import Reading, Writing
 from flatgrad.formats.dl4j.vertices import VERTICES
 from flatgrad.functions import activations, initializers, losses
-from flatgrad.layers import reconstruction
+from flatgrad.layers import reconstructions
 from flatgrad.layers.sequence_vertices import CnnToRnn, RnnToCnn, RnnToFeedForward
 from tests.formats.dl4j.support import as_from_java, configuration, outputs, random_inputs, saved
 from tests.support import randomize
 
 FLAT, SEQUENCE, IMAGE, VOLUME = (4,), (3, 6), (2, 6, 4), (2, 4, 4, 2)
-MIXED = reconstruction.Composite(
-    [(1, "bernoulli"), (1, "exponential"), (1, "gaussian"), (1, reconstruction.LossReconstruction("tanh", "mae"))]
+MIXED = reconstructions.Composite(
+    [(1, "bernoulli"), (1, "exponential"), (1, "gaussian"), (1, reconstructions.LossReconstruction("tanh", "mae"))]
 )
 
 CHAINS = {

@@ -1,6 +1,7 @@
 """The CPU backend and its programs."""
 
 import ctypes
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from flatgrad.backends.cpu.plan import Plan, Section, Stage, cut, shifted
 from flatgrad.backends.cpu.plan_map import plan_map
 from flatgrad.backends.cpu.plan_product import plan_product
 from flatgrad.backends.cpu.pool import ANY_FLOAT, MAX_THREADS, Kernel, shared_pool
+from flatgrad.backends.cpu.teamwork import Teamwork
 from flatgrad.errors import UnsupportedError
 from flatgrad.program import Feed, Instruction, Load, Lookup, Loop, Map, Product, Random, Stop, Store
 from flatgrad.tensor import Tensor
@@ -73,7 +75,13 @@ class CpuProgram:
                 raise ValueError(f"The feed {name!r} does not suit {steps} steps of {batch} rows.")
             port[0], port[1] = _address(rows), 0 if order is None else _address(order)
         self._args[0] = steps
-        return self._pool.run(self._drive, self._args, self._threads) if self._pool else self._drive(self._args)
+        if self._pool is None:
+            return self._drive(self._args)
+        started, self._args[1] = time.perf_counter(), 0
+        shares = self._teamwork.shares
+        done = self._pool.run(self._drive, self._args, self._threads) if shares else self._drive(self._args)
+        self._teamwork.record((time.perf_counter() - started) / max(done, 1))
+        return done
 
     def _link(self, plan: Plan) -> None:
         size, spans = self._dtype.itemsize, link.lifetimes(plan.sections)
@@ -91,6 +99,7 @@ class CpuProgram:
         self.nbytes = self.arena.nbytes + self._table.nbytes + sum(table.nbytes for table in plan.tables.values())
         self._threads = max((len(stage) for section in plan.sections for stage in section.stages), default=1)
         self._pool = shared_pool() if self._threads > 1 else None
+        self._teamwork = Teamwork()
         jit.kernel(runtime.serve, ANY_FLOAT)  # a larger batch may need it, and must not have to compile
         self._drive = Kernel(jit.kernel(runtime.drive, ANY_FLOAT))
         self._args = (ctypes.c_int64 * 4)(0, 0, self._table.ctypes.data, ctypes.addressof(self._step_number))

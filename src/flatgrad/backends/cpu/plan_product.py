@@ -8,7 +8,7 @@ from typing import NamedTuple, get_args
 
 import numpy as np
 
-from flatgrad.backends.cpu.host import processor
+from flatgrad.backends.cpu.host import CACHE_LINE, processor
 from flatgrad.backends.cpu.kernels import product as kernels
 from flatgrad.backends.cpu.plan import Plan, Task, cut, separates, share, shifted
 from flatgrad.backends.cpu.plan_map import plan_map, prepare_partial_results
@@ -288,15 +288,21 @@ class _Gemm:
         plan, depth = self.plan, self.depth
         if self._suits_dots():
             return [], self._dot_calls(piece)
-        is_transposed = self.rows.is_contiguous("a") and abs(depth.axes[-1].a) * plan.dtype.itemsize >= 512
+        bytes_per_k = abs(depth.axes[-1].a) * plan.dtype.itemsize
+        is_transposed = self.rows.is_contiguous("a") and bytes_per_k >= 512
+        # A strip that takes a cache line per k, and is used too little to be copied, must be shorter.
+        is_sparse = bytes_per_k >= CACHE_LINE and self.columns.size <= kernels.MANY_PANELS * self.width
         early: Task = []
         calls: Task = []
-        for layer, ks in enumerate(depth.blocks(piece.depth, DEPTH, plan.lanes)):
+        for layer, ks in enumerate(depth.blocks(piece.depth, DEPTH // 2 if is_sparse else DEPTH, plan.lanes)):
             widest = max(PANEL_BYTES // plan.dtype.itemsize // ks.size // self.width, 1) * self.width
             for js in self.columns.blocks(piece.columns, widest, self.width):
                 panels, pitch = self._panels(piece, js, ks, task, early if self.packs_once else calls)
                 multiply = plan.kernel(kernels.multiply, not pitch)
-                flags = (int(piece.accumulate or layer > 0), int(is_transposed and js.size > 4 * self.width))
+                flags = (
+                    int(piece.accumulate or layer > 0),
+                    int(is_transposed and js.size > kernels.MANY_PANELS * self.width),
+                )
                 for rows in self.rows.blocks(piece.rows, len(piece.rows)):
                     a = shifted(piece.a, rows.shift["a"] + ks.shift["a"])
                     out = shifted(piece.out, rows.shift["out"] + js.start)

@@ -20,7 +20,7 @@ from flatgrad.formats.dl4j.schema import (
     written,
 )
 from flatgrad.functions import activations, initializers, losses
-from flatgrad.layers import reconstruction
+from flatgrad.layers import reconstructions
 
 
 def _note_rrelu(activation: activations.RReLU, writing: Writing) -> Json:
@@ -218,7 +218,7 @@ def _read_composite(source: Json, reading: Reading) -> dict[str, Any]:
     return {"parts": list(zip(get(source, "distributionSizes", list[int]), kinds, strict=False))}
 
 
-def _write_composite(composite: reconstruction.Composite, writing: Writing) -> Json:
+def _write_composite(composite: reconstructions.Composite, writing: Writing) -> Json:
     sizes = [size for size, _ in composite.parts]
     kinds = [RECONSTRUCTIONS.write(kind, writing) for _, kind in composite.parts]
     return {"distributionSizes": sizes, "reconstructionDistributions": kinds, "totalSize": sum(sizes)}
@@ -227,14 +227,16 @@ def _write_composite(composite: reconstruction.Composite, writing: Writing) -> J
 RECONSTRUCTIONS = Table(
     "reconstruction distribution",
     "org.deeplearning4j.nn.conf.layers.variational.",
-    reconstruction.Reconstruction,
+    reconstructions.Reconstruction,
     [
-        Row("GaussianReconstructionDistribution", reconstruction.Gaussian, [ACTIVATION]),
-        Row("BernoulliReconstructionDistribution", reconstruction.Bernoulli, [ACTIVATION]),
-        Row("ExponentialReconstructionDistribution", reconstruction.Exponential, [ACTIVATION]),
-        Row("CompositeReconstructionDistribution", reconstruction.Composite, [Part(_read_composite, _write_composite)]),
+        Row("GaussianReconstructionDistribution", reconstructions.Gaussian, [ACTIVATION]),
+        Row("BernoulliReconstructionDistribution", reconstructions.Bernoulli, [ACTIVATION]),
+        Row("ExponentialReconstructionDistribution", reconstructions.Exponential, [ACTIVATION]),
         Row(
-            "LossFunctionWrapper", reconstruction.LossReconstruction, [ACTIVATION, key("lossFunction", "loss", LOSSES)]
+            "CompositeReconstructionDistribution", reconstructions.Composite, [Part(_read_composite, _write_composite)]
+        ),
+        Row(
+            "LossFunctionWrapper", reconstructions.LossReconstruction, [ACTIVATION, key("lossFunction", "loss", LOSSES)]
         ),
     ],
 )

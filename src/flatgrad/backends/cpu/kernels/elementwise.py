@@ -14,6 +14,7 @@ Access = Literal["contiguous", "broadcast", "strided", "column"]
 """How an operand moves along the innermost axis. A "column" is contiguous, and is reduced along the next axis."""
 
 _BAND_ROWS = 32
+_PREFETCH_BYTES = 1024
 
 NESTED_AXES = 3
 """The axes that have a loop of their own. Further ones cost a division each."""
@@ -90,7 +91,17 @@ def elementwise(e: Emitter, formula: Formula, accesses: Sequence[Access]) -> Non
                 rows = [row.down(i) for row in plane]
                 with _Evaluation(e, formula, constants, rows) as evaluation:
                     for at, count in e.vectors(size):
+                        if count is None:
+                            _prefetch(rows, at)
                         evaluation.run(rows, at, count)
+
+
+def _prefetch(rows: Sequence[_Row], at: Value) -> None:
+    """The processor follows a few streams well by itself, but falls behind with as many as an update has."""
+    streams = [row.start for row in rows if row.access == "contiguous"]
+    if len(streams) > 3:
+        for start in streams:
+            (start + at + _PREFETCH_BYTES // at.e.dtype.itemsize).prefetch()
 
 
 def _planes(

@@ -14,6 +14,9 @@ from flatgrad.backends.cpu.host import CACHE_LINE
 MAX_DEPTH = 384
 """The most values of k in one call."""
 
+MANY_PANELS = 4
+"""Beyond so many, a strip of `a` is used often enough to pay for copying and prefetching."""
+
 Packing = Literal["straight", "transposed", "gathered"]
 """Whether `b` is contiguous along j, along k, or along neither."""
 
@@ -42,8 +45,9 @@ def pack(e: Emitter, packing: Packing) -> None:
     if packing == "straight":
         for k in e.range(depth):
             row = b + by_k[k] + by_column[0]
-            whole = columns & -width
+            whole, ahead = columns & -width, b + by_k[(k + 4).at_most(depth - 1)] + by_column[0]
             for column in e.range(whole, step=width):
+                (ahead + column).prefetch()
                 for lane in range(0, width, e.lanes):
                     (panels + column * depth + k * width + lane).store((row + column + lane).load())
             for column in e.range(columns, start=whole, step=e.lanes):
@@ -55,6 +59,8 @@ def pack(e: Emitter, packing: Packing) -> None:
         if packing == "transposed":
             first, whole = b + by_k[0], depth & -e.lanes
             for k in e.range(whole, step=e.lanes):
+                for offset in offsets:  # the same place in the next columns
+                    (first + offset + k + e.lanes * (offsets[1] - offsets[0])).prefetch()
                 for i, vector in enumerate(_transpose([(first + offset + k).load() for offset in offsets])):
                     slot(column, k + i).store(vector)
         for k in e.range(depth, start=whole):
@@ -101,6 +107,10 @@ def multiply(e: Emitter, is_packed: bool) -> None:
             for i, source in enumerate(sources)
         ]
         for column in e.range(columns, step=width):
+            with e.when(columns > MANY_PANELS * width):  # fetch this tile of `out`, and a line of the next strip
+                for i in range(tile.rows):
+                    (out + column + out_by_row[(row + i).at_most(rows - 1)] + (width - 1)).prefetch()
+                    (a + a_by_row[(row + height + i).at_most(rows - 1)] + a_by_k[column.at_most(depth - 1)]).prefetch()
             for computed in e.switch(height, range(2, tile.rows + 1, 2)):
                 for vectors in e.switch((columns - column + e.lanes - 1) // e.lanes, range(1, tile.vectors + 1)):
                     sums = _sum_tile(e, strip[:computed], by_k, panels + column * panel_step, pitch, vectors, depth)
