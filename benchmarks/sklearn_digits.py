@@ -1,7 +1,7 @@
 """FlatClassifier against scikit-learn's MLPClassifier on digits, at equal settings. Prints a Markdown table.
 
-Each time is the best of equally many whole calls of `fit`, with kernels already compiled. Half of scikit-learn's calls
-use one BLAS thread, which can be faster than its default.
+Each time is the best of equally many whole calls of `fit`, made in turns, with kernels already compiled. Half of
+scikit-learn's calls use one BLAS thread, which can be faster than its default.
 """
 
 import argparse
@@ -23,25 +23,23 @@ SETTINGS = {
 _BLAS_SETTLING_SECONDS = 0.2
 
 
-def best_time(estimator, x, y, repeats):
-    times = []
-    for _ in range(repeats):
-        started = time.perf_counter()
-        estimator.fit(x, y)
-        times.append(time.perf_counter() - started)
-    return min(times)
+def seconds(estimator, x, y):
+    time.sleep(_BLAS_SETTLING_SECONDS)  # idle BLAS threads spin for a while
+    started = time.perf_counter()
+    estimator.fit(x, y)
+    return time.perf_counter() - started
 
 
 def compare(settings, dtype, repeats):
     x, y = load_digits(return_X_y=True)
     x_train, x_test, y_train, y_test = train_test_split((x / 16).astype(dtype), y, stratify=y, random_state=0)
     theirs, ours = (kind(**settings, random_state=0) for kind in (MLPClassifier, FlatClassifier))
-    their_time = best_time(theirs, x_train, y_train, repeats)
-    with threadpool_limits(1):
-        their_time = min(their_time, best_time(theirs, x_train, y_train, repeats))
-    time.sleep(_BLAS_SETTLING_SECONDS)  # idle BLAS threads spin for a while
     ours.fit(x_train, y_train)  # compiles what the cache lacks
-    our_time = best_time(ours, x_train, y_train, 2 * repeats)
+    turns = []
+    for blas_threads in (None, 1) * repeats:
+        with threadpool_limits(blas_threads):
+            turns.append([seconds(estimator, x_train, y_train) for estimator in (theirs, ours)])
+    their_time, our_time = map(min, zip(*turns, strict=True))
     return [
         f"{their_time * 1e3:.0f} ms",
         f"{our_time * 1e3:.1f} ms",
