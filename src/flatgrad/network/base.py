@@ -352,7 +352,7 @@ class Network:
             raise ConfigurationError(
                 f"Only autoencoder layers that are not frozen can be pretrained. Here those are: {able}."
             )
-        examples, callbacks = self._some_features(x, mask), listed_callbacks(callbacks)
+        examples, callbacks = self._engine.intake.some_features(x, mask), listed_callbacks(callbacks)
         trainers = (Trainer(self, epochs, None, callbacks, pretrain=name) for name in names)
         return [trainer.fit_arrays(examples, batch_size, shuffle) for trainer in trainers][-1]
 
@@ -386,7 +386,7 @@ class Network:
 
     def backpropagate(self, x: Any, error: Any, *, mask: Any = None, training: bool = True) -> Any:
         """From the gradient `error` at the outputs, fill `gradients` and return the gradient at the inputs."""
-        intake, examples = self._engine.intake, self._some_features(x, mask)
+        intake, examples = self._engine.intake, self._engine.intake.some_features(x, mask)
         for name, values in by_name("error", error, self.graph.outputs, required=True).items():
             given = examples["error/" + name] = as_rows("error", values, self.dtype)
             if given.shape[1:] != (wanted := intake.outer(intake.shapes(examples)[name])):
@@ -404,11 +404,9 @@ class Network:
         with self._lock:
             return _unwrapped(self.graph.inputs, self._engine.input_gradients(examples, training=False, keep=False))
 
-    def _some_features(self, x: Any, mask: Any = None) -> Examples:
+    def _features(self, x: Any, mask: Any, normalize: bool) -> Examples:
         examples = self._engine.intake.features(x, mask)
-        if not count_rows(examples):
-            raise DataError("x has no rows. Give at least one example.")
-        return examples
+        return normalized(examples, self.normalizer, self._engine.intake) if normalize else examples
 
     def _labelled(self, batch: Batch, normalize: bool = False) -> Examples:
         examples = self._engine.intake.labelled(batch)
@@ -432,9 +430,7 @@ class Network:
                 if (y := self._engine.predict_as_it_is(x)) is not None:
                     return y
         engine, names = self._engine, self._state.graph.outputs
-        examples = engine.intake.features(x, mask)
-        if normalize:
-            examples = normalized(examples, self.normalizer, engine.intake)
+        examples = self._features(x, mask, normalize)
         with self._lock:
             outputs = engine.activations(examples, names)
         return _unwrapped(
@@ -444,9 +440,7 @@ class Network:
     def activations(self, x: Any, layer: int | str | None = None, *, mask: Any = None, normalize: bool = False) -> Any:
         """One layer's output at inference, or every layer's as a dict by name."""
         names = tuple(self.graph.nodes) if layer is None else (self.vertex_name(layer),)
-        examples = self._engine.intake.features(x, mask)
-        if normalize:
-            examples = normalized(examples, self.normalizer, self._engine.intake)
+        examples = self._features(x, mask, normalize)
         with self._lock:
             results = self._engine.activations(examples, names)
         return dict(zip(names, results, strict=True)) if layer is None else results[0]
@@ -474,7 +468,9 @@ class Network:
         named = by_name("x", x, self.graph.inputs, required=True)
         given = {name: as_rows("x", values, self.dtype) for name, values in named.items()}
         single = [name for name, values in given.items() if values.ndim == len(self.graph.inputs[name]) == 2]
-        examples = self._some_features(given | {name: np.expand_dims(given[name], time_axis) for name in single})
+        examples = self._engine.intake.some_features(
+            given | {name: np.expand_dims(given[name], time_axis) for name in single}
+        )
         rows = count_rows(examples)
         with self._lock:
             self._stepping = self._stepping or (rows, CarriedState(self._state.backend))

@@ -94,15 +94,20 @@ class Intake:
             _check_rows(examples)
         return examples
 
+    def some_features(self, x: Any, mask: Any = None) -> Examples:
+        """`features`, with at least one row."""
+        examples = self.features(x, mask)
+        if not count_rows(examples):
+            raise DataError("x has no rows. Give at least one example.")
+        return examples
+
     def labelled(self, batch: Batch) -> Examples:
         if not self.graph.heads:
             raise ConfigurationError(
                 f"The network cannot be trained or scored: no output among {list(self.graph.outputs)} has a loss. "
                 "End it with an output layer, such as Output or LossLayer."
             )
-        examples = self.features(batch.x, batch.mask)
-        if not count_rows(examples):
-            raise DataError("x has no rows. Give at least one example.")
+        examples = self.some_features(batch.x, batch.mask)
         shapes = self.shapes(examples)
         for name, values in by_name("y", batch.y, self.graph.heads, required=True).items():
             role, labels = self._labels(name, values, shapes[name])
