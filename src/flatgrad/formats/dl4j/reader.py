@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from flatgrad.errors import ConfigurationError, FormatError, ShapeError, UnsupportedError
 from flatgrad.formats.dl4j.axes import Order, is_last, order_for, reinterpretation
 from flatgrad.formats.dl4j.document import Blueprint, Entry
-from flatgrad.formats.dl4j.layers import PER_STEP, nested
+from flatgrad.formats.dl4j.layer_parts import PER_STEP
+from flatgrad.formats.dl4j.layers import nested
 from flatgrad.formats.dl4j.schema import Json, Reading, get, located
 from flatgrad.formats.dl4j.stages import Need, Stage, stages_of, time_source, trace_needs
 from flatgrad.functions.activations import Softmax

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from flatgrad.formats.dl4j.axes import in_order, is_last, order_for
 from flatgrad.formats.dl4j.document import Blueprint, Entry
-from flatgrad.formats.dl4j.layers import LAYERS, LayerRow, unwrapped
+from flatgrad.formats.dl4j.layer_parts import LayerRow
+from flatgrad.formats.dl4j.layers import LAYERS, unwrapped
 from flatgrad.formats.dl4j.schema import Json, Reading, Table, get, located
 from flatgrad.formats.dl4j.vertices import PREPROCESSORS, VERTICES
 from flatgrad.layers import combine, vertices

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from flatgrad.errors import FormatError
-from flatgrad.formats.dl4j.layers import ALWAYS_FIRST, LayerRow, Layout, pixels, steps
+from flatgrad.formats.dl4j.layer_parts import ALWAYS_FIRST, LayerRow, Layout, pixels, steps
 from flatgrad.formats.dl4j.schema import (
     Filler,
     Json,

@@ -4,7 +4,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from flatgrad.formats.dl4j.axes import Order, is_last, order_for, swaps
-from flatgrad.formats.dl4j.layers import ALWAYS_FIRST, LAYERS, PER_STEP, as_dl4j_layer, nested
+from flatgrad.formats.dl4j.layer_parts import ALWAYS_FIRST, PER_STEP
+from flatgrad.formats.dl4j.layers import LAYERS, as_dl4j_layer, nested
 from flatgrad.formats.dl4j.schema import CLASS, Filler, Json, Table, Writing
 from flatgrad.formats.dl4j.vertices import (
     COMPOSED,
