@@ -53,7 +53,7 @@ class Case:
         return any(len(shape) == 2 for shape in shapes)
 
     def build(self, **options):
-        options = {"seed": 0, "backend": "torch"} | self.options | options
+        options = {"seed": 0} | self.options | options
         if isinstance(self.layers, list):
             return randomize(fg.MultiLayerNetwork(self.layers, self.shape, **options), scale=0.3)
         read = {source for _, *sources in self.layers.values() for source in sources}
