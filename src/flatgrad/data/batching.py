@@ -7,6 +7,8 @@ import numpy as np
 
 from flatgrad.errors import DataError, ShapeError
 
+_CHECKED_AT_ONCE = 1 << 17
+
 
 class Batch(NamedTuple):
     """One batch for `fit`. Each part is an array or, for a graph with several inputs or outputs, a dict by name."""
@@ -39,14 +41,14 @@ def as_rows(name: str, values: Any, dtype: np.dtype) -> np.ndarray:
     if len(values) and not values.size:
         raise ShapeError(f"{name} has shape {values.shape}, so its rows hold no values.")
     rows = values if values.flags.c_contiguous and values.flags.aligned else values.copy()
-    # Extremes are finite only if all values are, and finding them needs no second array.
-    if rows.size and not (
-        np.isfinite(rows).all() if rows.size < 1 << 16 else np.isfinite([rows.min(), rows.max()]).all()
-    ):
-        index = np.unravel_index(np.isfinite(rows).argmin(), rows.shape)
-        raise DataError(
-            f"{name} must be finite in {dtype}, but {_place(index)} is {rows[index]}. Fill in or remove such values."
-        )
+    flat = rows.reshape(-1)
+    for start in range(0, len(flat), _CHECKED_AT_ONCE):
+        if not (is_finite := np.isfinite(flat[start : start + _CHECKED_AT_ONCE])).all():
+            index = np.unravel_index(start + is_finite.argmin(), rows.shape)
+            raise DataError(
+                f"{name} must be finite in {dtype}, but {_place(index)} is {rows[index]}. "
+                "Fill in or remove such values."
+            )
     return rows
 
 
