@@ -104,6 +104,16 @@ def test_large_products_are_the_same_on_any_number_of_threads(m, n, k, seed):
     assert all(np.array_equal(results[0], result) for result in results)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("m", "k"), [(1, 1024), (7, 1021), (20, 3), (33, 517)])
+def test_product_of_rows_that_lie_a_whole_number_of_pages_apart(dtype, m, k):
+    bench = Bench(dtype)
+    a, b, out = bench.tensor(m, 1024)[:, 1024 - k :], bench.tensor(k, 300), bench.tensor(m, 300)
+    bench.ops.matmul(a, b, out=out)
+    bench.run()
+    bench.check(out, bench[a] @ bench[b])
+
+
 @settings(max_examples=80)
 @given(
     dtypes,

@@ -164,7 +164,7 @@ class Pointer:
         e = self.e
         if count is None:
             e.builder._insert(_PlainStore(e.builder.block, vector.ir, self.ir))
-        elif e.target.has("avx512f"):
+        elif e.target.vector_bytes == 64:
             e.intrinsic(
                 f"masked.store.{e.vector_name}.p0",
                 ir.VoidType(),

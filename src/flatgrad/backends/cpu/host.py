@@ -26,9 +26,6 @@ class Processor(NamedTuple):
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
-    def has(self, feature: str) -> bool:
-        return "+" + feature in self.features.split(",")
-
 
 @cache
 def processor() -> Processor:

@@ -28,6 +28,7 @@ _MAX_DOT_ROWS = 16
 _FEW_ROWS = 64
 _PACKING_COST, _FETCHING_COST = 8, 32
 _COMPACT_BYTES = 448
+_CACHE_WAY_BYTES = 4096
 
 
 class _Axis(NamedTuple):
@@ -289,7 +290,6 @@ class _Gemm:
         if self._suits_dots():
             return [], self._dot_calls(piece)
         bytes_per_k = abs(depth.axes[-1].a) * plan.dtype.itemsize
-        is_transposed = self.rows.is_contiguous("a") and bytes_per_k >= 512
         # A strip that takes a cache line per k, and is used too little to be copied, must be shorter.
         is_sparse = bytes_per_k >= CACHE_LINE and self.columns.size <= kernels.MANY_PANELS * self.width
         early: Task = []
@@ -299,10 +299,7 @@ class _Gemm:
             for js in self.columns.blocks(piece.columns, widest, self.width):
                 panels, pitch = self._panels(piece, js, ks, task, early if self.packs_once else calls)
                 multiply = plan.kernel(kernels.multiply, not pitch)
-                flags = (
-                    int(piece.accumulate or layer > 0),
-                    int(is_transposed and js.size > kernels.MANY_PANELS * self.width),
-                )
+                flags = (int(piece.accumulate or layer > 0), self._strip_copy(js.size))
                 for rows in self.rows.blocks(piece.rows, len(piece.rows)):
                     a = shifted(piece.a, rows.shift["a"] + ks.shift["a"])
                     out = shifted(piece.out, rows.shift["out"] + js.start)
@@ -310,6 +307,16 @@ class _Gemm:
                     sizes = (rows.size, js.size, ks.size)
                     calls.append([multiply, *sizes, *flags, pitch, a, panels, out, *tables])
         return early, calls
+
+    def _strip_copy(self, columns: int) -> kernels.Copy:
+        """A strip is copied if it is used often, and its parts would evict each other from the first-level cache."""
+        per_row, per_k = (abs(index.axes[-1].a) * self.plan.dtype.itemsize for index in (self.rows, self.depth))
+        if columns > kernels.MANY_PANELS * self.width:
+            if self.rows.is_contiguous("a") and per_k >= 512:
+                return kernels.Copy.ACROSS
+            if self.depth.is_contiguous("a") and per_row % _CACHE_WAY_BYTES == 0:
+                return kernels.Copy.ALONG
+        return kernels.Copy.NONE
 
     def _panels(self, piece: _Piece, js: _Block, ks: _Block, task: int, calls: Task) -> tuple[Tensor, int]:
         """A block of `b` where it lies, with its step by k; or its panels, with 0, after adding to `calls` to pack."""

@@ -6,6 +6,7 @@ tables. `b` is read as panels of `Tile.vectors` registers per k, and is mostly p
 
 import operator
 from collections.abc import Sequence
+from enum import IntEnum
 from typing import Literal, NamedTuple
 
 from flatgrad.backends.cpu.emitter import WORD, Emitter, Pointer, Value
@@ -19,6 +20,16 @@ MANY_PANELS = 4
 
 Packing = Literal["straight", "transposed", "gathered"]
 """Whether `b` is contiguous along j, along k, or along neither."""
+
+
+class Copy(IntEnum):
+    """Whether a strip of `a` is copied before it is used, and along which of its contiguous axes."""
+
+    NONE = 0
+    ACROSS = 1
+    """The rows are contiguous."""
+    ALONG = 2
+    """The values of k are contiguous."""
 
 
 class Tile(NamedTuple):
@@ -78,20 +89,16 @@ def _transpose(vectors: list[Value]) -> list[Value]:
 
 
 def multiply(e: Emitter, is_packed: bool) -> None:
-    """Arguments: rows, columns, depth, whether to add to `out`, whether to copy each strip of `a` first, which needs
-    rows that are contiguous; the step by k of a `b` that is not packed; a, b, out; a's offsets by i and by k, and
-    out's by i.
+    """Arguments: rows, columns, depth, whether to add to `out`, a `Copy`, the step by k of a `b` that is not packed;
+    a, b, out; a's offsets by i and by k, and out's by i.
     """
-    rows, columns, depth, accumulates, copies, step = e.words(6)
+    rows, columns, depth, accumulates, copying, step = e.words(6)
     a, panels, out = e.arrays(3)
     a_by_row, a_by_k, out_by_row = e.arrays(3, WORD)
     tile = Tile.for_width(e.target.vector_bytes)
-    width = tile.vectors * e.lanes
+    width, line = tile.vectors * e.lanes, CACHE_LINE // e.dtype.itemsize
     panel_step, pitch = (depth, width) if is_packed else (1, step)
-    copy, copy_by_k = e.stack(e.real, MAX_DEPTH * tile.rows + e.lanes), e.stack(WORD, MAX_DEPTH)
-    for k in e.range(copies * depth):
-        copy_by_k[k] = k * tile.rows
-    by_k = copies.differs(0).select(copy_by_k.address, a_by_k.address).pointer(WORD)
+    strips, targets = _Strips(e, copying, a_by_k, depth, tile), e.stack(WORD, tile.rows)
 
     top = e.variable(0)
     with e.repeat(lambda: top.value < rows):
@@ -99,30 +106,57 @@ def multiply(e: Emitter, is_packed: bool) -> None:
         # Two rows have too few sums to hide the latency, so eight are done as four and four.
         height = ((left > tile.rows) & (left <= tile.rows + 2)).select(tile.rows - 2, left.at_most(tile.rows))
         # With an odd height, the last row is computed twice and stored once.
-        sources = [a + a_by_row[row + (height - 1).at_most(i)] for i in range(tile.rows)]
-        for k in e.range(copies * depth):
-            _copy_rows(e, sources[0] + a_by_k[k], copy + k * tile.rows, height, tile)
-        strip = [
-            copies.differs(0).select((copy + i).address, source.address).pointer(e.real)
-            for i, source in enumerate(sources)
-        ]
-        for column in e.range(columns, step=width):
-            with e.when(columns > MANY_PANELS * width):  # fetch this tile of `out`, and a line of the next strip
-                for i in range(tile.rows):
-                    (out + column + out_by_row[(row + i).at_most(rows - 1)] + (width - 1)).prefetch()
-                    (a + a_by_row[(row + height + i).at_most(rows - 1)] + a_by_k[column.at_most(depth - 1)]).prefetch()
-            for computed in e.switch(height, range(2, tile.rows + 1, 2)):
+        own_rows = [row + (height - 1).at_most(i) for i in range(tile.rows)]
+        strip = strips.take([a + a_by_row[i] for i in own_rows], height)
+        for i, own_row in enumerate(own_rows):
+            targets[i] = (out + out_by_row[own_row]).address
+        for computed in e.switch(height, range(2, tile.rows + 1, 2)):
+            for column in e.range(columns, step=width):
+                with e.when(columns > MANY_PANELS * width):  # fetch this tile of `out`, and a row of the next strip
+                    for i in range(computed):
+                        (targets[i].pointer(e.real) + column + (width - 1)).prefetch()
+                    ahead = a + a_by_row[(row + height + column // width).at_most(rows - 1)]
+                    for k in e.range((column < tile.rows * width).select(depth, 0), step=line):
+                        (ahead + a_by_k[k]).prefetch()
                 for vectors in e.switch((columns - column + e.lanes - 1) // e.lanes, range(1, tile.vectors + 1)):
-                    sums = _sum_tile(e, strip[:computed], by_k, panels + column * panel_step, pitch, vectors, depth)
-                    _store_tile(e, sums, out + column, out_by_row + row, height, columns - column, accumulates)
+                    panel = panels + column * panel_step
+                    sums = _sum_tile(e, strip[:computed], strips.by_k, panel, pitch, vectors, depth)
+                    _store_tile(e, sums, targets, column, height, columns - column, accumulates)
         top.value += height
 
 
-def _copy_rows(e: Emitter, source: Pointer, target: Pointer, height: Value, tile: Tile) -> None:
-    """One k of a strip. Left where they are, values of k that lie far apart would evict each other from the cache."""
-    (source + CACHE_LINE // e.dtype.itemsize).prefetch()
-    for start in range(0, tile.rows, e.lanes):
-        (target + start).store((source + start).load(height - start))
+class _Strips:
+    """The rows of `a` that a tile uses, where they lie or copied to the stack.
+
+    Attributes:
+        by_k: The offsets of k within a row.
+    """
+
+    def __init__(self, e: Emitter, copying: Value, a_by_k: Pointer, depth: Value, tile: Tile) -> None:
+        self._e, self._a_by_k, self._depth = e, a_by_k, depth
+        self._is_across, self._is_along = copying.equals(Copy.ACROSS), copying.equals(Copy.ALONG)
+        self._is_copied, self._line = copying.differs(Copy.NONE), CACHE_LINE // e.dtype.itemsize
+        self._copy, copy_by_k = e.stack(e.real, (MAX_DEPTH + self._line) * tile.rows), e.stack(WORD, MAX_DEPTH)
+        for k in e.range(self._is_copied.select(depth, 0)):
+            copy_by_k[k] = self._is_across.select(k * tile.rows, k)
+        self.by_k = self._is_copied.select(copy_by_k.address, a_by_k.address).pointer(WORD)
+
+    def take(self, sources: Sequence[Pointer], height: Value) -> list[Pointer]:
+        """Where to read the rows that start at `sources`."""
+        e, pitch = self._e, self._is_across.select(self._e.word(1), MAX_DEPTH + self._line)
+        copies = [self._copy + pitch * i for i in range(len(sources))]
+        for k in e.range(self._is_across.select(self._depth, 0)):
+            source, target = sources[0] + self._a_by_k[k], self._copy + k * len(sources)
+            (source + self._line).prefetch()
+            for start in range(0, len(sources), e.lanes):
+                (target + start).store((source + start).load(height - start))
+        for k, count in e.vectors(self._is_along.select(self._depth, 0)):
+            for copy, source in zip(copies, sources, strict=True):
+                (copy + k).store((source + self._a_by_k[k]).load(count))
+        return [
+            self._is_copied.select(copy.address, source.address).pointer(e.real)
+            for copy, source in zip(copies, sources, strict=True)
+        ]
 
 
 def _sum_tile(
@@ -151,15 +185,15 @@ def _sum_tile(
 def _store_tile(
     e: Emitter,
     sums: Sequence[Sequence[Value]],
-    out: Pointer,
-    by_row: Pointer,
+    targets: Pointer,
+    column: Value,
     rows: Value,
     columns: Value,
     accumulates: Value,
 ) -> None:
     def store_row(i: int, count: Value | None, adds: bool) -> None:
         for j, total in enumerate(sums[i]):
-            target, lanes = out + by_row[i] + j * e.lanes, count if j == len(sums[i]) - 1 else None
+            target, lanes = targets[i].pointer(e.real) + column + j * e.lanes, count if j == len(sums[i]) - 1 else None
             target.store(total + target.load(lanes) if adds else total, lanes)
 
     for is_whole in e.cases(columns >= len(sums[0]) * e.lanes):
