@@ -10,7 +10,7 @@ from flatgrad.layers.base import Flow, Pretrainable, Shape, Vertex, require_rank
 from flatgrad.layers.context import Context
 from flatgrad.layers.dense import Dense, add_bias, bias_gradient
 from flatgrad.layers.reconstructions import LossReconstruction
-from flatgrad.layers.reshape import Flatten
+from flatgrad.layers.reshape import into_features
 from flatgrad.params import ParamSpec
 from flatgrad.settings import check_number, normalize_fields
 from flatgrad.tensor import Tensor
@@ -24,7 +24,7 @@ class Encoder(Pretrainable):
     activation: Activation | str = "identity"
 
     def default_preprocessor(self, shape: Shape) -> Vertex | None:
-        return Flatten() if len(shape) > 2 else None
+        return into_features(shape)
 
     def output_shape(self, shape: Shape) -> Shape:
         require_rank(shape, 1, 2)

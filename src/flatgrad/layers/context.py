@@ -146,5 +146,10 @@ def fit_mask(mask: Tensor, shape: tuple[int, ...]) -> Tensor:
     return mask
 
 
+def example_mask(mask: Tensor | None) -> Tensor | None:
+    """`mask` as `(N, 1)` if it has one entry per example. No other mask outlives a change of the examples' shape."""
+    return mask.reshape(-1, 1) if mask is not None and mask.size == mask.shape[0] else None
+
+
 def masked(value: Expr, mask: Expr | None) -> Expr:
     return value if mask is None else value * mask

@@ -8,7 +8,7 @@ from flatgrad.functions.activations import Activation, Pullback
 from flatgrad.layers.base import Flow, Layer, Shape, Vertex, activate, require_rank
 from flatgrad.layers.context import Context, masked
 from flatgrad.layers.noise import InputNoise
-from flatgrad.layers.reshape import Flatten
+from flatgrad.layers.reshape import into_features
 from flatgrad.ops import Ops
 from flatgrad.params import ParamSpec
 from flatgrad.tensor import Tensor
@@ -74,7 +74,7 @@ class Dense(Layer):
     layer_norm: bool = field(default=False, kw_only=True)
 
     def default_preprocessor(self, shape: Shape) -> Vertex | None:
-        return Flatten() if len(shape) > 2 else None
+        return into_features(shape)
 
     def output_shape(self, shape: Shape) -> Shape:
         require_rank(shape, 1, 2)
@@ -114,7 +114,7 @@ class ElementWiseMultiplication(Layer):
     activation: Activation | str = "identity"
 
     def default_preprocessor(self, shape: Shape) -> Vertex | None:
-        return Flatten() if len(shape) > 2 else None
+        return into_features(shape)
 
     def output_shape(self, shape: Shape) -> Shape:
         require_rank(shape, 1, 2)

@@ -10,7 +10,7 @@ from flatgrad.functions.losses import Loss, Outputs, as_loss
 from flatgrad.layers.base import Flow, Layer, Shape, Vertex, activate, require_rank
 from flatgrad.layers.context import Context, fit_mask, masked
 from flatgrad.layers.dense import add_bias, bias_gradient, linear
-from flatgrad.layers.reshape import Flatten
+from flatgrad.layers.reshape import into_features
 from flatgrad.layers.sequence_vertices import into_sequences
 from flatgrad.params import ParamSpec
 from flatgrad.settings import normalize_fields
@@ -117,7 +117,7 @@ class Output(Head):
     advice = "Use RnnOutput for a result per step, or put LastTimeStep or global pooling first for one per sequence."
 
     def default_preprocessor(self, shape: Shape) -> Vertex | None:
-        return Flatten() if len(shape) > 2 else None
+        return into_features(shape)
 
     def output_shape(self, shape: Shape) -> Shape:
         return (self.n_out, *super().output_shape(shape)[1:])

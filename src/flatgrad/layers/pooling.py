@@ -9,9 +9,9 @@ from flatgrad.errors import ShapeError, look_up
 from flatgrad.expr import Expr, Operand, equal, sign, where
 from flatgrad.functions.activations import Pullback
 from flatgrad.layers.base import Flow, Layer, Shape, require_rank
-from flatgrad.layers.context import Context, masked
+from flatgrad.layers.context import Context, example_mask, masked
 from flatgrad.layers.patches import Patches, pad, unpad
-from flatgrad.layers.spatial import Sliding, is_per_example
+from flatgrad.layers.spatial import Sliding
 from flatgrad.layers.window import Sizes, Window, as_axes
 from flatgrad.ops import Ops
 from flatgrad.settings import check_count, normalize_fields
@@ -251,5 +251,5 @@ class GlobalPool(Layer):
         if self.dl4j_masks and mask is not None and x.ndim == 4:
             kinds["avg"] = pooler.average_by_mask_entries
         y, pullback = kinds[self.kind]()
-        rows = mask.reshape(-1, 1) if mask is not None and is_per_example(mask) and not self.dl4j_masks else None
+        rows = None if self.dl4j_masks else example_mask(mask)
         return Flow(y.reshape(x.shape[0], *self.output_shape(shape)), lambda dy: pullback(dy.reshape(*y.shape)), rows)

@@ -5,14 +5,9 @@ from dataclasses import dataclass
 
 from flatgrad.errors import ShapeError
 from flatgrad.layers.base import Flow, Shape, Vertex
-from flatgrad.layers.context import Context
+from flatgrad.layers.context import Context, example_mask
 from flatgrad.settings import check_count, normalize_fields
 from flatgrad.tensor import Tensor
-
-
-def _per_example(mask: Tensor | None) -> Tensor | None:
-    """A mask survives a reshape only if it has one entry per example."""
-    return mask.reshape(-1, 1) if mask is not None and mask.size == mask.shape[0] else None
 
 
 @dataclass(frozen=True)
@@ -46,7 +41,7 @@ class Flatten(Vertex):
             dx = ctx.ops.reshape(dy, *ordered.shape)
             return dx.moveaxis(-1, 1) if self.channels_last else ctx.ops.assign(ctx.ops.empty_like(x), dx)
 
-        return Flow(ctx.ops.reshape(ordered, x.shape[0], -1), backward, _per_example(ctx.mask))
+        return Flow(ctx.ops.reshape(ordered, x.shape[0], -1), backward, example_mask(ctx.mask))
 
 
 @dataclass(frozen=True)
@@ -68,4 +63,9 @@ class Unflatten(Vertex):
     def forward(self, ctx: Context, x: Tensor) -> Flow:
         images = ctx.ops.reshape(x, x.shape[0], *self.shape)
         y = ctx.ops.assign(ctx.ops.activations(images.shape), images)
-        return Flow(y, lambda dy: ctx.ops.reshape(dy, *x.shape), _per_example(ctx.mask))
+        return Flow(y, lambda dy: ctx.ops.reshape(dy, *x.shape), example_mask(ctx.mask))
+
+
+def into_features(shape: Shape) -> Vertex | None:
+    """The reshape that a layer for flat features needs in front of it. Sequences stay as they are."""
+    return Flatten() if len(shape) > 2 else None

@@ -9,7 +9,7 @@ from flatgrad.layers.base import Flow, Layer, Shape, Vertex, Wrapper, require_ra
 from flatgrad.layers.combine import Add, Average, Merge, Multiply
 from flatgrad.layers.context import Context, masked
 from flatgrad.layers.output import Head
-from flatgrad.layers.reshape import Flatten
+from flatgrad.layers.reshape import into_features
 from flatgrad.layers.scope import in_series, scoped
 from flatgrad.layers.sequence_vertices import LastStep, fold_time, into_sequences, repeated, unfold_time
 from flatgrad.layers.timeline import WrapperContext, both_directions, by_step, step_mask
@@ -148,7 +148,7 @@ class RepeatVector(Layer):
         normalize_fields(self, n=check_count("RepeatVector's n", self.n))
 
     def default_preprocessor(self, shape: Shape) -> Vertex | None:
-        return Flatten() if len(shape) > 2 else None
+        return into_features(shape)
 
     def output_shape(self, shape: Shape) -> Shape:
         require_rank(shape, 1, advice="To get one vector per sequence, use LastTimeStep.")

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 from flatgrad.errors import ConfigurationError
 from flatgrad.layers.base import Layer, Shape, require_rank
-from flatgrad.layers.context import Context
+from flatgrad.layers.context import Context, example_mask
 from flatgrad.layers.patches import Patches, pad
 from flatgrad.layers.window import Sizes, Window, as_padding, per_axis
 from flatgrad.ops import Ops
@@ -18,14 +18,12 @@ from flatgrad.settings import normalize_fields
 from flatgrad.tensor import Tensor
 
 
-def is_per_example(mask: Tensor) -> bool:
-    return mask.size == mask.shape[0]
-
-
 def position_mask(ctx: Context, x: Tensor) -> Tensor | None:
     """The mask with one entry per position of `x`, or None if there is none or it has just one per example."""
     mask = ctx.mask_for(x)
-    return None if mask is None or is_per_example(mask) else mask.broadcast_to((*mask.shape[:2], *x.shape[2:]))
+    if mask is None or example_mask(mask) is not None:
+        return None
+    return mask.broadcast_to((*mask.shape[:2], *x.shape[2:]))
 
 
 def resized_mask(ops: Ops, mask: Tensor, growth: Sequence[int]) -> Tensor:

@@ -10,9 +10,9 @@ from flatgrad.errors import ConfigurationError, ShapeError, look_up
 from flatgrad.expr import Expr, maximum, sqrt, where
 from flatgrad.layers.base import Flow, Layer, Shape, Vertex, require_rank
 from flatgrad.layers.combine import any_mask
-from flatgrad.layers.context import Context, fit_mask, masked
+from flatgrad.layers.context import Context, example_mask, fit_mask, masked
 from flatgrad.layers.patches import crop, pad
-from flatgrad.layers.spatial import is_per_example, position_mask, resized_mask
+from flatgrad.layers.spatial import position_mask, resized_mask
 from flatgrad.layers.window import as_axes
 from flatgrad.ops import Ops
 from flatgrad.settings import check_count, check_number, normalize_fields
@@ -210,8 +210,7 @@ class L2Distance(Measuring):
             return masked(da, masks[0]), masked(-da, masks[1])
 
         mask = ctx.mask if self.dl4j_masks else any_mask(ctx)
-        rows = mask.reshape(-1, 1) if mask is not None and is_per_example(mask) else None
-        return Flow(distance.reshape(-1, 1), backward, rows)
+        return Flow(distance.reshape(-1, 1), backward, example_mask(mask))
 
 
 @dataclass(frozen=True)
