@@ -5,14 +5,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from flatgrad.errors import ShapeError, look_up
+from flatgrad.errors import look_up
 from flatgrad.expr import Expr, Operand, equal, sign, where
 from flatgrad.functions.activations import Pullback
+from flatgrad.layers.axes import as_axes, require_axes
 from flatgrad.layers.base import Flow, Layer, Shape, require_rank
 from flatgrad.layers.context import Context, example_mask, masked
 from flatgrad.layers.patches import Patches, pad, unpad
 from flatgrad.layers.spatial import Sliding
-from flatgrad.layers.window import Sizes, Window, as_axes
+from flatgrad.layers.window import Sizes, Window
 from flatgrad.ops import Ops
 from flatgrad.settings import check_count, normalize_fields
 from flatgrad.tensor import Tensor
@@ -235,9 +236,8 @@ class GlobalPool(Layer):
 
     def output_shape(self, shape: Shape) -> Shape:
         require_rank(shape, 2, 3, 4)
+        require_axes(shape, "axes", self.axes)
         axes = self.pooled_axes(shape)
-        if max(axes) > len(shape):
-            raise ShapeError(f"It pools the axes {axes}, but inputs of shape {shape} have axes 1 to {len(shape)} only.")
         if self.keep_dims:
             return tuple(1 if axis in axes else size for axis, size in enumerate(shape, 1))
         return tuple(size for axis, size in enumerate(shape, 1) if axis not in axes) or (1,)

@@ -7,6 +7,7 @@ from numbers import Integral
 from flatgrad.errors import ConfigurationError, ShapeError
 from flatgrad.expr import Expr, minimum, where
 from flatgrad.functions.initializers import Initializer
+from flatgrad.layers.axes import require_axes
 from flatgrad.layers.base import Flow, Layer, Shape
 from flatgrad.layers.context import Context
 from flatgrad.params import ParamSpec
@@ -36,10 +37,7 @@ class PReLU(Layer):
         return tuple(1 if axis in self.shared_axes else size for axis, size in enumerate(shape, 1))
 
     def output_shape(self, shape: Shape) -> Shape:
-        if max(self.shared_axes, default=0) > len(shape):
-            raise ShapeError(
-                f"shared_axes is {self.shared_axes}, but inputs of shape {shape} have axes 1 to {len(shape)} only."
-            )
+        require_axes(shape, "shared_axes", self.shared_axes)
         if None in self.slope_shape(shape):
             raise ShapeError(f"Its input has open sizes, {shape}. Add those axes to shared_axes, or fix the sizes.")
         return shape

@@ -4,9 +4,10 @@ import math
 from dataclasses import dataclass
 
 from flatgrad.errors import ShapeError
+from flatgrad.layers.axes import as_counts
 from flatgrad.layers.base import Flow, Shape, Vertex
 from flatgrad.layers.context import Context, example_mask
-from flatgrad.settings import check_count, normalize_fields
+from flatgrad.settings import normalize_fields
 from flatgrad.tensor import Tensor
 
 
@@ -22,7 +23,7 @@ class Flatten(Vertex):
 
     def __post_init__(self) -> None:
         if self.shape is not None:
-            normalize_fields(self, shape=tuple(check_count("A size", size) for size in self.shape))
+            normalize_fields(self, shape=as_counts("the sizes in shape", self.shape))
 
     def output_shape(self, shape: Shape) -> Shape:
         if self.shape is not None:
@@ -51,7 +52,7 @@ class Unflatten(Vertex):
     shape: tuple[int, ...]
 
     def __post_init__(self) -> None:
-        normalize_fields(self, shape=tuple(check_count("A size", size) for size in self.shape))
+        normalize_fields(self, shape=as_counts("the sizes in shape", self.shape))
 
     def output_shape(self, shape: Shape) -> Shape:
         if None not in shape and math.prod(shape) != math.prod(self.shape):

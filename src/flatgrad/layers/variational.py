@@ -1,12 +1,13 @@
 """The variational autoencoder (Kingma and Welling, 2014)."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from flatgrad.expr import as_expr, exp
 from flatgrad.functions.activations import Activation, as_activation
 from flatgrad.layers.autoencoder import Encoder
+from flatgrad.layers.axes import as_counts
 from flatgrad.layers.base import Flow, Shape
 from flatgrad.layers.context import Context, masked
 from flatgrad.layers.dense import Dense
@@ -56,8 +57,8 @@ class VariationalAutoencoder(Encoder):
         super().__post_init__()
         normalize_fields(
             self,
-            encoder_sizes=_sizes("encoder_sizes", self.encoder_sizes),
-            decoder_sizes=_sizes("decoder_sizes", self.decoder_sizes),
+            encoder_sizes=as_counts("encoder_sizes", self.encoder_sizes),
+            decoder_sizes=as_counts("decoder_sizes", self.decoder_sizes),
             latent_activation=as_activation(self.latent_activation),
             distribution=as_reconstruction(self.distribution),
             n_samples=check_count("n_samples", self.n_samples),
@@ -122,7 +123,3 @@ class VariationalAutoencoder(Encoder):
         dz = ctx.ops.empty_like(decoded.value)
         as_reconstruction(self.distribution).judge(ctx, decoded.value, x[..., None], weight, dz)
         return decoded.backward(dz)
-
-
-def _sizes(name: str, sizes: Iterable[int] | int) -> tuple[int, ...]:
-    return tuple(check_count(f"Each of {name}", size) for size in (sizes if isinstance(sizes, Iterable) else [sizes]))

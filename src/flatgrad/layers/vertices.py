@@ -8,12 +8,12 @@ from typing import Any, Literal
 
 from flatgrad.errors import ConfigurationError, ShapeError, look_up
 from flatgrad.expr import Expr, maximum, sqrt, where
+from flatgrad.layers.axes import as_axes, require_axes
 from flatgrad.layers.base import Flow, Layer, Shape, Vertex, require_rank
 from flatgrad.layers.combine import any_mask
 from flatgrad.layers.context import Context, example_mask, fit_mask, masked
 from flatgrad.layers.patches import crop, pad
 from flatgrad.layers.spatial import position_mask, resized_mask
-from flatgrad.layers.window import as_axes
 from flatgrad.ops import Ops
 from flatgrad.settings import check_count, check_number, normalize_fields
 from flatgrad.tensor import Tensor
@@ -172,8 +172,7 @@ class L2Normalize(Measuring):
         normalize_fields(self, axes=as_axes("L2Normalize's axes", self.axes))
 
     def output_shape(self, shape: Shape) -> Shape:
-        if self.axes and max(self.axes) > len(shape):
-            raise ShapeError(f"Its axes are {self.axes}, but inputs of shape {shape} have axes 1 to {len(shape)} only.")
+        require_axes(shape, "axes", self.axes)
         return shape
 
     def forward(self, ctx: Context, x: Tensor) -> Flow:

@@ -41,12 +41,6 @@ def as_padding(name: str, value: object, rank: int) -> Padding:
     return look_up(f"padding for a {rank}D layer,", value, modes)
 
 
-def as_axes(name: str, value: object) -> tuple[int, ...] | None:
-    """Check one axis or several, which count from 1 as the batch is axis 0. None, or none at all, gives None."""
-    axes = () if value is None else value if isinstance(value, Iterable) else (value,)
-    return tuple(sorted({check_count(f"Each of {name}", axis) for axis in axes})) or None
-
-
 @dataclass(frozen=True)
 class Window:
     """A kernel that slides over the last axes of an array. Sizes that are None stay None."""
