@@ -126,3 +126,18 @@ def test_a_convolution_on_every_frame_of_a_video(backend, there, back):
 def test_mistakes(build, error, message):
     with pytest.raises(error, match=message):
         build()
+
+
+def test_steps_that_are_folded_behind_a_stopped_gradient_come_back():
+    vertices = {"rows": (fg.StopGradient(RnnToFeedForward()), "x"), "out": (fg.RnnOutput(2, "identity", "l2"), "rows")}
+    net = fg.ComputationGraph({"x": (3, None)}, vertices, ["out"], dtype="float64", seed=0)
+    x, y = normal(4, 3, 5), normal(4, 2, 5)
+    outputs = np.einsum("nit,io->not", x, net.param_table["out_W"])
+    assert net.score(x, y) == pytest.approx(((outputs - y) ** 2).sum() / 4)
+
+
+@pytest.mark.parametrize("stated", [(3,), 3])
+def test_flatten_states_the_width_of_open_rows(stated):
+    net = fg.MultiLayerNetwork([fg.Flatten(stated), fg.Dense(2)], (None,), dtype="float64", seed=0)
+    x = normal(4, 3)
+    assert_close(net.predict(x), x @ net.param_table["0_W"])

@@ -27,7 +27,7 @@ class Flatten(Vertex):
 
     def output_shape(self, shape: Shape) -> Shape:
         if self.shape is not None:
-            if len(shape) > 1 and None in shape:
+            if None in shape:
                 shape = self.shape
             if math.prod(shape) != math.prod(self.shape):
                 raise ShapeError(f"It flattens inputs of shape {self.shape}, but gets {shape}. Resize the data.")

@@ -301,5 +301,8 @@ class StopGradient(Vertex):
     def output_shape(self, *shapes: Shape) -> Shape:
         return self.vertex.output_shape(*shapes)
 
+    def batch_shape(self, steps: Any, *shapes: Shape) -> tuple[Any, Shape]:
+        return self.vertex.batch_shape(steps, *shapes)
+
     def forward(self, ctx: Context, *inputs: Tensor) -> Flow:
         return self.vertex.apply(ctx, *inputs)._replace(backward=lambda dy: (None,) * len(inputs))
