@@ -21,6 +21,16 @@ def pairwise(a, y):
     return np.array([np.exp(gap).mean() for gap in gaps if gap.size])
 
 
+def weighted_pairwise(a, y):
+    is_pair = y[:, :, None] * (1 - y[:, None, :])
+    terms = np.einsum("p,npq,npq->n", WEIGHTS, is_pair, np.exp(a[:, None, :] - a[:, :, None]))
+    return terms / is_pair.sum((1, 2)).clip(1)
+
+
+def weighted_cosine(a, y):
+    return (a * y) @ WEIGHTS / np.linalg.norm(a, axis=1) / np.linalg.norm(y, axis=1)
+
+
 def cosine(a, y):
     return (a * y).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(y, axis=1)
 
@@ -48,6 +58,8 @@ CASES = [
     (losses.MSE(weights=WEIGHTS), "identity", REAL, lambda a, y: WEIGHTS * (a - y) ** 2 / 4),
     (losses.MCXENT(weights=WEIGHTS), "softmax", SOFT, lambda a, y: WEIGHTS * -y * np.log(a)),
     (losses.BinaryXENT(weights=WEIGHTS), "sigmoid", BITS, lambda a, y: WEIGHTS * -np.log(np.where(y, a, 1 - a))),
+    (losses.CosineProximity(weights=WEIGHTS), "identity", REAL, lambda a, y: -weighted_cosine(a, y)),
+    (losses.MultiLabel(weights=WEIGHTS), "identity", BITS, weighted_pairwise),
 ]
 
 

@@ -10,7 +10,7 @@ from typing import ClassVar, NamedTuple
 from flatgrad.errors import ShapeError, look_up
 from flatgrad.expr import Expr, clip, equal, exp, log, maximum, sign, sqrt, where
 from flatgrad.functions.activations import Activation, Pullback, Softmax
-from flatgrad.ops import Ops, shape_of
+from flatgrad.ops import Ops
 from flatgrad.settings import check_count, check_number, normalize_fields
 from flatgrad.tensor import Tensor
 
@@ -255,18 +255,31 @@ class Wasserstein(Loss):
 
 
 @dataclass(frozen=True)
-class CosineProximity(Loss):
-    """Minus the cosine of the angle between a and y."""
+class _Mixing(Loss):
+    """A loss in which every term depends on all outputs, so `terms_and_slopes` must apply the weights itself."""
+
+    def apply(self, ops: Ops, outputs: Outputs, y: Tensor, mask: Expr | None) -> tuple[Expr, Expr]:
+        terms, slopes = self.terms_and_slopes(ops, outputs.a, y)
+        return _weighted(terms, mask), outputs.pullback(_weighted(slopes, mask))
+
+
+@dataclass(frozen=True)
+class CosineProximity(_Mixing):
+    """Minus the cosine of the angle between a and y. `weights` are factors in the dot product, not in the norms."""
 
     def terms_and_slopes(self, ops: Ops, a: Tensor, y: Tensor) -> tuple[Expr, Expr]:
-        a_squared, dot = ops.sum(a * a, 1), ops.sum(a * y, 1)
+        wy = _weighted(y, self._weights(ops, y.ndim))
+        a_squared, dot = ops.sum(a * a, 1), ops.sum(a * wy, 1)
         norms = ops.compute(maximum(sqrt(a_squared), FLOOR) * maximum(sqrt(ops.sum(y * y, 1)), FLOOR))
-        return -a * y / norms, (a * dot - y * a_squared) / (norms * maximum(a_squared, FLOOR))
+        return -a * wy / norms, (a * dot - wy * a_squared) / (norms * maximum(a_squared, FLOOR))
 
 
 @dataclass(frozen=True)
 class FMeasure(Loss):
-    """One minus the batch's F-measure, from soft counts. It takes one output, or two with the second positive."""
+    """One minus the batch's F-measure, from soft counts. It takes one output, or two with the second positive.
+
+    It ignores `weights`.
+    """
 
     beta: float = 1.0
 
@@ -286,11 +299,14 @@ class FMeasure(Loss):
 
 
 @dataclass(frozen=True)
-class MultiLabel(Loss):
-    """The mean of exp(a_negative - a_positive) over all pairs of labels (Zhang and Zhou, 2006)."""
+class MultiLabel(_Mixing):
+    """The mean of exp(a_negative - a_positive) over all pairs of labels (Zhang and Zhou, 2006).
+
+    With `weights`, a pair has that of its positive label.
+    """
 
     def terms_and_slopes(self, ops: Ops, a: Tensor, y: Tensor) -> tuple[Expr, Expr]:
-        positive, negative = y * exp(-a), (1 - y) * exp(a)
+        positive, negative = _weighted(y, self._weights(ops, y.ndim)) * exp(-a), (1 - y) * exp(a)
         pairs = maximum(ops.sum(y, 1) * ops.sum(1 - y, 1), 1)
         positives, negatives = ops.sum(positive, 1), ops.sum(negative, 1)
         return positive * negatives / pairs, (negative * positives - positive * negatives) / pairs
@@ -333,7 +349,7 @@ class MixtureDensity(Loss):
         log_joint = ops.compute(log_prior - distance / 2 - self.width * (log_sigma + math.log(2 * math.pi) / 2))
         log_likelihood = log_sum_exp(log_joint)
         posterior = ops.compute(exp(log_joint - log_likelihood))
-        slopes = ops.activations(shape_of(a))
+        slopes = ops.activations(a.shape)
         formulas = (exp(log_prior) - posterior, posterior * (self.width - distance), posterior * error * precision)
         for part, formula in zip(self._parts(slopes), formulas, strict=True):
             ops.assign(part, formula)
