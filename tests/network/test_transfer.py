@@ -173,6 +173,16 @@ def test_graph_surgery():
     assert list(rewired.vertices) == ["left", "out"]
 
 
+def test_a_layer_with_several_inputs_takes_several_others():
+    vertices = {"a": (fg.Dense(2), "x"), "b": (fg.Dense(3), "x"), "out": (fg.Dense(2), "a", "b")}
+    net = fg.ComputationGraph({"x": 4}, vertices, ["out"], dtype="float64", seed=0)
+    for _ in range(3):
+        net = fg.Transfer(net).replace("out", fg.Dense(2), "a", "x").build()
+        assert len(net.vertices) == 3
+        table = net.param_table
+        assert_allclose(net.predict(X), np.c_[X @ table["a_W"], X] @ table["out_W"])
+
+
 def test_a_stated_flatten_follows_the_edits():
     layers = [fg.Conv2D(2, 3), fg.Flatten((2, 2, 2), channels_last=True), fg.Dense(4), fg.Output(3)]
     source = randomize(fg.MultiLayerNetwork(layers, (1, None, None), seed=0))

@@ -138,8 +138,10 @@ def _connect(wiring: dict[str, Entry], name: str, vertex: Vertex, sources: tuple
     if name in wiring:
         raise ConfigurationError(f"Two layers are named {name!r}. Rename the new one, or use replace.")
     if isinstance(vertex, Layer) and len(sources) > 1:
-        _connect(wiring, f"{name}-merge", Merge(), sources)
-        sources = (f"{name}-merge",)
+        merge = f"{name}-merge"
+        while merge in wiring:  # that of a replaced layer, which other vertices may still read
+            merge += "-new"
+        wiring[merge], sources = (Merge(), sources), (merge,)
     wiring[name] = vertex, sources
 
 
