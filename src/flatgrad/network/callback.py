@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from flatgrad.network.display import history_html
+from flatgrad.network.curves import history_html
 
 if TYPE_CHECKING:
     from flatgrad.network.base import Network

@@ -14,7 +14,8 @@ from flatgrad.formats.streams import writing
 from flatgrad.network.base import Network
 from flatgrad.network.callback import History
 from flatgrad.network.charts import GREY, MAX_LINES, Series, chart, draw_lines, shortened
-from flatgrad.network.display import history_chart, network_html
+from flatgrad.network.curves import history_chart
+from flatgrad.network.display import network_html
 from flatgrad.network.tables import html_table
 from flatgrad.training.curves import Curve, Curves
 from flatgrad.training.evaluation import evaluate
