@@ -83,13 +83,12 @@ class BatchNormalization(Layer):
             d_gamma = ops.sum(live * normalized, axes, out=grads.get("gamma"))
             d_beta = ops.sum(live, axes, out=grads.get("beta"))
             ops.assign(grads["mean"], (1 - self.decay) * (params["mean"] - mean))
-            change = (1 - self.decay) * (running_variance - variance)
             if self.use_log_std:
                 updated = self.decay * running_variance + (1 - self.decay) * variance
                 ratio = maximum(running_variance, _LEAST_VARIANCE) / maximum(updated, _LEAST_VARIANCE)
                 ops.assign(grads["log10stdev"], log(ratio) / _LOG_VARIANCE_PER_LOG10_STDEV)
             else:
-                ops.assign(grads["var"], change)
+                ops.assign(grads["var"], (1 - self.decay) * (running_variance - variance))
             return masked(gain * (dy - share * (d_beta + normalized * d_gamma)) if ctx.training else gain * dy, mask)
 
         return Flow(y, backward, ctx.mask)

@@ -187,7 +187,7 @@ class FeedForwardToRnn(Vertex):
 
 
 @dataclass(frozen=True)
-class _Series(Vertex):
+class _Chained(Vertex):
     """A reshape that is made of others."""
 
     changes_batch = True
@@ -211,7 +211,7 @@ class _Series(Vertex):
 
 
 @dataclass(frozen=True)
-class RnnToCnn(_Series):
+class RnnToCnn(_Chained):
     """Makes every step an image of `shape`, `(C, H, W)`, channel by channel. The rows are as in `RnnToFeedForward`."""
 
     shape: tuple[int, ...]
@@ -224,7 +224,7 @@ class RnnToCnn(_Series):
 
 
 @dataclass(frozen=True)
-class CnnToRnn(_Series):
+class CnnToRnn(_Chained):
     """The inverse of `RnnToCnn`. `shape` states the images' shape where the network leaves their sizes open."""
 
     shape: tuple[int, ...] | None = None
@@ -234,7 +234,7 @@ class CnnToRnn(_Series):
 
 
 @dataclass(frozen=True)
-class Composed(_Series):
+class Composed(_Chained):
     """Several reshapes, one after another, as one preprocessor."""
 
     parts: Sequence[Vertex]

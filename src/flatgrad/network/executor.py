@@ -8,7 +8,7 @@ import numpy as np
 from flatgrad.errors import ShapeError
 from flatgrad.expr import equal, where
 from flatgrad.layers.base import Flow
-from flatgrad.layers.context import CarriedState, Context, Step, Target
+from flatgrad.layers.context import CarriedState, Context, Step, Target, example_mask
 from flatgrad.network.examples import Layout
 from flatgrad.network.graph import Graph, Node, blaming
 from flatgrad.ops import Ops
@@ -92,7 +92,9 @@ class Pass:
             self.ops.label = f"{name} backward"
             is_reached = name in arrived or name in self.targets
             for param in node.params:
-                if clear_frozen if param.spec.frozen else param.spec.pretrain_only or not is_reached:
+                is_unwritten = param.spec.pretrain_only or not is_reached
+                is_cleared = clear_frozen if param.spec.frozen else is_unwritten
+                if is_cleared:
                     self.ops.assign(self.gradients[param.start : param.stop], 0)
             if not is_reached:
                 continue
@@ -111,9 +113,10 @@ class Pass:
 
     def _factor(self, port: str, ndim: int) -> Tensor | None:
         """A mask or weight for values of rank `ndim`, with an axis for the channels."""
-        factor = self.loaded.get(port)
-        if factor is None or factor.size == factor.shape[0]:
-            return factor if factor is None else factor.reshape(-1, 1).with_rank(ndim)
+        if (factor := self.loaded.get(port)) is None:
+            return None
+        if (column := example_mask(factor)) is not None:
+            return column.with_rank(ndim)
         # Features of rank 2 with a wide mask are a sequence of indices.
         has_channels = factor.ndim == ndim and not (ndim == 2 and port.startswith("mask/"))
         return self.inward(factor) if has_channels else factor[:, None]

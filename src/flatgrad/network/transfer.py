@@ -55,7 +55,7 @@ class Transfer:
 
     def _set_frozen(self, layers: tuple[int | str, ...], frozen: bool) -> Self:
         for name in map(self._source.vertex_name, layers):
-            _record(self._frozen, name, frozen, f"Whether layer {name!r} is frozen")
+            _set_once(self._frozen, name, frozen, f"Whether layer {name!r} is frozen")
         return self
 
     def configure(self, *layers: int | str, **settings: Any) -> Self:
@@ -71,7 +71,7 @@ class Transfer:
             _check_fields(f"Layer {name!r} ({type(core).__name__})", settings, [field.name for field in fields(core)])
         for edits in [self._settings[self._source.vertex_name(layer)] for layer in layers] or [self._shared_settings]:
             for key, value in settings.items():
-                _record(edits, key, value, f"The setting {key!r}")
+                _set_once(edits, key, value, f"The setting {key!r}")
         return self
 
     def resize(self, layer: int | str, n_out: int) -> Self:
@@ -85,7 +85,7 @@ class Transfer:
         if inputs:
             self._require_graph("Giving a layer other inputs")
         name = self._source.vertex_name(layer)
-        _record(self._rewiring.replaced, name, (_checked(new), inputs), f"The replacement of layer {name!r}")
+        _set_once(self._rewiring.replaced, name, (_checked(new), inputs), f"The replacement of layer {name!r}")
         return self
 
     def insert(self, *layers: Vertex, after: int | str | None = None, before: int | str | None = None) -> Self:
@@ -95,7 +95,7 @@ class Transfer:
             raise ConfigurationError("insert takes layers and one place, as in insert(Dense(10), after=0).")
         name = str(after) if after in self._source.graph.inputs else self._source.vertex_name(anchor)
         place = ("before" if after is None else "after", name)
-        _record(self._rewiring.inserted, place, tuple(map(_checked, layers)), f"What goes {place[0]} {name!r}")
+        _set_once(self._rewiring.inserted, place, tuple(map(_checked, layers)), f"What goes {place[0]} {name!r}")
         return self
 
     def remove(self, layer: int | str, *more: int | str) -> Self:
@@ -106,7 +106,7 @@ class Transfer:
     def add(self, name: str, vertex: Vertex, *inputs: str) -> Self:
         """Add a vertex to a graph. If nothing reads it, it becomes an output."""
         self._require_graph("add")
-        _record(self._rewiring.added, name, (_checked(vertex), inputs), f"The new vertex {name!r}")
+        _set_once(self._rewiring.added, name, (_checked(vertex), inputs), f"The new vertex {name!r}")
         return self
 
     def _require_graph(self, edit: str) -> None:
@@ -184,7 +184,7 @@ class Transfer:
         net.metadata = {key: copy.deepcopy(value) for key, value in source.metadata.items() if key not in outdated}
 
 
-def _record(edits: dict[Any, Any], key: Any, value: Any, subject: str) -> None:
+def _set_once(edits: dict[Any, Any], key: Any, value: Any, subject: str) -> None:
     if edits.setdefault(key, value) != value:
         raise ConfigurationError(f"{subject} is given twice, as {edits[key]!r} and as {value!r}. Keep one of them.")
 
@@ -222,14 +222,14 @@ def _carry_over(source: Network, old: Node, net: Network, new: Node) -> bool:
         return False
     old_rules, new_rules = ({key: type(b.updater) for b in n.updater.blocks for key in b.keys} for n in (source, net))
     for before, after in pairs:
-        net.params[after.start : after.stop] = _on(net, source.to_numpy(source.params[before.start : before.stop]))
+        net.params[after.start : after.stop] = _moved(source.params[before.start : before.stop], source, net)
         if old_rules[before.key] is new_rules[after.key]:
             old_state = source.updater.state_of(before.key)
             for slot, view in net.updater.state_of(after.key).items():
-                view[...] = _on(net, source.to_numpy(old_state[slot]))
+                view[...] = _moved(old_state[slot], source, net)
     return True
 
 
-def _on(net: Network, values: Any) -> Any:
-    """Host values in the type and on the device of a network."""
-    return net._state.backend.vector(values.astype(net.dtype))
+def _moved(values: Any, source: Network, net: Network) -> Any:
+    """Values of `source`, in the type and on the device of `net`."""
+    return net._state.backend.vector(source.to_numpy(values).astype(net.dtype))
