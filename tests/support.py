@@ -1,5 +1,6 @@
 """Helpers that many tests share."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,11 @@ ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared"
 
 needs_shared = pytest.mark.skipif(not (SHARED / "recordings").is_dir(), reason="../shared is absent")
+
+
+def code_of(page):
+    """The Python blocks of a Markdown file."""
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
 
 
 def randomize(net, seed=0, scale=0.5):

@@ -1,27 +1,48 @@
-"""Runs the Python in the README and the manual, and follows their links."""
+"""Runs the Python in the README and the manual, and follows their links. tests/spark runs the page on Spark."""
 
 import importlib.util
 import re
+from dataclasses import dataclass
+from pathlib import Path
 
+import numpy as np
 import pytest
 
-from tests.support import ROOT
+import flatgrad as fg
+from tests.formats.dl4j.support import array_bytes, as_from_java, saved, small_network
+from tests.support import ROOT, code_of
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+RUN_HERE = [page for page in PAGES if code_of(page) and page.name != "spark.md"]
 
 
-def code_of(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+@dataclass(frozen=True)
+class Gain(fg.Layer):
+    pass
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
+def a_model_from_java():
+    Path("model.zip").write_bytes(as_from_java(saved(small_network())))
+    return {"fg": fg, "x": np.ones((3, 5)), "y": np.arange(3)}
+
+
+def a_class_and_a_data_set():
+    Path("train.bin").write_bytes(b"\x03" + array_bytes(np.ones((3, 4))) + array_bytes(np.eye(3)))
+    return {"Gain": Gain}
+
+
+GIVEN = {"coming-from-dl4j.md": a_model_from_java, "files.md": a_class_and_a_data_set}
+"""Makes the files, and returns the names, that a page expects its reader to have."""
+
+
+@pytest.mark.parametrize("page", RUN_HERE, ids=lambda page: page.name)
 def test_code_runs(page, tmp_path, monkeypatch):
     blocks = code_of(page)
     for extra, sign in (("torch", "torch"), ("pyspark", "spark")):
         if any(sign in block for block in blocks) and importlib.util.find_spec(extra) is None:
             pytest.skip(f"{extra} is not installed")
     monkeypatch.chdir(tmp_path)
-    namespace = {"__name__": __name__}
+    namespace = {"__name__": __name__} | GIVEN.get(page.name, dict)()
     for block in blocks:
         exec(compile(block, page.name, "exec"), namespace)
 
