@@ -5,11 +5,11 @@ import pytest
 
 import flatgrad as fg
 from conformance.client import RELEASE
-from conformance.expressions import layer
+from conformance.expressions import java, layer
 from flatgrad.formats.dl4j import describe
 from tests.conformance.agreement import assert_agree, fit, load_record, our_results
 from tests.conformance.cases import CASES
-from tests.conformance.cases.case import FLAT, IMAGE, SEQUENCE, pointwise, stack
+from tests.conformance.cases.case import FLAT, IMAGE, SEQUENCE, input_type, pointwise, rnn_output, stack
 from tests.conformance.recording import java_results, output_shapes, read_record, record
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model is saved")
@@ -55,3 +55,14 @@ def test_unsupported_layers_are_refused_by_name_but_described(kind, jvm, tmp_pat
     with pytest.raises(fg.UnsupportedError, match=kind):
         fg.load(tmp_path / "java.zip")
     assert describe(tmp_path / "java.zip").layers[-1].kind.endswith(kind)
+
+
+def test_an_attention_vertex_is_refused_by_name_but_described(jvm, tmp_path):
+    attention = layer("AttentionVertex", nInQueries=2, nInKeys=2, nInValues=2, nOut=2, nHeads=1, projectInput=True)
+    builder = java.NeuralNetConfiguration.Builder().graphBuilder().addInputs("x").setInputTypes([input_type(SEQUENCE)])
+    builder = builder.addVertex("focus", attention, ["x"] * 3).addLayer("out", rnn_output(), ["focus"])
+    jvm.build(builder.setOutputs("out").build()).save(tmp_path / "java.zip")
+    with pytest.raises(fg.UnsupportedError, match=r"'focus'.*AttentionVertex"):
+        fg.load(tmp_path / "java.zip")
+    first = describe(tmp_path / "java.zip").layers[0]
+    assert (first.kind, first.supported) == ("org.deeplearning4j.nn.conf.graph.AttentionVertex", False)
