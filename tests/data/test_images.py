@@ -13,6 +13,15 @@ def test_a_photo_is_turned_upright(tmp_path):
     assert read_image(tmp_path / "a.png", (1, 3, 2)).tolist() == [[[4, 1], [5, 2], [6, 3]]]
 
 
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.tif"])
+@pytest.mark.parametrize(("orientation", "shape"), [(3, (1, 4, 6)), (6, (1, 6, 4))])
+def test_the_usual_size_is_that_of_upright_photos(tmp_path, name, orientation, shape):
+    exif = Image.Exif()
+    exif[0x0112] = orientation  # 3 is half a turn, and 6 a quarter
+    Image.new("L", (6, 4)).save(tmp_path / name, exif=exif)
+    assert typical_shape([tmp_path / name]) == shape
+
+
 def test_a_drawing_on_a_transparent_ground_stays_visible(tmp_path):
     Image.fromarray(np.array([[[0, 0, 0, 255], [0, 0, 0, 0]]], np.uint8)).save(tmp_path / "a.png")
     assert read_image(tmp_path / "a.png", (1, 1, 2)).tolist() == [[[0, 255]]]

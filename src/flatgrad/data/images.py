@@ -14,6 +14,7 @@ from flatgrad.errors import DataError, FormatError, import_extra
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _DEFAULT_SIDE = 64
+_EXIF_ORIENTATION = 0x0112
 _SYSTEM_FILES = ("__macosx", "thumbs.db", "desktop.ini")
 
 
@@ -53,12 +54,20 @@ def typical_shape(images: Sequence[Path], side: int | None = None, *, shrink: bo
     found = []
     for path in images[:: -(-len(images) // 200)]:
         with _opened(path) as image:
-            found.append((image.mode not in ("1", "L", "LA", "I", "I;16", "F"), image.height, image.width))
+            found.append((image.mode not in ("1", "L", "LA", "I", "I;16", "F"), *_upright_size(image)))
     colours, heights, widths = zip(*found, strict=True)
     height, width = statistics.median_low(heights), statistics.median_low(widths)
     longest = max(height, width)
     factor = (side or (min(longest, _DEFAULT_SIDE) if shrink else longest)) / longest
     return 3 if any(colours) else 1, max(round(height * factor), 1), max(round(width * factor), 1)
+
+
+def _upright_size(image: Any) -> tuple[int, int]:
+    """Height and width, once the image is turned upright."""
+    if image.format == "TIFF":
+        image.load()  # which turns it, and removes its orientation
+    is_on_its_side = image.getexif().get(_EXIF_ORIENTATION) in (5, 6, 7, 8)
+    return (image.width, image.height) if is_on_its_side else (image.height, image.width)
 
 
 def read_image(path: Path, shape: Sequence[int]) -> np.ndarray:
