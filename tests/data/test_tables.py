@@ -112,6 +112,7 @@ NOTED_FORMS = {
     "footnote": (CLEAN + "\nSource: our own\n", "row 7 is skipped"),
     "currency": (re.sub(r"([\d.]+),(cat|dog)", r"$\1,\2", CLEAN), "without their unit, '$'"),
     "another case": (CLEAN.replace("dog", "Dog.", 1).replace("Dog.", "dog.", 1), "'dog.' is taken for 'dog'"),
+    "padded with NUL": (CLEAN.replace("dog", "dog\0", 1), "'dog\\x00' is taken for 'dog'"),
     "no target": (CLEAN + "1,Paris,2,NA\n", "row 6, column 'label': 'NA' is a missing target"),
 }
 REFUSED_FORMS = {
@@ -124,6 +125,7 @@ REFUSED_FORMS = {
     "ambiguous comma": ('a,label\n"1,234",p\n5,q\n', "row 2, column 'a': the mark in '1,234' could be"),
     "infinity": (CLEAN.replace("300", "inf"), "row 3, column 'price': 'inf' is too large"),
     "two targets": (CLEAN.replace("city", "label"), "several columns called 'label'"),
+    "names alike but for spaces": ("a b,a  b,label\n1,5,p\n2,7,q\n", "several columns called 'a b'"),
     "one class": (CLEAN.replace("dog", "cat"), "is always 'cat'"),
     "header only": (HEADER, "no rows of data"),
     "empty": ("", "is empty"),

@@ -138,8 +138,8 @@ def tidy(text: str) -> str:
 
 
 def fold(text: str) -> str:
-    """The same for names that differ only in case, character width or a full stop at the end."""
-    return unicodedata.normalize("NFKC", tidy(text)).casefold().rstrip(".")
+    """The same for names that differ only in case, character width or a full stop or NUL padding at the end."""
+    return unicodedata.normalize("NFKC", tidy(text)).casefold().rstrip(".\0")
 
 
 class Names:

@@ -12,7 +12,7 @@ import polars as pl
 
 from flatgrad.data.batching import Batch
 from flatgrad.data.notices import counted, notify, shorten, some_of
-from flatgrad.data.tables.cells import NO_CLASS, Names, fold, is_missing
+from flatgrad.data.tables.cells import Names, fold, is_missing
 from flatgrad.data.tables.table import Chunk, Table
 from flatgrad.errors import DataError, FormatError
 
@@ -200,7 +200,7 @@ class TableEncoder(msgspec.Struct, frozen=True):
 def _labels(table: Table, chunk: Chunk, index: int, class_names: Sequence[str] | None) -> np.ndarray:
     if not class_names:
         return table.numbers(chunk, index, "Correct the cell, or if it is a class, name all classes with --classes.")
-    codes = _codes(chunk.columns[index], class_names, (*NO_CLASS, *table.own_missing))
+    codes = _codes(chunk.columns[index], class_names, table.no_class)
     if (unknown := codes == _UNKNOWN).any():
         unknown &= ~is_missing(chunk.columns[index], table.missing).to_numpy()
     if unknown.any():

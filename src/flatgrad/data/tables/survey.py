@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from flatgrad.data.notices import notify, shorten, some_of
-from flatgrad.data.tables.cells import DATE, NO_CLASS, fold, tidy
+from flatgrad.data.tables.cells import DATE, fold, tidy
 from flatgrad.data.tables.encoder import CategoryColumn, NumberColumn, TableEncoder
 from flatgrad.data.tables.options import Roles
 from flatgrad.data.tables.table import Chunk, Table
@@ -235,7 +235,7 @@ def _classes(profile: _Profile, task: Task | None) -> list[str] | None:
     table, column = profile.table, f"column {shorten(profile.name)}"
     if not profile.present:
         raise DataError(f"{table.title}: the target, {column}, is empty. Choose another --target.")
-    missing = table.missing if profile.is_numeric else (*NO_CLASS, *table.own_missing)
+    missing = table.missing if profile.is_numeric else table.no_class
     if task == Task.REGRESSION or (task is None and profile.is_numeric):
         profile.require_numbers("give --task classification")
         is_few = not profile.seldom_repeats and len(profile.values(missing)) <= MOST_NUMBERED_CLASSES

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import filterfalse, islice
@@ -14,7 +15,7 @@ import numpy as np
 import polars as pl
 
 from flatgrad.data.notices import shorten, some_of
-from flatgrad.data.tables.cells import MISSING, Names, Numbers, NumberStyle, number_styles, read_numbers
+from flatgrad.data.tables.cells import MISSING, NO_CLASS, Names, Numbers, NumberStyle, number_styles, read_numbers, tidy
 from flatgrad.data.tables.files import WORKBOOK_SUFFIXES, Row, TextFile, Workbook
 from flatgrad.data.tables.layout import data_rows, find_layout, is_empty
 from flatgrad.data.tables.options import TableOptions
@@ -45,6 +46,7 @@ class Table:
 
     Attributes:
         names: One per column. A column without a name is called "column 1" and so on.
+        missing, no_class: The spellings of a missing value, and the fewer ones of a missing class.
         file, layout: For text files and workbooks, where the rows come from and which of them are the table.
     """
 
@@ -56,8 +58,8 @@ class Table:
         self.title = title if path is None else str(path)
         if path is not None and not path.exists():
             raise DataError(f"There is no file or folder {path}.")
-        self.own_missing = tuple(spelling.strip().lower() for spelling in options.missing)
-        self.missing = (*MISSING, *self.own_missing)
+        given = [spelling.strip().lower() for spelling in options.missing]
+        self.missing, self.no_class = (*MISSING, *given), (*NO_CLASS, *given)
         self.file: TextFile | Workbook | None = None
         header: list[str] | None
         if path is None or path.is_dir() or path.suffix.lower() in (".parquet", ".pq"):
@@ -74,6 +76,7 @@ class Table:
         self.has_header = header is not None
         self.names = [name.strip() or f"column {index + 1}" for index, name in enumerate(header or [""] * width)]
         self._names = Names(self.names)
+        self._repeated = {name for name, count in Counter(map(tidy, self.names)).items() if count > 1}
         self.styles = self._find_styles()
 
     def _find_styles(self) -> list[NumberStyle]:
@@ -98,8 +101,8 @@ class Table:
     def find(self, name: str) -> int | None:
         """The index of a column, whatever its case and outer spaces."""
         index = self._names.find(name)
-        if index is not None and self.names.count(self.names[index]) > 1:
-            raise DataError(f"{self.title} has several columns called {self.names[index]!r}. Rename all but one.")
+        if index is not None and (known := tidy(self.names[index])) in self._repeated:
+            raise DataError(f"{self.title} has several columns called {known!r}. Rename all but one.")
         return index
 
     def index(self, column: str) -> int:
