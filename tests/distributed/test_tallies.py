@@ -7,6 +7,7 @@ import pytest
 from sklearn import metrics
 
 from flatgrad.distributed.tallies import tally
+from flatgrad.errors import ConfigurationError
 from flatgrad.training.evaluation import Cases
 
 
@@ -45,6 +46,14 @@ def test_multilabel(weights):
     assert result.label_accuracy == pytest.approx(1 - metrics.hamming_loss(*given, sample_weight=weights))
     expected = metrics.precision_recall_fscore_support(*given, average="macro", sample_weight=weights)
     assert (result.precision, result.recall, result.f1) == pytest.approx(expected[:3])
+
+
+def test_the_names_of_labels_are_checked():
+    total = tally("multilabel", Cases(np.eye(2), np.eye(2), np.ones(2)), 0.5)
+    assert list(total.evaluation(np.array(["a", "b"])).details) == ["a", "b"]
+    for names in (["a"], ["a", "a"]):
+        with pytest.raises(ConfigurationError, match="2 different label names"):
+            total.evaluation(names)
 
 
 def test_regression_with_a_large_offset(weights):

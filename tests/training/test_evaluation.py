@@ -50,6 +50,12 @@ def test_several_labels():
     assert result.details["b"]["precision"] == 0.5
 
 
+def test_several_labels_with_a_hinge_loss_are_split_at_zero():
+    result = fg.evaluate(passing(2, "hinge"), [[0.2, 3], [-0.2, 0.1]], [[1, 1], [-1, -1]], task="multilabel")
+    assert (result.accuracy, result.label_accuracy) == (0.5, 0.75)
+    assert result.details["0"]["recall"] == 1
+
+
 @pytest.mark.parametrize("role", ["mask", "label_mask"])
 @pytest.mark.parametrize("channels_last", [False, True])
 def test_masked_steps_do_not_count(role, channels_last):

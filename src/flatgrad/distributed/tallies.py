@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from flatgrad.training.evaluation import Cases
-from flatgrad.training.metrics import Classification, Evaluation, MultiLabel, Regression
+from flatgrad.training.metrics import Classification, Evaluation, MultiLabel, Regression, checked_names
 
 Names = Sequence[Any] | None
 
@@ -61,7 +61,7 @@ class LabelTally:
             "label_accuracy": np.mean([result.accuracy for result in results]),
             **{key: np.mean([label[key] or 0 for label in positives]) for key in ("precision", "recall", "f1")},
         }
-        details = dict(zip(map(str, names or range(len(results))), positives, strict=True))
+        details = dict(zip(checked_names("label", names, len(results)), positives, strict=True))
         return MultiLabel(self.labels[0].count, {key: float(value) for key, value in metrics.items()}, details)
 
 

@@ -156,5 +156,5 @@ def _judge(task: str, cases: Cases, names: Sequence[Any] | None, threshold: floa
         both = np.hstack([2 * threshold - outputs, outputs])
         return Classification.of((labels[:, 0] > threshold).astype(int), both, names, weights)
     if task == MultiLabel.task:
-        return MultiLabel.of(labels > 0.5, outputs, names, weights)
+        return MultiLabel.of(labels > threshold, outputs, names, weights, threshold)
     return Classification.of(labels.argmax(1), outputs, names, weights)

@@ -100,7 +100,7 @@ class Classification(Evaluation):
         with _scikit_metrics() as sk:
             figures = {"accuracy": sk.accuracy_score(true, predicted, sample_weight=weights)}
             figures |= _averages(sk, true, predicted, weights)
-            details = _per_class(sk, true, predicted, _names("class", names, len(matrix)), weights)
+            details = _per_class(sk, true, predicted, checked_names("class", names, len(matrix)), weights)
         return cls(round(matrix.sum()), _plain(figures), details, matrix)
 
     def to_dict(self) -> dict[str, Any]:
@@ -123,10 +123,15 @@ class MultiLabel(Evaluation):
 
     @classmethod
     def of(
-        cls, truth: np.ndarray, outputs: np.ndarray, names: Sequence[Any] | None = None, weights: Any = None
+        cls,
+        truth: np.ndarray,
+        outputs: np.ndarray,
+        names: Sequence[Any] | None = None,
+        weights: Any = None,
+        threshold: float = 0.5,
     ) -> Self:
-        """From booleans and probabilities, both `(N, labels)`."""
-        predicted = outputs > 0.5
+        """From booleans, and scores that mean "yes" above `threshold`, both `(N, labels)`."""
+        predicted = outputs > threshold
         with _scikit_metrics() as sk:
             figures = {
                 "accuracy": sk.accuracy_score(truth, predicted, sample_weight=weights),
@@ -134,7 +139,7 @@ class MultiLabel(Evaluation):
                 **_averages(sk, truth, predicted, weights),
                 "roc_auc": _mean_auc(sk, truth, outputs, weights),
             }
-            details = _per_class(sk, truth, predicted, _names("label", names, truth.shape[1]), weights)
+            details = _per_class(sk, truth, predicted, checked_names("label", names, truth.shape[1]), weights)
         return cls(len(truth), _plain(figures), details)
 
 
@@ -173,7 +178,7 @@ class Regression(Evaluation):
     @classmethod
     def from_columns(cls, count: int, columns: dict[str, Any], names: Sequence[Any] | None = None) -> Self:
         """From figures worked out elsewhere: by metric, one value per output column."""
-        details = _by_name(_names("output", names, len(columns["mse"])), columns)
+        details = _by_name(checked_names("output", names, len(columns["mse"])), columns)
         return cls(count, _plain({name: np.mean(values) for name, values in columns.items()}), details)
 
 
@@ -216,7 +221,7 @@ def _mean_auc(sk: Any, truth: np.ndarray, outputs: np.ndarray, weights: Any) -> 
     return float(np.mean(areas)) if areas else None
 
 
-def _names(subject: str, given: Sequence[Any] | None, count: int) -> list[str]:
+def checked_names(subject: str, given: Sequence[Any] | None, count: int) -> list[str]:
     names = [str(name) for name in (range(count) if given is None else given)]
     if len(set(names)) != count or len(names) != count:
         raise ConfigurationError(f"There must be {count} different {subject} names, but they are {names}.")
