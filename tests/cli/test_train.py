@@ -223,3 +223,8 @@ def test_numbers_in_tiny_units_are_not_taken_for_constants(flatgrad, write):
 def test_a_configured_output_must_suit_a_regression(flatgrad, homes, tmp_path):
     (tmp_path / "net.toml").write_text('layers = [{ type = "Output", n_out = 3 }]')
     assert "but the network has 3 outputs" in flatgrad("train homes.csv --target price --config net.toml", 1).err
+
+
+def test_classes_are_refused_for_one_output_with_a_hinge_loss(flatgrad, homes, tmp_path):
+    (tmp_path / "net.toml").write_text('layers = [{ type = "Output", n_out = 1, activation = "tanh", loss = "hinge" }]')
+    assert "needs labels of -1 and 1" in flatgrad("train homes.csv --target city --config net.toml", 1).err

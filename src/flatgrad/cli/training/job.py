@@ -74,8 +74,7 @@ class Job:
         """Build the network if there is none, and say what is about to happen."""
         placement = {"seed": self.seed, "threads": self.running.threads, "device": self.running.device}
         self.net = self.net or new_network(sample, wanted.metadata, self.network, self.config, **placement)
-        if not self.net.graph.heads:
-            raise ConfigurationError("The network has no output layer with a loss, so it can predict, but not train.")
+        _check_trainable(self.net)
         console.tell(_task_in_words(self.net))
         if not self.training.quiet:
             console.tell(f"Data: {counted(rows, 'example')} to train on and {held_out:,} to validate")
@@ -124,6 +123,22 @@ class Job:
             else:
                 words += [word for item in _listed(value) for word in (option.opts[0], str(item))]
         return shlex.join(words)
+
+
+def _check_trainable(net: fg.Network) -> None:
+    if not net.graph.heads:
+        raise ConfigurationError("The network has no output layer with a loss, so it can predict, but not train.")
+    for name, head in net.graph.heads.items():
+        # A single output gets the class indices as they are, and a label of 0 has no gradient under a hinge loss.
+        if (
+            net.metadata.get("class_names")
+            and net.graph.nodes[name].shape[0] == 1
+            and head.loss_function.negative_label
+        ):
+            raise ConfigurationError(
+                f"Layer {name!r} has one output and the loss {type(head.loss_function).__name__}, which needs labels "
+                'of -1 and 1, not classes. Give it two outputs, or the activation "sigmoid" and the loss "xent".'
+            )
 
 
 def _listed(value: Any) -> list[Any]:
