@@ -15,7 +15,7 @@ import numpy as np
 from flatgrad.cli.options import DataOptions
 from flatgrad.cli.sources import Wanted, open_data
 from flatgrad.cli.sources.tables import TableSource
-from flatgrad.cli.training.fitting import headline_figures
+from flatgrad.cli.training.figures import headline_figures
 from flatgrad.cli.training.job import Job
 from flatgrad.cli.training.options import SparkOptions
 from flatgrad.data.batching import Batch

@@ -9,7 +9,7 @@ import typer
 import flatgrad as fg
 from flatgrad.cli import console
 from flatgrad.cli.options import DATA_HELP, AsJson, DataOptions, ModelOptions, check_destination
-from flatgrad.cli.training.fitting import in_words
+from flatgrad.cli.training.figures import in_words
 from flatgrad.cli.training.job import FIXED_BY_A_MODEL, Job
 from flatgrad.cli.training.local import train_here
 from flatgrad.cli.training.options import ColumnOptions, NetworkOptions, SparkOptions, TrainingOptions

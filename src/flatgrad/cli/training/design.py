@@ -1,4 +1,4 @@
-"""The network and the scaling that suit some data, unless the user has other wishes."""
+"""The network that suits some data, unless the user has other wishes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -9,10 +9,9 @@ import numpy as np
 import flatgrad as fg
 from flatgrad.cli.training.config import Config
 from flatgrad.cli.training.options import NetworkOptions
-from flatgrad.data.normalizers import SMALLEST_SPREAD, Scaler
+from flatgrad.cli.training.scaling import normalizer_for
 from flatgrad.errors import ConfigurationError, look_up
 from flatgrad.layers.output import Head
-from flatgrad.training.evaluation import task_of
 
 _LSTM_WIDTHS = (64,)
 _LEARNING_RATE = 2e-3
@@ -68,7 +67,7 @@ def new_network(
             "Leave the output layer out of --config, or give --task classification."
         )
     net.metadata.update(metadata)
-    net.normalizer = _normalizer(net, sample, classes)
+    net.normalizer = normalizer_for(net, sample, classes)
     return net
 
 
@@ -77,7 +76,7 @@ def adjusted(net: fg.Network, options: NetworkOptions) -> fg.Network:
     changes = {"updater": options.updater and _updater(options), "l2": options.l2}
     if changes := {name: value for name, value in changes.items() if value is not None}:
         metadata, net = net.metadata, fg.Transfer(net).configure(**changes).build()
-        net.metadata = metadata
+        net.metadata = metadata  # with the training curves, which a transfer drops
     if options.learning_rate is not None and not options.updater:
         net.set_learning_rate(options.learning_rate)
     return net
@@ -161,64 +160,3 @@ def _configured_network(sample: fg.Batch, classes: int, config: Config, placemen
     if not (layers and isinstance(getattr(layers[-1], "core", None), Head)):
         layers.append(_head(sample, classes))
     return fg.MultiLayerNetwork(layers, settings.pop("input_shape", sample.x.shape[1:]), **settings)
-
-
-def _normalizer(net: fg.Network, sample: fg.Batch, classes: int) -> Any:
-    """Scales every input but indices for an embedding, and the labels of linear regression outputs."""
-
-    def part(arrays: Any, name: str) -> Any:
-        return arrays.get(name) if isinstance(arrays, Mapping) else arrays
-
-    def channels_first(array: np.ndarray, name: str) -> np.ndarray:
-        if array.ndim == len(net.shape_of(name)):  # a single channel may lack its axis
-            return array[:, None]
-        return np.moveaxis(array, -1, 1) if net.channels_last else array
-
-    nodes = net.graph.nodes.values()
-    indices = {node.inputs[0] for node in nodes if isinstance(node.core, fg.Embedding)}
-    inputs = [
-        None if name in indices else _scaler(channels_first(part(sample.x, name), name), part(sample.mask, name))
-        for name in net.graph.inputs
-    ]
-    labels = [
-        _standardizer(channels_first(part(sample.y, name), name), part(sample.label_mask, name))
-        if not classes and _is_linear_regression(net, name)
-        else None
-        for name in net.graph.outputs
-    ]
-    if len(inputs) == len(labels) == 1 and inputs[0]:
-        return replace(inputs[0], labels=labels[0])
-    return fg.MultiNormalizer(inputs, labels) if any((*inputs, *labels)) else None
-
-
-def _is_linear_regression(net: fg.Network, output: str) -> bool:
-    head = net.graph.nodes[output].head
-    if head is None or task_of(net, output) != "regression":
-        return False
-    is_distance = isinstance(head.loss_function, fg.losses.L1 | fg.losses.L2)
-    return is_distance and isinstance(vars(head)["activation"], fg.activations.Identity)
-
-
-def _standardizer(x: np.ndarray, mask: Any) -> fg.Standardizer:
-    scaler = fg.Standardizer().fit(x, mask=mask)
-    # A feature that was constant in training must not explode when it varies later. One in tiny units is not constant.
-    others = (0, *range(2, x.ndim))
-    is_tiny = (x.min(others) < x.max(others)) & (np.abs(scaler.mean) < 100 * SMALLEST_SPREAD)
-    scaler.std[(scaler.std <= SMALLEST_SPREAD) & ~is_tiny] = 1
-    return scaler
-
-
-def _scaler(x: np.ndarray, mask: Any) -> Scaler:
-    """Standardizes, but does not blow up rare values: flags keep their size, and pixels share one scale."""
-    if x.ndim > 2 and x.dtype == np.uint8:
-        return fg.Standardizer(*np.broadcast_to([[128.0], [64.0]], (2, x.shape[1])).copy())
-    scaler = _standardizer(x, mask)
-    if x.ndim == 2:
-        low, high = x.min(axis=0), x.max(axis=0)
-        is_flag = ((x == 0) | (x == 1)).all(axis=0)
-        are_pixels = x.shape[1] >= 16 and (low == 0).mean() > 0.9 and (~is_flag & (high == high.max())).mean() > 0.5
-        if are_pixels:
-            scaler.std[:] = np.sqrt(np.mean(np.where(high > low, scaler.std, 0) ** 2))
-        else:
-            scaler.std[is_flag] = 1
-    return scaler

@@ -1,0 +1,30 @@
+"""The few figures that `flatgrad train` gives on held-out data."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+import flatgrad as fg
+from flatgrad.cli.evaluate import as_plain, evaluation_of
+
+
+def held_out_figures(net: fg.Network, held_out: fg.Batch) -> dict[str, Any]:
+    """Accuracy, or errors. The common case does without scikit-learn, which takes longer to import than to train."""
+    y, names = held_out.y, net.metadata.get("class_names", ())
+    if isinstance(y, np.ndarray) and y.ndim == 1 and net.shape_of(net.graph.outputs[0]) == (len(names),):
+        outputs = net.predict(held_out.x, mask=held_out.mask, normalize=net.normalizer is not None)
+        return {"accuracy": float((outputs.argmax(axis=1) == y).mean())}
+    return headline_figures(evaluation_of(net, [held_out]))
+
+
+def headline_figures(result: Any) -> dict[str, Any]:
+    plain = as_plain(result)
+    named = {f"{name} ": one for name, one in plain.items()} if isinstance(result, dict) else {"": plain}
+    keys = ("accuracy", "rmse", "mae", "r2")
+    return {prefix + key: figures[key] for prefix, figures in named.items() for key in keys if key in figures}
+
+
+def in_words(figures: Mapping[str, float | None]) -> str:
+    known = {name: value for name, value in figures.items() if value is not None}
+    return ", ".join(f"{name}: {value:{'.2%' if 'accuracy' in name else '.4g'}}" for name, value in known.items())
