@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from flatgrad.cli.options import DataOptions
-from flatgrad.cli.sources.base import Labelled, Wanted
+from flatgrad.cli.sources.base import KeptColumns, Wanted
 from flatgrad.data.arrays import idx_labels_beside, is_idx, read_idx, read_numpy
 from flatgrad.data.batching import Batch
 from flatgrad.data.notices import notify, some_of
@@ -101,7 +101,7 @@ class ArraySource:
                 y = y[:, None]
         return self._in_pieces(whole._replace(y=y), wanted)
 
-    def features(self, wanted: Wanted, keep: Sequence[str] = ()) -> Iterator[tuple[Batch, Labelled]]:
+    def features(self, wanted: Wanted, keep: Sequence[str] = ()) -> Iterator[tuple[Batch, KeptColumns]]:
         if keep:
             raise ConfigurationError(f"--keep names columns of a table, but {self.title} holds arrays.")
         whole = self.whole(wanted, labelled=False)

@@ -60,7 +60,7 @@ class Wanted:
         return x.reshape(len(x), *shape) if len(shape) == 1 or x.ndim == 2 else x
 
 
-Labelled = Mapping[str, Sequence[str]]
+KeptColumns = Mapping[str, Sequence[str]]
 """Columns of text that say which example is which, by their heading."""
 
 
@@ -73,5 +73,5 @@ class Source(Protocol):
     def batches(self, wanted: Wanted) -> Iterator[Batch]:
         """The examples that have labels, in order."""
 
-    def features(self, wanted: Wanted, keep: Sequence[str] = ()) -> Iterator[tuple[Batch, Labelled]]:
+    def features(self, wanted: Wanted, keep: Sequence[str] = ()) -> Iterator[tuple[Batch, KeptColumns]]:
         """All examples in order, without labels, and the columns named in `keep`."""

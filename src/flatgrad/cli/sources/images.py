@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from flatgrad.cli.options import DataOptions
-from flatgrad.cli.sources.base import Labelled, Wanted
+from flatgrad.cli.sources.base import KeptColumns, Wanted
 from flatgrad.data.batching import Batch
 from flatgrad.data.images import class_folders, find_images, read_image, typical_shape
 from flatgrad.data.notices import notify, some_of
@@ -40,7 +40,7 @@ class ImageSource:
         y = np.array([index_of[folder] for folder in folders])
         return (Batch(x, y[rows]) for rows, x in self._pixels(wanted))
 
-    def features(self, wanted: Wanted, keep: Sequence[str] = ()) -> Iterator[tuple[Batch, Labelled]]:
+    def features(self, wanted: Wanted, keep: Sequence[str] = ()) -> Iterator[tuple[Batch, KeptColumns]]:
         if any(name.lower() != "file" for name in keep):
             raise ConfigurationError(f'For images, --keep takes only "file", but got {list(keep)}.')
         for rows, x in self._pixels(wanted):

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from flatgrad.cli.options import DataOptions
-from flatgrad.cli.sources.base import Labelled, Wanted
+from flatgrad.cli.sources.base import KeptColumns, Wanted
 from flatgrad.data.batching import Batch
 from flatgrad.data.notices import counted, some_of
 from flatgrad.data.tables.cells import tidy
@@ -46,7 +46,7 @@ class TableSource:
         for batch in encoder.batches(self.table, wanted.class_names, wanted.rows_per_batch(len(encoder.features))):
             yield Batch(wanted.shaped(batch.x.astype(wanted.dtype)), batch.y)
 
-    def features(self, wanted: Wanted, keep: Sequence[str] = ()) -> Iterator[tuple[Batch, Labelled]]:
+    def features(self, wanted: Wanted, keep: Sequence[str] = ()) -> Iterator[tuple[Batch, KeptColumns]]:
         encoder, kept = self._encoder(wanted, labelled=False), list(map(self.table.index, keep))
         for chunk, x in encoder.examples(self.table, wanted.rows_per_batch(len(encoder.features))):
             cells = {self.table.names[index]: chunk.columns[index].fill_null("").to_list() for index in kept}

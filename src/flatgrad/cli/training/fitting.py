@@ -15,7 +15,7 @@ _LEAST_GAIN_IN_LOG_LOSS = 1e-3
 
 
 @dataclass(frozen=True)
-class Schedule:
+class Regimen:
     """How long to train, and in what batches."""
 
     epochs: int
@@ -23,7 +23,7 @@ class Schedule:
     patience: int
 
     @classmethod
-    def of(cls, options: TrainingOptions, rows: int) -> "Schedule":
+    def of(cls, options: TrainingOptions, rows: int) -> "Regimen":
         batch_size = options.batch_size or (32 if rows <= 20_000 else 128 if rows <= 500_000 else 256)
         # The scores of short epochs are noisy, so they get more of them.
         patience = int(np.clip(_PATIENT_STEPS * batch_size // rows, 4, 40))
@@ -40,10 +40,10 @@ class _KeepsLatest(fg.Callback):
 class Session:
     """One run of training. After Ctrl-C, the network is as it was at the last update."""
 
-    def __init__(self, net: fg.Network, schedule: Schedule, *, validates: bool, quiet: bool) -> None:
-        self.net, self.schedule, self.first_epoch = net, schedule, net.epoch
+    def __init__(self, net: fg.Network, regimen: Regimen, *, validates: bool, quiet: bool) -> None:
+        self.net, self.regimen, self.first_epoch = net, regimen, net.epoch
         gain = _LEAST_GAIN_IN_LOG_LOSS if "class_names" in net.metadata else 0
-        self.stopping = fg.EarlyStopping(schedule.patience, min_delta=gain) if schedule.patience and validates else None
+        self.stopping = fg.EarlyStopping(regimen.patience, min_delta=gain) if regimen.patience and validates else None
         self._latest = _KeepsLatest()
         self._watchers: list[fg.Callback] = [fg.UpdateRatios(), *([] if quiet else [fg.Progress()])]
 
@@ -51,7 +51,7 @@ class Session:
         """`fit` takes `epochs`, `batch_size` and `callbacks`."""
         callbacks = [*self._watchers, self._latest, *([self.stopping] if self.stopping else [])]
         try:
-            fit(epochs=self.schedule.epochs, batch_size=self.schedule.batch_size, callbacks=callbacks)
+            fit(epochs=self.regimen.epochs, batch_size=self.regimen.batch_size, callbacks=callbacks)
         except KeyboardInterrupt:
             if vectors := getattr(self._latest, "vectors", None):
                 self.net.params, self.net.updater.state = vectors
@@ -59,7 +59,7 @@ class Session:
 
     def fit(self, data: Split) -> None:
         net, examples = self.net, data.training
-        batches = _Epochs(net, examples, self.schedule.batch_size) if isinstance(examples, ShuffledChunks) else examples
+        batches = _Epochs(net, examples, self.regimen.batch_size) if isinstance(examples, ShuffledChunks) else examples
         normalize = net.normalizer is not None
         self.run(lambda **plan: net.fit(batches, validation_data=data.validation, normalize=normalize, **plan))
 
@@ -76,7 +76,7 @@ class Session:
     def refit(self, start: fg.Network, everything: fg.Batch) -> fg.Network:
         """Train a copy from before this run on the held-out examples too, for as many epochs as proved best."""
         normalize = start.normalizer is not None
-        start.fit(everything, epochs=self.best_epoch, batch_size=self.schedule.batch_size, normalize=normalize)
+        start.fit(everything, epochs=self.best_epoch, batch_size=self.regimen.batch_size, normalize=normalize)
         start.metadata = self.net.metadata | {"refit": True}
         return start
 

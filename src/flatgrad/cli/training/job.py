@@ -17,7 +17,7 @@ from flatgrad.cli.options import DataOptions, ModelOptions
 from flatgrad.cli.sources import Source, Wanted
 from flatgrad.cli.training.config import read_config
 from flatgrad.cli.training.design import adjusted, new_network
-from flatgrad.cli.training.fitting import Schedule, Session
+from flatgrad.cli.training.fitting import Regimen, Session
 from flatgrad.cli.training.options import ColumnOptions, NetworkOptions, TrainingOptions
 from flatgrad.data.notices import counted, some_of
 from flatgrad.data.tables.options import Roles
@@ -81,7 +81,7 @@ class Job:
             layers = ", ".join(type(node.vertex).__name__ for node in self.net.graph.nodes.values())
             shown = layers if len(self.net.graph.nodes) <= 10 else counted(len(self.net.graph.nodes), "layer")
             console.tell(f"Network: {shown}; {counted(self.net.n_params, 'parameter')}")
-        return Session(self.net, Schedule.of(self.training, rows), validates=held_out > 0, quiet=self.training.quiet)
+        return Session(self.net, Regimen.of(self.training, rows), validates=held_out > 0, quiet=self.training.quiet)
 
     def summary(self, session: Session, rows: int, held_out: int, figures: dict[str, Any] | None) -> dict[str, Any]:
         if session.stopping and not self.training.quiet:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from flatgrad.errors import ConfigurationError
 from flatgrad.formats.export import basic, recurrent, sequences, spatial  # noqa: F401 (they register their exports)
-from flatgrad.formats.export.scope import Batch, Result, Scope, export
+from flatgrad.formats.export.scope import Pass, Result, Scope, export
 from flatgrad.formats.export.values import Builder, Value
 from flatgrad.layers.base import Vertex
 from flatgrad.network.base import Network
@@ -51,13 +51,13 @@ class Blueprint:
         """From inputs to outputs, both with the channels first."""
         results = dict(inputs)
         rows = next(iter(inputs.values())).value.shape[0]
-        batch = Batch(ops, rows, {name: given.mask for name, given in inputs.items()}, self.counters)
+        step = Pass(ops, rows, {name: given.mask for name, given in inputs.items()}, self.counters)
         for name, (vertex, preprocessor, sources) in self.places.items():
             params, training = weights(name)
             given = [results[source] for source in sources]
             with blaming(name, vertex):
                 for part in filter(None, (preprocessor, vertex)):
                     values, masks = zip(*given, strict=True)
-                    given = [export(part, Scope(batch, name, training, params, masks, grads=params), *values)]
+                    given = [export(part, Scope(step, name, training, params, masks, grads=params), *values)]
             (results[name],) = given
         return {name: results[name].value for name in self.outputs}

@@ -24,7 +24,7 @@ class Result(NamedTuple):
 
 
 @dataclass
-class Batch:
+class Pass:
     """What all layers of one pass share: the counterpart of `Step`. Schedules stand at the network's counters."""
 
     ops: Builder
@@ -33,7 +33,7 @@ class Batch:
     counters: tuple[int, int]
 
     @property
-    def values(self) -> Batch:
+    def values(self) -> Pass:
         return self
 
     def scheduled(self, setting: Scheduled) -> float:
@@ -48,7 +48,7 @@ class Scope:
         is_wrapped: Whether the layer is inside `LastTimeStep` or `MaskZero`, as with `WrapperContext`.
     """
 
-    step: Batch
+    step: Pass
     name: str
     training: bool
     params: Mapping[str, Value]
