@@ -50,7 +50,7 @@ def train(
         return
     if figures := summary["validation"]:
         console.show(f"Held-out {in_words(figures)} on {counted(summary['validation_rows'], 'example')}")
-    console.show(f"Saved {out}" + ", trained once more on all examples" * summary.get("refit", False))
+    console.show(f"Saved {out}" + ", trained once more on all examples" * summary["refit"])
 
 
 def _check_combination(given: list[str], *, data: Path | None, resume: Path | None, cluster: SparkOptions) -> None:

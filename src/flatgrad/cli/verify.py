@@ -42,8 +42,8 @@ def verify(
     targets = _by_name("--expected", expected, net.graph.outputs)
     errors = _compare(outputs_by_name(net, batch, normalize=normalize), targets, tolerance)
     matches = all(error["matches"] for error in errors.values())
-    if net.normalizer is not None:
-        _advise_on_normalizer(net, batch, targets, tolerance, normalize=normalize, matches=matches)
+    if net.normalizer is not None and not matches:
+        _advise_on_normalizer(net, batch, targets, tolerance, normalize=normalize)
     if as_json:
         largest = [error["largest_error"] for error in errors.values()]
         overall = None if None in largest else max(largest)
@@ -105,10 +105,8 @@ def _describe(which: str, error: dict[str, Any]) -> str:
 
 
 def _advise_on_normalizer(
-    net: Network, batch: Batch, targets: dict[str, np.ndarray], tolerance: float, *, normalize: bool, matches: bool
+    net: Network, batch: Batch, targets: dict[str, np.ndarray], tolerance: float, *, normalize: bool
 ) -> None:
-    if matches:
-        return
     other = _compare(outputs_by_name(net, batch, normalize=not normalize), targets, tolerance)
     if all(error["matches"] for error in other.values()):
         state, flag = ("is", "--no-normalize") if normalize else ("is not", "--normalize")

@@ -11,7 +11,7 @@ import pyarrow as pa
 from pyspark import RDD, StorageLevel, TaskContext
 from pyspark.sql import DataFrame
 
-from flatgrad.data.batching import Batch, as_batch
+from flatgrad.data.batching import as_batch
 from flatgrad.distributed.chunks import Census, Chunk, Preparation, enlarged
 from flatgrad.distributed.plan import Piece, Plan, assemble
 from flatgrad.errors import DataError, FlatgradError, UnsupportedError
@@ -36,19 +36,19 @@ class Source:
         if isinstance(data, RDD):
             return cls(data, whole=True)
         if isinstance(data, DataFrame):
-            return cls.converting(data.select(columns.select(data)), lambda table: columns.batch(table.columns))
+            return cls._of_frame(data.select(columns.select(data)), columns)
         raise DataError(
             f"The data must be a Spark DataFrame or an RDD of batches, but is of type {type(data).__name__}. "
             "For local arrays, call net.fit."
         )
 
     @classmethod
-    def converting(cls, frame: DataFrame, convert: Callable[[pa.RecordBatch], Batch]) -> Self:
-        """The rows of `frame`, converted a record batch at a time."""
+    def _of_frame(cls, frame: DataFrame, columns: Columns) -> Self:
+        """`frame` has just the columns that `columns` selects. They are converted a record batch at a time."""
 
         def pickled(tables: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
             for table in filter(len, tables):
-                yield pa.record_batch({"batch": [pickle.dumps(_or_error(convert, table))]})
+                yield pa.record_batch({"batch": [pickle.dumps(_or_error(columns.batch, table.columns))]})
 
         if frame.isStreaming or type(frame).__module__.startswith("pyspark.sql.connect"):
             raise UnsupportedError("flatgrad needs a static DataFrame of classic Spark, not a stream or Spark Connect.")

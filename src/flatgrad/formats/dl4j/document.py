@@ -23,14 +23,14 @@ def parse(data: bytes, limits: Limits) -> Json:
     except (ValueError, RecursionError) as error:
         raise FormatError(f"It is not valid JSON: {error}") from None
     level, depth = [document], 0
-    while level := [child for value in level for child in _children(value)]:
+    while level := [child for value in level for child in children_of(value)]:
         limits.check("json_depth", "The nesting of the JSON", depth := depth + 1)
     if not isinstance(document, dict):
         raise FormatError(f"It should be a JSON object, but is {document!r:.40}.")
     return document
 
 
-def _children(value: Any) -> Any:
+def children_of(value: Any) -> Any:
     return value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
 
 

@@ -4,10 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from flatgrad.formats.dl4j.functions import (
-    LOSSES,
-    activation_named,
-)
+from flatgrad.formats.dl4j.functions import LOSSES, activation_named
 from flatgrad.formats.dl4j.schema import (
     Filler,
     Json,

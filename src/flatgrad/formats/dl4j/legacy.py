@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from flatgrad.formats.dl4j.document import children_of
 from flatgrad.formats.dl4j.functions import (
     DISTRIBUTIONS,
     FROM_DISTRIBUTION,
@@ -19,7 +20,7 @@ from flatgrad.formats.dl4j.functions import (
 from flatgrad.formats.dl4j.layers import INNER_KEYS, LAYERS
 from flatgrad.formats.dl4j.schema import CLASS, Json, Table, Writing, get, short_name
 from flatgrad.formats.dl4j.training import DROPOUTS, UPDATERS, WEIGHT_NOISES, penalty
-from flatgrad.formats.dl4j.vertices import COMPOSED, GRAPH_PREFIX, PREPROCESSORS, VERTICES
+from flatgrad.formats.dl4j.vertices import COMPOSED, LAYER_VERTEX, PREPROCESSOR_VERTEX, PREPROCESSORS, VERTICES
 from flatgrad.network.base import Network
 from flatgrad.updaters.blocks import state_ranges
 
@@ -155,7 +156,7 @@ class _Rewriter:
         self.generation = min(self.generation, generation)
 
     def vertex(self, source: Json) -> Json:
-        source = _tagged(source, VERTICES, GRAPH_PREFIX + "LayerVertex", GRAPH_PREFIX + "PreprocessorVertex")
+        source = _tagged(source, VERTICES, LAYER_VERTEX, PREPROCESSOR_VERTEX)
         _rewrite(source, "preProcessor", _preprocessor)
         _rewrite(source, "underlying", self.vertex)
         _rewrite(source, "layerConf", self.conf)
@@ -205,8 +206,8 @@ class _Rewriter:
             self.met(_BEFORE_ALPHA)
             return
         self.met(_BEFORE_BLOCKS)
-        classes = {row.java.upper(): row for row in UPDATERS.rows} | {"NONE": UPDATERS.rows[1]}
-        if (row := classes.get(name)) is None:
+        classes = {row.java.upper(): row for row in UPDATERS.rows}
+        if (row := classes.get("NOOP" if name == "NONE" else name)) is None:
             layer["iupdater"] = {CLASS: name}
             return
         defaults = UPDATERS.write(row.python(), Writing())
@@ -276,5 +277,5 @@ def conv1d_layout(document: Json, *, has_flat_vector: bool) -> tuple[str, bool]:
 def _all_objects(value: Any) -> Iterator[Json]:
     if isinstance(value, dict):
         yield value
-    for child in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+    for child in children_of(value):
         yield from _all_objects(child)

@@ -3,9 +3,7 @@
 from typing import Any
 
 from flatgrad.errors import FormatError
-from flatgrad.formats.dl4j.functions import (
-    ACTIVATION,
-)
+from flatgrad.formats.dl4j.functions import ACTIVATION
 from flatgrad.formats.dl4j.layer_parts import (
     ALWAYS_FIRST,
     HAS_BIAS,
