@@ -6,11 +6,12 @@ from flatgrad.data.images import class_folders, find_images, read_image, typical
 from flatgrad.errors import DataError
 
 
-def test_a_photo_is_turned_upright(tmp_path):
+@pytest.mark.parametrize("name", ["a.png", "a.tif"])
+def test_a_photo_is_turned_upright(tmp_path, name):
     exif = Image.Exif()
     exif[0x0112] = 6  # turn it clockwise to view it
-    Image.fromarray(np.array([[1, 2, 3], [4, 5, 6]], np.uint8)).save(tmp_path / "a.png", exif=exif)
-    assert read_image(tmp_path / "a.png", (1, 3, 2)).tolist() == [[[4, 1], [5, 2], [6, 3]]]
+    Image.fromarray(np.array([[1, 2, 3], [4, 5, 6]], np.uint8)).save(tmp_path / name, exif=exif)
+    assert read_image(tmp_path / name, (1, 3, 2)).tolist() == [[[4, 1], [5, 2], [6, 3]]]
 
 
 @pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.tif"])

@@ -91,7 +91,10 @@ def read_image(path: Path, shape: Sequence[int]) -> np.ndarray:
 def _opened(path: Path) -> Iterator[Any]:
     pillow = import_extra("PIL.Image", "images")
     try:
-        with pillow.open(path) as image:
+        # Given a path, Pillow maps an uncompressed TIFF file into memory, and scrambles it if it lies on its side.
+        with path.open("rb") as file, pillow.open(file) as image:
             yield image
+    except pillow.UnidentifiedImageError:
+        raise FormatError(f"{path} cannot be read as an image (its format is unknown). Replace or remove it.") from None
     except (OSError, SyntaxError, ValueError, pillow.DecompressionBombError) as error:
         raise FormatError(f"{path} cannot be read as an image ({error}). Replace or remove it.") from None
