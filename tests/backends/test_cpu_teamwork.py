@@ -3,11 +3,11 @@ import pytest
 from flatgrad.backends.cpu.teamwork import Teamwork
 
 
-def share_of_calls(teamwork, shared, alone, calls=640):
+def share_of_calls(teamwork, shared, alone, calls=640, steps=100):
     choices = []
     for _ in range(calls):
         choices.append(teamwork.shares)
-        teamwork.record(shared if teamwork.shares else alone)
+        teamwork.record(steps * (shared if teamwork.shares else alone), steps)
     return sum(choices) / calls
 
 
@@ -16,6 +16,16 @@ def share_of_calls(teamwork, shared, alone, calls=640):
 )
 def test_it_keeps_to_the_faster_way(shared, alone, expected):
     assert share_of_calls(Teamwork(), shared, alone) == pytest.approx(expected, abs=0.01)
+
+
+def test_very_short_calls_are_seldom_spent_on_trials():
+    assert share_of_calls(Teamwork(), shared=3e-5, alone=2e-5, calls=10_000, steps=1) < 0.005
+
+
+def test_a_drift_in_the_speed_of_the_cores_does_not_mislead_it():
+    teamwork = Teamwork()
+    shares = [share_of_calls(teamwork, 1e-4 * slowness, 1.2e-4 * slowness, calls=100) for slowness in [1, 1.5] * 10]
+    assert sum(shares) / len(shares) > 0.9
 
 
 def test_it_follows_a_change_in_the_machine():

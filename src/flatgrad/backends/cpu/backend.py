@@ -80,7 +80,7 @@ class CpuProgram:
         started, self._args[1] = time.perf_counter(), 0
         shares = self._teamwork.shares
         done = self._pool.run(self._drive, self._args, self._threads) if shares else self._drive(self._args)
-        self._teamwork.record((time.perf_counter() - started) / max(done, 1))
+        self._teamwork.record(time.perf_counter() - started, done)
         return done
 
     def _link(self, plan: Plan) -> None:

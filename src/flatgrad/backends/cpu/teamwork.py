@@ -5,26 +5,39 @@ That depends on how quickly cores exchange data and on who else is using them. T
 
 _ALWAYS_SHARED_SECONDS = 2e-3
 _CALLS_PER_TRIAL = 64
+_SECONDS_PER_TRIAL = 0.05
+"""Trials are rarer among very short calls, as waking a thread takes as long as several of those."""
 
 
 class Teamwork:
-    """Mostly chooses the way that has been faster, and tries the other for two calls in every `_CALLS_PER_TRIAL`."""
+    """Keeps to the way that has been faster, and now and then tries the other for two calls.
+
+    A core's speed drifts, so a trial is compared only with the call just before it.
+    """
 
     def __init__(self) -> None:
-        self.shares = True
-        self._seconds = {True: 0.0, False: 0.0}
-        self._calls = 0
+        self.shares = self._prefers_sharing = True
+        self._lead = 0.0
+        self._usual_seconds = 0.0
+        self._calls, self._next_trial = 0, 2
         self._has_switched = True
 
-    def record(self, seconds_per_step: float) -> None:
+    def record(self, seconds: float, steps: int) -> None:
         """Note how the last call went, and set `shares` for the next."""
         self._calls += 1
+        seconds_per_step = seconds / (steps or 1)
         if self._has_switched:  # that call also moved the data between caches
             self._has_switched = False
-            return
-        known = self._seconds[self.shares]
-        self._seconds[self.shares] = (known + seconds_per_step) / 2 if known else seconds_per_step
-        alone, shared = self._seconds[False], self._seconds[True]
-        is_trial = self._calls % _CALLS_PER_TRIAL == 0
-        shares = shared > _ALWAYS_SHARED_SECONDS or (shared < alone) != is_trial
+        elif self.shares != self._prefers_sharing:
+            gain = (self._usual_seconds - seconds_per_step) / (self._usual_seconds + seconds_per_step + 1e-9)
+            self._lead = self._lead / 2 + (gain if self.shares else -gain)
+            self._prefers_sharing = self._lead >= 0
+            self._switch_to(self._prefers_sharing)
+        elif self._calls >= self._next_trial and not (self.shares and seconds_per_step > _ALWAYS_SHARED_SECONDS):
+            self._usual_seconds = seconds_per_step
+            pause = max(_CALLS_PER_TRIAL, int(_SECONDS_PER_TRIAL / (seconds + 1e-6)))
+            self._next_trial = min(4 * self._calls, self._calls + pause)
+            self._switch_to(not self.shares)
+
+    def _switch_to(self, shares: bool) -> None:
         self.shares, self._has_switched = shares, shares != self.shares
