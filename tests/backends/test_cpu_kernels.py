@@ -104,6 +104,21 @@ def test_large_products_are_the_same_on_any_number_of_threads(m, n, k, seed):
     assert all(np.array_equal(results[0], result) for result in results)
 
 
+@pytest.mark.parametrize("accumulate", [False, True])
+@pytest.mark.parametrize(("batch", "m", "n"), [(201, 63, 99), (700, 300, 11), (2500, 40, 40), (9000, 1, 50)])
+def test_sums_over_a_batch_are_the_same_on_any_number_of_threads(batch, m, n, accumulate):
+    results = []
+    for threads in (1, 2, 3, 6, 16):
+        bench = Bench(np.float32, threads=threads)
+        x, dz, out = bench.tensor(batch, m), bench.tensor(batch, n), bench.tensor(m, n, order=(1, 0))
+        expected = bench[x].T @ bench[dz] + accumulate * bench[out]
+        bench.ops.matmul(x.T, dz, out=out, accumulate=accumulate)
+        bench.run()
+        bench.check(out, expected)
+        results.append(bench[out])
+    assert all(np.array_equal(results[0], result) for result in results)
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize(("m", "k"), [(1, 1024), (7, 1021), (20, 3), (33, 517)])
 def test_product_of_rows_that_lie_a_whole_number_of_pages_apart(dtype, m, k):
@@ -165,7 +180,9 @@ def test_formulas_broadcast_and_reduce(dtype, seed, shape):
     bench.check(peak, bench[x].max(axes, keepdims=True))
 
 
-@pytest.mark.parametrize(("shape", "small"), [((300_001,), (1,)), ((9001, 21), (1, 21)), ((70, 21, 99), (1, 21, 1))])
+@pytest.mark.parametrize(
+    ("shape", "small"), [((300_001,), (1,)), ((201, 99), (1, 99)), ((9001, 21), (1, 21)), ((70, 21, 99), (1, 21, 1))]
+)
 def test_large_reductions_are_the_same_on_any_number_of_threads(shape, small):
     results = []
     for threads in (1, 2, 5):

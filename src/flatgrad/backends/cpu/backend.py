@@ -129,6 +129,7 @@ class CpuProgram:
                 plan.sections.append(Section(1, []))
                 plan.changing = None
                 return
+        plan.note_writes(instruction.writes)
         self._tick(plan)
 
     def _tick(self, plan: Plan) -> None:

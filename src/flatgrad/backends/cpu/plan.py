@@ -7,7 +7,7 @@ Moving data between cores can cost more than computing it. So each thread keeps 
 can: the same part of its slowest axis, which is the batch for activations and the output unit for weights.
 """
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple, TypeVar
@@ -29,6 +29,9 @@ Stage = list[Task]
 CYCLES_PER_TASK = 6000
 """Less work than this is done sooner than it is handed to another core."""
 
+BYTES_PER_TASK = 8192
+"""Less data than this is fetched from another core sooner than work is handed to it."""
+
 
 class Section(NamedTuple):
     """Stages that run `rounds` times."""
@@ -45,6 +48,7 @@ class Plan:
         written: The storages that the program writes.
         changing: Inside a loop, the storages that it writes; otherwise None.
         seams: For a flat vector, where the results of products start and end in it.
+        holders: Among how many threads the last write to a storage was shared.
         tables: Arrays whose addresses are in the calls, by what they hold.
     """
 
@@ -54,6 +58,7 @@ class Plan:
     sections: list[Section] = field(default_factory=lambda: [Section(1, [])])
     changing: set[Storage] | None = None
     seams: dict[Storage, set[int]] = field(default_factory=dict)
+    holders: dict[Storage, int] = field(default_factory=dict)
     tables: dict[Hashable, np.ndarray] = field(default_factory=dict)
     _scratch: dict[int, Storage] = field(default_factory=dict)
 
@@ -68,9 +73,18 @@ class Plan:
         if stage := [task for task in stage if task]:
             self.sections[-2 if before_loop else -1].stages.append(stage)
 
-    def tasks_for(self, cycles: float) -> int:
-        """How many threads so much work can keep busy."""
-        return max(1, min(self.threads, int(cycles // CYCLES_PER_TASK)))
+    def tasks_for(self, cycles: float, operands: Iterable[Tensor] = ()) -> int:
+        """How many threads so much work can keep busy, or more if that leaves operands on the cores that wrote them."""
+        holders = (
+            min(self.holders.get(operand.storage, 1), operand.size * self.dtype.itemsize // BYTES_PER_TASK)
+            for operand in operands
+        )
+        return max(1, min(self.threads, int(cycles // CYCLES_PER_TASK)), *holders)
+
+    def note_writes(self, targets: Iterable[Tensor]) -> None:
+        """Remember that the last stage wrote these."""
+        for stage in self.sections[-1].stages[-1:]:
+            self.holders |= {target.storage: len(stage) for target in targets}
 
     def scratch(self, task: int, size: int) -> Tensor:
         """Memory for use within one task. It is the same for all instructions, so it stays in that core's cache."""

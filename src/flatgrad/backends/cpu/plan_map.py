@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from flatgrad.backends.cpu.host import CACHE_LINE
 from flatgrad.backends.cpu.kernels.elementwise import NESTED_AXES, START, Access, Formula, elementwise
-from flatgrad.backends.cpu.plan import CYCLES_PER_TASK, Call, Plan, Task, cut, separates, share, shifted
+from flatgrad.backends.cpu.plan import BYTES_PER_TASK, CYCLES_PER_TASK, Call, Plan, Task, cut, separates, share, shifted
 from flatgrad.expr import Call as Primitive
 from flatgrad.expr import Constant, Expr, walk
 from flatgrad.program import Map
@@ -90,6 +90,7 @@ class _Sweep:
 def plan_map(plan: Plan, instruction: Map) -> None:
     sweep = _sweep(instruction)
     cycles = sweep.cycles(plan.lanes)
+    threads = plan.tasks_for(cycles, instruction.reads)
     # A shared flag needs no care: it is only ever raised.
     written = {
         target: how for target, _, how in sweep.formula.results if how != "flag" or sweep.operands[target].size > 1
@@ -102,17 +103,18 @@ def plan_map(plan: Plan, instruction: Map) -> None:
         grain = CACHE_LINE // plan.dtype.itemsize if index == 0 else 1
         shared = [target for target in written if not sweep.separates(index, target)]
         if not shared:
-            tasks: list[Task] = [[] for _ in range(plan.tasks_for(cycles))]
+            tasks: list[Task] = [[] for _ in range(threads)]
             for run in _runs(plan, sweep, index) if len(tasks) > 1 else [range(axis.size)]:
                 for task, span in zip(tasks, cut(len(run), len(tasks), grain), strict=False):
                     task.append(sweep.part(index, run[span.start : span.stop]).call(plan))
             plan.add(tasks)
             return
         largest = max(sweep.operands[target].size for target in shared)
-        pieces = min(_MAX_PIECES, cycles // (2 * CYCLES_PER_TASK), cycles // (2 * largest))
+        is_bulky = math.prod(instruction.shape) * plan.dtype.itemsize >= 4 * BYTES_PER_TASK
+        pieces = min(_MAX_PIECES, max(cycles // (2 * CYCLES_PER_TASK), 2 * is_bulky), cycles // (2 * largest))
         if pieces >= 2 and all(axis.strides[target] == 0 and _is_only_combined(sweep, target) for target in shared):
             spans = cut(axis.size, 1 << int(math.log2(pieces)), grain)
-            _plan_partial_results(plan, sweep, index, spans, {target: written[target] for target in shared})
+            _plan_partial_results(plan, sweep, index, spans, {target: written[target] for target in shared}, threads)
             return
     plan.add([[sweep.call(plan)]])
 
@@ -142,7 +144,7 @@ def _is_only_combined(sweep: _Sweep, target: int) -> bool:
 
 
 def _plan_partial_results(
-    plan: Plan, sweep: _Sweep, index: int, spans: Sequence[range], targets: dict[int, str]
+    plan: Plan, sweep: _Sweep, index: int, spans: Sequence[range], targets: dict[int, str], threads: int
 ) -> None:
     """Each piece of a reduced axis gets results of its own, which a second stage combines in order."""
     line = CACHE_LINE // plan.dtype.itemsize
@@ -170,9 +172,7 @@ def _plan_partial_results(
         work = replace(sweep, operands=operands, axes=tuple(axes)).part(index, spans[number])
         return [each.call(plan) for each in (*fills, work)]
 
-    plan.add(
-        [[call for number in numbers for call in piece(number)] for numbers in share(range(len(spans)), plan.threads)]
-    )
+    plan.add([[call for number in numbers for call in piece(number)] for numbers in share(range(len(spans)), threads)])
     plan.add([combinations])
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from flatgrad.backends.cpu.host import CACHE_LINE, processor
 from flatgrad.backends.cpu.kernels import product as kernels
-from flatgrad.backends.cpu.plan import Plan, Task, cut, separates, share, shifted
+from flatgrad.backends.cpu.plan import CYCLES_PER_TASK, Plan, Task, cut, separates, share, shifted
 from flatgrad.backends.cpu.plan_map import plan_map, prepare_partial_results
 from flatgrad.expr import Constant, Expr
 from flatgrad.program import Map, Product, Statement
@@ -186,14 +186,15 @@ class _Gemm:
         self.depth = _Index(plan, sorted(depth, key=lambda axis: (-abs(axis.a), -abs(axis.b))), ("a", "b"))
         padded = -(-self.columns.size // plan.lanes)
         self.cycles = _size(outer) * (self.rows.size / 2 + 2) * padded * self.depth.size
+        self.tasks = plan.tasks_for(self.cycles, (product.a, product.b))
         # In a loop, panels that never change are packed once, before it.
         self.packs_once = plan.changing is not None and not product.b.advance and product.b.storage not in plan.changing
 
     def plan_stages(self) -> None:
-        if (out := self.product.out).storage.array is not None and self.plan.tasks_for(self.cycles) > 1:
+        if (out := self.product.out).storage.array is not None and self.tasks > 1:
             self.plan.seams.setdefault(out.storage, set()).update((out.offset, out.offset + out.size))
-        if self._is_deep():
-            self._plan_partial_sums()
+        if (layers := self._layers()) > 1:
+            self._plan_partial_sums(layers)
             return
         groups = self._overlapping_pieces() if self.product.out.overlaps else self._separate_pieces()
         self._add(groups)
@@ -221,9 +222,13 @@ class _Gemm:
         return pieces
 
     def _separate_pieces(self) -> list[Sequence[_Piece]]:
-        wholes, tasks = self._wholes(), self.plan.tasks_for(self.cycles)
+        wholes, tasks = self._wholes(), self.tasks
         if len(wholes) >= 2 * tasks or tasks == 1:
             return list(share(wholes, tasks))
+        return [[replace(whole, rows=down, columns=over) for whole in wholes] for down, over in self._grid(tasks)]
+
+    def _grid(self, tasks: int) -> list[tuple[range, range]]:
+        """The rows and columns of each task."""
         rows, columns = self.rows.size, self.columns.size
 
         def cost(across: int) -> float:
@@ -234,8 +239,7 @@ class _Gemm:
             return work + _FETCHING_COST * self._foreign_elements(down, across)
 
         across = min((n for n in range(1, tasks + 1) if tasks % n == 0), key=cost)
-        grid = itertools.product(cut(rows, tasks // across, 2), cut(columns, across, self.plan.lanes))
-        return [[replace(whole, rows=down, columns=over) for whole in wholes] for down, over in grid]
+        return list(itertools.product(cut(rows, tasks // across, 2), cut(columns, across, self.plan.lanes)))
 
     def _foreign_elements(self, down: int, across: int) -> float:
         """How much of what one task of a grid touches was last written by another."""
@@ -258,29 +262,38 @@ class _Gemm:
         wholes, item = self._wholes(), self.rows.item
         return [
             [replace(whole, rows=range(span.start * item, span.stop * item)) for span in own for whole in wholes]
-            for own in share(spans, self.plan.tasks_for(self.cycles))
+            for own in share(spans, self.tasks)
         ]
 
-    def _is_deep(self) -> bool:
-        """Whether the result is small beside the depth, as a convolution's weight gradient is."""
-        rows, columns, out = self.rows.size, self.columns.size, self.product.out
-        is_dense = sorted(out.strides[i] for i in out.order if out.shape[i] > 1) == sorted(
-            stride
-            for stride, size in zip(Tensor.dense(out.storage, out.shape, out.order).strides, out.shape, strict=True)
-            if size > 1
-        )
-        return is_dense and not self.outer and self.depth.size >= max(2048, 4 * rows, 4 * columns) and self.cycles > 1e5
+    def _layers(self) -> int:
+        """Into how many sums the depth is cut.
 
-    def _plan_partial_sums(self) -> None:
+        A weight gradient sums over the batch. If it is small beside its operands, threads had better exchange partial
+        sums than their examples.
+        """
+        rows, columns, out = self.rows.size, self.columns.size, self.product.out
+        dense = Tensor.dense(out.storage, out.shape, out.order)
+        is_dense = all(a == b or size == 1 for a, b, size in zip(out.strides, dense.strides, out.shape, strict=True))
+        if not is_dense or self.outer:
+            return 1
+        if self.depth.size >= max(2048, 4 * rows, 4 * columns) and self.cycles > 1e5:
+            return _FIXED_PIECES
+        row, column, k = (index.axes[0] for index in (self.rows, self.columns, self.depth))
+        is_over_batch = abs(k.a) > abs(row.a) and abs(k.b) > abs(column.b)
+        is_small = self.depth.size * (rows + columns) >= 3 * rows * columns
+        return 2 if is_over_batch and is_small and self.depth.size > 1 and self.cycles >= 2 * CYCLES_PER_TASK else 1
+
+    def _plan_partial_sums(self, layers: int) -> None:
+        """The first sum goes into the result. The others get buffers, which a second stage adds to it in order."""
         (whole,), out = self._wholes(), self.product.out
-        spans = cut(self.depth.size, _FIXED_PIECES)
+        first, *spans = cut(self.depth.size, layers)
         sums = Tensor.dense(Storage(len(spans) * out.size), (len(spans), out.size))
-        pieces = [replace(whole, out=sums[i], depth=span, accumulate=False) for i, span in enumerate(spans)]
-        self._add(list(share(pieces, self.plan.threads)))
-        flat = out.restride((1, out.size), (0, 1))
-        if not self.product.accumulate:
-            _assign(self.plan, flat, Constant(0))
-        plan_map(self.plan, Map(sums.shape, (Statement(flat, sums, "sum"),)))
+        parts = [replace(whole, depth=first)]
+        parts += [replace(whole, out=sums[i], depth=span, accumulate=False) for i, span in enumerate(spans)]
+        grid = self._grid(self.tasks // math.gcd(self.tasks, layers))
+        self._add(list(share([replace(p, rows=down, columns=over) for p in parts for down, over in grid], self.tasks)))
+        self.plan.note_writes([sums])
+        plan_map(self.plan, Map(sums.shape, (Statement(out.restride((1, out.size), (0, 1)), sums, "sum"),)))
 
     # Calls
 
