@@ -1,39 +1,26 @@
 """The programs of a network: what each kind records, and how its results are fetched."""
 
-import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import numpy as np
 
 from flatgrad.errors import DataError, TrainingError
 from flatgrad.expr import is_finite, where
-from flatgrad.layers.base import Pretrainable, Shape
+from flatgrad.layers.base import Pretrainable
 from flatgrad.layers.context import CarriedState, masked
 from flatgrad.network.examples import Examples, Intake, Layout, count_rows, fits, layout_of
 from flatgrad.network.executor import Pass
 from flatgrad.network.graph import blaming
+from flatgrad.network.pieces import Pieces, rows_per_piece
 from flatgrad.network.runs import Run, RunCache
 from flatgrad.network.state import NetworkState
 from flatgrad.network.updaters import BAD_GRADIENT, NetworkUpdater
 from flatgrad.ops import Ops
-from flatgrad.program import Feed
 from flatgrad.tensor import Tensor
 from flatgrad.updaters.update import is_supervised
 
 BAD_LOSS = "The loss is not finite"
-
-_MAX_ROWS = 512
-_MAX_ACTIVATIONS = 1 << 22
-
-
-class _Shortcut(NamedTuple):
-    """How to predict on one shape: programs, each with its number of steps and its first row. No parts means no way."""
-
-    input_shape: tuple[int, ...] | None = None
-    output_shape: tuple[int, ...] = ()
-    parts: Sequence[tuple[Run, int, int]] = ()
 
 
 class Engine:
@@ -43,7 +30,9 @@ class Engine:
         self.state, self.updater = state, updater
         self.intake = Intake(state.graph, state.backend.dtype, channels_last)
         self.runs = RunCache()
-        self._input_port, self._shortcut = "x/" + next(iter(state.graph.inputs)), _Shortcut()
+        self._input_port = "x/" + next(iter(state.graph.inputs))
+        self._shortcut: Pieces | None = None
+        self._shortcut_shape: tuple[int, ...] | None = None
 
     def _pass(self, layout: Layout, carried: CarriedState | None = None, gradients: Tensor | None = None) -> Pass:
         state = self.state
@@ -64,61 +53,38 @@ class Engine:
         self, examples: Examples, names: tuple[str, ...], carried: CarriedState | None = None
     ) -> list[np.ndarray]:
         def record(layout: Layout) -> Run:
-            recording = self._pass(layout, carried)
-            recording.forward(training=False)
-            return _storing(recording, {name: recording.outward(recording.values[name]) for name in names})
+            return _inference(self._pass(layout, carried), names)
 
         if not count_rows(examples):
             shapes = self.intake.shapes(examples)
             return [np.empty((0, *self.intake.outer(shapes[name])), self.intake.dtype) for name in names]
-        return self._in_pieces(("activations", names, carried), record, examples, whole=carried is not None)
+        return self._fetch(("activations", names, carried), record, examples, whole=carried is not None)
 
     def predict_as_it_is(self, x: Any) -> np.ndarray | None:
         """The short way for an array that needs no conversion. On None, take the long way, which explains faults."""
-        backend = self.state.backend
-        if not (type(x) is np.ndarray and x.dtype == backend.dtype and x.flags.c_contiguous and x.flags.aligned):
+        if not (type(x) is np.ndarray and x.dtype == self.intake.dtype and x.flags.c_contiguous and x.flags.aligned):
             return None
-        if x.shape != self._shortcut.input_shape:
-            self._shortcut = self._find_shortcut(x)
-        _, output_shape, parts = self._shortcut
-        y = np.empty(output_shape, x.dtype)
-        for run, steps, start in parts:
-            source, target = (x[start:], y[start:]) if start else (x, y)
-            try:
-                run.complete(
-                    self.state, steps, {self._input_port: Feed(backend.vector(source)), "result/y": Feed(target)}
-                )
-            except DataError:
-                return None
-        return y if parts else None
+        examples = {self._input_port: x}
+        if x.shape != self._shortcut_shape:
+            self._shortcut, self._shortcut_shape = self._find_shortcut(examples), x.shape
+        try:
+            return self._shortcut.results(self.state, examples)[0] if self._shortcut else None
+        except DataError:
+            return None
 
-    def _find_shortcut(self, x: np.ndarray) -> _Shortcut:
-        graph, intake = self.state.graph, self.intake
+    def _find_shortcut(self, examples: Examples) -> Pieces | None:
+        graph, intake, x = self.state.graph, self.intake, examples[self._input_port]
         shape, *others = graph.inputs.values()
-        is_simple = not (others or graph.outputs[1:] or graph.changes_batch or intake.index_limits)
+        is_simple = not (others or graph.outputs[1:] or intake.index_limits)
         if not (is_simple and x.size and fits(x.shape[1:], intake.outer(shape))):
-            return _Shortcut(x.shape)
+            return None
 
-        def record(rows: int) -> Run:
-            recording = self._pass(((self._input_port, (rows, *x.shape[1:])),))
+        def record(layout: Layout) -> Run:
+            recording = self._pass(layout)
             recording.step.forbid(~is_finite(recording.loaded[self._input_port]), DataError, "x is not finite.")
-            recording.forward(training=False)
-            return _storing(recording, {"y": recording.outward(recording.values[graph.outputs[0]])})
+            return _inference(recording, graph.outputs)
 
-        piece = self._rows_per_piece(len(x), intake.shapes({self._input_port: x}))
-        steps, rest = divmod(len(x), piece)
-        parts = [
-            (self.runs.get(("as it is", rows, x.shape[1:]), partial(record, rows)), count, start)
-            for rows, count, start in ((piece, steps, 0), (rest, 1, len(x) - rest))
-            if rows
-        ]
-        return _Shortcut(x.shape, (len(x), *parts[0][0].outputs["result/y"][1:]), parts)
-
-    def _rows_per_piece(self, rows: int, shapes: Mapping[str, Shape]) -> int:
-        if self.state.graph.changes_batch:
-            return rows
-        fitting = _MAX_ACTIVATIONS // sum(map(math.prod, shapes.values()))
-        return min(rows, _MAX_ROWS, 1 << max(fitting, 8).bit_length() - 1)
+        return self._pieces("as it is", record, examples)
 
     def score(self, examples: Examples) -> float:
         """The score at inference, over any number of rows."""
@@ -129,37 +95,24 @@ class Engine:
             return _storing(recording, {"loss": recording.step.loss, "penalty": self._penalty(recording)})
 
         rows = next(len(array) for port, array in examples.items() if port.startswith(("y/", "classes/")))
-        losses, penalties = self._in_pieces("score", record, examples)
+        losses, penalties = self._fetch("score", record, examples, whole=False)
         return float(losses.sum(dtype=np.float64) / (rows if self.state.minibatch else 1) + penalties[0])
 
-    def _in_pieces(
+    def _pieces(
         self, kind: Hashable, record: Callable[[Layout], Run], examples: Examples, *, whole: bool = False
-    ) -> list[np.ndarray]:
-        """Run over all rows in pieces that suit the cache, and join what the pieces store."""
+    ) -> Pieces:
+        def run_for(rows: int | None) -> Run:
+            layout = layout_of(examples, rows)
+            return self.runs.get((kind, layout), lambda: record(layout))
+
         rows = count_rows(examples)
-        piece = self._rows_per_piece(rows, self.intake.shapes(examples))  # also checks the sizes that are left open
-        piece = rows if whole else piece
-        if piece == rows:
-            return self._fetch(kind, record, examples, None, 1)
-        steps, rest = divmod(rows, piece)
-        results = self._fetch(kind, record, examples, piece, steps)
-        if not rest:
-            return results
-        tails = self._fetch(kind, record, {port: array[-rest:] for port, array in examples.items()}, None, 1)
-        return [np.concatenate(parts) for parts in zip(results, tails, strict=True)]
+        piece = rows_per_piece(self.intake.shapes(examples))  # also checks the sizes that are left open
+        return Pieces(rows, rows if whole or self.state.graph.changes_batch else piece, run_for)
 
     def _fetch(
-        self, kind: Hashable, record: Callable[[Layout], Run], examples: Examples, rows: int | None, steps: int
+        self, kind: Hashable, record: Callable[[Layout], Run], examples: Examples, *, whole: bool
     ) -> list[np.ndarray]:
-        layout, backend = layout_of(examples, rows), self.state.backend
-        run = self.runs.get((kind, layout), lambda: record(layout))
-        feeds = {port: Feed(backend.vector(array)) for port, array in examples.items()}
-        results = []
-        for port, shape in run.outputs.items():
-            results.append(np.empty((steps * shape[0], *shape[1:]), backend.dtype))
-            feeds[port] = Feed(results[-1])
-        run.complete(self.state, steps, feeds)
-        return results
+        return self._pieces(kind, record, examples, whole=whole).results(self.state, examples)
 
     # Gradients
 
@@ -175,7 +128,7 @@ class Engine:
                 recording, {"score": recording.ops.compute(recording.step.loss * share + self._penalty(recording))}
             )
 
-        return float(self._fetch(("gradients", training), record, examples, None, 1)[0][0])
+        return float(self._fetch(("gradients", training), record, examples, whole=True)[0][0])
 
     def input_gradients(self, examples: Examples, *, training: bool, keep: bool) -> list[np.ndarray]:
         """The gradient at each input, of the loss or from "error/" ports. `keep` also fills the gradient vector."""
@@ -192,7 +145,7 @@ class Engine:
             }
             return _storing(recording, {name: recording.outward(dx) for name, dx in recording.backward(errors).items()})
 
-        return self._fetch(("input gradients", training, keep), record, examples, None, 1)
+        return self._fetch(("input gradients", training, keep), record, examples, whole=True)
 
     def _penalty(self, recording: Pass) -> Tensor:
         penalty = recording.ops.assign(recording.ops.empty((1,)), 0)
@@ -251,6 +204,11 @@ def _record_pretraining(recording: Pass, name: str) -> None:
     with blaming(name, layer):
         ctx, (x,) = recording.enter(node, training=True)
         layer.pretrain(*layer.disturbed(ctx, x)[:2])
+
+
+def _inference(recording: Pass, names: Sequence[str]) -> Run:
+    recording.forward(training=False)
+    return _storing(recording, {name: recording.outward(recording.values[name]) for name in names})
 
 
 def _storing(recording: Pass, results: dict[str, Tensor]) -> Run:

@@ -35,7 +35,8 @@ class Run:
 
     def __call__(self, state: NetworkState, steps: int, feeds: dict[str, Feed]) -> tuple[int, Guard | None]:
         """Run, and return the number of whole steps and the guard that ended the next one, if any did."""
-        feeds.update(self.values.feed(steps, state.iteration, state.epoch, state.seed))
+        if self.values.width:
+            feeds = feeds | self.values.feed(steps, state.iteration, state.epoch, state.seed)
         started = time.perf_counter()
         done = self.program.run(steps, feeds)
         self.steps_per_call = max(1, int(SECONDS_PER_CALL * done / (time.perf_counter() - started + 1e-6)))
@@ -46,15 +47,25 @@ class Run:
                     guard.flag.storage.array[0], tripped = 0, guard
         return done, tripped
 
-    def complete(self, state: NetworkState, steps: int, feeds: dict[str, Feed]) -> None:
-        """Run all steps over feeds that have no `order`, or raise."""
+    def complete(self, state: NetworkState, steps: int, feeds: dict[str, Feed], *, counted: bool = False) -> None:
+        """Run all steps or raise, in calls that are short enough for Ctrl-C. `counted` steps are iterations."""
         while True:
             done, guard = self(state, min(steps, self.steps_per_call), feeds)
+            if counted:
+                state.iteration += done
             if guard:
                 raise guard.error(guard.message)
             if not (steps := steps - done):
                 return
-            feeds = {port: Feed(feed.rows[done * self._rows_per_step[port] :]) for port, feed in feeds.items()}
+            feeds = self.remainder(feeds, done)
+
+    def remainder(self, feeds: dict[str, Feed], steps: int) -> dict[str, Feed]:
+        """The feeds without the rows that so many steps take or fill."""
+        rest = {}
+        for port, (rows, order) in feeds.items():
+            used = steps * self._rows_per_step[port]
+            rest[port] = Feed(rows[used:]) if order is None else Feed(rows, order[used:])
+        return rest
 
 
 class RunCache:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from flatgrad.errors import DataError
+from flatgrad.errors import DataError, TrainingError
 from flatgrad.expr import Expr
 from flatgrad.network.examples import Examples, layout_of
 from flatgrad.network.networks import MultiLayerNetwork
@@ -62,20 +62,10 @@ class _Stretch:
     scores: np.ndarray
 
     def train(self, state: NetworkState) -> None:
-        """Make all the steps, in calls that are short enough for Ctrl-C to be heard."""
-        first, feeds = 0, self.feeds
-        while True:
-            done, guard = self.run(state, min(len(self.scores) - first, self.run.steps_per_call), feeds)
-            state.iteration, first = state.iteration + done, first + done
-            if guard:
-                raise DataError(guard.message if guard.error is DataError else NOT_FINITE)
-            if first == len(self.scores):
-                return
-            feeds = {
-                port: Feed(rows, order[first * self.batch_size :])
-                for port, (rows, order) in self.feeds.items()
-                if order is not None
-            } | {"score": Feed(self.scores[first:])}
+        try:
+            self.run.complete(state, len(self.scores), self.feeds, counted=True)
+        except TrainingError:
+            raise DataError(NOT_FINITE) from None
 
 
 def epoch_runner(net: MultiLayerNetwork, rows: Rows, order: np.ndarray, batch_size: int) -> Callable[[], float]:

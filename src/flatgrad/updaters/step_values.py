@@ -1,7 +1,6 @@
 """Numbers that change from step to step. They are worked out ahead, so that many steps run without Python."""
 
 from collections.abc import Callable, Hashable
-from functools import partial
 
 import numpy as np
 
@@ -13,10 +12,12 @@ from flatgrad.updaters.schedules import Schedule, Scheduled
 Formula = Callable[[np.ndarray, int], tuple[np.ndarray, ...]]
 """From an array of iterations and the epoch to some values for each iteration."""
 
+_SeededFormula = Callable[[np.ndarray, int, int], tuple[np.ndarray, ...]]
+
 _LOOK_AHEAD = 256
 
 
-def _random_key(seed: int, iteration: np.ndarray, epoch: int) -> tuple[np.ndarray, ...]:
+def _random_key(iteration: np.ndarray, epoch: int, seed: int) -> tuple[np.ndarray, ...]:
     """Two 24-bit numbers per iteration, which any float type holds exactly, by SplitMix64's mixing function."""
     x = np.random.SeedSequence(seed % 2**64).generate_state(1, np.uint64) + iteration.astype(np.uint64)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
@@ -25,22 +26,29 @@ def _random_key(seed: int, iteration: np.ndarray, epoch: int) -> tuple[np.ndarra
 
 
 class StepValues:
-    """The table of one program's changing numbers: a row per step, which the program loads as it starts."""
+    """The table of one program's changing numbers: a row per step, which the program loads as it starts.
+
+    Attributes:
+        width: The numbers in a row.
+    """
 
     PORT = "step values"
 
     def __init__(self, ops: Ops) -> None:
-        self._ops = ops
+        self._ops, self.width = ops, 0
         self._dtype = ops.backend.dtype
         self._row = Tensor.dense(Storage(0), (1, 0))
-        self._formulas: dict[Hashable, tuple[Formula, Tensor]] = {}
+        self._formulas: dict[Hashable, tuple[_SeededFormula, Tensor]] = {}
         self._window: tuple[int, int, int, np.ndarray] | None = None
 
     def define(self, identity: Hashable, formula: Formula) -> Tensor:
         """This step's results of `formula`, as a vector. Equal identities share their columns."""
+        return self._define(identity, lambda iteration, epoch, seed: formula(iteration, epoch))
+
+    def _define(self, identity: Hashable, formula: _SeededFormula) -> Tensor:
         if identity not in self._formulas:
-            start, width = self._row.storage.size, len(formula(np.zeros(1, np.int64), 0))
-            self._row.storage.size += width
+            start, width = self.width, len(formula(np.zeros(1, np.int64), 0, 0))
+            self._row.storage.size = self.width = start + width
             self._formulas[identity] = formula, self._row.restride((width,), (1,), start)
         return self._formulas[identity][1]
 
@@ -51,29 +59,26 @@ class StepValues:
 
     def random_key(self) -> Tensor:
         """The key of this step's random draws, a function of the seed and the iteration alone."""
-        return self.define(_random_key, partial(_random_key, 0))
+        return self._define(_random_key, _random_key)
 
     def finish(self) -> None:
         """Put the load of the row in front of the recorded program."""
-        if width := self._row.storage.size:
+        if self.width:
             self._ops.instructions.insert(
-                0, Load(Tensor.dense(self._row.storage, (1, width)), self.PORT, label="batch")
+                0, Load(Tensor.dense(self._row.storage, (1, self.width)), self.PORT, label="batch")
             )
         del self._ops
 
     def feed(self, steps: int, iteration: int, epoch: int, seed: int) -> dict[str, Feed]:
         """The rows for `steps` steps from `iteration` on."""
-        if not self._row.storage.size:
-            return {}
         if self._window is not None:
             first, known_epoch, known_seed, rows = self._window
             if (known_epoch, known_seed) == (epoch, seed) and first <= iteration <= first + len(rows) - steps:
                 return {self.PORT: Feed(rows[iteration - first :])}
         iterations = np.arange(iteration, iteration + max(steps, _LOOK_AHEAD))
-        rows = np.empty((len(iterations), self._row.storage.size), self._dtype)
-        for identity, (formula, columns) in self._formulas.items():
-            results = _random_key(seed, iterations, epoch) if identity is _random_key else formula(iterations, epoch)
-            for column, values in enumerate(results, columns.offset):
+        rows = np.empty((len(iterations), self.width), self._dtype)
+        for formula, columns in self._formulas.values():
+            for column, values in enumerate(formula(iterations, epoch, seed), columns.offset):
                 rows[:, column] = values
         self._window = iteration, epoch, seed, rows
         return {self.PORT: Feed(rows)}
