@@ -39,7 +39,7 @@ class Run:
             feeds = feeds | self.values.feed(steps, state.iteration, state.epoch, state.seed)
         started = time.perf_counter()
         done = self.program.run(steps, feeds)
-        self.steps_per_call = max(1, int(SECONDS_PER_CALL * done / (time.perf_counter() - started + 1e-6)))
+        self.steps_per_call = int(SECONDS_PER_CALL * done / (time.perf_counter() - started + 1e-6)) or 1
         tripped = None
         if done < steps:
             for guard in reversed(self.guards):

@@ -19,6 +19,8 @@ from flatgrad.errors import UnsupportedError
 from flatgrad.program import Feed, Instruction, Load, Lookup, Loop, Map, Product, Random, Stop, Store
 from flatgrad.tensor import Tensor
 
+_first_byte = ctypes.c_char.from_buffer
+
 
 class CpuBackend:
     """Flat vectors are NumPy arrays. With `timed` set, new programs read the clock after every instruction."""
@@ -148,7 +150,7 @@ class CpuProgram:
 
 def _address(array: Any) -> int:
     """`array.ctypes.data` takes three times as long, which shows in a prediction on one row."""
-    return ctypes.addressof(ctypes.c_char.from_buffer(array)) if array.flags.writeable else array.ctypes.data
+    return ctypes.addressof(_first_byte(array)) if array.flags.writeable else array.ctypes.data
 
 
 def _plan_lookup(plan: Plan, lookup: Lookup) -> None:
