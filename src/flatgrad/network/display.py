@@ -9,7 +9,7 @@ from flatgrad.network.charts import GREY
 from flatgrad.network.tables import html_cells, text_table
 
 if TYPE_CHECKING:
-    from flatgrad.network.base import Network
+    from flatgrad.network.model import Model
 
 HEADINGS = ("Name", "Type", "Inputs", "Output shape", "Parameters", "Updater")
 _NUMERIC = (HEADINGS.index("Parameters"),)
@@ -19,7 +19,7 @@ def _kind(vertex: Vertex) -> str:
     return f"{type(vertex).__name__}({_kind(vertex.layer)})" if isinstance(vertex, Wrapper) else type(vertex).__name__
 
 
-def layer_rows(net: Network) -> list[tuple[str, ...]]:
+def layer_rows(net: Model) -> list[tuple[str, ...]]:
     """One row of `HEADINGS` per vertex."""
     rows: list[tuple[str, ...]] = []
     for name, node in net.graph.nodes.items():
@@ -34,20 +34,20 @@ def layer_rows(net: Network) -> list[tuple[str, ...]]:
     return rows
 
 
-def _rows(net: Network) -> list[tuple[str, ...]]:
+def _rows(net: Model) -> list[tuple[str, ...]]:
     return [*((name, "(input)", "", str(net.shape_of(name)), "", "") for name in net.graph.inputs), *layer_rows(net)]
 
 
-def _totals(net: Network) -> str:
+def _totals(net: Model) -> str:
     frozen = sum(param.spec.size for param in net.graph.params if param.spec.frozen)
     return f"{net.n_params:,} {net.dtype} parameters" + (f", of which {frozen:,} are frozen" if frozen else "")
 
 
-def summary(net: Network) -> str:
+def summary(net: Model) -> str:
     return f"{text_table([HEADINGS, *_rows(net)], _NUMERIC)}\n{_totals(net)}"
 
 
-def network_html(net: Network) -> str:
+def network_html(net: Model) -> str:
     """The table of layers, with their connections drawn beside it."""
     first, *others = (html_cells("td", row, _NUMERIC) for row in _rows(net))
     wiring = f'<td rowspan="{len(others) + 1}" style="position:relative;min-width:40px">{_wiring_svg(net)}</td>'
@@ -56,7 +56,7 @@ def network_html(net: Network) -> str:
     return f"<table><thead>{head}</thead><tbody>{body}</tbody></table><p>{_totals(net)}</p>"
 
 
-def _wiring_svg(net: Network) -> str:
+def _wiring_svg(net: Model) -> str:
     """A dot per row and an arc per connection, stretched over rows of equal height."""
     middle = {name: row + 0.5 for row, name in enumerate([*net.graph.inputs, *net.graph.nodes])}
     arcs = []

@@ -21,7 +21,7 @@ from flatgrad.updaters.settings import ParamGroup
 from flatgrad.updaters.update import Update
 
 if TYPE_CHECKING:
-    from flatgrad.network.base import Network
+    from flatgrad.network.model import Model
 
 BAD_GRADIENT = "The gradient or its update is not finite"
 
@@ -34,7 +34,7 @@ class NetworkUpdater:
         state: An existing state vector to build on, without a copy if its type suits. By default, fresh state.
     """
 
-    def __init__(self, network: Network, state: Any = None) -> None:
+    def __init__(self, network: Model, state: Any = None) -> None:
         if not isinstance(getattr(network, "_state", None), NetworkState):
             raise ConfigurationError(f"{type(self).__name__} takes a network, but got {network!r:.40}.")
         self._attach(network._state, state)
