@@ -172,8 +172,9 @@ def test_a_model_from_java_goes_on_training(flatgrad):
 
 def test_validation_data_takes_the_place_of_a_split(flatgrad, homes, write):
     write("check.csv", [row[::-1] for row in homes[:11]])
-    result = flatgrad(f"{KIND} --validation-data check.csv --epochs 1 --json").json
-    assert (result["training_rows"], result["validation_rows"]) == (120, 10)
+    result = flatgrad(f"{KIND} --validation-data check.csv --epochs 1 --refit --json")
+    assert (result.json["training_rows"], result.json["validation_rows"]) == (120, 10)
+    assert "--refit has no effect" in result.err
 
 
 def test_ctrl_c_saves_a_checkpoint_and_its_command_resumes(flatgrad, homes):

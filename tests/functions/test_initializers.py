@@ -65,6 +65,11 @@ def test_fixed_patterns():
     np.testing.assert_allclose(orthogonal.T @ orthogonal, 4 * np.eye(FAN_OUT), atol=1e-5)
 
 
+def test_impossible_settings_of_a_distribution_are_named():
+    with pytest.raises(fg.ConfigurationError, match=r"Normal\(mean=0, std=-1\)"):
+        fg.MultiLayerNetwork([fg.Dense(2, weight_init=initializers.Normal(0, -1))], 3)
+
+
 def test_identity_needs_a_square():
     with pytest.raises(fg.ConfigurationError, match=r"\(300, 100\)"):
         weights("identity")

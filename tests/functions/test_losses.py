@@ -99,6 +99,19 @@ def test_mixture_density(backend):
     check_input_gradient(net, z, y, samples=40)
 
 
+def test_cosine_with_a_mask_for_each_output(backend):
+    mask = np.random.default_rng(0).integers(0, 2, Z.shape)
+    net = judging(losses.CosineProximity(), "identity", backend=backend)
+    expected = -(Z * REAL * mask).sum(1) / np.linalg.norm(Z, axis=1) / np.linalg.norm(REAL, axis=1)
+    assert net.score(Z, REAL, label_mask=mask) == pytest.approx(expected.mean())
+    check_input_gradient(net, Z, REAL, label_mask=mask)
+
+
+def test_mixture_density_refuses_weights():
+    with pytest.raises(fg.ShapeError, match="takes no weights"):
+        judging(losses.MixtureDensity(1, 2, weights=WEIGHTS), "identity").score(Z, REAL[:, :2])
+
+
 def test_softmax_cross_entropy_gives_a_minus_y_even_for_empty_labels():
     gradient = judging("mcxent", "softmax").input_gradient(Z, np.zeros_like(Z))
     np.testing.assert_allclose(gradient, softmax(Z, 1))

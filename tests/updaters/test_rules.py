@@ -177,3 +177,14 @@ def test_schedules_by_epoch_move_within_one_fit():
     net.fit(x, y, epochs=5, batch_size=2)
     stopped.fit(x, y, epochs=2, batch_size=2)
     assert np.array_equal(net.params, stopped.params)
+
+
+def test_text_in_a_schedule_is_refused_at_once():
+    with pytest.raises(fg.ConfigurationError, match="ExponentialSchedule's gamma must be a finite number"):
+        fg.ExponentialSchedule(0.1, "0.9")
+
+
+def test_numpy_integers_serve_as_an_axis_and_as_a_layer_index():
+    assert fg.MaxNorm(1, axes=np.int64(1)) == fg.MaxNorm(1, axes=(1,))
+    updater = fg.MultiLayerNetwork([fg.Dense(2), fg.Output(2)], 3).updater
+    assert updater.layer(np.int64(1)) == updater.layers[1]

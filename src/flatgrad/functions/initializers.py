@@ -31,7 +31,10 @@ class Distribution(Initializer):
         raise NotImplementedError
 
     def draw(self, rng: np.random.Generator, shape: Dims, fan_in: float, fan_out: float) -> np.ndarray:
-        return self.sample(rng, shape)
+        try:
+            return self.sample(rng, shape)
+        except (TypeError, ValueError) as error:
+            raise ConfigurationError(f"Weights cannot be drawn from {self}: {error}. Check its settings.") from error
 
 
 @dataclass(frozen=True)

@@ -255,20 +255,15 @@ class Wasserstein(Loss):
 
 
 @dataclass(frozen=True)
-class _Mixing(Loss):
-    """A loss in which every term depends on all outputs, so `terms_and_slopes` must apply the weights itself."""
+class CosineProximity(Loss):
+    """Minus the cosine of the angle between a and y. `weights` and masks weigh the dot product, not the norms."""
 
     def apply(self, ops: Ops, outputs: Outputs, y: Tensor, mask: Expr | None) -> tuple[Expr, Expr]:
-        terms, slopes = self.terms_and_slopes(ops, outputs.a, y)
-        return _weighted(terms, mask), outputs.pullback(_weighted(slopes, mask))
+        terms, slopes = self.terms_and_slopes(ops, outputs.a, y, mask)
+        return terms, outputs.pullback(slopes)
 
-
-@dataclass(frozen=True)
-class CosineProximity(_Mixing):
-    """Minus the cosine of the angle between a and y. `weights` are factors in the dot product, not in the norms."""
-
-    def terms_and_slopes(self, ops: Ops, a: Tensor, y: Tensor) -> tuple[Expr, Expr]:
-        wy = _weighted(y, self._weights(ops, y.ndim))
+    def terms_and_slopes(self, ops: Ops, a: Tensor, y: Tensor, mask: Expr | None = None) -> tuple[Expr, Expr]:
+        wy = _weighted(y, self._weights(ops, y.ndim), mask)
         a_squared, dot = ops.sum(a * a, 1), ops.sum(a * wy, 1)
         norms = ops.compute(maximum(sqrt(a_squared), FLOOR) * maximum(sqrt(ops.sum(y * y, 1)), FLOOR))
         return -a * wy / norms, (a * dot - wy * a_squared) / (norms * maximum(a_squared, FLOOR))
@@ -299,11 +294,15 @@ class FMeasure(Loss):
 
 
 @dataclass(frozen=True)
-class MultiLabel(_Mixing):
+class MultiLabel(Loss):
     """The mean of exp(a_negative - a_positive) over all pairs of labels (Zhang and Zhou, 2006).
 
-    With `weights`, a pair has that of its positive label.
+    With `weights`, a pair has that of its positive label. As in DL4J, a mask is a factor on each output's gradient.
     """
+
+    def apply(self, ops: Ops, outputs: Outputs, y: Tensor, mask: Expr | None) -> tuple[Expr, Expr]:
+        terms, slopes = self.terms_and_slopes(ops, outputs.a, y)
+        return _weighted(terms, mask), outputs.pullback(_weighted(slopes, mask))
 
     def terms_and_slopes(self, ops: Ops, a: Tensor, y: Tensor) -> tuple[Expr, Expr]:
         positive, negative = _weighted(y, self._weights(ops, y.ndim)) * exp(-a), (1 - y) * exp(a)
@@ -327,6 +326,8 @@ class MixtureDensity(Loss):
         normalize_fields(self, mixtures=check_count("mixtures", self.mixtures), width=check_count("width", self.width))
 
     def label_width(self, n_out: int) -> int:
+        if self.weights is not None:
+            raise ShapeError("MixtureDensity has one term for all outputs, so it takes no weights. Use sample_weight.")
         if n_out != (needed := self.mixtures * (self.width + 2)):
             raise ShapeError(f"{self} needs mixtures * (width + 2) = {needed} outputs, but there are {n_out}.")
         return self.width

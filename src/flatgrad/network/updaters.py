@@ -185,7 +185,7 @@ class MultiLayerUpdater(NetworkUpdater):
 
     def layer(self, index: int) -> ParamGroup:
         layers = self.layers
-        if not (isinstance(index, int) and -len(layers) <= index < len(layers)):
+        if not (isinstance(index, int | np.integer) and -len(layers) <= index < len(layers)):
             raise ConfigurationError(f"There is no layer {index!r}. The layers are 0 to {len(layers) - 1}.")
         return layers[index]
 

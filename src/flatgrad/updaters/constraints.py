@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
+import numpy as np
+
 from flatgrad.errors import ConfigurationError
 from flatgrad.expr import Expr, clip, maximum, minimum, sqrt, where
 from flatgrad.ops import Ops
@@ -53,7 +55,7 @@ class NormConstraint(Constraint):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        normalize_fields(self, axes=(self.axes,) if isinstance(self.axes, int) else tuple(self.axes))
+        normalize_fields(self, axes=tuple(np.atleast_1d(self.axes).tolist()))
 
     def suited_to(self, spec: ParamSpec) -> Self:
         return self if spec.role == "weight" else replace(self, axes=())

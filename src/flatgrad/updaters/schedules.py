@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -21,6 +21,9 @@ class Schedule:
 
     def __post_init__(self) -> None:
         normalize_fields(self, by=look_up("schedule type", self.by, {"iteration": "iteration", "epoch": "epoch"}))
+        for setting in fields(self):
+            if setting.type in ("float", "int") and isinstance(value := getattr(self, setting.name), str):
+                check_number(f"{type(self).__name__}'s {setting.name}", value)
 
     def formula(self, x: np.ndarray) -> np.ndarray:
         """The values for an array of counts."""
@@ -178,7 +181,7 @@ class CycleSchedule(Schedule):
 
 @dataclass(frozen=True)
 class RampSchedule(Schedule):
-    """Warm-up: `base` times min(1, (iteration + 1) / iterations)."""
+    """Warm-up: `base` times min(1, (iteration + 1) / iterations). It counts iterations whatever `by` says."""
 
     base: Scheduled
     iterations: int

@@ -22,6 +22,8 @@ _MOST_ROWS_TO_REFIT = 10_000
 def train_here(job: Job) -> dict[str, Any]:
     options, source = job.training, _open(job, job.data)
     wanted = replace(job.wanted_from(source), chunk_rows=options.chunk_rows)
+    if options.refit and options.validation_data:
+        notify("--refit has no effect with --validation-data, as all of DATA is trained on anyway.")
     fraction = 0 if options.validation_data else options.validation
     with split(source.batches(wanted), fraction, job.seed, options.chunk_rows) as data:
         if options.validation_data:
