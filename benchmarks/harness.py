@@ -12,8 +12,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 THREADS = 2
-ROUNDS = 7
+ROUNDS = 21
 SECONDS_PER_TURN = 0.25
+SECONDS_PER_CONTESTANT = 15
+"""One whose turns are long sits out some rounds, so as to take about this long."""
 REST_SECONDS = 0.03
 """Lets the previous contestant's threads stop spinning."""
 
@@ -88,6 +90,10 @@ class Contestant:
             repeats *= 4
         return math.ceil(repeats * SECONDS_PER_TURN / seconds)
 
+    def forget_peak(self):
+        self._process.submit(Path("/proc/self/clear_refs").write_text, "5").result()
+        return self
+
     def peak_bytes(self):
         return self._process.submit(_peak_bytes).result()
 
@@ -96,8 +102,11 @@ def race(contestants, units=1, rounds=ROUNDS):
     """Time prepared contestants in turns. One repeat of their work is so many `units`."""
     repeats = {name: contestant.repeats_per_turn() for name, contestant in contestants.items()}
     timings = {name: Timing() for name in contestants}
-    for _ in range(rounds):
+    for number in range(rounds):
         for name, contestant in contestants.items():
+            spent = sum(timings[name].turns) * repeats[name] * units
+            if len(timings[name].turns) >= 3 and spent > SECONDS_PER_CONTESTANT * number / rounds:
+                continue
             time.sleep(REST_SECONDS)
             timings[name].turns.append(contestant.run(repeats[name])[0] / repeats[name] / units)
     return timings

@@ -41,7 +41,7 @@ def main(names=("tiny", "mnist", "lenet", "lstm")):
                 flat.prepare("inference:ours", WORKLOADS[name], rows).run(1)
                 narrow.prepare("inference:onnx_runtime", WORKLOADS[name], rows, 1)
                 wide.prepare("inference:onnx_runtime", WORKLOADS[name], rows, THREADS)
-                own, *peers = race({"flatgrad": flat, "one": narrow, "two": wide}, rounds=5).values()
+                own, *peers = race({"flatgrad": flat, "one": narrow, "two": wide}).values()
                 peer = min(peers, key=lambda timing: timing.median)
                 table.append([name, rows, own, peer, f"{peer.median / own.median:.2f}x"])
     print_table(["predict", "Rows", "flatgrad", "ONNX Runtime", "Speed-up"], *table)

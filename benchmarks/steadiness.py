@@ -29,7 +29,7 @@ def aged(steps):
 def late_over_early():
     with Contestant() as early, Contestant() as late:
         timings = race(
-            {"early": early.prepare("steadiness:aged", 100), "late": late.prepare("steadiness:aged", 20_000)}, rounds=11
+            {"early": early.prepare("steadiness:aged", 100), "late": late.prepare("steadiness:aged", 20_000)}
         )
     return timings["late"].median / timings["early"].median
 
@@ -49,10 +49,10 @@ def crowded_over_alone(workload):
 def growth(small, large):
     """The factors by which the time of an epoch and the memory beyond the interpreter's grow."""
     with Contestant() as idle, Contestant() as first, Contestant() as second:
-        idle.prepare("peers.flatgrad_:trainer", replace(WORKLOADS["tiny"], batches=1), THREADS).run(1)
-        for contestant, workload in ((first, small), (second, large)):
-            contestant.prepare("peers.flatgrad_:trainer", workload, THREADS).run(1)
-        timings = race({"small": first, "large": second}, rounds=3)
+        for contestant, workload in ((idle, replace(WORKLOADS["tiny"], batches=1)), (first, small), (second, large)):
+            # Making the data takes more memory than keeping it.
+            contestant.prepare("peers.flatgrad_:trainer", workload, THREADS).forget_peak().run(1)
+        timings = race({"small": first, "large": second}, rounds=7)
         memory = (second.peak_bytes() - idle.peak_bytes()) / (first.peak_bytes() - idle.peak_bytes())
     return f"time {timings['large'].median / timings['small'].median:.1f}x, memory {memory:.1f}x"
 
