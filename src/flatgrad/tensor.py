@@ -117,12 +117,11 @@ class Tensor(Expr):
         return self[(..., *[None] * (ndim - self.ndim))]
 
     def broadcast_to(self, shape: Sequence[int]) -> Tensor:
-        aligned = self[(None,) * (len(shape) - self.ndim)]
-        if aligned.ndim != len(shape) or any(n not in (1, m) for n, m in zip(aligned.shape, shape, strict=True)):
+        added = len(shape) - self.ndim
+        if added < 0 or any(n not in (1, m) for n, m in zip(self.shape, shape[added:], strict=True)):
             raise ShapeError(f"An array of shape {self.shape} does not broadcast to {tuple(shape)}.")
-        return self.restride(
-            shape, (s if n == m else 0 for s, n, m in zip(aligned.strides, aligned.shape, shape, strict=True))
-        )
+        kept = [s if n == m else 0 for s, n, m in zip(self.strides, self.shape, shape[added:], strict=True)]
+        return self.restride(shape, [0] * added + kept)
 
     def try_reshape(self, *shape: int) -> Tensor | None:
         """A row-major reshape as a view, or None where that needs a copy. One size may be -1."""
