@@ -33,7 +33,7 @@ def main() -> None:
     net = fg.MultiLayerNetwork(
         [fg.Bidirectional(fg.LSTM(32)), fg.GlobalPool("max"), fg.Output(10)],
         input_shape=(3, None),
-        updater=fg.Adam(0.01),
+        updater=fg.Adam(fg.ExponentialSchedule(0.02, 0.85, by="epoch")),  # at a constant rate, it never settles
         seed=0,
     )
     print(net.summary())
