@@ -185,6 +185,6 @@ def test_text_in_a_schedule_is_refused_at_once():
 
 
 def test_numpy_integers_serve_as_an_axis_and_as_a_layer_index():
-    assert fg.MaxNorm(1, axes=np.int64(1)) == fg.MaxNorm(1, axes=(1,))
+    assert fg.MaxNorm(1, axes=np.int64(1)) == fg.MaxNorm(1, axes=(1,)) == fg.MaxNorm(1, axes={1})
     updater = fg.MultiLayerNetwork([fg.Dense(2), fg.Output(2)], 3).updater
     assert updater.layer(np.int64(1)) == updater.layers[1]

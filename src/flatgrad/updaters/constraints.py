@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from numbers import Integral
 from typing import Self
-
-import numpy as np
 
 from flatgrad.errors import ConfigurationError
 from flatgrad.expr import Expr, clip, maximum, minimum, sqrt, where
@@ -55,7 +54,7 @@ class NormConstraint(Constraint):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        normalize_fields(self, axes=tuple(np.atleast_1d(self.axes).tolist()))
+        normalize_fields(self, axes=(int(self.axes),) if isinstance(self.axes, Integral) else tuple(self.axes))
 
     def suited_to(self, spec: ParamSpec) -> Self:
         return self if spec.role == "weight" else replace(self, axes=())
