@@ -16,8 +16,8 @@ class Teamwork:
     """
 
     def __init__(self) -> None:
-        self.shares = self._prefers_sharing = True
-        self._lead = 0.0
+        self.shares = True
+        self._lead = 0.0  # of sharing over working alone
         self._usual_seconds = 0.0
         self._calls, self._next_trial = 0, 2
         self._has_switched = True
@@ -28,11 +28,10 @@ class Teamwork:
         seconds_per_step = seconds / (steps or 1)
         if self._has_switched:  # that call also moved the data between caches
             self._has_switched = False
-        elif self.shares != self._prefers_sharing:
+        elif self.shares != (self._lead >= 0):  # a trial
             gain = (self._usual_seconds - seconds_per_step) / (self._usual_seconds + seconds_per_step + 1e-9)
             self._lead = self._lead / 2 + (gain if self.shares else -gain)
-            self._prefers_sharing = self._lead >= 0
-            self._switch_to(self._prefers_sharing)
+            self._switch_to(self._lead >= 0)
         elif self._calls >= self._next_trial and not (self.shares and seconds_per_step > _ALWAYS_SHARED_SECONDS):
             self._usual_seconds = seconds_per_step
             pause = max(_CALLS_PER_TRIAL, int(_SECONDS_PER_TRIAL / (seconds + 1e-6)))
