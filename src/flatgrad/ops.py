@@ -55,15 +55,19 @@ def channels_last(ndim: int) -> tuple[int, ...]:
 
 
 class Ops:
-    """Records one program. Results are new scratch tensors unless `out` is given; unused ones cost nothing."""
+    """Records one program. Results are new scratch tensors unless `out` is given; unused ones cost nothing.
 
-    def __init__(self, backend: Backend) -> None:
-        self.backend = backend
+    Args:
+        independent: The promise of `Backend.compile`, that no step depends on another.
+    """
+
+    def __init__(self, backend: Backend, *, independent: bool = False) -> None:
+        self.backend, self._independent = backend, independent
         self.instructions: list[Instruction] = []
         self.label = ""
 
     def compile(self) -> Program:
-        return self.backend.compile(prune(self.instructions))
+        return self.backend.compile(prune(self.instructions), independent=self._independent)
 
     # Memory
 

@@ -182,6 +182,9 @@ class Program(Protocol):
     nbytes: int
     """The memory that the program keeps."""
 
+    steps_at_once: int
+    """How many steps it works on side by side."""
+
     def run(self, steps: int = 1, feeds: Mapping[str, Feed] = ...) -> int:
         """Run up to `steps` times, and return how many ran to their end without a `Stop`."""
 
@@ -190,6 +193,9 @@ class Backend(Protocol):
     """Owns memory of one float type on one device, and turns instructions into programs."""
 
     dtype: np.dtype
+
+    shares_out_steps: bool
+    """Whether threads take whole steps of an `independent` program, so that many small ones run fastest."""
 
     def vector(self, values: np.ndarray) -> Any:
         """The backend's form of a row-major array. On the CPU this is `values` itself."""
@@ -200,7 +206,8 @@ class Backend(Protocol):
     def to_numpy(self, array: Any) -> np.ndarray:
         """The values of a backend's array on the host, without a copy where possible."""
 
-    def compile(self, instructions: Sequence[Instruction]) -> Program: ...
+    def compile(self, instructions: Sequence[Instruction], *, independent: bool = False) -> Program:
+        """`independent` steps leave nothing behind but stores and flags, so they may run in any order, or at once."""
 
 
 def prune(instructions: Sequence[Instruction], needed: set[Storage] | None = None) -> list[Instruction]:

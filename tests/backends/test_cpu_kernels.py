@@ -63,13 +63,14 @@ class Bench:
 
     def run(self, steps=1, feeds=None):
         program = self.ops.compile()
-        program.arena[:] = 0xFF  # NaN in either float type
+        (image,) = program.images
+        image.arena[:] = 0xFF  # NaN in either float type
         done = program.run(steps, feeds or {})
-        untouched = np.ones(len(program.arena), bool)
-        base = -program.arena.ctypes.data % 64
+        untouched = np.ones(len(image.arena), bool)
+        base = -image.arena.ctypes.data % 64
         for start, stop in self.used:
             untouched[base + start : base + stop] = False
-        assert (program.arena[untouched] == 0xFF).all()
+        assert (image.arena[untouched] == 0xFF).all()
         for buffer in self.buffers:
             assert np.isnan(buffer[:GUARD]).all()
             assert np.isnan(buffer[-GUARD:]).all()

@@ -1,6 +1,7 @@
 """The programs of a network: what each kind records, and how its results are fetched."""
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from flatgrad.layers.context import CarriedState, masked
 from flatgrad.network.examples import Examples, Intake, Layout, count_rows, fits, layout_of
 from flatgrad.network.executor import Pass
 from flatgrad.network.graph import blaming
-from flatgrad.network.pieces import Pieces, rows_per_piece
+from flatgrad.network.pieces import Piece, Pieces, choose_piece
 from flatgrad.network.runs import Run, RunCache
 from flatgrad.network.state import NetworkState
 from flatgrad.network.updaters import BAD_GRADIENT, NetworkUpdater
@@ -21,6 +22,9 @@ from flatgrad.tensor import Tensor
 from flatgrad.updaters.update import is_supervised
 
 BAD_LOSS = "The loss is not finite"
+
+Recorder = Callable[[Pass], dict[str, Tensor]]
+"""Records some work, and names the results to fetch."""
 
 
 class Engine:
@@ -34,31 +38,43 @@ class Engine:
         self._shortcut: Pieces | None = None
         self._shortcut_shape: tuple[int, ...] | None = None
 
-    def _pass(self, layout: Layout, carried: CarriedState | None = None, gradients: Tensor | None = None) -> Pass:
-        state = self.state
-        gradients = state.gradients if gradients is None else gradients
+    def _pass(self, layout: Layout, carried: CarriedState | None = None, *, independent: bool = False) -> Pass:
+        state, channels_last = self.state, self.intake.channels_last
+        ops = Ops(state.backend, independent=independent)
         return Pass(
-            Ops(state.backend),
-            state.graph,
-            state.params,
-            gradients,
-            layout,
-            channels_last=self.intake.channels_last,
-            carried=carried,
+            ops, state.graph, state.params, state.gradients, layout, channels_last=channels_last, carried=carried
         )
+
+    def _pieces(
+        self,
+        kind: Hashable,
+        record: Recorder,
+        examples: Examples,
+        carried: CarriedState | None = None,
+        *,
+        whole: bool = False,
+    ) -> Pieces:
+        def run_for(piece: Piece) -> Run:
+            layout = layout_of(examples, piece.rows)
+            return self.runs.get(
+                (kind, layout, carried, piece.independent),
+                lambda: _storing(self._pass(layout, carried, independent=piece.independent), record),
+            )
+
+        rows, shapes = count_rows(examples), self.intake.shapes(examples)  # also checks the sizes that are left open
+        is_whole = whole or carried is not None or self.state.graph.changes_batch
+        return Pieces(rows, Piece() if is_whole else choose_piece(self.state, shapes, rows), run_for)
 
     # Inference
 
     def activations(
         self, examples: Examples, names: tuple[str, ...], carried: CarriedState | None = None
     ) -> list[np.ndarray]:
-        def record(layout: Layout) -> Run:
-            return _inference(self._pass(layout, carried), names)
-
         if not count_rows(examples):
             shapes = self.intake.shapes(examples)
             return [np.empty((0, *self.intake.outer(shapes[name])), self.intake.dtype) for name in names]
-        return self._fetch(("activations", names, carried), record, examples, whole=carried is not None)
+        record = partial(_inference, names=names)
+        return self._pieces(("activations", names), record, examples, carried).results(self.state, examples)
 
     def predict_as_it_is(self, x: Any) -> np.ndarray | None:
         """The short way for an array that needs no conversion. On None, take the long way, which explains faults."""
@@ -79,8 +95,7 @@ class Engine:
         if not (is_simple and x.size and fits(x.shape[1:], intake.outer(shape))):
             return None
 
-        def record(layout: Layout) -> Run:
-            recording = self._pass(layout)
+        def record(recording: Pass) -> dict[str, Tensor]:
             recording.step.forbid(~is_finite(recording.loaded[self._input_port]), DataError, "x is not finite.")
             return _inference(recording, graph.outputs)
 
@@ -89,68 +104,46 @@ class Engine:
     def score(self, examples: Examples) -> float:
         """The score at inference, over any number of rows."""
 
-        def record(layout: Layout) -> Run:
-            recording = self._pass(layout)
+        def record(recording: Pass) -> dict[str, Tensor]:
             recording.forward(training=False)
-            return _storing(recording, {"loss": recording.step.loss, "penalty": self._penalty(recording)})
+            return {"loss": recording.step.loss}
 
         rows = next(len(array) for port, array in examples.items() if port.startswith(("y/", "classes/")))
-        losses, penalties = self._fetch("score", record, examples, whole=False)
-        return float(losses.sum(dtype=np.float64) / (rows if self.state.minibatch else 1) + penalties[0])
-
-    def _pieces(
-        self, kind: Hashable, record: Callable[[Layout], Run], examples: Examples, *, whole: bool = False
-    ) -> Pieces:
-        def run_for(rows: int | None) -> Run:
-            layout = layout_of(examples, rows)
-            return self.runs.get((kind, layout), lambda: record(layout))
-
-        rows = count_rows(examples)
-        piece = rows_per_piece(self.intake.shapes(examples))  # also checks the sizes that are left open
-        return Pieces(rows, rows if whole or self.state.graph.changes_batch else piece, run_for)
-
-    def _fetch(
-        self, kind: Hashable, record: Callable[[Layout], Run], examples: Examples, *, whole: bool
-    ) -> list[np.ndarray]:
-        return self._pieces(kind, record, examples, whole=whole).results(self.state, examples)
+        (losses,) = self._pieces("score", record, examples).results(self.state, examples)
+        return float(losses.sum(dtype=np.float64)) / (rows if self.state.minibatch else 1) + self.updater._penalty()
 
     # Gradients
 
     def gradients(self, examples: Examples, *, training: bool) -> float:
         """Fill the gradient vector from one batch, and return its score."""
 
-        def record(layout: Layout) -> Run:
-            recording = self._pass(layout)
+        def record(recording: Pass) -> dict[str, Tensor]:
             recording.forward(training=training)
             recording.backward()
-            share = 1 / recording.rows if self.state.minibatch else 1
-            return _storing(
-                recording, {"score": recording.ops.compute(recording.step.loss * share + self._penalty(recording))}
-            )
+            ops, share = recording.ops, 1 / recording.rows if self.state.minibatch else 1
+            score = ops.compute(recording.step.loss * share)
+            self.updater.recorder(recording.step).add_penalty(score)
+            return {"score": score}
 
-        return float(self._fetch(("gradients", training), record, examples, whole=True)[0][0])
+        (score,) = self._pieces(("gradients", training), record, examples, whole=True).results(self.state, examples)
+        return float(score[0])
 
     def input_gradients(self, examples: Examples, *, training: bool, keep: bool) -> list[np.ndarray]:
         """The gradient at each input, of the loss or from "error/" ports. `keep` also fills the gradient vector."""
 
-        def record(layout: Layout) -> Run:
-            recording = self._pass(
-                layout, gradients=None if keep else Ops(self.state.backend).empty(self.state.params.shape)
-            )
+        def record(recording: Pass) -> dict[str, Tensor]:
+            if not keep:
+                recording.gradients = recording.ops.empty(recording.gradients.shape)
             recording.forward(training=training)
             errors = {
                 port.removeprefix("error/"): recording.inward(error)
                 for port, error in recording.loaded.items()
                 if port.startswith("error/")
             }
-            return _storing(recording, {name: recording.outward(dx) for name, dx in recording.backward(errors).items()})
+            return {name: recording.outward(dx) for name, dx in recording.backward(errors).items()}
 
-        return self._fetch(("input gradients", training, keep), record, examples, whole=True)
-
-    def _penalty(self, recording: Pass) -> Tensor:
-        penalty = recording.ops.assign(recording.ops.empty((1,)), 0)
-        self.updater.recorder(recording.step).add_penalty(penalty)
-        return penalty
+        pieces = self._pieces(("input gradients", training, keep), record, examples, whole=True)
+        return pieces.results(self.state, examples)
 
     # Training
 
@@ -206,13 +199,14 @@ def _record_pretraining(recording: Pass, name: str) -> None:
         layer.pretrain(*layer.disturbed(ctx, x)[:2])
 
 
-def _inference(recording: Pass, names: Sequence[str]) -> Run:
+def _inference(recording: Pass, names: Sequence[str]) -> dict[str, Tensor]:
     recording.forward(training=False)
-    return _storing(recording, {name: recording.outward(recording.values[name]) for name in names})
+    return {name: recording.outward(recording.values[name]) for name in names}
 
 
-def _storing(recording: Pass, results: dict[str, Tensor]) -> Run:
+def _storing(recording: Pass, record: Recorder) -> Run:
+    results = {"result/" + name: tensor for name, tensor in record(recording).items()}
     recording.ops.label = "results"
-    for name, tensor in results.items():
-        recording.ops.store("result/" + name, tensor)
-    return Run(recording.step, {"result/" + name: tensor.shape for name, tensor in results.items()})
+    for port, tensor in results.items():
+        recording.ops.store(port, tensor)
+    return Run(recording.step, {port: tensor.shape for port, tensor in results.items()})

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,26 +13,37 @@ from flatgrad.network.state import NetworkState
 from flatgrad.program import Feed
 
 _MAX_ROWS = 512
-_MAX_ACTIVATIONS = 1 << 22
+_ROWS_PER_THREAD = 64
+_MAX_VALUES = 1 << 22
 
 
-def rows_per_piece(shapes: Mapping[str, Shape]) -> int:
-    """A power of two, given the shapes of all that a network computes for one example."""
-    fitting = _MAX_ACTIVATIONS // sum(map(math.prod, shapes.values()))
-    return min(_MAX_ROWS, 1 << max(fitting, 8).bit_length() - 1)
+class Piece(NamedTuple):
+    """The rows of one step, or None for the arrays as they are, and whether threads take such steps whole."""
+
+    rows: int | None = None
+    independent: bool = False
+
+
+def choose_piece(state: NetworkState, shapes: Mapping[str, Shape], rows: int) -> Piece:
+    """Given the shapes of all that a network computes for one example.
+
+    The number of threads has no say, so that it cannot change a result.
+    """
+    per_row = sum(map(math.prod, shapes.values()))
+    is_small = _ROWS_PER_THREAD * per_row + state.params.size <= _MAX_VALUES
+    if is_small and rows >= _MAX_ROWS and state.backend.shares_out_steps:
+        return Piece(_ROWS_PER_THREAD, independent=True)
+    size = min(_MAX_ROWS, 1 << max(_MAX_VALUES // per_row, 8).bit_length() - 1)
+    return Piece(size) if size < rows else Piece()
 
 
 class Pieces:
-    """One program for the whole pieces and, if rows are left over, another for those.
+    """One program for the whole pieces and, if rows are left over, another for those."""
 
-    Args:
-        run_for: Gives the program for so many rows, or with None, for the arrays as they are.
-    """
-
-    def __init__(self, rows: int, piece: int, run_for: Callable[[int | None], Run]) -> None:
-        self._steps, rest = divmod(rows, piece) if piece < rows else (1, 0)
-        self._first = run_for(piece if piece < rows else None)
-        self._last = run_for(rest) if rest else None
+    def __init__(self, rows: int, piece: Piece, run_for: Callable[[Piece], Run]) -> None:
+        self._steps, rest = divmod(rows, piece.rows) if piece.rows else (1, 0)
+        self._first = run_for(piece)
+        self._last = run_for(Piece(rest)) if rest else None
         self._shapes = {
             port: (self._steps * shape[0] + (self._last.outputs[port][0] if self._last else 0), *shape[1:])
             for port, shape in self._first.outputs.items()

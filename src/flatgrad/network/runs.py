@@ -25,7 +25,7 @@ class Run:
         step.values.finish()
         self.values, self.guards, self.outputs = step.values, step.guards, outputs or {}
         self.program = compile_checked(step.ops)
-        self.steps_per_call = 1
+        self.steps_per_call = self.program.steps_at_once
         self._rows_per_step = {
             instruction.port: view.shape[0]
             for instruction in step.ops.instructions
@@ -39,7 +39,8 @@ class Run:
             feeds = feeds | self.values.feed(steps, state.iteration, state.epoch, state.seed)
         started = time.perf_counter()
         done = self.program.run(steps, feeds)
-        self.steps_per_call = int(SECONDS_PER_CALL * done / (time.perf_counter() - started + 1e-6)) or 1
+        fitting, at_once = SECONDS_PER_CALL * done / (time.perf_counter() - started + 1e-6), self.program.steps_at_once
+        self.steps_per_call = int(fitting / at_once) * at_once or at_once
         tripped = None
         if done < steps:
             for guard in reversed(self.guards):

@@ -1,15 +1,61 @@
 """Gives a plan's scratch its addresses, and writes the table that the driver walks."""
 
+import ctypes
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from flatgrad.backends.cpu.host import CACHE_LINE
-from flatgrad.backends.cpu.plan import Section, Stage
+from flatgrad.backends.cpu.plan import STEP_NUMBER, Section, Stage
+from flatgrad.errors import UnsupportedError
 from flatgrad.tensor import Storage, Tensor
 
 Lifetimes = dict[Storage, tuple[int, int]]
 """The first and the last stage that uses each storage. A whole loop counts as one stage."""
+
+
+class Image:
+    """A table and the memory that it works on.
+
+    Args:
+        shared: The addresses of storages that another image holds.
+
+    Attributes:
+        threads: The most tasks in any stage.
+    """
+
+    def __init__(self, sections: Sequence[Section], dtype: np.dtype, shared: Mapping[Storage, int] = {}) -> None:
+        self._itemsize, self._step_number, spans = dtype.itemsize, ctypes.c_int64(), lifetimes(sections)
+        shared = {**shared, STEP_NUMBER.storage: ctypes.addressof(self._step_number)}
+        own = {storage: span for storage, span in spans.items() if storage.array is None and storage not in shared}
+        offsets, total = place(own, dtype.itemsize)
+        try:
+            self.arena = np.empty(total + CACHE_LINE, np.uint8)
+        except MemoryError:
+            raise UnsupportedError(
+                f"One step needs {total / 2**30:.1f} GiB, which is not there. Use smaller batches."
+            ) from None
+        base = -(-self.arena.ctypes.data // CACHE_LINE) * CACHE_LINE
+        self.addresses = {
+            **shared,
+            **{storage: storage.array.ctypes.data for storage in spans if storage.array is not None},
+            **{storage: base + offset for storage, offset in offsets.items()},
+        }
+        self._table = write_table(sections, self.addresses, dtype.itemsize)
+        self.threads = max((len(stage) for section in sections for stage in section.stages), default=1)
+
+    @property
+    def nbytes(self) -> int:
+        return self.arena.nbytes + self._table.nbytes
+
+    def append(self, stage: Stage) -> None:
+        """Add a last stage, which uses no new storage."""
+        self._table = np.append(self._table[:-1], write_table([Section(1, [stage])], self.addresses, self._itemsize))
+        self.threads = max(self.threads, len(stage))
+
+    def drive_arguments(self, progress: "ctypes.Array[ctypes.c_int64]") -> list[int]:
+        """For `runtime.drive`, without a board."""
+        return [0, self._table.ctypes.data, self.addresses[STEP_NUMBER.storage], ctypes.addressof(progress)]
 
 
 def _storages(stage: Stage) -> Iterator[Storage]:

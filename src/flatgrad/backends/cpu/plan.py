@@ -26,6 +26,9 @@ Task = list[Call]
 Stage = list[Task]
 """Tasks that may run at the same time."""
 
+STEP_NUMBER = Tensor.dense(Storage(0), ())
+"""Stands for the word in which the driver counts the steps of a run."""
+
 CYCLES_PER_TASK = 6000
 """Less work than this is done sooner than it is handed to another core."""
 
@@ -46,6 +49,7 @@ class Plan:
 
     Attributes:
         written: The storages that the program writes.
+        prologue: If steps are independent, the calls to make once before all of them; otherwise None.
         changing: Inside a loop, the storages that it writes; otherwise None.
         seams: For a flat vector, where the results of products start and end in it.
         holders: Among how many threads the last write to a storage was shared.
@@ -55,6 +59,7 @@ class Plan:
     dtype: np.dtype
     threads: int
     written: set[Storage]
+    prologue: list[Call] | None = None
     sections: list[Section] = field(default_factory=lambda: [Section(1, [])])
     changing: set[Storage] | None = None
     seams: dict[Storage, set[int]] = field(default_factory=dict)

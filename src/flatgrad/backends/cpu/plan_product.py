@@ -187,8 +187,10 @@ class _Gemm:
         padded = -(-self.columns.size // plan.lanes)
         self.cycles = _size(outer) * (self.rows.size / 2 + 2) * padded * self.depth.size
         self.tasks = plan.tasks_for(self.cycles, (product.a, product.b))
-        # In a loop, panels that never change are packed once, before it.
-        self.packs_once = plan.changing is not None and not product.b.advance and product.b.storage not in plan.changing
+        # Panels that never change are packed once: before all steps, or else before the loop.
+        self.prologue = None if product.b.storage in plan.written else plan.prologue
+        is_fixed_in_loop = plan.changing is not None and product.b.storage not in plan.changing
+        self.packs_once = not product.b.advance and (self.prologue is not None or is_fixed_in_loop)
 
     def plan_stages(self) -> None:
         if (out := self.product.out).storage.array is not None and self.tasks > 1:
@@ -201,7 +203,11 @@ class _Gemm:
 
     def _add(self, groups: Sequence[Sequence[_Piece]]) -> None:
         tasks = [[self._calls(piece, task) for piece in group] for task, group in enumerate(groups)]
-        self.plan.add([[call for early, _ in task for call in early] for task in tasks], before_loop=self.packs_once)
+        packing = [[call for early, _ in task for call in early] for task in tasks]
+        if self.prologue is None:
+            self.plan.add(packing, before_loop=self.packs_once)
+        else:
+            self.prologue.extend(itertools.chain(*packing))
         self.plan.add([[call for _, calls in task for call in calls] for task in tasks])
 
     # Cutting
@@ -298,7 +304,7 @@ class _Gemm:
     # Calls
 
     def _calls(self, piece: _Piece, task: int) -> tuple[Task, Task]:
-        """The calls to make before the enclosing loop, and those to make in place."""
+        """The calls that pack once, and those to make in place."""
         plan, depth = self.plan, self.depth
         if self._suits_dots():
             return [], self._dot_calls(piece)

@@ -61,20 +61,21 @@ class Pool:
         self._board[runtime.YIELD_FUNCTION] = ctypes.cast(libc.sched_yield, ctypes.c_void_p).value or 0
         self._board[runtime.SLEEP_FUNCTION] = ctypes.cast(libc.usleep, ctypes.c_void_p).value or 0
 
-    def run(self, drive: ctypes._FuncPointer, args: ctypes.Array[ctypes.c_int64], threads: int) -> int:
+    def run(self, drive: ctypes._FuncPointer, args: ctypes.Array[ctypes.c_int64], threads: int) -> None:
         """Call the driver with this pool's board, or without one while another thread's program has the pool."""
         if self._lock.locked():
-            args[1] = 0
-            return drive(args)
+            args[0] = 0
+            drive(args)
+            return
         with self._lock:
             try:
-                self._board[runtime.IS_RUNNING], args[1] = 1, ctypes.addressof(self._board)
+                self._board[runtime.IS_RUNNING], args[0] = 1, ctypes.addressof(self._board)
                 if len(self._workers) < threads - 1:
                     self._hire(threads - 1)
                 for worker in self._workers[: threads - 1]:
                     if not worker.wanted.is_set():
                         worker.wanted.set()
-                return drive(args)
+                drive(args)
             finally:
                 self._board[runtime.IS_RUNNING] = 0
 

@@ -17,6 +17,8 @@ from flatgrad.tensor import Tensor
 class TorchBackend:
     """On the CPU its vectors are NumPy arrays, whose memory PyTorch shares. On a GPU they are tensors there."""
 
+    shares_out_steps = False
+
     def __init__(self, dtype: np.dtype, device: str) -> None:
         self.dtype, self.gpu = dtype, find_gpu(device)
 
@@ -37,7 +39,7 @@ class TorchBackend:
     def to_numpy(self, array: Any) -> np.ndarray:
         return np.asarray(array.numpy(force=True) if isinstance(array, torch.Tensor) else array)
 
-    def compile(self, instructions: Sequence[Instruction]) -> Program:
+    def compile(self, instructions: Sequence[Instruction], *, independent: bool = False) -> Program:
         if self.gpu is None:
             return HostProgram(instructions, self.dtype)
         return ReplayedProgram(instructions, self.dtype, self.gpu)

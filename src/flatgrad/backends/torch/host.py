@@ -50,6 +50,8 @@ class _Cursor:
 
 
 class HostProgram:
+    steps_at_once = 1
+
     @torch.inference_mode()
     def __init__(self, instructions: Sequence[Instruction], dtype: np.dtype) -> None:
         memory = Memory(dtype, torch.device("cpu"))

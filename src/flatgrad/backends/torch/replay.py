@@ -25,6 +25,8 @@ class ReplayedProgram:
     Each port has a staging buffer with one slot per step of a burst, which a counter on the device points into.
     """
 
+    steps_at_once = 1
+
     @torch.inference_mode()
     def __init__(self, instructions: Sequence[Instruction], dtype: np.dtype, gpu: Gpu) -> None:
         self._gpu, memory = gpu, Memory(dtype, gpu.device)

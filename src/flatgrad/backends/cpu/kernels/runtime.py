@@ -19,39 +19,47 @@ SLOT_WORDS = 16
 """Slots lie two cache lines apart. In place of slot 0, the board holds the following three words."""
 IS_RUNNING, YIELD_FUNCTION, SLEEP_FUNCTION = range(3)
 
+WANTED, STARTED, DONE = range(3)
+"""The words of a run's progress, which count steps. Drivers that share them take turns. A stop sets `WANTED` to 0."""
+
 _FREE, _CLAIMED = 0, 1
 _SPINS, _YIELDS, _SLEEP_MICROSECONDS = 500, 1000, 30
 _FLUSH_DENORMALS = 0x8040
 
 
 def drive(e: Emitter) -> None:
-    """Arguments: the number of steps, the board or 0; the table, the step number's address. Returns the steps done."""
-    steps, board = e.words(2)
-    table, step_number = e.arrays(2, WORD)
-    done, limit = e.variable(0), e.variable(steps)
-    with _without_denormals(e), e.repeat(lambda: done.value < limit.value):
-        step_number[0] = done.value
-        position = e.variable(0)
-        with e.repeat(lambda: table[position.value].differs(0) & limit.value.differs(0)):
+    """Arguments: the board or 0; the table, the step number's address, the progress."""
+    (board,) = e.words(1)
+    table, step_number, progress = e.arrays(3, WORD)
+
+    def takes_a_step() -> Value:
+        step_number[0] = _count(progress + STARTED)
+        return step_number[0] < _peek(progress + WANTED)
+
+    with _without_denormals(e), e.repeat(takes_a_step):
+        position, goes_on = e.variable(0), e.variable(1)
+        with e.repeat(lambda: table[position.value].differs(0) & goes_on.value.differs(0)):
             stage = table + position.value
             is_shared = (stage[0] > 1) & board.differs(0)
             with e.when(is_shared):
                 for slot, task in _tasks(e, stage, board, first=1):
-                    e.builder.store_atomic(task.address.ir, _atomic(slot), "release", 8)
+                    _post(slot, task.address)
             for slot, task in _tasks(e, stage, board, first=0, position=position):
                 is_mine = e.variable(~is_shared | slot.address.equals(board))
                 with e.when(~is_mine.value):
                     is_mine.value = _replace(slot, task.address, _FREE)
                 with e.when(is_mine.value), e.when(_run_task(e, task).differs(0)):
-                    limit.value = e.word(0)
+                    goes_on.value = e.word(0)
             with e.when(is_shared):
                 for slot, _ in _tasks(e, stage, board, first=1):
                     waited = e.variable(0)
                     with e.repeat(lambda slot=slot: _peek(slot).differs(_FREE)):  # type: ignore[misc]
                         _wait(e, board.pointer(WORD), waited)
-        done.value += limit.value.differs(0).cast("zext", WORD)
-    with e.when(done.value >= 0):
-        e.leave(done.value)
+        for is_whole in e.cases(goes_on.value.differs(0)):
+            if is_whole:
+                _count(progress + DONE)
+            else:
+                _post(progress + WANTED, e.word(0))
 
 
 def serve(e: Emitter) -> None:
@@ -65,7 +73,7 @@ def serve(e: Emitter) -> None:
         offer = _peek(slot)
         with e.when(offer > _CLAIMED), e.when(_replace(slot, offer, _CLAIMED)):
             _run_task(e, offer.pointer(WORD))
-            e.builder.store_atomic(WORD(_FREE), _atomic(slot), "release", 8)
+            _post(slot, e.word(_FREE))
             waited.value = e.word(0)
         _wait(e, board, waited)
 
@@ -109,6 +117,15 @@ def _atomic(cell: Pointer) -> ir.Value:
 
 def _peek(cell: Pointer) -> Value:
     return Value(cell.e, cell.e.builder.load_atomic(_atomic(cell), "acquire", 8))
+
+
+def _post(cell: Pointer, value: Value) -> None:
+    cell.e.builder.store_atomic(value.ir, _atomic(cell), "release", 8)
+
+
+def _count(cell: Pointer) -> Value:
+    """Add 1, and return what the cell held."""
+    return Value(cell.e, cell.e.builder.atomic_rmw("add", _atomic(cell), WORD(1), "monotonic"))
 
 
 def _replace(cell: Pointer, expected: Value, new: int) -> Value:
