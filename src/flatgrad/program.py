@@ -188,6 +188,10 @@ class Program(Protocol):
     def run(self, steps: int = 1, feeds: Mapping[str, Feed] = ...) -> int:
         """Run up to `steps` times, and return how many ran to their end without a `Stop`."""
 
+    def run_once(self, arrays: Mapping[str, Any]) -> int:
+        """One step, given exactly its rows for each port. A backend may know a way with less overhead."""
+        return self.run(1, {port: Feed(rows) for port, rows in arrays.items()})
+
 
 class Backend(Protocol):
     """Owns memory of one float type on one device, and turns instructions into programs."""

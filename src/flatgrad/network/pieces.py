@@ -51,12 +51,16 @@ class Pieces:
 
     def results(self, state: NetworkState, examples: Examples) -> list[np.ndarray]:
         """What the pieces store in each port, joined."""
-        backend, feeds, results = state.backend, {}, []
-        for port, array in examples.items():
-            feeds[port] = Feed(backend.vector(array))
+        backend, arrays, results = state.backend, {}, []
+        for port in examples:
+            arrays[port] = backend.vector(examples[port])
         for port, shape in self._shapes.items():
-            results.append(np.empty(shape, backend.dtype))
-            feeds[port] = Feed(results[-1])
+            arrays[port] = result = np.empty(shape, backend.dtype)
+            results.append(result)
+        if self._steps == 1 and not self._last:
+            self._first.once(state, arrays)
+            return results
+        feeds = {port: Feed(array) for port, array in arrays.items()}
         self._first.complete(state, self._steps, feeds)
         if self._last:
             self._last.complete(state, 1, self._first.remainder(feeds, self._steps))

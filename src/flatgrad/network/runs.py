@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Hashable
+from typing import Any
 
 from flatgrad.layers.context import Guard, Step
 from flatgrad.network.bounds import compile_checked
@@ -41,12 +42,22 @@ class Run:
         done = self.program.run(steps, feeds)
         fitting, at_once = SECONDS_PER_CALL * done / (time.perf_counter() - started + 1e-6), self.program.steps_at_once
         self.steps_per_call = int(fitting / at_once) * at_once or at_once
+        return done, self._tripped_guard() if done < steps else None
+
+    def once(self, state: NetworkState, arrays: dict[str, Any]) -> None:
+        """Run one step or raise. On a single row, pacing would take longer than the step."""
+        if self.values.width:
+            self.complete(state, 1, {port: Feed(rows) for port, rows in arrays.items()})
+        elif not self.program.run_once(arrays) and (guard := self._tripped_guard()):
+            raise guard.error(guard.message)
+
+    def _tripped_guard(self) -> Guard | None:
+        """The first whose flag is raised. All flags are lowered."""
         tripped = None
-        if done < steps:
-            for guard in reversed(self.guards):
-                if guard.flag.storage.array[0]:
-                    guard.flag.storage.array[0], tripped = 0, guard
-        return done, tripped
+        for guard in reversed(self.guards):
+            if guard.flag.storage.array[0]:
+                guard.flag.storage.array[0], tripped = 0, guard
+        return tripped
 
     def complete(self, state: NetworkState, steps: int, feeds: dict[str, Feed], *, counted: bool = False) -> None:
         """Run all steps or raise, in calls that are short enough for Ctrl-C. `counted` steps are iterations."""

@@ -1,6 +1,7 @@
 """The CPU backend and its programs."""
 
 import ctypes
+import struct
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -20,6 +21,7 @@ from flatgrad.tensor import Tensor
 
 _first_byte = ctypes.c_char.from_buffer
 _Progress = ctypes.c_int64 * 3
+_set_progress = struct.Struct("q16x").pack_into  # the steps wanted, and none started or done
 
 
 class CpuBackend:
@@ -97,7 +99,19 @@ class CpuProgram:
             if available < steps * batch or rows.dtype != self._dtype or not rows.flags.c_contiguous:
                 raise ValueError(f"The feed {name!r} does not suit {steps} steps of {batch} rows.")
             addresses[0], addresses[1] = _address(rows), 0 if order is None else _address(order)
-        self._progress[:], self._launch[:] = [steps, 0, 0], [1, 0, 0]
+        return self._start(steps)
+
+    def run_once(self, arrays: Mapping[str, Any]) -> int:
+        for name, (addresses, batch, row_bytes) in self._ports.items():
+            rows = arrays[name]
+            if rows.nbytes != batch * row_bytes or not rows.flags.c_contiguous:
+                raise ValueError(f"The array {name!r} does not suit a step of {batch} rows.")
+            addresses[0], addresses[1] = _address(rows), 0
+        return self._start(1)
+
+    def _start(self, steps: int) -> int:
+        _set_progress(self._progress, 0, steps)
+        _set_progress(self._launch, 0, 1)
         if self._pool is None:
             self._drive(self._args)
             return self._progress[runtime.DONE]

@@ -10,7 +10,7 @@ import torch
 from flatgrad.backends.torch.kernels import Kernel, Kernels
 from flatgrad.backends.torch.lowering import lower
 from flatgrad.backends.torch.memory import Memory
-from flatgrad.program import Feed, Instruction, Load, Stop, Store
+from flatgrad.program import Feed, Instruction, Load, Program, Stop, Store
 
 
 class _Stopped(Exception):
@@ -49,7 +49,7 @@ class _Cursor:
             raise _Stopped
 
 
-class HostProgram:
+class HostProgram(Program):
     steps_at_once = 1
 
     @torch.inference_mode()

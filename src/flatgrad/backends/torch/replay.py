@@ -12,14 +12,14 @@ from flatgrad.backends.torch.gpu import Gpu
 from flatgrad.backends.torch.kernels import Kernel, Kernels
 from flatgrad.backends.torch.lowering import lower
 from flatgrad.backends.torch.memory import Memory, as_tensor
-from flatgrad.program import Feed, Instruction, Load, Store
+from flatgrad.program import Feed, Instruction, Load, Program, Store
 from flatgrad.tensor import Tensor
 
 MAX_STEPS = 256
 MAX_STAGED_BYTES = 32 << 20
 
 
-class ReplayedProgram:
+class ReplayedProgram(Program):
     """Runs in bursts of up to `MAX_STEPS` steps. The host waits for the device only between bursts.
 
     Each port has a staging buffer with one slot per step of a burst, which a counter on the device points into.
