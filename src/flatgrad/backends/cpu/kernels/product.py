@@ -69,9 +69,11 @@ def pack(e: Emitter, packing: Packing) -> None:
         whole = e.word(0)
         if packing == "transposed":
             first, whole = b + by_k[0], depth & -e.lanes
+            # The next columns are fetched early, but not beyond the last: those may be another core's.
+            ahead = first + (columns - column - e.lanes).at_least(0).at_most(e.lanes) * (offsets[1] - offsets[0])
             for k in e.range(whole, step=e.lanes):
-                for offset in offsets:  # the same place in the next columns
-                    (first + offset + k + e.lanes * (offsets[1] - offsets[0])).prefetch()
+                for offset in offsets:
+                    (ahead + offset + k).prefetch()
                 for i, vector in enumerate(_transpose([(first + offset + k).load() for offset in offsets])):
                     slot(column, k + i).store(vector)
         for k in e.range(depth, start=whole):
