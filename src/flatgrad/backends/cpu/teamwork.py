@@ -7,6 +7,8 @@ _ALWAYS_SHARED_SECONDS = 2e-3
 _CALLS_PER_TRIAL = 64
 _SECONDS_PER_TRIAL = 0.05
 """Trials are rarer among very short calls, as waking a thread takes as long as several of those."""
+_PAUSES_PER_LEAD = 10
+"""They are also rarer the further sharing leads, as they then cost more and seldom change the choice."""
 
 
 class Teamwork:
@@ -35,6 +37,7 @@ class Teamwork:
         elif self._calls >= self._next_trial and not (self.shares and seconds_per_step > _ALWAYS_SHARED_SECONDS):
             self._usual_seconds = seconds_per_step
             pause = max(_CALLS_PER_TRIAL, int(_SECONDS_PER_TRIAL / (seconds + 1e-6)))
+            pause *= 1 + int(_PAUSES_PER_LEAD * max(self._lead, 0))
             self._next_trial = min(4 * self._calls, self._calls + pause)
             self._switch_to(not self.shares)
 
