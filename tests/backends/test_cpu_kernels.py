@@ -254,6 +254,19 @@ def test_steps_load_rows_in_order_and_stop_where_told():
         bench.run(6, {"in": Feed(rows, order), "out": Feed(out)})
 
 
+def test_a_single_step_takes_exactly_its_rows_and_forgets_an_earlier_order():
+    ops = Bench(np.float32).ops
+    ops.store("out", ops.load("in", (4, 3)) + 1)
+    program, rows, out = ops.compile(), np.arange(24, dtype=np.float32).reshape(8, 3), np.zeros((4, 3), np.float32)
+    program.run(1, {"in": Feed(rows, order := np.arange(8)[::-1].copy()), "out": Feed(out)})
+    assert np.array_equal(out, rows[order[:4]] + 1)
+    assert program.run_once({"in": rows[:4], "out": out}) == 1
+    assert np.array_equal(out, rows[:4] + 1)
+    for unsuited in (rows[:3], rows[::2], rows[:4].astype(np.float64)):
+        with pytest.raises(ValueError, match="does not suit a step of 4 rows"):
+            program.run_once({"in": unsuited, "out": out})
+
+
 @pytest.mark.parametrize("size", [1, 13, 100_003])
 def test_random_follows_its_definition(size):
     def mix(x):
