@@ -122,6 +122,8 @@ def main():
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(WORKLOADS):
         parser.error(f"unknown workloads: {', '.join(sorted(unknown))}")
+    # Handing each backward pass to another thread can take PyTorch longer than a small step.
+    torch.autograd.set_multithreading_enabled(False)
     chosen = [WORKLOADS[name] for name in options.workloads or WORKLOADS]
     try:
         update, copy = update_bandwidth(options.update_size, options.device, options.rounds)
