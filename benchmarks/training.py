@@ -8,11 +8,13 @@ from contextlib import ExitStack
 from benchmarks.harness import THREADS, Contestant, print_table, race
 from benchmarks.limits import multiply_adds_per_second
 from benchmarks.workloads import WORKLOADS
+from flatgrad.backends.cpu.host import processor
 
-OURS, ONE_THREAD, SCAN = "flatgrad", "flatgrad, one thread", "JAX, lax.scan"
+OURS, ONE_THREAD, AVX2, SCAN = "flatgrad", "flatgrad, one thread", "flatgrad, AVX2 only", "JAX, lax.scan"
 ENTRIES = {
     OURS: ("flatgrad_", {}),
     ONE_THREAD: ("flatgrad_", {}),
+    AVX2: ("flatgrad_", {"vector_bits": 256}),
     "PyTorch": ("torch_", {}),
     "PyTorch, compiled": ("torch_", {"compiled": True}),
     "JAX": ("jax_", {}),
@@ -26,6 +28,8 @@ LOSS_TOLERANCE = 0.25
 
 
 def takes_part(name, workload):
+    if name == AVX2:
+        return processor().vector_bytes > 32
     if name == "scikit-learn":
         return len(workload.shape) == 1
     if name == "PyTorch, compiled":  # it leaves nn.LSTM as it is
@@ -60,7 +64,7 @@ def main(names=tuple(WORKLOADS), chart=None):
     def speed_up(over):
         return [f"{min(t[peer].median for peer in over if peer in t) / t[OURS].median:.2f}x" for t in timings.values()]
 
-    steppers = [name for name in ENTRIES if name not in (OURS, ONE_THREAD, SCAN)]
+    steppers = [name for name in ENTRIES if name not in (OURS, ONE_THREAD, AVX2, SCAN)]
     print_table(
         ["Training step", *names],
         *([entry, *(timings[name].get(entry, "") for name in names)] for entry in ENTRIES),
@@ -84,7 +88,7 @@ def main(names=tuple(WORKLOADS), chart=None):
 def draw(timings, path):
     import matplotlib.pyplot as plt
 
-    entries = [entry for entry in ENTRIES if entry != ONE_THREAD]
+    entries = [entry for entry in ENTRIES if entry not in (ONE_THREAD, AVX2)]
     plt.rcParams["svg.fonttype"] = "none"
     figure, panels = plt.subplots(1, len(timings), figsize=(11, 2.8), sharey=True, squeeze=False, layout="constrained")
     for panel, (name, row) in zip(panels[0], timings.items(), strict=True):

@@ -1,3 +1,5 @@
+import os
+
 import flatgrad as fg
 from benchmarks.workloads import LEARNING_RATE
 
@@ -37,6 +39,8 @@ def build(workload, **options):
     return fg.ComputationGraph({"x": workload.shape}, vertices, [last], **options)
 
 
-def trainer(workload, threads):
+def trainer(workload, threads, vector_bits=None):
+    if vector_bits:
+        os.environ["FLATGRAD_VECTOR_BITS"] = str(vector_bits)
     net, (x, y) = build(workload, threads=threads), workload.data()
     return lambda epochs: net.fit(x, y, epochs=epochs, batch_size=workload.batch_size).epoch_scores[-1] / workload.steps
