@@ -30,6 +30,8 @@ def train(folder, chunks):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
 def test_ten_chunks_train_in_the_memory_of_three(tmp_path):
+    for chunks in (3, 10):  # compiling a kernel takes memory too, so fill the cache first
+        train(tmp_path, chunks)
     _, small_peak = train(tmp_path, 3)
     result, large_peak = train(tmp_path, 10)
     assert (result["training_rows"], result["validation_rows"]) == (9 * CHUNK_ROWS, CHUNK_ROWS)
