@@ -12,7 +12,8 @@ AGING = Workload("aging", (200,), (("dense", 128), ("dense", 64)), 10, batch_siz
 
 def aged(steps):
     """Repeats 100 steps from the state after `steps`. Half the units die at step 50, so their momentum decays away."""
-    net, (x, y) = build(AGING), AGING.data()
+    # With two threads, where the host places them moves so small a step by a quarter.
+    net, (x, y) = build(AGING, threads=1), AGING.data()
     net.fit(x, y, batch_size=AGING.batch_size, max_steps=50)
     net.param_table["0_b"][:, ::2] = -1e3
     net.fit(x, y, batch_size=AGING.batch_size, max_steps=steps - 50)
