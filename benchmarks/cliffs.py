@@ -94,6 +94,6 @@ def main(only=()):
                 pair = (
                     one.prepare(f"cliffs:{function}", *own) for one, own in zip((hard, easy), arguments, strict=True)
                 )
-                times = race(dict(enumerate(pair)), rounds=7)
+                times = race(dict(enumerate(pair)), rounds=21)
                 rows.append([title, times[0], times[1], f"{times[0].median / times[1].median:.2f}x"])
     print_table(["Use", "Its time", "The other's", "Ratio"], *rows)

@@ -17,6 +17,8 @@ from flatgrad.backends.cpu.pool import ANY_FLOAT
 from flatgrad.core.program import Instruction, Load, Lookup, Loop, Map, Product, Random, Stop, Store
 from flatgrad.core.tensor import Tensor
 
+CACHED_TABLE_BYTES = 4 << 20
+
 
 class Port(NamedTuple):
     """Where a run puts the addresses of a feed's rows and of their order, and how much one step takes of them."""
@@ -92,8 +94,12 @@ class Planner:
             plan.kernel(traffic.lookup, lookup.scatter, lookup.overwrites),
             (*indices.strides, *rows.strides, *table.strides),
         )
+        # Each element of a large column-major table is in a cache line of its own, and a core waits for few at a time.
+        misses = table.strides[1] != 1 and table.size * plan.dtype.itemsize > CACHED_TABLE_BYTES
         stage: Stage = []
-        for span in cut(table.shape[1], plan.tasks_for(2 * rows.size), CACHE_LINE // plan.dtype.itemsize):
+        for span in cut(
+            table.shape[1], plan.tasks_for(rows.size * (16 if misses else 2)), CACHE_LINE // plan.dtype.itemsize
+        ):
             parts = (shifted(matrix, span.start * matrix.strides[1]) for matrix in (rows, table))
             stage.append([[kernel, indices.size, len(span), table.shape[0], *strides, indices, *parts]])
         plan.add(stage)
