@@ -193,6 +193,28 @@ def test_einsum_with_any_memory_orders(dtype, seed, spec):
     bench.check(out, np.einsum(spec, bench[a], bench[b]))
 
 
+@settings(max_examples=60)
+@given(dtypes, seeds, sizes, st.integers(64, 300), st.integers(1, 200), st.booleans())
+def test_product_skips_the_zeros_that_its_formula_shows(dtype, seed, m, n, k, accumulate):
+    results = []
+    for threads in (1, 3):
+        bench = Bench(dtype, seed, threads)
+        values, places, b, out = bench.tensor(m, k), bench.tensor(m, k), bench.tensor(5 * k, n), bench.shuffled(m, n)
+        bench.backend.view(places)[:] = bench.rng.integers(4, size=(m, k))  # so the fifth place stays empty
+        a = bench.ops.empty((m, k, 5), (0, 1, 2) if seed % 2 else (1, 2, 0))
+        bench.ops.assign(
+            a, expr.where(expr.equal(places[..., None], bench.ops.constant(np.arange(5))), values[..., None], 0)
+        )
+        dense = bench[values][..., None] * (bench[places][..., None] == np.arange(5))
+        expected = dense.reshape(m, -1) @ bench[b] + accumulate * bench[out]
+        bench.backend.view(b)[4::5] = np.nan
+        bench.ops.einsum("mkp,kpn->mn", a, b.reshape(k, 5, n), out=out, accumulate=accumulate)
+        bench.run()
+        bench.check(out, expected)
+        results.append(bench[out])
+    assert np.array_equal(*results)
+
+
 @settings(max_examples=40)
 @given(seeds, st.sampled_from([1, 2, 40]), st.integers(1, 12), st.integers(1, 3), st.integers(1, 2), st.integers(1, 2))
 def test_product_into_overlapping_windows(seed, batch, channels, kernel, stride, dilation):

@@ -14,10 +14,11 @@ from flatgrad.backends.cpu.cores import default_threads
 from flatgrad.backends.cpu.kernels import runtime
 from flatgrad.backends.cpu.kernels.bfloat16 import Rounding
 from flatgrad.backends.cpu.link import Image
-from flatgrad.backends.cpu.plan import Plan, Section, share
+from flatgrad.backends.cpu.plan import Call, Plan, Section, share
 from flatgrad.backends.cpu.plan_program import Planner
 from flatgrad.backends.cpu.pool import ANY_FLOAT, MAX_THREADS, Kernel, shared_pool
 from flatgrad.backends.cpu.teamwork import Teamwork
+from flatgrad.backends.cpu.zeros import Densities
 from flatgrad.core.program import Feed, Instruction, Loop
 from flatgrad.core.tensor import Tensor
 
@@ -70,9 +71,8 @@ class CpuProgram:
         self.clock = self._ticks[2:]
 
         written = {tensor.storage for each in flat for tensor in each.writes}
-        plan = Plan(
-            self._dtype, 1 if independent else backend.threads, written, [] if independent else None, backend.rounding
-        )
+        threads, prologue = (1, list[Call]()) if independent else (backend.threads, None)
+        plan = Plan(self._dtype, threads, written, Densities(instructions), prologue, backend.rounding)
         self._ports = Planner(plan, instructions, self._ticks).ports
         self._offset_tables = list(plan.tables.values())
         jit.kernel(runtime.serve, ANY_FLOAT)  # a larger batch may need it, and must not have to compile

@@ -18,6 +18,7 @@ from flatgrad.backends.cpu import jit
 from flatgrad.backends.cpu.host import processor
 from flatgrad.backends.cpu.kernels import runtime
 from flatgrad.backends.cpu.kernels.bfloat16 import Rounding
+from flatgrad.backends.cpu.zeros import Densities
 from flatgrad.core.tensor import Storage, Tensor
 
 T = TypeVar("T")
@@ -62,6 +63,7 @@ class Plan:
     dtype: np.dtype
     threads: int
     written: set[Storage]
+    densities: Densities
     prologue: list[Call] | None = None
     rounding: Rounding | None = None
     sections: list[Section] = field(default_factory=lambda: [Section(1, [])])

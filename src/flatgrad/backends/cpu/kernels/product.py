@@ -159,7 +159,7 @@ def multiply(e: Emitter, is_packed: bool, rounding: Rounding | None) -> None:
                 for vectors in e.switch((columns - column + e.lanes - 1) // e.lanes, range(1, tile.vectors + 1)):
                     panel = panels + column * panel_step
                     sums = _sum_tile(e, strips, strip[:computed], panel, pitch, vectors)
-                    _store_tile(e, sums, targets, column, height, columns - column, accumulates)
+                    store_tile(e, sums, targets, column, height, columns - column, accumulates)
         top.value += height
 
 
@@ -294,7 +294,7 @@ def _sum_tile(
     return [[total.value for total in totals] for totals in sums]
 
 
-def _store_tile(
+def store_tile(
     e: Emitter,
     sums: Sequence[Sequence[Value]],
     targets: Pointer,

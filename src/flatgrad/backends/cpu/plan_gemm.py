@@ -1,0 +1,332 @@
+"""Plans a product of rows and columns: how it is blocked for the cache, and which thread does what."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from flatgrad.backends.cpu.host import CACHE_LINE, processor
+from flatgrad.backends.cpu.kernels import product as kernels
+from flatgrad.backends.cpu.kernels import skipping
+from flatgrad.backends.cpu.offsets import Axis, Block, Index, size_of
+from flatgrad.backends.cpu.plan import CYCLES_PER_TASK, Plan, Task, cut, separates, share, shifted
+from flatgrad.backends.cpu.plan_map import plan_map
+from flatgrad.core.program import Map, Product, Statement
+from flatgrad.core.tensor import Storage, Tensor
+
+PANEL_BYTES = 256 << 10
+"""The packed part of `b` that all rows pass over. It should stay in the second-level cache."""
+
+DEPTH = 256
+"""The values of k per call. A strip of `a` and one panel should stay in the first-level cache."""
+
+_FIXED_PIECES = 8
+_MAX_OVERLAPPING_PIECES = 64
+_LEAST_ROUNDED_DEPTH = 16
+_MAX_DOT_ROWS = 16
+_FEW_ROWS = 64
+_PACKING_COST, _FETCHING_COST = 8, 32
+_COMPACT_BYTES = 448
+_CACHE_WAY_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """A part of the product that one task computes without waiting for another.
+
+    Attributes:
+        outer: Axes along which it is repeated.
+        seams: Rows at which a new call must start.
+    """
+
+    out: Tensor
+    a: Tensor
+    b: Tensor
+    rows: range
+    columns: range
+    depth: range
+    accumulate: bool
+    outer: Sequence[Axis]
+    seams: Sequence[int] = ()
+
+    def moved(self, axis: Axis, steps: int) -> "_Piece":
+        out, a, b = (shifted(getattr(self, name), steps * getattr(axis, name)) for name in ("out", "a", "b"))
+        return replace(self, out=out, a=a, b=b)
+
+
+class Gemm:
+    """A product as rows times columns over a depth, repeated along `outer` axes."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        product: Product,
+        rows: Sequence[Axis],
+        columns: Sequence[Axis],
+        depth: Sequence[Axis],
+        outer: Sequence[Axis],
+    ) -> None:
+        self.plan, self.product, self.outer = plan, product, outer
+        self.tile = kernels.Tile.of(processor())
+        self.width = self.tile.vectors * plan.lanes
+        self.rows = Index(plan, sorted(rows, key=lambda axis: -abs(axis.out)), ("a", "out"))
+        self.columns = Index(plan, columns, ("b",))
+        self.depth = Index(plan, sorted(depth, key=lambda axis: (-abs(axis.a), -abs(axis.b))), ("a", "b"))
+        padded = -(-self.columns.size // plan.lanes)
+        self.cycles = size_of(outer) * (self.rows.size / 2 + 2) * padded * self.depth.size
+        self.tasks = plan.tasks_for(self.cycles, (product.a, product.b))
+        # Panels that never change are packed once: before all steps, or else before the loop.
+        self.prologue = None if product.b.storage in plan.written else plan.prologue
+        is_fixed_in_loop = plan.changing is not None and product.b.storage not in plan.changing
+        self.packs_once = not (product.b.advance or outer) and (self.prologue is not None or is_fixed_in_loop)
+        # Rounding takes a pass over both operands, which a product with few rows or terms does not repay.
+        is_large = self.rows.size > self.tile.rows and self.depth.size >= _LEAST_ROUNDED_DEPTH
+        self.rounding = plan.rounding if is_large and not self._suits_dots() else None
+
+    def plan_stages(self, spans: Sequence[range]) -> None:
+        if (out := self.product.out).storage.array is not None and self.tasks > 1:
+            self.plan.seams.setdefault(out.storage, set()).update((out.offset, out.offset + out.size))
+        if spans:
+            self._add([[replace(self._whole(), rows=span)] for span in spans])
+        elif (layers := self._layers()) > 1:
+            self._plan_partial_sums(layers)
+        else:
+            self._add(self._overlapping_pieces() if self.product.out.overlaps else self._separate_pieces())
+
+    def _add(self, groups: Sequence[Sequence[_Piece]]) -> None:
+        tasks = [[self._calls(piece, task) for piece in group] for task, group in enumerate(groups)]
+        packing = [[call for early, _ in task for call in early] for task in tasks]
+        if self.prologue is None:
+            self.plan.add(packing, before_loop=self.packs_once)
+        else:
+            self.prologue.extend(itertools.chain(*packing))
+        self.plan.add([[call for _, calls in task for call in calls] for task in tasks])
+
+    # Cutting
+
+    def _whole(self) -> _Piece:
+        product, (rows, columns, depth) = self.product, (range(i.size) for i in (self.rows, self.columns, self.depth))
+        return _Piece(product.out, product.a, product.b, rows, columns, depth, product.accumulate, self.outer)
+
+    def _separate_pieces(self) -> list[Sequence[_Piece]]:
+        whole, tasks = self._whole(), self.tasks
+        if tasks == 1:
+            return [[whole]]
+        if size_of(self.outer) < 2 * tasks:
+            return [[replace(whole, rows=down, columns=over)] for down, over in self._grid(tasks)]
+        pieces = [whole]
+        for index, axis in enumerate(self.outer):  # the slowest axes are cut, until there are enough pieces
+            spans = cut(axis.size, -(-tasks // len(pieces)))
+            pieces = [
+                replace(
+                    piece.moved(axis, span.start),
+                    outer=[*piece.outer[:index], axis._replace(size=len(span)), *piece.outer[index + 1 :]],
+                )
+                for piece in pieces
+                for span in spans
+            ]
+        return list(share(pieces, tasks))
+
+    def _grid(self, tasks: int) -> list[tuple[range, range]]:
+        """The rows and columns of each task."""
+        rows, columns = self.rows.size, self.columns.size
+
+        def cost(across: int) -> float:
+            """The slowest task's multiply-adds, with its packing and what it fetches from other cores in that unit."""
+            down = tasks // across
+            height, width = max(map(len, cut(rows, down, 2))), max(map(len, cut(columns, across, self.plan.lanes)))
+            work = (height + _PACKING_COST * (not self.packs_once)) * width * self.depth.size
+            return work + _FETCHING_COST * self._foreign_elements(down, across)
+
+        across = min((n for n in range(1, tasks + 1) if tasks % n == 0), key=cost)
+        return list(itertools.product(cut(rows, tasks // across, 2), cut(columns, across, self.plan.lanes)))
+
+    def _foreign_elements(self, down: int, across: int) -> float:
+        """How much of what one task of a grid touches was last written by another."""
+        total, parts = 0.0, {self.rows: down, self.columns: across, self.depth: 1}
+        operands = {"a": (self.rows, self.depth), "b": (self.columns, self.depth), "out": (self.rows, self.columns)}
+        for name, indices in operands.items():
+            view = getattr(self.product, name)
+            if view.storage in self.plan.written and not (name == "b" and self.packs_once):
+                slowest = max(indices, key=lambda index: max(abs(getattr(axis, name)) for axis in index.axes))
+                touched = min(view.size, view.storage.size) / math.prod(parts[index] for index in indices)
+                total += touched * (1 - parts[slowest] / (down * across))
+        return total
+
+    def _overlapping_pieces(self) -> list[Sequence[_Piece]]:
+        """Rows that add to the same elements stay together, in pieces that do not depend on the threads."""
+        axes = [*self.rows.axes, *self.columns.axes, *self.outer]
+        spans = [range(self.rows.axes[0].size)]
+        if separates([(axis.size, axis.out) for axis in axes], 0):
+            spans = cut(len(spans[0]), max(1, min(_MAX_OVERLAPPING_PIECES, self.rows.size // 128)))
+        whole, item = self._whole(), self.rows.item
+        return [
+            [
+                replace(
+                    whole, rows=range(own[0].start * item, own[-1].stop * item), seams=[s.start * item for s in own[1:]]
+                )
+            ]
+            for own in share(spans, self.tasks)
+        ]
+
+    def _layers(self) -> int:
+        """Into how many sums the depth is cut.
+
+        A weight gradient sums over the batch. If it is small beside its operands, threads had better exchange partial
+        sums than their examples.
+        """
+        rows, columns, out = self.rows.size, self.columns.size, self.product.out
+        dense = Tensor.dense(out.storage, out.shape, out.order)
+        is_dense = all(a == b or size == 1 for a, b, size in zip(out.strides, dense.strides, out.shape, strict=True))
+        if not is_dense or not self._may_cut_depth() or self.plan.changing is not None:
+            return 1
+        if self.depth.size >= max(2048, 4 * rows, 4 * columns) and self.cycles > 1e5:
+            return _FIXED_PIECES
+        row, column, k = (index.axes[0] for index in (self.rows, self.columns, self.depth))
+        is_over_batch = abs(k.a) > abs(row.a) and abs(k.b) > abs(column.b)
+        is_small = self.depth.size * (rows + columns) >= 3 * rows * columns
+        return 2 if is_over_batch and is_small and self.depth.size > 1 and self.cycles >= 2 * CYCLES_PER_TASK else 1
+
+    def _may_cut_depth(self) -> bool:
+        return not self.outer
+
+    def _plan_partial_sums(self, layers: int) -> None:
+        """The first sum goes into the result. The others get buffers, which a second stage adds to it in order."""
+        whole, out = self._whole(), self.product.out
+        first, *spans = cut(self.depth.size, layers)
+        sums = Tensor.dense(Storage(len(spans) * out.size), (len(spans), out.size))
+        parts = [replace(whole, depth=first)]
+        parts += [replace(whole, out=sums[i], depth=span, accumulate=False) for i, span in enumerate(spans)]
+        grid = self._grid(self.tasks // math.gcd(self.tasks, layers))
+        self._add(list(share([replace(p, rows=down, columns=over) for p in parts for down, over in grid], self.tasks)))
+        self.plan.note_writes([sums])
+        plan_map(self.plan, Map(sums.shape, (Statement(out.restride((1, out.size), (0, 1)), sums, "sum"),)))
+
+    # Calls
+
+    def _calls(self, piece: _Piece, task: int) -> tuple[Task, Task]:
+        """The calls that pack once, and those to make in place."""
+        if piece.outer:
+            axis, *others = piece.outer
+            first, second = (self._calls(replace(piece.moved(axis, i), outer=others), task)[1] for i in (0, 1))
+            return [], self.plan.repeated(axis.size, first, second)
+        if self._suits_dots():
+            return [], self._dot_calls(piece)
+        plan, early, calls = self.plan, Task(), Task()
+        edges = [piece.rows.start, *piece.seams, piece.rows.stop]
+        strips = [
+            rows
+            for span in itertools.starmap(range, itertools.pairwise(edges))
+            for rows in self.rows.blocks(span, len(span))
+        ]
+        grain = plan.lanes * (2 if self.rounding else 1)
+        for layer, ks in enumerate(self.depth.blocks(piece.depth, self._longest_depth(), grain)):
+            widest = max(PANEL_BYTES // plan.dtype.itemsize // self._terms(ks) // self.width, 1) * self.width
+            runs = (run := self.depth.run("a"), run - ks.start % run) if self.rounding else ()
+            for js in self.columns.blocks(piece.columns, widest, self.width):
+                panels, pitch = self._panels(piece, js, ks, task, early if self.packs_once else calls)
+                multiply, *options = self._kernel(js.size, pitch)
+                adds = int(piece.accumulate or layer > 0)
+                for rows in strips:
+                    a = shifted(piece.a, rows.shift["a"] + ks.shift["a"])
+                    out = shifted(piece.out, rows.shift["out"] + js.start)
+                    tables = (rows.table["a"], ks.table["a"], rows.table["out"])
+                    sizes = (rows.size, js.size, ks.size)
+                    calls.append([multiply, *sizes, adds, *options, a, panels, out, *tables, *runs])
+        return early, calls
+
+    def _longest_depth(self) -> int:
+        # A strip that takes a cache line per k, and is used too little to be copied, must be shorter.
+        is_spread = abs(self.depth.axes[-1].a) * self.plan.dtype.itemsize >= CACHE_LINE
+        is_short = is_spread and self.columns.size <= kernels.MANY_PANELS * self.width
+        return (DEPTH // 2 if is_short else DEPTH) * (2 if self.rounding else 1)
+
+    def _kernel(self, columns: int, pitch: int) -> tuple[int, ...]:
+        """Its address, and the arguments that are its own."""
+        return self.plan.kernel(kernels.multiply, not pitch, self.rounding), self._strip_copy(columns), pitch
+
+    def _terms(self, ks: Block) -> int:
+        return -(-ks.size // 2) if self.rounding else ks.size
+
+    def _strip_copy(self, columns: int) -> kernels.Copy:
+        """A strip is copied if it is used often, and its parts would evict each other from the first-level cache."""
+        per_row, per_k = (abs(index.axes[-1].a) * self.plan.dtype.itemsize for index in (self.rows, self.depth))
+        if self.rounding:
+            is_along = self.depth.run("a") >= min(self.rows.run("a"), self.plan.lanes) and self.depth.run("a") > 1
+            return kernels.Copy.ALONG if is_along else kernels.Copy.ACROSS
+        if columns > kernels.MANY_PANELS * self.width:
+            if self.rows.is_contiguous("a") and per_k >= 512:
+                return kernels.Copy.ACROSS
+            if self.depth.is_contiguous("a") and per_row % _CACHE_WAY_BYTES == 0:
+                return kernels.Copy.ALONG
+        return kernels.Copy.NONE
+
+    def _panels(self, piece: _Piece, js: Block, ks: Block, task: int, calls: Task) -> tuple[Tensor, int]:
+        """A block of `b` where it lies, with its step by k; or its panels, with 0, after adding to `calls` to pack."""
+        plan, pitch = self.plan, self.depth.axes[-1].b
+        is_straight = self.columns.is_contiguous("b")
+        if is_straight and not self.rounding and pitch > 0 and self.depth.is_contiguous("b", pitch):
+            # Packing does not pay for one strip of rows, or for a few if `b` is compact as it is.
+            is_compact = pitch * plan.dtype.itemsize <= _COMPACT_BYTES and len(piece.rows) <= _FEW_ROWS
+            first = shifted(piece.b, ks.start * pitch + js.start)
+            end = first.offset + (ks.size - 1) * pitch + -(-js.size // plan.lanes) * plan.lanes
+            stays_put = not (first.advance or self.outer)
+            stays_inside = js.size % plan.lanes == 0 or (end <= first.storage.size and stays_put)
+            if stays_inside and (is_compact or len(piece.rows) <= self.tile.rows):
+                return first, pitch
+        return self._pack(piece, js, ks, task, calls), 0
+
+    def _pack(self, piece: _Piece, js: Block, ks: Block, task: int, calls: Task) -> Tensor:
+        plan, is_straight = self.plan, self.columns.is_contiguous("b")
+        packing = "straight" if is_straight else "transposed" if self.depth.is_contiguous("b") else "gathered"
+        size = -(-js.size // self.width) * self.width * self._terms(ks)
+        panels = Tensor.dense(Storage(size), (size,)) if self.packs_once else plan.scratch(task, size)
+        source = shifted(piece.b, ks.shift["b"] + js.shift["b"])
+        pack = plan.kernel(kernels.pack, packing, self.rounding)
+        calls.append([pack, js.size, ks.size, source, panels, js.table["b"], ks.table["b"]])
+        return panels
+
+    def _suits_dots(self) -> bool:
+        """Whether transposing `b` into panels would take longer than adding up the lanes of each result."""
+        rows, depth = self.rows.size, self.depth
+        is_low = rows <= (2 if self.packs_once else min(_MAX_DOT_ROWS, 2 + depth.size // 16))
+        return is_low and depth.size > 1 and depth.is_contiguous("a") and depth.is_contiguous("b")
+
+    def _dot_calls(self, piece: _Piece) -> Task:
+        (rows,) = self.rows.blocks(piece.rows, len(piece.rows))
+        calls: Task = []
+        first = piece.depth.start
+        for js in self.columns.blocks(piece.columns, len(piece.columns)):
+            views = (shifted(piece.a, first), shifted(piece.b, first + js.shift["b"]), shifted(piece.out, js.start))
+            sizes = (rows.size, js.size, len(piece.depth), int(piece.accumulate))
+            calls.append(
+                [self.plan.kernel(kernels.dots), *sizes, *views, rows.table["a"], js.table["b"], rows.table["out"]]
+            )
+        return calls
+
+
+class SkippingGemm(Gemm):
+    """For an `a` that is mostly zeros."""
+
+    def __init__(self, plan: Plan, product: Product, *axes: Sequence[Axis]) -> None:
+        super().__init__(plan, product, *axes)
+        self.rounding, self.is_across = None, self.rows.is_contiguous("a")
+
+    def can_find_zeros(self) -> bool:
+        """The kernel compares whole vectors."""
+        return self.is_across or self.depth.is_contiguous("a") or self.depth.run("a") % self.plan.lanes == 0
+
+    def _may_cut_depth(self) -> bool:
+        return self.is_across
+
+    def _suits_dots(self) -> bool:
+        return False
+
+    def _longest_depth(self) -> int:
+        return skipping.DEPTH
+
+    def _kernel(self, columns: int, pitch: int) -> tuple[int, ...]:
+        return self.plan.kernel(skipping.multiply), int(self.is_across)
+
+    def _panels(self, piece: _Piece, js: Block, ks: Block, task: int, calls: Task) -> tuple[Tensor, int]:
+        return self._pack(piece, js, ks, task, calls), 0
