@@ -1,6 +1,7 @@
 """Gradient sharing against one machine, and threshold encoding against its rule written out."""
 
 import pickle
+import signal
 import socket
 import subprocess
 import sys
@@ -173,6 +174,30 @@ def test_neither_stints_nor_checkpoints_change_a_bit(threshold, tmp_path, monkey
     fit(stepwise, (X, Y), 3, 4, epochs=2, seconds=0, stints=(stints := []), **options)
     assert len(stints) == 10
     assert_same_bits(stepwise, whole)
+
+
+@pytest.mark.parametrize("threshold", [None, 1e-3])
+def test_states_on_the_way_are_sent_only_if_something_looks_at_them(threshold, monkeypatch):
+    monkeypatch.setattr(sharing, "_REPORTED_BYTES", 2000)  # room for a state or so
+    watched, unwatched = classifier(), classifier()
+    options = {"epochs": 4, "threshold": threshold}
+    expected = fit(watched, (X, Y), 3, 4, callbacks=[fg.Callback()], stints=(many := []), **options)
+    history = fit(unwatched, (X, Y), 3, 4, stints=(few := []), **options)
+    assert (len(many), len(few)) == (4, 1)
+    assert_same_bits(unwatched, watched)
+    np.testing.assert_array_equal(history.scores, expected.scores)
+    assert history.epoch_scores == expected.epoch_scores
+    assert history.metrics == expected.metrics
+
+
+def test_ctrl_c_waits_until_the_counters_match_the_parameters(monkeypatch):
+    net, whole = classifier(), classifier()
+    fit(whole, (X, Y), 3, 4, epochs=3)
+    monkeypatch.setattr(sharing.SharingTrainer, "count_scores", lambda *_: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        fit(net, (X, Y), 3, 4, epochs=3)
+    np.testing.assert_array_equal(net.params, whole.params)
+    assert net.iteration == 15
 
 
 @pytest.mark.parametrize("threshold", [None, 1e-3])

@@ -8,6 +8,7 @@ dropped, so that the result is as if the workers had waited.
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,8 @@ from flatgrad.network.network import Network
 
 RunStint = Callable[[Stint], Sequence[Report]]
 """Has all workers carry out the stint together, and returns their reports in order."""
+
+_Stop = tuple[Mark, list[np.ndarray], list[float]]  # with each worker's backlog and threshold
 
 _WORK_PER_OVERHEAD = 20
 _GROWTH = 4
@@ -57,14 +60,16 @@ class SharingTrainer(DistributedTrainer):
         super().__init__(net, epochs, callbacks)
         check_threshold(threshold)
         self._threshold, self._least_seconds, self._seconds = threshold, least_seconds, least_seconds
-        self._ahead: deque[tuple[Mark, list[np.ndarray]]] = deque()
+        self._ahead: deque[_Stop] = deque()
         self._error: FlatgradError | None = None
         self._expected: tuple[Any, ...] = ()
         self._marks_wanted, self._marks_used = _REPORTED_BYTES, 0
         self._sent_bytes: list[np.ndarray] = []
+        self._catching_up = ExitStack()
 
     def fit_stints(self, plan: Plan, run_stint: RunStint) -> History:
-        return self._follow(plan, lambda: self._pass_over_marks(plan, run_stint))
+        with self._catching_up:
+            return self._follow(plan, lambda: self._pass_over_marks(plan, run_stint))
 
     def _pass_over_marks(self, plan: Plan, run_stint: RunStint) -> bool:
         """Go on from the network's position. Returns whether the pass was finished."""
@@ -72,7 +77,7 @@ class SharingTrainer(DistributedTrainer):
         while net.position[0] < plan.items:
             if self.is_over:
                 return False
-            mark, backlogs = self._next_mark(plan, run_stint)
+            mark, backlogs, thresholds = self._next_mark(plan, run_stint)
             with DeferredInterrupts():
                 self._adopt(mark.snapshot, mark.scores, (mark.done, plan.items))
                 keep_backlogs(net, backlogs, self._threshold or 0)
@@ -82,12 +87,14 @@ class SharingTrainer(DistributedTrainer):
             if mark.done == plan.items:
                 metrics.setdefault("message_bytes", []).append(float(np.concatenate(self._sent_bytes).mean()))
                 self._sent_bytes = []
-                if backlogs:
-                    metrics.setdefault("threshold", []).append(float(np.mean([backlog[0] for backlog in backlogs])))
+                if thresholds:
+                    metrics.setdefault("threshold", []).append(float(np.mean(thresholds)))
             self._tell_callbacks(len(mark.scores))
+            if not self._ahead:
+                self._catching_up.close()
         return True
 
-    def _next_mark(self, plan: Plan, run_stint: RunStint) -> tuple[Mark, list[np.ndarray]]:
+    def _next_mark(self, plan: Plan, run_stint: RunStint) -> _Stop:
         if self._expected and self._expected != self._situation(plan):
             # A callback that has changed the network may well do so again, so less is ventured for a while.
             self._ahead.clear()
@@ -110,6 +117,7 @@ class SharingTrainer(DistributedTrainer):
         net, snapshot = self.net, Snapshot.of(self.net)
         backlogs = None if self._threshold is None else kept_backlogs(net, plan.workers, self._threshold)
         mark_bytes = len(snapshot.params) + len(snapshot.state) + (0 if backlogs is None else backlogs.nbytes)
+        is_watched = bool(self.callbacks or self.validate)
         stint = Stint(
             plan,
             snapshot,
@@ -120,7 +128,8 @@ class SharingTrainer(DistributedTrainer):
             done=net.position[0],
             intervals=tuple(callback.step_interval for callback in self.steppers),
             seconds=self._seconds,
-            marks=max(1, min(self._marks_wanted, _REPORTED_BYTES // mark_bytes)),
+            marks=max(1, min(self._marks_wanted, _REPORTED_BYTES // (mark_bytes if is_watched else 1))),
+            is_watched=is_watched,
         )
         started = time.perf_counter()
         reports = run_stint(stint)
@@ -128,6 +137,9 @@ class SharingTrainer(DistributedTrainer):
         # The first overhead includes imports and compiling, so one measurement is not trusted far.
         wanted = min(_WORK_PER_OVERHEAD * overhead, _GROWTH * self._seconds, _LONGEST_STINT)
         self._seconds = max(self._least_seconds, wanted)
-        for number, mark in enumerate(reports[0].marks):
-            self._ahead.append((mark, [report.backlogs[number] for report in reports if report.backlogs]))
+        if reports[0].marks and not is_watched:  # until the last mark, the counters lag behind the parameters
+            self._catching_up.enter_context(DeferredInterrupts())
+        encoders = [report for report in reports if report.backlogs]
+        for at, mark in enumerate(reports[0].marks):
+            self._ahead.append((mark, [own.backlogs[at] for own in encoders], [own.thresholds[at] for own in encoders]))
         self._error, self._marks_used = next((report.error for report in reports if report.error), None), 0

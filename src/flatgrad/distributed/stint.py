@@ -22,6 +22,7 @@ class Stint:
         epochs: The epochs that are left, of which the first has `done` items behind it.
         intervals: A mark is due when the iteration count passes a multiple of one of these, and after each epoch.
         seconds, marks: The stint ends when it has taken so long, or made so many.
+        is_watched: Whether anything looks at the states on the way. If not, all marks share the last one.
     """
 
     plan: Plan
@@ -34,6 +35,7 @@ class Stint:
     intervals: tuple[int, ...]
     seconds: float
     marks: int
+    is_watched: bool
 
 
 @dataclass(frozen=True)
@@ -53,12 +55,13 @@ class Report:
 
     Attributes:
         marks: Those of worker 0 stand for all, so the others give none.
-        backlogs: With threshold encoding, this worker's at each mark.
+        backlogs, thresholds: With threshold encoding, this worker's at each mark.
         error: What kept this worker from making the step after the last mark.
         seconds: The time spent in training.
     """
 
     marks: list[Mark] = field(default_factory=list)
     backlogs: list[np.ndarray] = field(default_factory=list)
+    thresholds: list[float] = field(default_factory=list)
     error: FlatgradError | None = None
     seconds: float = 0.0

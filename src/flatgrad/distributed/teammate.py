@@ -51,6 +51,7 @@ class _Teammate:
         )
         self._started = time.perf_counter()
         self._updates: list[tuple[float, float, int]] = []
+        self._stretches: list[tuple[int, np.ndarray]] = []
         self._marks = self.batches = 0
         self.report = Report()
 
@@ -68,6 +69,8 @@ class _Teammate:
                 self._mark(done)
                 if news.late or self._marks == stint.marks:
                     break
+        if self._stretches:
+            self._note_state()
         self.report.seconds = time.perf_counter() - self._started
         return True
 
@@ -116,8 +119,18 @@ class _Teammate:
         self.report.error = type(error)(f"{culprit} failed, so the network stays as it was before that step. {error}")
 
     def _mark(self, done: int) -> None:
-        if self._team.rank == 0:
-            self.report.marks.append(Mark(Snapshot.of(self._net), done, *np.array(self._updates).T))
-        if (backlog := self._exchange.backlog()) is not None:
-            self.report.backlogs.append(backlog)
+        self._stretches.append((done, np.array(self._updates).T))
         self._updates, self._marks = [], self._marks + 1
+        if (backlog := self._exchange.backlog()) is not None:
+            self.report.thresholds.append(float(backlog[0]))
+        if self._stint.is_watched:
+            self._note_state()
+
+    def _note_state(self) -> None:
+        """Give the present state to the marks that have none yet."""
+        if self._team.rank == 0:
+            snapshot = Snapshot.of(self._net)
+            self.report.marks += [Mark(snapshot, done, *columns) for done, columns in self._stretches]
+        if (backlog := self._exchange.backlog()) is not None:
+            self.report.backlogs += [backlog] * len(self._stretches)
+        self._stretches = []
