@@ -55,7 +55,7 @@ def main() -> None:
         if options.only != "scaling":
             step_costs(spark, options.quick)
         if options.only != "steps":
-            scaling(spark, options.batch_size, *((4096, 1) if options.quick else (40_960, 40)))
+            scaling(spark, options.batch_size, *((4096, 1) if options.quick else (40_960, 160)))
 
 
 if __name__ == "__main__":
