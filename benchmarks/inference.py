@@ -33,6 +33,22 @@ def onnx_runtime(workload, rows, threads):
     return repeating(lambda: session.run(outputs, feeds))
 
 
+def table_row():
+    """The default table model, on 60 columns of numbers and 20 of categories."""
+    import polars as pl
+
+    from flatgrad.sklearn import TableClassifier
+
+    rng = np.random.default_rng(0)
+    numbers = {f"number {i}": rng.normal(size=1000) for i in range(60)}
+    frame = pl.DataFrame(numbers | {f"kind {i}": rng.choice(["red", "green", "blue"], 1000) for i in range(20)})
+    net, row = (
+        TableClassifier().fit(frame, numbers["number 0"] > numbers["number 1"]).network_,
+        frame.head(1).to_dicts(),
+    )
+    return repeating(lambda: fg.predict_table(net, row))
+
+
 def main(names=("tiny", "mnist", "lenet", "lstm")):
     table = []
     with Contestant() as flat, Contestant() as narrow, Contestant() as wide:
@@ -44,4 +60,6 @@ def main(names=("tiny", "mnist", "lenet", "lstm")):
                 own, *peers = race({"flatgrad": flat, "one": narrow, "two": wide}).values()
                 peer = min(peers, key=lambda timing: timing.median)
                 table.append([name, rows, own, peer, f"{peer.median / own.median:.2f}x"])
+        one_row = race({"flatgrad": flat.prepare("inference:table_row")})["flatgrad"]
     print_table(["predict", "Rows", "flatgrad", "ONNX Runtime", "Speed-up"], *table)
+    print(f"`predict_table`, one row of 80 columns: {one_row}\n")

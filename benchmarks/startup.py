@@ -15,6 +15,10 @@ from benchmarks.peers.flatgrad_ import trainer
 from benchmarks.workloads import WORKLOADS
 trainer(replace(WORKLOADS["lenet"], batches=1), None)(1)
 """
+FIRST_TRANSFORMER_STEP = """
+from benchmarks.torch_step import prepare
+prepare("character_gpt", "ours")
+"""
 
 
 def seconds(arguments, cache):
@@ -38,5 +42,6 @@ def main():
         ["Whole process", "Cold cache", "Warm cache"],
         ["`import flatgrad`", *cold_and_warm("-c", "import flatgrad")],
         ["First LeNet step", *cold_and_warm("-c", FIRST_LENET_STEP)],
+        ["First `TrainStep` of a small transformer", *cold_and_warm("-c", FIRST_TRANSFORMER_STEP)],
         ["`flatgrad train` on the digits", *cold_and_warm("-m", "flatgrad", "train", "--out", "FOLDER/digits.zip")],
     )
