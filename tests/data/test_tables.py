@@ -225,7 +225,7 @@ def test_a_column_of_vectors_gives_one_feature_per_element():
     result = read(pl.DataFrame({"v": [[0.5, 2.0], [3.0, 4.0]], "label": ["p", "q"]}))
     assert (result.features, result.x) == (["v[0]", "v[1]"], [[0.5, 2], [3, 4]])
     with pytest.raises(FlatgradError, match="width"):
-        read(pl.DataFrame({"v": [[0.5, 2], [3]], "label": ["p", "q"]}))
+        read(pl.DataFrame({"v": [[0.5, 2.0], [3.0]], "label": ["p", "q"]}))
 
 
 def test_the_numbered_header_of_pandas_is_no_data(text):

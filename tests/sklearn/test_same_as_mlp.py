@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import sklearn
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.neural_network import MLPClassifier, MLPRegressor
 
@@ -68,7 +69,10 @@ def test_every_argument_has_the_same_default(kinds):
 )
 def test_every_kind_of_target(task, weights, settings):
     ours, theirs, y = pair(task, **settings)
-    assert_same(ours.fit(X, y, weights), theirs.fit(X, y, weights))
+    ours.fit(X, y, weights)
+    if theirs.early_stopping and y.dtype.kind == "U" and sklearn.__version__.startswith("1.7."):
+        pytest.skip("scikit-learn 1.7's own MLP cannot stop early on text labels")
+    assert_same(ours, theirs.fit(X, y, weights))
 
 
 @pytest.mark.parametrize(
