@@ -1,4 +1,4 @@
-"""Products that skip the zeros behind max pooling: when they are chosen, and that PyTorch agrees."""
+"""Products that skip the zeros behind max pooling: when they are chosen, and that their values are right."""
 
 from unittest import mock
 
@@ -46,6 +46,14 @@ def test_gradients_behind_max_pooling_match_pytorch(pool, activation, padding, f
     ((model(torch.tensor(x)).flatten(1) @ weights + bias - torch.tensor(y)) ** 2).mean(1).sum().backward()
     for layer in range(2):
         np.testing.assert_allclose(net.gradient_table[f"{layer}_W"], model[layer].weight.grad, atol=1e-9)
+
+
+def test_they_match_finite_differences_on_platforms_without_pytorch():
+    layers = [fg.Conv2D(50, 3, activation="tanh"), fg.MaxPool2D(2)]
+    (double, x, y, skipping), single = (gradients(layers, batch=37, dtype=dtype) for dtype in ("float64", "float32"))
+    assert (skipping, single[-1]) == (2, 2)
+    np.testing.assert_allclose(single[0].gradients, double.gradients, atol=1e-4 * np.abs(double.gradients).max())
+    fg.check_gradients(double, x, y)
 
 
 @pytest.mark.parametrize(
