@@ -25,7 +25,7 @@ class Recipe(msgspec.Struct, frozen=True):
         passes: The epochs for a table of 10,000 rows. Larger tables get fewer.
     """
 
-    widths: tuple[int, ...] = (128, 128)
+    widths: tuple[int, ...]
     dropout: float = 0.0
     rate: float = 1e-2
     decay: float = 0.02
@@ -37,14 +37,16 @@ class Recipe(msgspec.Struct, frozen=True):
     token_rate: float = 1e-2
 
 
-def portfolio(layout: Layout, classifies: bool) -> list[Recipe]:
+def portfolio(layout: Layout, classes: int) -> list[Recipe]:
     """Chosen on public tables, where each was the best on some. Dropout blurs the exact relations of a regression."""
+    classifies = classes > 0
+    widths = (128, 128) if classes > 2 else (96, 64)  # one output needs no more, but many classes lose by it
     if layout.width - layout.dense > 4 * layout.dense:  # text is learned, and then overfitted, in a few epochs
-        return [Recipe(dropout=0.2, rate=5e-3, passes=6, token_width=16, token_rate=5e-3, waves=4)]
+        return [Recipe(widths, 0.2, rate=5e-3, passes=6, token_width=16, token_rate=5e-3, waves=4)]
     return [
-        Recipe(dropout=0.05 * classifies),
-        Recipe(dropout=0.1 * classifies, waves=8, ramps=False, passes=30),
-        Recipe(dropout=0.1 * classifies, ramps=False),
+        Recipe(widths, 0.05 * classifies),
+        Recipe(widths, 0.1 * classifies, waves=8, ramps=False, passes=30),
+        Recipe(widths, 0.1 * classifies, ramps=False),
         Recipe((64, 64, 64), 0.1 * classifies, waves=8, spread=3, token_rate=2e-3),
     ]
 

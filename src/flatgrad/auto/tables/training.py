@@ -57,7 +57,7 @@ class Training:
         self.data = fg.Batch(self.front.predict(rows.x), self.target.labels(rows.y), sample_weight=rows.weights)
         self.size = int(own.sum())
         self.folds = sorted(set(rows.folds.tolist()) - {NEVER}) or [NEVER - 1]
-        recipes = members.portfolio(self.layout, bool(classes))
+        recipes = members.portfolio(self.layout, classes)
         wanted = (
             [(part.recipe, part.fold) for part in old.parts] if old else [(r, f) for f in self.folds for r in recipes]
         )
