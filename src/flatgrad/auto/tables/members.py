@@ -40,7 +40,7 @@ class Recipe(msgspec.Struct, frozen=True):
 def portfolio(layout: Layout, classes: int) -> list[Recipe]:
     """Chosen on public tables, where each was the best on some. Dropout blurs the exact relations of a regression."""
     classifies = classes > 0
-    widths = (128, 128) if classes > 2 else (96, 64)  # one output needs no more, but many classes lose by it
+    widths = (128, 128) if classes > 2 else (96, 64)  # narrower is faster, but loses on many classes
     if layout.width - layout.dense > 4 * layout.dense:  # text is learned, and then overfitted, in a few epochs
         return [Recipe(widths, 0.2, rate=5e-3, passes=6, token_width=16, token_rate=5e-3, waves=4)]
     return [
