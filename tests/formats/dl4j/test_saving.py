@@ -188,8 +188,8 @@ def test_an_edited_configuration_outranks_flatgrads_entry():
 
 def test_a_newer_format_is_refused():
     members = entries(saved(small_network()))
-    newer = json.loads(members["flatgrad.json"]) | {"format_version": 2}
-    with pytest.raises(fg.UnsupportedError, match=r"version 2.*Upgrade"):
+    newer = json.loads(members["flatgrad.json"]) | {"format_version": 3}
+    with pytest.raises(fg.UnsupportedError, match=r"version 3.*Upgrade"):
         fg.load(zipped(members | {"flatgrad.json": newer}))
 
 

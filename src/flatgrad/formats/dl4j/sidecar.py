@@ -19,7 +19,7 @@ from flatgrad.network.chain_and_graph import MultiLayerNetwork
 from flatgrad.network.network import Network
 
 ENTRY = "flatgrad.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class _Vertex(msgspec.Struct):
