@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 MOVED = {
+    "formats.limits": ("core.limits",),
     "formats.torch.assembly": ("formats.drafting.assembly",),
     "formats.torch.draft": ("formats.drafting.draft",),
     "layers.adapters": ("layers.vertices.adapters",),

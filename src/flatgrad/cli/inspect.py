@@ -9,11 +9,11 @@ import flatgrad as fg
 from flatgrad.cli import console
 from flatgrad.cli.models import open_model
 from flatgrad.cli.options import AsJson, Model, ModelOptions
+from flatgrad.core.limits import DEFAULT_LIMITS
 from flatgrad.data.notices import some_of
 from flatgrad.display.tables import text_table
 from flatgrad.errors import UnsupportedError
 from flatgrad.formats.keras.files import is_keras
-from flatgrad.formats.limits import DEFAULT_LIMITS
 from flatgrad.network.network import Network
 
 

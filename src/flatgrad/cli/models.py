@@ -5,10 +5,10 @@ from typing import Any
 
 import flatgrad as fg
 from flatgrad.cli.options import ModelOptions
+from flatgrad.core.limits import DEFAULT_LIMITS
 from flatgrad.data.normalizers import ImageScaler
 from flatgrad.errors import ConfigurationError
 from flatgrad.formats.keras.files import is_keras
-from flatgrad.formats.limits import DEFAULT_LIMITS
 from flatgrad.network.network import Network
 
 

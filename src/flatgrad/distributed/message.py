@@ -6,8 +6,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
+from flatgrad.core.limits import DEFAULT_LIMITS, Limits
 from flatgrad.errors import DataError, FormatError, ShapeError
-from flatgrad.formats.limits import DEFAULT_LIMITS, Limits
 from flatgrad.formats.nd4j import read_array, write_array
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from flatgrad.core.limits import DEFAULT_LIMITS, Limits
 from flatgrad.data.batching import Batch
-from flatgrad.formats.limits import DEFAULT_LIMITS, Limits
 from flatgrad.formats.nd4j import take_array
 from flatgrad.formats.sniffing import identify
 from flatgrad.formats.streams import FieldReader, Source, name_of, reading_seekable

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import ArrayLike
 
+from flatgrad.core.limits import DEFAULT_LIMITS, Limits
 from flatgrad.errors import DataError
-from flatgrad.formats.limits import DEFAULT_LIMITS, Limits
 from flatgrad.formats.streams import Destination, FieldReader, Source, name_of, reading, text_field, writing
 
 CURRENT_MODE = "MIXED_DATA_TYPES"

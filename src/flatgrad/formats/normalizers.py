@@ -7,10 +7,10 @@ from typing import IO, Any
 
 import numpy as np
 
+from flatgrad.core.limits import DEFAULT_LIMITS, Limits
 from flatgrad.data.normalizers import ImageScaler, MinMaxScaler, MultiNormalizer, Scaler, Standardizer
 from flatgrad.errors import ConfigurationError, UnsupportedError
 from flatgrad.formats.archive import Archive
-from flatgrad.formats.limits import DEFAULT_LIMITS, Limits
 from flatgrad.formats.nd4j import put_array, take_array
 from flatgrad.formats.sniffing import identify
 from flatgrad.formats.streams import FieldReader, Source, name_of, reading_seekable, text_field

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from flatgrad.core.limits import Limits
 from flatgrad.errors import FormatError
 from flatgrad.formats.dl4j.schema import CLASS, Filler, Json, get, located
 from flatgrad.formats.dl4j.vertices import COMPOSED, FROZEN_VERTEX, LAYER_VERTEX, PREPROCESSOR_VERTEX
-from flatgrad.formats.limits import Limits
 from flatgrad.graph.structure import topological_order
 from flatgrad.network.chain_and_graph import MultiLayerNetwork
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from flatgrad.core.limits import DEFAULT_LIMITS, Limits
 from flatgrad.errors import FlatgradError
 from flatgrad.formats.dl4j.contents import PARAMS, STATE, opened
 from flatgrad.formats.dl4j.descriptions import decode
@@ -10,7 +11,6 @@ from flatgrad.formats.dl4j.document import Entry
 from flatgrad.formats.dl4j.layers import unwrapped
 from flatgrad.formats.dl4j.schema import CLASS, Json, Reading, short_name
 from flatgrad.formats.dl4j.stages import stages_of
-from flatgrad.formats.limits import DEFAULT_LIMITS, Limits
 from flatgrad.formats.streams import Source
 
 _DTYPES = {"DOUBLE": "float64", "HALF": "float16", "BFLOAT16": "bfloat16"}

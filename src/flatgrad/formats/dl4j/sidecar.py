@@ -9,11 +9,11 @@ from typing import Any
 import msgspec
 
 import flatgrad
+from flatgrad.core.limits import Limits
 from flatgrad.errors import ConfigurationError, FormatError, UnsupportedError
 from flatgrad.formats.dl4j.descriptions import decode, encode
 from flatgrad.formats.dl4j.reader import Structure
 from flatgrad.formats.dl4j.schema import Json, get, located
-from flatgrad.formats.limits import Limits
 from flatgrad.layers.base import LayerSettings, Vertex
 from flatgrad.network.chain_and_graph import MultiLayerNetwork
 from flatgrad.network.network import Network

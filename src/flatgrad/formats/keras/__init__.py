@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from flatgrad.formats.limits import DEFAULT_LIMITS, Limits
+from flatgrad.core.limits import DEFAULT_LIMITS, Limits
 from flatgrad.formats.streams import Source
 from flatgrad.network.network import Network
 

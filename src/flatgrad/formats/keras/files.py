@@ -11,11 +11,11 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from flatgrad.core.limits import Limits
 from flatgrad.errors import ConfigurationError, FlatgradError, FormatError, UnsupportedError, import_extra
 from flatgrad.formats.archive import Archive
 from flatgrad.formats.dl4j.document import parse
 from flatgrad.formats.dl4j.schema import Json, get, located
-from flatgrad.formats.limits import Limits
 from flatgrad.formats.sniffing import identify, identify_zip
 from flatgrad.formats.streams import Source, name_of, reading_seekable
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from flatgrad.core.limits import Limits
 from flatgrad.errors import FlatgradError, FormatError, UnsupportedError
 from flatgrad.formats.dl4j.schema import Json, located
 from flatgrad.formats.drafting.assembly import build, fused, loss_layer, needed, suited, with_loss
@@ -18,7 +19,6 @@ from flatgrad.formats.keras.operations import operation_name
 from flatgrad.formats.keras.site import CONVERTERS, Import, Seen, Site
 from flatgrad.formats.keras.specs import Ref, Spec, SpecReader, Topology, refs_in, unused, with_refs
 from flatgrad.formats.keras.weights import attach
-from flatgrad.formats.limits import Limits
 from flatgrad.formats.streams import Source, name_of
 from flatgrad.functions.activations import Identity, as_activation
 from flatgrad.layers.base import Layer, Vertex

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from flatgrad.core.limits import Limits
 from flatgrad.errors import FormatError, UnsupportedError
 from flatgrad.formats.dl4j.schema import get
 from flatgrad.formats.drafting.draft import Draft, Wire, channels_first, channels_last
 from flatgrad.formats.keras.specs import Spec
-from flatgrad.formats.limits import Limits
 from flatgrad.functions import activations
 from flatgrad.functions.activations import Activation
 from flatgrad.layers.base import Vertex

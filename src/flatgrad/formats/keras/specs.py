@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from flatgrad.core.limits import Limits
 from flatgrad.errors import FormatError, UnsupportedError
 from flatgrad.formats.dl4j.document import children_of
 from flatgrad.formats.dl4j.schema import Json, construct, get, located
 from flatgrad.formats.keras.legacy import upgraded
-from flatgrad.formats.limits import Limits
 
 Sizes = tuple[int | None, ...]
 
