@@ -9,7 +9,7 @@ import numpy as np
 import flatgrad as fg
 from flatgrad.formats.classes import classes
 from flatgrad.network.profiling import Profile, Timing
-from flatgrad.sklearn import FlatClassifier, FlatRegressor
+from flatgrad.sklearn import FlatClassifier, FlatRegressor, TableClassifier, TableRegressor
 from flatgrad.training import metrics
 from tests.formats.dl4j.support import as_from_java, saved, small_network
 from tests.formats.export.cases import CASES
@@ -39,7 +39,7 @@ def _class_paths():
     """As a pickle names them: the classes that are exported, or describe a network, or are handed to users."""
     exported = [value for name in fg.__all__ if isinstance(value := getattr(fg, name), type)]
     results = [Timing, Profile, *(kind for kind in vars(metrics).values() if isinstance(kind, type))]
-    kinds = {*exported, *classes().values(), *results, FlatClassifier, FlatRegressor}
+    kinds = {*exported, *classes().values(), *results, FlatClassifier, FlatRegressor, TableClassifier, TableRegressor}
     paths = (f"{kind.__module__}:{kind.__name__}" for kind in kinds)
     return sorted(path for path in paths if path.startswith("flatgrad.") and ":_" not in path)
 
@@ -78,15 +78,59 @@ def _modules():
     return ((name, fg.to_torch(net), x) for name, net, x, _ in _trained())
 
 
+def _layer_modules():
+    return ((name, fg.to_torch(net), x) for name, net, x in _every_layer())
+
+
+def _layer_module_results(module, x):
+    return {name: y.detach().numpy() for name, y in _by_name(module.eval()(x)).items()}
+
+
+def _columns(rows=120):
+    """Numbers with gaps, few and many categories, dates and text, as plain lists: frames' own pickles may change."""
+    rng = np.random.default_rng(0)
+    size, words = rng.lognormal(size=rows).round(3), ["red", "big", "old", "fast", "dry", "flat", "warm", "new"]
+    columns = {
+        "size": [None if row % 9 == 0 else value for row, value in enumerate(size.tolist())],
+        "town": rng.choice(["Oslo", "Rome", "Graz"], rows).tolist(),
+        "shop": [f"shop {number}" for number in rng.integers(45, size=rows)],
+        "day": [f"2024-{month:02}-{day:02}" for month, day in rng.integers(1, (13, 29), (rows, 2))],
+        "remark": [" ".join(rng.choice(words, 7)) for _ in range(rows)],
+    }
+    return columns, size * 10 + 5 * (np.array(columns["town"]) == "Oslo")
+
+
+def _table_estimators():
+    x, y = _columns()
+    numbers = {name: x[name] for name in ("size", "town", "day")}
+    yield "classifier", TableClassifier().fit(x, np.where(y > 12, "high", "low")), x
+    yield "regressor", TableRegressor().fit(numbers, y), numbers
+
+
+def _table_results(estimator, x):
+    if isinstance(estimator, TableClassifier):
+        return {"predictions": estimator.predict_proba(x), "importances": estimator.feature_importances_}
+    return {"predictions": estimator.predict(x), "intervals": estimator.predict_interval(x)}
+
+
 def _by_name(outputs):
     return outputs if isinstance(outputs, dict) else {"output": outputs}
 
 
-SUBJECTS = {"trained": _trained, "layers": _every_layer, "estimators": _estimators, "modules": _modules}
+SUBJECTS = {
+    "trained": _trained,
+    "layers": _every_layer,
+    "estimators": _estimators,
+    "tables": _table_estimators,
+    "modules": _modules,
+    "layer-modules": _layer_modules,
+}
 RESULTS = {
     "trained": stored.results,
     "layers": lambda net, x: _by_name(net.predict(x)),
     "estimators": _estimator_results,
+    "tables": _table_results,
+    "layer-modules": _layer_module_results,
     "modules": lambda module, x: {
         "module": module.eval()(x).detach().numpy(),
         "network": fg.from_torch(module, x.shape[1:]).predict(x),

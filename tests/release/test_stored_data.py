@@ -40,10 +40,11 @@ def test_stored_messages_hold_the_same_bits(dtype, folder):
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
-@pytest.mark.parametrize("kind", pickles.RESULTS)
-@pytest.mark.parametrize("release", [folder.name for folder in sorted(pickles.FOLDER.iterdir())])
+@pytest.mark.parametrize(
+    ("release", "kind"), [(path.parent.name, path.name.split(".")[0]) for path in sorted(pickles.FOLDER.glob("*/*.xz"))]
+)
 def test_a_stored_pickle_gives_what_it_gave(release, kind):
-    if kind == "modules":
+    if kind.endswith("modules"):
         pytest.importorskip("torch")
     for name, (subject, arguments, expected) in pickles.read(release, kind).items():
         results = pickles.RESULTS[kind](subject, *arguments)
