@@ -89,8 +89,25 @@ def test_optimizers(kind, options):
     Twins(optimizer=grouped, clip=0.5).run(5)
 
 
-def test_the_parameters_are_views_of_one_vector():
-    assert len({p.untyped_storage().data_ptr() for p in Twins().run(1).module.parameters()}) == 1
+def test_tensors_stay_where_they_are_and_share_no_memory():
+    twins = Twins(optimizer=optim.Adam, clip=0.5)
+    places = [p.data_ptr() for p in twins.module.share_memory().parameters()]
+    params = list(twins.run(2).module.parameters())
+    assert [p.data_ptr() for p in params] == places
+    assert all(p.is_shared() for p in params)
+    moments = [state[name] for state in twins.optimizer.state.values() for name in ("exp_avg", "exp_avg_sq")]
+    for tensor in (*params, *(p.grad for p in params), *moments):  # torch.save writes a tensor's whole storage
+        assert tensor.untyped_storage().nbytes() == tensor.nbytes
+
+
+def test_parameters_keep_their_memory_format():
+    def make():
+        return nn.Sequential(nn.Conv2d(2, 3, 3), nn.Flatten()).to(memory_format=torch.channels_last)
+
+    twins = Twins(make=make, clip=0.5)
+    for _ in range(3):
+        twins(torch.randn(4, 2, 3, 3, dtype=torch.float64), torch.randint(3, (4,)))
+    assert twins.module[0].weight.is_contiguous(memory_format=torch.channels_last)
 
 
 def reload(module, optimizer):

@@ -17,7 +17,7 @@ from flatgrad.runtime.runs import Run
 from flatgrad.torch.graph import Graph, Value
 from flatgrad.torch.holders import Holders
 from flatgrad.torch.lowering import Lowering
-from flatgrad.torch.memory import Bindings, is_flat
+from flatgrad.torch.memory import Bindings, span_of
 from flatgrad.torch.updater import Updater
 
 _TRIAL = "This was only a trial."
@@ -40,7 +40,6 @@ class StepProgram:
         self.trained = [index for index, p in enumerate(updater.params) if id(p) in reached and p.numel()]
         self.updater, self.options, self.bindings = updater, updater.options, Bindings(updater.dtype)
         self.watch = holders.watch([*updater.params, *(live.tensor for live in graph.live)])
-        self._homes = [(p, p.data) for p in (*updater.params, *(live.tensor for live in graph.live)) if is_flat(p)]
         step = Step(ops := Ops(backend), 1)
         self._trial_flag, self._dtype = ops.constant(0), backend.dtype
         self._record(step, graph, clip)
@@ -65,8 +64,8 @@ class StepProgram:
         step.forbid(~is_finite(loss), TrainingError, _BAD_LOSS)
         successors = [cx.copy(cx.operand(live.last), live.last.shape) for live in changed]
 
-        homes = [bindings.view(updater.gradients[index]).reshape(-1) for index in self.trained]
-        variables = [bindings.view(updater.params[index]).reshape(-1) for index in self.trained]
+        homes = [span_of(bindings.view(updater.gradients[index])) for index in self.trained]
+        variables = [span_of(bindings.view(updater.params[index])) for index in self.trained]
         for home, gradient in zip(homes, derive(ops, ops.tape, [(loss, 1)], variables, homes), strict=True):
             if gradient is None:
                 ops.assign(home, 0)
@@ -76,13 +75,6 @@ class StepProgram:
         for live, successor in zip(changed, successors, strict=True):
             ops.assign(bindings.view(live.tensor, is_written=True), successor)
         updater.record(ops, bindings, self.trained, clip)
-
-    def takes_back_params(self) -> bool:
-        """After `p.data = ...`, copy such parameters into the flat vector. Returns whether the program then holds."""
-        for param, home in self._homes:
-            if not is_flat(param) and (param.shape, param.dtype, param.device) == (home.shape, home.dtype, home.device):
-                param.data = home.copy_(param.detach())
-        return self.watch.holds()
 
     def once(self, counters: Any, arrays: Sequence[np.ndarray]) -> np.ndarray:
         """One step, and its loss."""

@@ -20,7 +20,7 @@ from flatgrad.runtime.runs import MAX_IDLE_BYTES
 from flatgrad.torch.calls import Call
 from flatgrad.torch.graph import Graph
 from flatgrad.torch.holders import Holders
-from flatgrad.torch.memory import flatten, numpy_type
+from flatgrad.torch.memory import numpy_type
 from flatgrad.torch.operators.autograd import OutdatedError
 from flatgrad.torch.program import StepProgram
 from flatgrad.torch.tracing import leaves_of, trace
@@ -37,7 +37,7 @@ class TrainStep:
     then, unless they are arguments.
 
     Args:
-        module: Holds the parameters and buffers. Its parameters become views of one flat vector.
+        module: Holds the parameters and buffers.
         optimizer: `SGD`, `Adam`, `AdamW`, `RMSprop`, `Adagrad` or `Adadelta`.
         loss: Takes a step's arguments, and returns a tensor with one number.
         clip_grad_norm: The largest norm of the gradient of all the optimizer's parameters.
@@ -90,7 +90,7 @@ class TrainStep:
         call = Call(args, kwargs, fixes_numbers=self._fixes_numbers)
         arrays, known = call.arrays(self._backend.dtype), self._programs.get((call.key, self.clip_grad_norm), [])
         for program in known:
-            if program.options == self._updater.options and (program.watch.holds() or program.takes_back_params()):
+            if program.options == self._updater.options and program.watch.holds():
                 try:
                     result = self._run(program, arrays)
                 except OutdatedError:
@@ -117,27 +117,19 @@ class TrainStep:
         return loss
 
     def _compile(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, StepProgram]:
-        updater, params = self._updater, [*self.module.parameters(), *self._updater.params]
-        places = [(param, param.data) for param in params]
-        try:
-            with torch.random.fork_rng(devices=[]):
-                flatten(params, updater.dtype)
-                try:
-                    graph, holders = self._trace(call)
-                except Exception:
-                    if not call.has_numbers:
-                        raise
-                    call = Call(args, kwargs, fixes_numbers=True)  # the loss needs them as Python's numbers
-                    graph, holders = self._trace(call)
-                    self._fixes_numbers = True
-                program = StepProgram(graph, updater, holders, self._backend, self.clip_grad_norm)
-                if not graph.is_random:
-                    eager = partial(self._eager, call, graph, holders)
-                    program.check(self._counters, call.arrays(self._backend.dtype), eager, self._tolerance)
-        except BaseException:
-            for param, data in places:
-                param.data = data
-            raise
+        with torch.random.fork_rng(devices=[]):
+            try:
+                graph, holders = self._trace(call)
+            except Exception:
+                if not call.has_numbers:
+                    raise
+                call = Call(args, kwargs, fixes_numbers=True)  # the loss needs them as Python's numbers
+                graph, holders = self._trace(call)
+                self._fixes_numbers = True
+            program = StepProgram(graph, self._updater, holders, self._backend, self.clip_grad_norm)
+            if not graph.is_random:
+                eager = partial(self._eager, call, graph, holders)
+                program.check(self._counters, call.arrays(self._backend.dtype), eager, self._tolerance)
         if graph.is_random and self._counters.seed is None:
             self._counters.seed = int(torch.randint(2**62, ()))
         self._keep((call.key, self.clip_grad_norm), program)

@@ -1,4 +1,4 @@
-"""A PyTorch optimizer whose gradients and state are views of flat vectors, and whose groups are updater blocks."""
+"""A PyTorch optimizer as part of a program. Every gradient and piece of state is a tensor of its own, as in PyTorch."""
 
 import math
 import weakref
@@ -15,7 +15,7 @@ from flatgrad.core.ops import Ops
 from flatgrad.core.tensor import Tensor
 from flatgrad.errors import ConfigurationError, UnsupportedError
 from flatgrad.torch import rules
-from flatgrad.torch.memory import Bindings, flat_views
+from flatgrad.torch.memory import Bindings
 
 _INNER = ("lr", "betas")
 """Settings that may be tensors or lists, which change in place."""
@@ -43,7 +43,7 @@ def _wraps_an_inherited_step(kind: Any) -> bool:
 
 
 def updater_for(optimizer: Any) -> "Updater":
-    """Steps that share an optimizer share its vectors."""
+    """Steps that share an optimizer share its state."""
     if optimizer not in _updaters or not _updaters[optimizer].suits(optimizer):
         _updaters[optimizer] = Updater(optimizer)
     return _updaters[optimizer]
@@ -66,8 +66,8 @@ class Updater:
                 "TrainStep takes parameters on the CPU, all float32 or all float64, but they are "
                 f"{sorted(map(str, types))}. Call module.float().cpu()."
             )
-        self.dtype, self._shapes = self.params[0].dtype, [p.shape for p in self.params]
-        self.gradients = flat_views(self.params, self.dtype)[1]
+        self.dtype, self._layouts = self.params[0].dtype, [(p.shape, p.stride()) for p in self.params]
+        self.gradients = [torch.empty_strided(*layout, dtype=self.dtype).zero_() for layout in self._layouts]
         self._counts = torch.zeros(len(self.params), dtype=self.dtype)
         self._slots: dict[str, Sequence[torch.Tensor]] = {"step": self._counts.unbind()}
         self._names = ("lr", "weight_decay", *self.rule.numbers)
@@ -79,7 +79,8 @@ class Updater:
     def suits(self, optimizer: Any) -> bool:
         members = [list(map(id, group["params"])) for group in optimizer.param_groups]
         same_arrays = all(
-            p.dtype == self.dtype and p.shape == s for p, s in zip(self.params, self._shapes, strict=True)
+            p.dtype == self.dtype and (p.shape, p.stride()) == layout
+            for p, layout in zip(self.params, self._layouts, strict=True)
         )
         return same_arrays and members == [list(map(id, own)) for own in self._members]
 
@@ -113,7 +114,7 @@ class Updater:
 
     def _slot(self, name: str) -> Sequence[torch.Tensor]:
         if name not in self._slots:
-            self._slots[name] = flat_views(self.params, self.dtype)[1]
+            self._slots[name] = [torch.zeros_like(p) for p in self.params]
         return self._slots[name]
 
     def _slot_names(self, group: int) -> list[str]:
@@ -121,7 +122,7 @@ class Updater:
         return [name for name, option in self.rule.slots.items() if option is None or on[option]]
 
     def _adopt(self, optimizer: Any) -> None:
-        """Copy state that lies elsewhere into the vectors, and put their views in its place."""
+        """Copy loaded state into the tensors that programs work on, and put those in its place."""
         for index, group in enumerate(self._groups()):
             state = optimizer.state.get(self.params[index], {})
             for name in self._slot_names(group):
@@ -169,14 +170,14 @@ class Updater:
 
     def record(self, ops: Ops, bindings: Bindings, trained: Sequence[int], clip: float | None) -> None:
         """The update of the parameters with these indices."""
-        flat = {index: bindings.view(self.gradients[index]).reshape(-1) for index in trained}
+        gradients = {index: bindings.view(self.gradients[index]) for index in trained}
         if clip is not None:
-            runs, total = _runs(list(flat.values())), ops.assign(ops.empty((1,)), 0)
-            for run in runs:
-                ops.add_to(total, run * run)
+            total = ops.assign(ops.empty(()), 0)
+            for gradient in gradients.values():
+                ops.add_to(total, gradient * gradient)
             factor = ops.compute(minimum(clip / (sqrt(total) + 1e-6), 1))
-            for run in runs:
-                ops.assign(run, run * factor)
+            for gradient in gradients.values():
+                ops.assign(gradient, gradient * factor)
         counts = bindings.view(self._counts)
         ops.assign(counts, counts + ops.constant(np.isin(np.arange(len(self.params)), trained)))
         numbers, groups, shared = bindings.view(self._numbers), self._groups(), dict[Any, Tensor]()
@@ -194,18 +195,5 @@ class Updater:
                 name: rules.Setting(*(numbers[group, i, j] for j in range(3))) for i, name in enumerate(self._names)
             }
             on = dict(zip(rules.OPTIONS, self.options[group], strict=True))
-            new = rules.apply(
-                self.rule, rules.Given(param, flat[index].reshape(*param.shape), homes, settings, on, each)
-            )
+            new = rules.apply(self.rule, rules.Given(param, gradients[index], homes, settings, on, each))
             ops.map(*((home, new[name]) for name, home in (homes | {"param": param}).items()))
-
-
-def _runs(vectors: Sequence[Tensor]) -> list[Tensor]:
-    """Neighbours joined."""
-    runs: list[Tensor] = []
-    for vector in vectors:
-        if runs and runs[-1].offset + runs[-1].size == vector.offset:
-            runs[-1] = runs[-1].restride((runs[-1].size + vector.size,), (1,))
-        else:
-            runs.append(vector)
-    return runs
