@@ -1,6 +1,6 @@
 """Files from earlier releases: those that people saved, and the two layouts of 1-D convolutions."""
 
-import warnings
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -25,10 +25,9 @@ FAILING_IN_JAVA = {
 
 
 @pytest.mark.parametrize("name", CONVOLUTIONS)
-def test_loading_warns_exactly_where_the_layout_cannot_be_told(name):
-    with warnings.catch_warnings(record=True, action="always") as caught:
+def test_loading_refuses_exactly_where_the_layout_cannot_be_told(name):
+    with pytest.raises(fg.UnsupportedError, match="conv1d_layout") if CASES[name].conv1d_layout else nullcontext():
         fg.load(read_record(name).model)
-    assert any("conv1d_layout" in str(warning.message) for warning in caught) == bool(CASES[name].conv1d_layout)
 
 
 @pytest.mark.parametrize("name", CONVOLUTIONS)

@@ -2,21 +2,21 @@
 
 from dataclasses import dataclass, field
 
-from flatgrad.core.expr import Expr, exp, log, where, with_slope
+from flatgrad.core.expr import Expr, log, where, with_slope
 from flatgrad.core.ops import Ops
 from flatgrad.core.params import ParamSpec
 from flatgrad.core.tensor import Tensor
-from flatgrad.functions.activations import Activation
+from flatgrad.functions.activations import Formula
 from flatgrad.functions.losses import BinaryXENT, Loss, Outputs
 from flatgrad.layers.base import Flow, Wrapper
 from flatgrad.layers.context import Context, masked
 
 
-class Exp(Activation):
-    """exp(z), the inverse of Poisson regression's link."""
+class Exp:
+    """The name under which stored pickles hold the inverse of Poisson regression's link."""
 
-    def value(self, z: Expr) -> Expr:
-        return exp(z)
+    def __new__(cls) -> Formula:  # type: ignore[misc]
+        return Formula("exp")
 
 
 class _Canonical(Loss):
@@ -44,7 +44,7 @@ class HalfSquaredError(_Canonical):
 
 
 class HalfPoissonDeviance(_Canonical):
-    """y log(y / a) - y + a, after `Exp`."""
+    """y log(y / a) - y + a, after exp."""
 
     def term(self, a: Expr, y: Expr) -> Expr:
         return where(y > 0, y * log(y / a), 0) - y + a

@@ -10,10 +10,11 @@ from sklearn.utils import check_array
 from sklearn.utils.metaestimators import available_if
 
 from flatgrad.errors import DataError
+from flatgrad.functions.activations import Formula
 from flatgrad.functions.losses import Loss, LossLike
 from flatgrad.layers.output import Head, Output
 from flatgrad.sklearn.base import FlatEstimator
-from flatgrad.sklearn.objective import Exp, HalfPoissonDeviance, HalfSquaredError
+from flatgrad.sklearn.objective import HalfPoissonDeviance, HalfSquaredError
 
 _EXACT_LOSSES: dict[Loss | str, Loss] = {"squared_error": HalfSquaredError(), "poisson": HalfPoissonDeviance()}
 
@@ -47,7 +48,7 @@ class FlatRegressor(MultiOutputMixin, RegressorMixin, FlatEstimator):
         return targets
 
     def _head(self, targets: np.ndarray) -> Head:
-        activation = Exp() if self.loss == "poisson" else "identity"
+        activation = Formula("exp") if self.loss == "poisson" else "identity"
         return Output(targets.shape[1], activation, "mse" if self.loss == "squared_error" else self.loss)
 
     def _exact_loss(self) -> Loss | None:

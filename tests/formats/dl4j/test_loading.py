@@ -113,10 +113,12 @@ def test_a_normalizer_beside_the_model(members, net, tmp_path):
     np.testing.assert_allclose(loaded.predict(X, normalize=True), net.predict(scaler.transform(X)), atol=1e-6)
 
 
-def test_a_java_serialized_normalizer_is_kept_with_a_warning(members):
-    with pytest.warns(fg.FlatgradWarning, match="scale its inputs yourself"):
+def test_a_java_serialized_normalizer_is_kept_and_refuses_raw_features(members, net):
+    with pytest.warns(fg.FlatgradWarning, match="inputs yourself"):
         loaded = fg.load(zipped(members | {"normalizer.bin": JAVA}))
-    assert loaded.normalizer is None
+    with pytest.raises(fg.ConfigurationError, match=r"Java-serialized.*normalize=False"):
+        loaded.predict(X, normalize=True)
+    np.testing.assert_array_equal(loaded.predict(X, normalize=False), net.predict(X))
     assert entries(saved(loaded))["normalizer.bin"] == JAVA
 
 
@@ -144,8 +146,8 @@ def test_the_width_of_a_decoders_input_follows_from_the_rest():
 def test_the_layout_of_one_dimensional_convolutions():
     net = fg.MultiLayerNetwork([fg.Conv1D(2, 3)], (4, None))
     data, document = as_from_java(saved(net)), configuration(saved(net))
-    with pytest.warns(fg.FlatgradWarning, match="conv1d_layout="):
-        assert fg.load(data).layers[0].weight_layout == "kernel_in_out"
+    with pytest.raises(fg.UnsupportedError, match="conv1d_layout="):
+        fg.load(data)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert fg.load(data, conv1d_layout="out_in_kernel").layers[0].weight_layout == "out_in_kernel"

@@ -26,7 +26,8 @@ CONFIGURATION, PARAMS, STATE, NO_PARAMS = (
     "updaterState.bin",
     "noParams.marker",
 )
-UNDERSTOOD = (CONFIGURATION, PARAMS, STATE, NO_PARAMS, normalizers.ENTRY, sidecar.ENTRY)
+METADATA, PADDING = "flatgrad-metadata.json", "flatgrad-padding.bin"
+UNDERSTOOD = (CONFIGURATION, PARAMS, STATE, NO_PARAMS, normalizers.ENTRY, sidecar.ENTRY, METADATA, PADDING)
 SHARING_STATE = "sharingState.bin"
 """What the workers of gradient sharing keep to themselves. It passes through `Origin.entries`."""
 
@@ -68,6 +69,8 @@ class Contents:
         self.sidecar = None
         if sidecar.ENTRY in archive.entries:
             source = self._json(sidecar.ENTRY)
+            if METADATA in archive.entries:
+                source["metadata"] = self._json(METADATA)
             with self.blaming(sidecar.ENTRY):
                 self.sidecar = sidecar.read_sidecar(source)
         self.exact = self.sidecar if self.sidecar and self.sidecar.describes(self.document) else None
@@ -83,7 +86,10 @@ class Contents:
             yield
 
     def _json(self, entry: str) -> Json:
-        self.limits.check("json_bytes", f"The size of {entry} in {self.title}", self.archive.size(entry))
+        size = self.archive.size(entry)
+        # Metadata that is not compressed claims no more than the file holds.
+        if entry != METADATA or size > self.archive.entries[entry].compress_size:
+            self.limits.check("json_bytes", f"The size of {entry} in {self.title}", size)
         data = self.archive.read(entry)
         with self.blaming(entry):
             return parse(data, self.limits)

@@ -1,6 +1,7 @@
 """Layers, updaters and all other descriptions as JSON, field by field, so that they come back equal.
 
-A class is found in the table of flatgrad's own, or among those that the user passes.
+A class is found in the table of flatgrad's own, or among those that the user passes. Failing that, one that only
+training needs gets a placeholder.
 """
 
 import dataclasses
@@ -14,9 +15,22 @@ from typing import Any
 import numpy as np
 
 from flatgrad.errors import FormatError, UnsupportedError
-from flatgrad.formats.classes import classes, names
-from flatgrad.formats.dl4j.schema import construct, get
+from flatgrad.formats.classes import FAMILIES, classes, names
+from flatgrad.formats.dl4j.absent import PLACEHOLDERS, Absent
+from flatgrad.formats.dl4j.schema import Json, Reading, Row, class_of, construct, get, own_fields
 from flatgrad.functions.losses import FunctionLoss
+from flatgrad.updaters.rules import Updater
+
+_FAMILY_OF_SETTING = {
+    "updater": "updater",
+    "bias_updater": "updater",
+    "loss": "loss",
+    "weight_init": "initializer",
+    "constraints": "constraint",
+    "dropout": "dropout",
+    "weight_noise": "weight_noise",
+}
+"""Format version 1 does not name the family of a user's class."""
 
 
 def encode(value: Any) -> Any:
@@ -27,6 +41,8 @@ def encode(value: Any) -> Any:
         return {"@float": repr(value)}
     if value is None or isinstance(value, bool | int | float | str):
         return value
+    if isinstance(value, Absent):
+        return value.record
     if isinstance(value, tuple):
         return [encode(entry) for entry in value]
     if isinstance(value, list):
@@ -41,14 +57,22 @@ def encode(value: Any) -> Any:
     kind = type(value)
     if isinstance(value, FunctionLoss):
         value = dataclasses.replace(value, function=None)
-    tag = {"@type": names()[kind]} if kind in names() else {"@custom": kind.__name__}
+    tag = {"@type": names()[kind]} if kind in names() else _custom_tag(value)
     settings = [(setting, getattr(value, setting.name)) for setting in dataclasses.fields(value) if setting.init]
     return tag | {s.name: encode(entry) for s, entry in settings if entry is not None or s.default is not None}
 
 
-def decode(source: Any, custom: Mapping[str, type]) -> Any:
+def _custom_tag(value: object) -> Json:
+    """With all that a placeholder must know."""
+    families = (name for name, base in FAMILIES.items() if isinstance(value, base))
+    tag = {"@custom": type(value).__name__, "@family": next(families, "")}
+    return tag | ({"@slots": list(value.slots)} if isinstance(value, Updater) else {})
+
+
+def decode(source: Any, custom: Mapping[str, type], setting: str = "") -> Any:
+    """`setting` names the field that holds the value."""
     if isinstance(source, list):
-        return tuple(decode(entry, custom) for entry in source)
+        return tuple(decode(entry, custom, setting) for entry in source)
     if not isinstance(source, dict):
         return source
     if "@float" in source:
@@ -58,9 +82,9 @@ def decode(source: Any, custom: Mapping[str, type]) -> Any:
     if "@dict" in source:
         pairs = decode([list(pair) for pair in get(source, "@dict", list[tuple[Any, Any]])], custom)
         return construct(lambda pairs: dict(pairs), {"pairs": pairs})
-    settings = {name: decode(value, custom) for name, value in source.items() if not name.startswith("@")}
     if "@custom" in source:
-        return construct(_custom_class(get(source, "@custom", str), custom), settings)
+        return _custom_object(source, custom, setting)
+    settings = _settings(source, custom)
     if (kind := classes().get(name := get(source, "@type", str))) is None:
         raise UnsupportedError(f"This flatgrad does not know {name!r}. A newer one may.")
     for name, value in settings.items():
@@ -71,10 +95,24 @@ def decode(source: Any, custom: Mapping[str, type]) -> Any:
     return construct(kind, settings)
 
 
-def _custom_class(name: str, custom: Mapping[str, type]) -> type:
-    if kind := custom.get(name) or next((kind for kind in custom.values() if kind.__name__ == name), None):
-        return kind
-    raise UnsupportedError(f"The class {name} is user-defined. Supply it with custom={{{name!r}: {name}}}.")
+def _settings(source: Json, custom: Mapping[str, type]) -> dict[str, Any]:
+    return {name: decode(value, custom, name) for name, value in source.items() if not name.startswith("@")}
+
+
+def _custom_object(source: Json, custom: Mapping[str, type], setting: str) -> Any:
+    """Under "@java" is DL4J's object, if the class was missing when that was read."""
+    name, java = get(source, "@custom", str), get(source, "@java", dict, None)
+    named = custom.get(name) or (custom.get(class_of(java)) if java else None)
+    if kind := named or next((kind for kind in custom.values() if kind.__name__ == name), None):
+        if java:
+            return Row(name, kind, own_fields(kind)).read(java, Reading(custom))
+        return construct(kind, _settings(source, custom))
+    family = get(source, "@family", str, "schedule" if "by" in source else _FAMILY_OF_SETTING.get(setting, ""))
+    if family not in PLACEHOLDERS:
+        raise UnsupportedError(f"The class {name} is user-defined. Supply it with custom={{{name!r}: {name}}}.")
+    slots = get(source, "@slots", list[str], None)
+    record = {key: value for key, value in source.items() if key != "@slots"} | {"@family": family}
+    return PLACEHOLDERS[family](record=record if slots is None else record | {"@slots": slots})
 
 
 @cache

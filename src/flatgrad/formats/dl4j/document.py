@@ -22,12 +22,17 @@ def parse(data: bytes, limits: Limits) -> Json:
         document = json.loads(data.decode("utf-8-sig", "surrogateescape"))
     except (ValueError, RecursionError) as error:
         raise FormatError(f"It is not valid JSON: {error}") from None
-    level, depth = [document], 0
-    while level := [child for value in level for child in children_of(value)]:
-        limits.check("json_depth", "The nesting of the JSON", depth := depth + 1)
+    limits.check("json_depth", "The nesting of the JSON", depth_of(document))
     if not isinstance(document, dict):
         raise FormatError(f"It should be a JSON object, but is {document!r:.40}.")
     return document
+
+
+def depth_of(document: object) -> int:
+    level, depth = [document], 0
+    while level := [child for value in level for child in children_of(value)]:
+        depth += 1
+    return depth
 
 
 def children_of(value: Any) -> Any:

@@ -1,9 +1,7 @@
 """Opening a model file."""
 
-import math
 import warnings
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -12,9 +10,11 @@ from numpy.typing import DTypeLike
 
 from flatgrad.backends import make_backend
 from flatgrad.core.checks import check_count
-from flatgrad.errors import ConfigurationError, FlatgradWarning, FormatError, ShapeError, UnsupportedError, look_up
+from flatgrad.errors import ConfigurationError, FlatgradWarning, FormatError, UnsupportedError, look_up
 from flatgrad.formats import normalizers
 from flatgrad.formats.dl4j import legacy, sidecar
+from flatgrad.formats.dl4j.absent import AbsentNormalizer, hides_its_state
+from flatgrad.formats.dl4j.bounds import claims
 from flatgrad.formats.dl4j.contents import CONFIGURATION, PARAMS, STATE, UNDERSTOOD, Contents, Origin, opened
 from flatgrad.formats.dl4j.reader import Structure, read_structure
 from flatgrad.formats.dl4j.schema import Reading, get
@@ -22,7 +22,6 @@ from flatgrad.formats.dl4j.stand_ins import stand_in_wiring, take_back
 from flatgrad.formats.dl4j.vectors import in_other_block_order, in_other_layout
 from flatgrad.formats.limits import DEFAULT_LIMITS, Limits
 from flatgrad.formats.streams import Source
-from flatgrad.graph.structure import Graph
 from flatgrad.layers.base import Shape
 from flatgrad.network.network import Network
 from flatgrad.runtime.state import aligned_zeros
@@ -52,10 +51,11 @@ def load(
 
     Args:
         custom: User-defined classes and loss functions by their name in the file, Java's or Python's; or just those.
+            Without those that only training needs, the model predicts and saves, but `fit` refuses.
         normalizer: The model's normalizer, or its file, if that is kept beside the model.
         input_shape: The shape of one example, or a dict of those by input, to fix sizes that the file leaves open.
         conv1d_layout: How a file from DL4J holds 1-D convolution weights: "out_in_kernel" up to 1.0.0-beta7,
-            "kernel_in_out" from M1 on. By default it is detected.
+            "kernel_in_out" from M1 on. It is needed only where the file does not show it.
         load_updater: False starts with fresh updater state.
         limits: How large the file may claim to be.
         dtype: float32 or float64; by default the file's, and float32 for half precision.
@@ -100,20 +100,13 @@ def _input_shapes(given: Any, inputs: list[str]) -> dict[str, Shape]:
     }
 
 
-def _smallest_shapes(graph: Graph) -> dict[str, Shape]:
-    """All shapes for about the smallest input that fits, so that padding or upsampling of an open size counts too."""
-    for size in (2**power for power in range(13)):
-        with suppress(ShapeError):
-            return graph.shapes_for({name: tuple(n or size for n in shape) for name, shape in graph.inputs.items()})
-    return graph.inputs | {name: node.shape for name, node in graph.nodes.items()}
-
-
 class _Loader:
     def __init__(self, contents: Contents, custom: dict[str, type]) -> None:
         self.contents, self.title, self.limits = contents, contents.title, contents.limits
         self.reading = Reading(custom)
         self.warnings: list[str] = []
         self.has_old_state = False
+        self.unread: dict[str, bytes] = {}
 
     def structure(self, shapes: dict[str, Shape], conv1d_layout: str | None) -> Structure:
         contents = self.contents
@@ -137,10 +130,10 @@ class _Loader:
         is_recent = self.contents.sidecar is not None or len(self.contents.header(PARAMS).shape) == 1
         layout, is_certain = legacy.conv1d_layout(self.contents.document, has_flat_vector=is_recent)
         if not is_certain:
-            self.warnings.append(
-                f"{self.title} does not show whether DL4J 1.0.0-beta7 or a later release wrote it, and they lay out "
-                '1-D convolution weights differently. A later one is assumed: pass conv1d_layout="kernel_in_out" to '
-                'confirm that, or "out_in_kernel" for beta7.'
+            raise UnsupportedError(
+                f"{self.title} does not show which DL4J wrote it, and releases lay out 1-D convolution weights "
+                'differently. Pass conv1d_layout="out_in_kernel" for 1.0.0-beta7, or "kernel_in_out" for a later one; '
+                "on the command line, --conv1d-layout. To find out, try both with flatgrad verify."
             )
         return layout
 
@@ -156,7 +149,7 @@ class _Loader:
         self.restore_training(held, load_updater)
         if wiring is None:
             return held
-        net = structure.build(dtype=dtype, **placement)
+        net = structure.build(params=aligned_zeros(structure.graph().n_params, dtype), dtype=dtype, **placement)
         take_back(net, held)
         net.iteration, net.epoch, net.position, net.fit_notice = (
             held.iteration,
@@ -174,10 +167,8 @@ class _Loader:
         self.limits.check("parameters", f"The number of parameters in {self.title}", stored)
         with contents.blaming(sidecar.ENTRY if contents.exact else CONFIGURATION):
             graph = structure.graph()
-            self.limits.check("parameters", "The number of parameters", graph.n_params)
-            for name, shape in _smallest_shapes(graph).items():
-                size = math.prod(extent or 1 for extent in shape)
-                self.limits.check("activation_size", f"The size of one example at {name!r}", size)
+            for claim in claims(graph):
+                self.limits.check(*claim)
             if graph.n_params != stored:
                 raise FormatError(f"It describes {graph.n_params:,} parameters, but {PARAMS} holds {stored:,}.")
         values = contents.vector(PARAMS)
@@ -215,6 +206,9 @@ class _Loader:
                     "DL4J 0.4 can read. Training starts with fresh state; predictions are not affected."
                 )
             return None
+        if any(hides_its_state(block.updater) for block in net.updater.blocks):
+            self.unread[STATE] = contents.archive.read(STATE)
+            return None
         if stored != needed:
             problem = f"{self.title} holds {stored:,} values of updater state, but its updaters need {needed:,}"
             if contents.dialect.is_current:
@@ -229,6 +223,7 @@ class _Loader:
     def restore_extras(self, net: Network, normalizer: Any) -> None:
         contents, archive = self.contents, self.contents.archive
         foreign = {name: archive.read(name) for name in archive.entries if name and name not in UNDERSTOOD}
+        foreign |= self.unread
         if normalizer is not None:
             is_object = hasattr(normalizer, "normalize_input")
             net.normalizer = normalizer if is_object else normalizers.load_normalizer(normalizer, limits=self.limits)
@@ -237,7 +232,7 @@ class _Loader:
             try:
                 net.normalizer = normalizers.read_normalizer(data, self.title, self.limits)
             except UnsupportedError as error:
-                foreign[normalizers.ENTRY] = data
-                self.warnings.append(f"{error} The model is loaded without it, so scale its inputs yourself.")
+                net.normalizer = AbsentNormalizer(data, str(error))
+                self.warnings.append(f"{error} Give one as normalizer=, or scale the model's inputs yourself.")
         net.metadata = contents.sidecar.metadata if contents.sidecar else {}
         net.origin = Origin(contents.release, contents.document, foreign, self.reading.java_classes, self.has_old_state)

@@ -15,11 +15,14 @@ from typing import Any, NamedTuple
 import msgspec
 
 from flatgrad.errors import ConfigurationError, FormatError, ShapeError, UnsupportedError
+from flatgrad.formats.dl4j.absent import PLACEHOLDERS, Absent
 from flatgrad.layers.base import Layer, Shape
 
 Json = dict[str, Any]
 CLASS = "@class"
 _COMMON = [setting.name for setting in fields(Layer)]
+_FOR_TRAINING = ("updater", "schedule", "loss", "constraint", "dropout")
+"""The families that DL4J never calls for a prediction."""
 
 
 @dataclass
@@ -264,6 +267,10 @@ class Table:
             return self.custom_row(name, python)
         if row := self.row_named(source):
             return row
+        if self.noun in _FOR_TRAINING:
+            reading.java_classes[short_name(name)] = name
+            record = {"@custom": short_name(name), "@family": self.noun, "@java": source}
+            return Row(name, PLACEHOLDERS[self.noun], [implied(record=record)])
         keys = {k for row in self.rows if name == self.prefix + row.java.split()[0] for k in row.when}
         variant = "".join(f" with {k} {source.get(k)!r:.40}" for k in sorted(keys))
         raise UnsupportedError(
@@ -278,7 +285,7 @@ class Table:
         """The Java class and the row to write a description with."""
         if row := self.row_of(item):
             return self.whole_name(row.java.split()[0]), row
-        name = type(item).__name__
+        name = item.class_name if isinstance(item, Absent) else type(item).__name__
         if name not in writing.java_classes:
             writing.note(f"DL4J cannot load the file, as it has no {self.noun} like {name}")
         java = writing.java_classes.get(name, f"python.{name}")
@@ -286,7 +293,9 @@ class Table:
 
     def write(self, item: Any, writing: Writing) -> Json:
         java, row = self.writing_row(item, writing)
-        return {self.tag: java} | row.write(item, writing)
+        return {self.tag: java} | (
+            item.record.get("@java", {}) if isinstance(item, Absent) else row.write(item, writing)
+        )
 
 
 def own_fields(python: type, besides: Iterable[str] = (), tables: Sequence[Table] = ()) -> list[Part]:

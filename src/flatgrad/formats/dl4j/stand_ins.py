@@ -14,6 +14,7 @@ from flatgrad.graph.structure import Graph, Node
 from flatgrad.layers.shared import unshared
 from flatgrad.layers.spatial.convolution import Convolution
 from flatgrad.network.network import Network
+from flatgrad.runtime.state import aligned_zeros
 from flatgrad.updaters.blocks import state_ranges
 
 Wiring = dict[str, tuple[Any, tuple[str, ...]]]
@@ -39,7 +40,8 @@ def stand_in(net: Network) -> Network:
         return net
     state, twin = net.__getstate__(), object.__new__(type(net))
     shapes, _, outputs, order = state["structure"]
-    options = state["options"] | {"params": None, "updater_state": None, "device": "cpu", "backend": "cpu"}
+    blank = aligned_zeros(Graph(net.graph.inputs, wiring, outputs, order).n_params, net.dtype)
+    options = state["options"] | {"params": blank, "updater_state": None, "device": "cpu", "backend": "cpu"}
     twin.__setstate__(state | {"structure": (shapes, wiring, outputs, order), "options": options})
     real = state["options"]["params"], state["options"]["updater_state"]
     for ours, theirs, places, _ in _counterparts(net, real, twin):

@@ -1,10 +1,11 @@
 """The rows of schedules, updaters, constraints and noise, and the training keys that layers share."""
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from flatgrad.errors import UnsupportedError
+from flatgrad.errors import ConfigurationError, UnsupportedError
 from flatgrad.formats.dl4j.functions import DISTRIBUTIONS, INITIALIZER, INITIALIZER_NAME
 from flatgrad.formats.dl4j.schema import (
     CLASS,
@@ -97,7 +98,8 @@ def _expressible(value: Scheduled, writing: Writing) -> Scheduled:
         return _expressible(value.base, writing)
     if isinstance(value, ComplementSchedule):
         writing.note("DL4J trains with the first rate of dropping throughout, as it cannot hold this schedule")
-        return float(value.value_at(0))
+        with suppress(ConfigurationError):  # a schedule that was not supplied has no values
+            return float(value.value_at(0))
     return value
 
 

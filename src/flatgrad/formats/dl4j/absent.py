@@ -1,0 +1,116 @@
+"""Placeholders for the user's own classes that only training needs, so that a model predicts without them.
+
+Each keeps what the file says of its class, for the next `save`, and refuses as soon as it is asked to compute.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+from flatgrad.errors import ConfigurationError
+from flatgrad.functions.initializers import Initializer
+from flatgrad.functions.losses import Loss
+from flatgrad.layers.noise import InputNoise, ParamNoise
+from flatgrad.updaters.constraints import Constraint
+from flatgrad.updaters.rules import Updater
+from flatgrad.updaters.schedules import Schedule
+
+
+@dataclass(frozen=True, kw_only=True)
+class Absent:
+    """`record` is the object as `flatgrad.json` holds it."""
+
+    record: dict[str, Any] = field(hash=False)
+
+    @property
+    def class_name(self) -> str:
+        return self.record["@custom"]
+
+    def __repr__(self) -> str:
+        return f"{self.class_name}(not supplied)"
+
+    def refuse(self, *arguments: object, **options: object) -> NoReturn:
+        name, family = self.class_name, self.record["@family"].replace("_", " ")
+        raise ConfigurationError(
+            f"The {family} {name} is user-defined, and a model file holds only its name and settings. The model "
+            f"predicts without it. For this, load the model with custom={{{name!r}: {name}}}, or replace the {family} "
+            "with Transfer(net).configure(...).build()."
+        )
+
+
+@dataclass(frozen=True, repr=False)
+class AbsentUpdater(Absent, Updater):
+    """It has the slots of the real one, so that the updater state keeps its layout."""
+
+    rule = coefficients = with_learning_rate = Absent.refuse
+    has_learning_rate = True
+
+    @property
+    def slots(self) -> tuple[str, ...]:  # type: ignore[override]
+        return tuple(self.record.get("@slots", ()))
+
+
+@dataclass(frozen=True, repr=False)
+class AbsentSchedule(Absent, Schedule):
+    formula = Absent.refuse
+
+
+@dataclass(frozen=True, repr=False)
+class AbsentLoss(Absent, Loss):
+    term = Absent.refuse
+
+
+@dataclass(frozen=True, repr=False)
+class AbsentInitializer(Absent, Initializer):
+    draw = Absent.refuse
+
+
+@dataclass(frozen=True, repr=False)
+class AbsentConstraint(Absent, Constraint):
+    constrained = Absent.refuse
+
+    def applies_to(self, spec: object) -> bool:
+        """Only the real one could tell."""
+        return True
+
+
+@dataclass(frozen=True, repr=False)
+class AbsentInputNoise(Absent, InputNoise):
+    draw = Absent.refuse
+
+
+@dataclass(frozen=True, repr=False)
+class AbsentParamNoise(Absent, ParamNoise):
+    disturb = Absent.refuse
+
+
+PLACEHOLDERS: dict[str, type[Absent]] = {
+    "updater": AbsentUpdater,
+    "schedule": AbsentSchedule,
+    "loss": AbsentLoss,
+    "initializer": AbsentInitializer,
+    "constraint": AbsentConstraint,
+    "dropout": AbsentInputNoise,
+    "weight_noise": AbsentParamNoise,
+}
+"""By the names of `classes.FAMILIES`."""
+
+
+def hides_its_state(rule: Updater) -> bool:
+    """Files from Java, and those of format version 1, do not list an updater's slots."""
+    return isinstance(rule, Absent) and "@slots" not in rule.record
+
+
+@dataclass(frozen=True)
+class AbsentNormalizer:
+    """A normalizer that only Java can read. Without it, raw features would give wrong answers."""
+
+    data: bytes = field(repr=False)
+    reason: str
+
+    def refuse(self, *arguments: object, **options: object) -> NoReturn:
+        raise ConfigurationError(
+            f"{self.reason} Load the model with normalizer= (on the command line, --normalizer), or scale the "
+            "features yourself and pass normalize=False."
+        )
+
+    normalize_input = normalize_label = restore_label = refuse
