@@ -81,7 +81,7 @@ def _wrapped(entries: Mapping[str, Entry]) -> dict[str, Entry]:
         layer: Any = entry.vertex
         source = next((owners[origin] for origin in entry.origins.values() if origin in owners), None)
         keys = [key for key, origin in entry.origins.items() if source and owners.get(origin) == source]
-        owners = {origin: name for key, origin in entry.origins.items() if key not in keys} | owners
+        owners |= {origin: name for origin in entry.origins.values() if origin not in owners}
         if source:
             transposed = isinstance(layer, Embedding) != isinstance(entries[source].vertex, Embedding)
             layer = Shared(layer, source, keys=None if len(keys) == len(entry.origins) else keys, transposed=transposed)

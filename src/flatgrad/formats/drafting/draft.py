@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -80,6 +81,7 @@ class Draft:
     def __init__(self, inputs: Sequence[str], *, may_transpose: bool) -> None:
         self.inputs, self.may_transpose = inputs, may_transpose
         self.entries: dict[str, Entry] = {}
+        self._suffixes: dict[str, Iterator[int]] = defaultdict(itertools.count)
         self.begin("")
 
     def begin(
@@ -91,7 +93,7 @@ class Draft:
 
     def add(self, vertex: Vertex, *wires: Wire, axes: Axes | None = None, **weights: np.ndarray) -> Wire:
         """By default the result keeps the axis order of the first input."""
-        names = itertools.chain([self.hint], (f"{self.hint}_{number}" for number in itertools.count(1)))
+        names = (f"{self.hint}_{number}" if number else self.hint for number in self._suffixes[self.hint])
         name = next(name for name in names if name not in self.entries and name not in self.inputs)
         shape = tuple(vertex.output_shape(*(wire.shape for wire in wires)))
         specs = vertex.param_specs(*(wire.shape for wire in wires)) if isinstance(vertex, Layer) else ()

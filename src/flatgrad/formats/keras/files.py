@@ -136,7 +136,13 @@ def _read_hdf5(file: IO[bytes], limits: Limits) -> Saved:
     packed = file.seek(0, io.SEEK_END)
     with _damage(), h5py.File(file, "r") as root:
         objects = {"": root}
-        root.visititems(objects.__setitem__)  # this goes along hard links only, and to each object once
+
+        def collect(path: str, item: Any) -> None:
+            objects[path] = item
+            limits.check("hdf5_parts", "The number of its groups and datasets", len(objects))
+            limits.check("json_depth", "The nesting of its groups", path.count("/"))
+
+        root.visititems(collect)  # this goes along hard links only, and to each object once
         folder = "model_weights" if "model_weights" in objects else ""
         datasets = {
             path: item
@@ -153,7 +159,7 @@ def _read_hdf5(file: IO[bytes], limits: Limits) -> Saved:
         if not any(name.startswith("layer_names") for name in objects[folder].attrs):
             return Saved(model, training, Weights(by_path={_usual(k): a for k, a in arrays.items()}), version, backend)
         by_layer = {}
-        for layer in _listed(objects[folder], "layer_names"):
+        for layer in dict.fromkeys(_listed(objects[folder], "layer_names")):
             group = f"{folder}/{layer}".lstrip("/")
             if names := _listed(_at(objects, group), "weight_names"):
                 by_layer[layer] = [Named(name, _at(arrays, f"{group}/{name}")) for name in names]
@@ -173,7 +179,7 @@ def _damage() -> Iterator[None]:
 def _arrays(datasets: dict[str, Any], packed: int, limits: Limits) -> dict[str, np.ndarray]:
     """The datasets of numbers. What they claim is checked before any is read."""
     numeric = {path: data for path, data in datasets.items() if data.dtype.kind in "fiub" and data.shape is not None}
-    unpacked = 0
+    unpacked = chunks = 0
     for path, data in numeric.items():
         storage = data.id.get_create_plist()
         filters = {storage.get_filter(index)[0] for index in range(storage.get_nfilters())}
@@ -182,7 +188,11 @@ def _arrays(datasets: dict[str, Any], packed: int, limits: Limits) -> dict[str, 
         if filters - _PLAIN_FILTERS:
             raise UnsupportedError(f"{path!r} is packed with a filter other than gzip. Save it again with Keras.")
         limits.check("array_size", f"The size of {path!r}", math.prod(data.shape))
-        unpacked += max(math.prod(data.shape), math.prod(data.chunks or ())) * data.dtype.itemsize
+        # HDF5 unpacks whole chunks, and takes some kilobytes for each, even if it is not in the file.
+        count = math.prod(-(-size // step) for size, step in zip(data.shape, data.chunks or (), strict=False))
+        unpacked += count * math.prod(data.chunks or data.shape) * data.dtype.itemsize
+        chunks += count
+    limits.check("hdf5_parts", "The number of its chunks", chunks)
     limits.check("parameters", "The number of weights", sum(math.prod(data.shape) for data in numeric.values()))
     if unpacked > limits.json_bytes:
         limits.check("compression_ratio", "Its compression ratio", -(-unpacked // packed))

@@ -56,6 +56,7 @@ def convert_saved(
         for spec in specs:
             _require_known(spec, custom)
         attach(model, saved.weights, lambda spec: _replacement(spec, custom) is not None)
+        _check_unfolded(model, limits, {})
         shapes = _input_shapes(model.topology, shape)
         is_first = [spec.config["data_format"] == "channels_first" for spec in specs if spec.config.get("data_format")]
         is_keras_1 = any(spec.config.get(KERAS_1) for spec in specs)
@@ -84,6 +85,19 @@ def _odd_settings() -> Iterator[None]:
         raise
     except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
         raise FormatError(f"Its settings, weights and inputs do not fit together ({error!r:.200}).") from error
+
+
+def _check_unfolded(spec: Spec, limits: Limits, known: dict[Spec, tuple[int, int]]) -> tuple[int, int]:
+    """The calls and weights in one call of `spec`. Each call is converted anew, so nested, shared models multiply."""
+    if spec not in known:
+        inner = [node.spec for node in spec.topology.nodes.values()] if spec.topology else spec.children
+        parts = [_check_unfolded(part, limits, known) for part in inner]
+        calls = 1 + sum(calls for calls, _ in parts)
+        weights = sum(array.size for array in spec.weights.values()) + sum(weights for _, weights in parts)
+        limits.check("vertices", f"{spec.title}: the number of calls of layers in it", calls - 1)
+        limits.check("parameters", f"{spec.title}: the number of weights over all calls in it", weights)
+        known[spec] = calls, weights
+    return known[spec]
 
 
 def _replacement(spec: Spec, custom: Mapping[str, Any]) -> Any:
@@ -189,7 +203,7 @@ def _network(file: Import, model: Spec, shapes: dict[str, Any], training: Json, 
     for y in walk.model(model.topology, inputs):
         draft.begin("output")
         wire = site.like(y.wire, order(len(y.wire.shape)))
-        ends.append((site.add(Scale(1), wire) if wire.name in (*shapes, *ends) else wire).name)
+        ends.append((site.add(Scale(1), wire) if wire.name in shapes or wire.name in ends else wire).name)
         if y.mask:
             file.notices.add("the loss counts masked steps too, unless you give label_mask")
     entries, ends = fused(needed(draft.entries, ends), ends)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import graphlib
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -147,10 +148,10 @@ class SpecReader:
 
     def read(self, source: Any) -> Spec:
         saved_as, identity = get(source, "class_name", str), get(source, "shared_object_id", int, None)
-        if identity in self.shared:
-            return self.shared[identity]
         self.count += 1
         self.limits.check("vertices", "The number of layers", self.count)
+        if identity in self.shared:
+            return self.shared[identity]
         stated = get(source, "config", dict | list)
         config = {"layers": stated} if isinstance(stated, list) else stated
         name = get(config, "name", str, None) or get(source, "name", str, saved_as.lower())
@@ -190,36 +191,37 @@ class SpecReader:
         return {"forward_layer": forward, "backward_layer": backward}
 
     def _sequential(self, config: Json, built_for: Any) -> Topology:
-        topology = Topology()
-        last = self._chain(topology, config, config.get("build_input_shape") or built_for)
+        topology, by_name = Topology(), dict[str, Spec]()
+        last = self._chain(topology, by_name, Counter(), config, config.get("build_input_shape") or built_for)
+        topology.layers = list(by_name.values())
         topology.outputs = {last.layer: last}
         return topology
 
-    def _chain(self, topology: Topology, config: Json, built_for: Any) -> Ref:
+    def _chain(
+        self, topology: Topology, by_name: dict[str, Spec], calls: Counter[str], config: Json, built_for: Any
+    ) -> Ref:
         """Add the layers of a `Sequential`. In Keras 1, the first may be a `Merge` of others."""
         if not (sources := get(config, "layers", list[dict])):
             raise FormatError("It has no layers.")
         given: Any = None
         for source in sources:
             spec = self.read(source)
-            spec = next((known for known in topology.layers if known.name == spec.name), spec)
+            spec = by_name.get(spec.name, spec)
             if given is None and spec.saved_as == "Merge":
-                given = [self._branch(topology, branch) for branch in get(source["config"], "layers", list[dict])]
+                branches = get(source["config"], "layers", list[dict])
+                if any(branch.get("class_name") != "Sequential" for branch in branches):
+                    raise UnsupportedError("A Sequential that starts with a Merge can merge Sequential models only.")
+                given = [self._chain(topology, by_name, calls, {"layers": b.get("config")}, None) for b in branches]
             elif given is None:
                 given = Ref(spec.name if spec.kind == "InputLayer" else f"{spec.name}_input")
                 topology.inputs[given.layer] = given
                 topology.shapes[given.layer] = _stated_shape(spec) or _example({"shape": decoded(built_for)}, "shape")
-            if spec not in topology.layers:
-                topology.layers.append(spec)
+            by_name.setdefault(spec.name, spec)
             if spec.kind != "InputLayer":
-                call = sum(name == spec.name for name, _ in topology.nodes)
+                call = calls[spec.name]
+                calls[spec.name] += 1
                 topology.nodes[spec.name, call], given = Node(spec, [given], {}), Ref(spec.name, call)
         return given
-
-    def _branch(self, topology: Topology, source: Json) -> Ref:
-        if source.get("class_name") != "Sequential":
-            raise UnsupportedError("A Sequential that starts with a Merge can merge Sequential models only.")
-        return self._chain(topology, {"layers": source.get("config")}, None)
 
     def _functional(self, config: Json) -> Topology:
         topology, nodes, is_recent = Topology(), {}, False
@@ -231,8 +233,11 @@ class SpecReader:
                 is_recent |= isinstance(stated, dict)
                 with located(spec.title):
                     nodes[name, call] = Node(spec, *_arguments(stated))
+                self.limits.check("vertices", "The number of calls of layers", len(nodes))
         topology.layers = list(by_name.values())
-        inputs, outputs = (_named_refs(get(config, key, dict | list)) for key in ("input_layers", "output_layers"))
+        inputs, outputs = (
+            _named_refs(get(config, key, dict | list), self.limits) for key in ("input_layers", "output_layers")
+        )
         for name, ref in inputs.items():
             if ref.layer not in by_name:
                 raise FormatError(f"It has no input layer {ref.layer!r}.")
@@ -301,7 +306,7 @@ def _arguments(node: Json | list[Any]) -> tuple[list[Any], Json]:
     return [tensors[0] if len(tensors) == 1 else tensors], _older(kwargs)
 
 
-def _named_refs(structure: Any) -> dict[str, Ref]:
+def _named_refs(structure: Any, limits: Limits) -> dict[str, Ref]:
     """A model's inputs or outputs in Keras's order. They are named by the keys of a dict, or else by their layers."""
 
     def flat(value: Any, key: str | None) -> Iterator[tuple[str, Ref]]:
@@ -314,12 +319,15 @@ def _named_refs(structure: Any) -> dict[str, Ref]:
             raise FormatError(f"Expected a layer's name and two numbers, but got {value!r:.60}.")
 
     named: dict[str, Ref] = {}
+    repeats: Counter[str] = Counter()
     for name, ref in flat(decoded(structure), None):
-        named[unused(name, named)] = ref
+        named[unused(name, named, repeats[name])] = ref
+        repeats[name] += 1
+        limits.check("vertices", "The number of inputs or outputs", len(named))
     return named
 
 
-def unused(name: str, taken: Any) -> str:
-    """`name`, with a number after it if it is taken."""
-    candidates = (f"{name}_{number}" if number else name for number in range(len(taken) + 1))
+def unused(name: str, taken: Any, first: int = 0) -> str:
+    """`name`, with a number after it if it is taken. Those below `first` are known to be."""
+    candidates = (f"{name}_{number}" if number else name for number in range(first, first + len(taken) + 1))
     return next(candidate for candidate in candidates if candidate not in taken)
