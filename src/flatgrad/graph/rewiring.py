@@ -1,6 +1,6 @@
 """Structural edits to a graph, applied all at once so that their order cannot matter. A chain is a graph."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from flatgrad.errors import ConfigurationError
@@ -31,6 +31,15 @@ class Rewiring:
     @property
     def changes_connections(self) -> bool:
         return bool(self.inserted or self.added or self.removed or any(names for _, names in self.replaced.values()))
+
+    def with_new_vertices(self, change: Callable[[Vertex], Vertex]) -> "Rewiring":
+        """The same edits, with a change to each vertex that they bring."""
+        return replace(
+            self,
+            replaced={name: (change(vertex), sources) for name, (vertex, sources) in self.replaced.items()},
+            inserted={place: tuple(map(change, layers)) for place, layers in self.inserted.items()},
+            added={name: (change(vertex), sources) for name, (vertex, sources) in self.added.items()},
+        )
 
     def apply(self, vertices: Mapping[str, Vertex]) -> tuple[dict[str, Entry], list[str]]:
         """The new wiring and outputs, where `vertices` stands in for the graph's own."""
@@ -85,10 +94,10 @@ class Rewiring:
         return replace(layer, preprocessor=layer.preprocessor or reshape)
 
     def _check_sources(self, wiring: Mapping[str, Entry]) -> None:
-        known = [*self.graph.inputs, *wiring]
+        known = dict.fromkeys([*self.graph.inputs, *wiring])
         for name, (_, sources) in wiring.items():
-            if not sources or not set(sources) <= set(known):
-                raise ConfigurationError(f"Vertex {name!r} needs inputs from {known}, but is given {list(sources)}.")
+            if not sources or not all(source in known for source in sources):
+                raise ConfigurationError(f"Vertex {name!r} needs inputs from {[*known]}, but is given {list(sources)}.")
 
     def _outputs(self, wiring: Mapping[str, Entry], old_outputs: list[str]) -> list[str]:
         """The outputs that remain and the new vertices that nothing reads, or else what fed the removed outputs."""

@@ -1,7 +1,9 @@
 """The two ways to describe a network: as a chain of layers, or as a graph."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from numbers import Integral
 from typing import Any
 
@@ -27,8 +29,8 @@ class MultiLayerNetwork(Network):
         if not isinstance(layers, Iterable):
             raise ConfigurationError(f"layers must be a list, as in [Dense(10), Output(3)], but is {layers!r:.40}.")
         chain = _with_preprocessors(layers)
-        aliases = [layer.name or layer.core.name for layer in chain]
-        if repeated := [alias for alias in aliases if alias is not None and aliases.count(alias) > 1]:
+        aliases = Counter(layer.name or layer.core.name for layer in chain)
+        if repeated := [alias for alias, count in aliases.items() if alias is not None and count > 1]:
             raise ConfigurationError(f"Two layers are named {repeated[0]!r}. Rename one of them.")
         names = [self.INPUT, *map(str, range(len(chain)))]
         wiring = {names[i + 1]: (layer, (names[i],)) for i, layer in enumerate(chain)}
@@ -47,11 +49,14 @@ class MultiLayerNetwork(Network):
     def output_shape(self) -> Shape:
         return self.shape_of(self.graph.outputs[0])
 
+    @cached_property
+    def _aliases(self) -> dict[str, str]:
+        return {vertex.name: str(index) for index, vertex in enumerate(self.layers) if vertex.name}
+
     def vertex_name(self, layer: int | str) -> str:
-        names = list(self.graph.nodes)
-        aliases = {vertex.name: name for name, vertex in zip(names, self.layers, strict=True) if vertex.name}
+        names, aliases = self.graph.nodes, self._aliases
         if isinstance(layer, Integral) and -len(names) <= int(layer) < len(names):
-            return names[int(layer)]
+            return str(int(layer) % len(names))
         if isinstance(layer, str) and (layer in names or layer in aliases):
             return layer if layer in names else aliases[layer]
         named = f", or one of the names {list(aliases)}" if aliases else ""

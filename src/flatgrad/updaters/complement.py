@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from flatgrad.updaters.schedules import FixedSchedule, MapSchedule, Schedule
+from flatgrad.updaters.shifting import ShiftedSchedule
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ def complement(value: Any) -> Any:
             return replace(value, value=complement(value.value))
         case MapSchedule():
             return replace(value, values={count: complement(entry) for count, entry in dict(value.values).items()})
+        case ShiftedSchedule():
+            return replace(value, base=complement(value.base))
         case ComplementSchedule():
             return value.base
         case Schedule():

@@ -30,6 +30,7 @@ from flatgrad.layers.base import Layer
 from flatgrad.updaters import constraints, rules, schedules
 from flatgrad.updaters.complement import ComplementSchedule, complement
 from flatgrad.updaters.schedules import FixedSchedule, MapSchedule, RampSchedule, Schedule, Scheduled
+from flatgrad.updaters.shifting import ShiftedSchedule
 
 # Schedules
 
@@ -88,6 +89,15 @@ def _settles_at(value: Scheduled) -> int | None:
 
 def _expressible(value: Scheduled, writing: Writing) -> Scheduled:
     """The nearest thing that DL4J can load."""
+    if isinstance(value, ShiftedSchedule):
+        base = _expressible(value.base, writing)
+        if isinstance(base, MapSchedule):
+            start = value.epoch if base.by == "epoch" else value.iteration
+            entries = dict(base.values).items()
+            return MapSchedule({count and count + start: entry for count, entry in entries}, by=base.by)
+        if isinstance(base, Schedule):
+            writing.note("DL4J counts a schedule that was given to Transfer from the network's start, not from there")
+        return base
     if isinstance(value, Schedule) and (end := _settles_at(value)) is not None:
         if end > _TABLE_LENGTH:
             writing.note(f"DL4J follows a {type(value).__name__} of this length in {_TABLE_LENGTH} stairs")
