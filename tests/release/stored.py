@@ -42,7 +42,10 @@ MODELS = {"dense": _dense, "images": _images, "sequences": _sequences, "graph": 
 def results(net, x, y):
     """Predictions, and the scores of further training, which starts in the middle of a pass."""
     predictions = net.predict(x, normalize=net.normalizer is not None)
-    return {"predictions": predictions, "scores": net.fit(x, y, batch_size=4, shuffle=False, max_steps=4).scores}
+    return {
+        "predictions": predictions,
+        "scores": net.fit(x, y, batch_size=4, shuffle=False, max_steps=4, normalize=False).scores,
+    }
 
 
 def command(*arguments):

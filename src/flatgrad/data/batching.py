@@ -115,6 +115,23 @@ def as_numbers(name: str, values: Any, dtype: np.dtype) -> np.ndarray:
     return values if values.flags.c_contiguous and values.flags.aligned else values.copy()
 
 
+def checked_sparse(name: str, matrix: Any) -> Any:
+    """SciPy trusts the indices of a compressed matrix: wrong ones are dropped, or reach other memory."""
+    if matrix.format not in ("csr", "csc", "bsr"):
+        return matrix
+    axis, word = (0, "row") if matrix.format == "csc" else (-1, "column")
+    size, starts = matrix.shape[axis] // getattr(matrix, "blocksize", (1, 1))[axis], matrix.indptr
+    if starts[0] or starts[-1] > min(len(matrix.indices), len(matrix.data)) or (starts[1:] < starts[:-1]).any():
+        raise DataError(f"{name} is a damaged sparse matrix: its indptr must rise from 0 to the number of its entries.")
+    indices = matrix.indices[: starts[-1]]
+    if len(indices) and not 0 <= indices.min() <= indices.max() < size:
+        raise DataError(
+            f"{name} is a sparse matrix with {word}s from 0 to {size - 1}, but has an entry in {word} "
+            f"{indices.min() if indices.min() < 0 else indices.max()}. If its indices count from 1, subtract 1."
+        )
+    return matrix
+
+
 def check_finite(name: str, rows: np.ndarray) -> np.ndarray:
     flat = rows.reshape(-1)
     for start in range(0, len(flat), _CHECKED_AT_ONCE):
@@ -163,6 +180,8 @@ def blanked(values: np.ndarray, hidden: np.ndarray | None) -> np.ndarray:
 
 
 def _converted(name: str, values: Any, dtype: np.dtype) -> np.ndarray:
+    if hasattr(values, "tocsr"):
+        checked_sparse(name, values)
     try:
         array = values.toarray() if hasattr(values, "toarray") else np.asarray(values)
         if array.dtype.kind not in "biufO":

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.data.batching import Batch
+from flatgrad.data.batching import Batch, checked_sparse
 from flatgrad.errors import DataError
 
 BLOCK_VALUES = 1 << 23
@@ -34,7 +34,9 @@ def row_count(batch: Batch) -> int:
 
 
 def indexable(batch: Batch) -> Batch:
-    return _changed(batch, lambda array: array.tocsr() if hasattr(array, "tocsr") else array)
+    return _changed(
+        batch, lambda array: checked_sparse("The data", array).tocsr() if hasattr(array, "tocsr") else array
+    )
 
 
 def take(batch: Batch, rows: slice | np.ndarray) -> Batch:

@@ -5,20 +5,24 @@ Arrays are channels first: statistics are per index of axis 1, pooled over examp
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar, cast
 
 import numpy as np
 
 from flatgrad.core.checks import check_number
 from flatgrad.data.batching import Batch, as_numbers, blanked, check_finite, feature_data
 from flatgrad.data.blocks import block_rows, in_blocks
-from flatgrad.data.columns import column_names, in_order
+from flatgrad.data.columns import Columns, column_names, in_order, positions
 from flatgrad.errors import ConfigurationError, DataError, ShapeError
 
 SMALLEST_SPREAD = 1e-5
 """DL4J's floor under what a feature is divided by. `fit` gives a constant feature a spread of 1."""
+
+
+AnyNormalizer = TypeVar("AnyNormalizer")
 
 
 class _Map(NamedTuple):
@@ -100,7 +104,7 @@ class Scaler:
     """
 
     labels: Scaler | None = field(default=None, kw_only=True)
-    _columns = None  # the names of the frame that it was fitted on
+    _columns = cast(list[str] | None, None)  # those of the frame that it was fitted on; not a field
 
     def _measure(self, moments: _Moments) -> None:
         raise NotImplementedError
@@ -252,6 +256,43 @@ class MultiNormalizer:
 
     def restore_label(self, index: int, y: np.ndarray) -> np.ndarray:
         return scaler.inverse_transform(y) if (scaler := _entry(self.labels, index)) else y
+
+
+def scalers_of(normalizer: object) -> dict[tuple[str, int], Scaler]:
+    """A normalizer's scalers by role and index, as in `Columns`. One of the user's own kind has none."""
+    sides: dict[str, Sequence[Scaler | None]] = {}
+    if isinstance(normalizer, Scaler):
+        sides = {"x": [normalizer], "y": [normalizer.labels]}
+    elif isinstance(normalizer, MultiNormalizer):
+        sides = {"x": normalizer.inputs, "y": normalizer.labels}
+    return {(role, index): scaler for role, side in sides.items() for index, scaler in enumerate(side) if scaler}
+
+
+def columns_of(normalizer: object) -> Columns:
+    """The names of the frames that a normalizer was fitted on."""
+    return {place: scaler._columns for place, scaler in scalers_of(normalizer).items() if scaler._columns}
+
+
+def name_columns(normalizer: object, columns: Columns) -> None:
+    """The inverse of `columns_of`, for a normalizer from a file."""
+    for place, scaler in scalers_of(normalizer).items():
+        scaler._columns = columns.get(place)
+
+
+def for_columns(normalizer: AnyNormalizer, columns: Columns) -> AnyNormalizer:
+    """The normalizer for arrays with these columns: itself, or a copy with its statistics in their order."""
+    orders = {
+        place: order
+        for place, own in columns_of(normalizer).items()
+        if (order := positions("The normalizer's data", own, columns.get(place)))
+    }
+    result = copy.deepcopy(normalizer) if orders else normalizer
+    for place, order in orders.items():
+        scaler = scalers_of(result)[place]
+        statistics = {name: values for name, values in vars(scaler).items() if np.shape(values) == (len(order),)}
+        vars(scaler).update({name: np.asarray(values)[order] for name, values in statistics.items()})
+        scaler._columns = columns[place]
+    return result
 
 
 def _entry(scalers: Sequence[Scaler | None], index: int) -> Scaler | None:

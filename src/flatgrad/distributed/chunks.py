@@ -89,16 +89,19 @@ class Preparation:
     def __init__(self, net: Network, *, normalize: bool = False, class_weight: Any = None) -> None:
         self._structure = net.graph, net.dtype, net.channels_last
         self.normalize, self._normalizer, self._class_weight = normalize, net.normalizer, class_weight
+        self._columns = net.metadata.get("column_names", {})
 
     @cached_property
     def _intake(self) -> Intake:
-        return Intake(*self._structure)
+        intake = Intake(*self._structure)
+        intake.normalizer, intake.metadata = self._normalizer, {"column_names": self._columns}
+        return intake
 
     def chunk(self, batch: Batch, *, whole: bool) -> Chunk:
         """The rows of `batch` as items or, with `whole`, the batch as one."""
         examples = self._intake.labelled(batch)
         if self.normalize:
-            examples = normalized(examples, self._normalizer, self._intake)
+            examples = normalized(examples, self._intake)
         if self._class_weight is not None:
             examples = with_class_weights(examples, self._class_weight, self._intake)
         return {WHOLE_BATCHES: np.array([examples], object)} if whole else examples

@@ -62,13 +62,13 @@ class ParameterVector:
     @classmethod
     def from_string(cls, text: str, dtype: DTypeLike = np.float64) -> Self:
         """Read numbers separated by white space. Text names no type, so `dtype` does: float32 or float64."""
-        if not isinstance(text, str) or not (words := text.removeprefix("\ufeff").split()):
+        if not isinstance(text, str):
             raise FormatError(f"from_string takes numbers separated by spaces, but got {text!r:.40}.")
         if np.dtype(dtype) not in (np.float32, np.float64):
             raise DataError(f"dtype must be float32 or float64, but is {np.dtype(dtype)}.")
         try:
             with np.errstate(over="raise"):
-                return cls(np.array(words, np.float64).astype(dtype))
+                return cls(np.array(text.removeprefix("\ufeff").split(), np.float64).astype(dtype))
         except (ValueError, FloatingPointError) as error:
             raise FormatError(f"The text must hold {np.dtype(dtype)} numbers separated by spaces: {error}.") from None
 

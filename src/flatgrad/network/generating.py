@@ -12,12 +12,15 @@ from flatgrad.errors import ConfigurationError, ShapeError
 from flatgrad.graph.structure import Node
 from flatgrad.layers.context import Context, Step
 from flatgrad.layers.pretraining.variational import VariationalAutoencoder
-from flatgrad.network.model import Model, engine_of
+from flatgrad.layers.vertices.flatten import Flatten
+from flatgrad.network.model import engine_of
+from flatgrad.network.scaling import Scaled, should_normalize
+from flatgrad.runtime.normalizing import input_maps, normalized
 from flatgrad.runtime.recording import Pass
 from flatgrad.runtime.runs import Run
 
 
-def _find(net: Model, layer: int | str | None) -> tuple[Node, VariationalAutoencoder]:
+def _find(net: Scaled, layer: int | str | None) -> tuple[Node, VariationalAutoencoder]:
     nodes = net.graph.nodes.values() if layer is None else [net.graph.nodes[net.vertex_name(layer)]]
     found = [(node, node.core) for node in nodes if isinstance(node.core, VariationalAutoencoder)]
     if len(found) != 1:
@@ -25,7 +28,9 @@ def _find(net: Model, layer: int | str | None) -> tuple[Node, VariationalAutoenc
     return found[0]
 
 
-def reconstruction_log_probability(net: Model, x: Any, samples: int = 16, layer: int | str | None = None) -> np.ndarray:
+def reconstruction_log_probability(
+    net: Scaled, x: Any, samples: int = 16, layer: int | str | None = None, *, normalize: bool | None = None
+) -> np.ndarray:
     """For each example, the mean of log p(x | code) over `samples` codes drawn for it. Anomalies have low values."""
     (node, autoencoder), engine, samples = _find(net, layer), engine_of(net), check_count("samples", samples)
 
@@ -35,11 +40,13 @@ def reconstruction_log_probability(net: Model, x: Any, samples: int = 16, layer:
         autoencoder.reconstruct(ctx, given, samples)
         return {"loss": recording.step.loss}
 
-    return -engine.row_by_row(("reconstruction", node.name, samples), record, engine.intake.some_features(x))
+    examples = engine.intake.some_features(x)
+    examples = normalized(examples, engine.intake) if should_normalize(net, normalize) else examples
+    return -engine.row_by_row(("reconstruction", node.name, samples), record, examples)
 
 
-def decode(net: Model, codes: Any, layer: int | str | None = None) -> np.ndarray:
-    """For each code, the mean of the data's distribution."""
+def decode(net: Scaled, codes: Any, layer: int | str | None = None, *, normalize: bool | None = None) -> np.ndarray:
+    """For each code, the mean of the data's distribution. Where the layer reads an input, it is in that one's units."""
     (node, autoencoder), engine, codes = _find(net, layer), engine_of(net), as_rows("codes", codes, net.dtype)
     if codes.shape[1:] != node.shape or not len(codes):
         raise ShapeError(f"codes must have a row of {node.shape[0]} numbers for each, but has shape {codes.shape}.")
@@ -56,4 +63,14 @@ def decode(net: Model, codes: Any, layer: int | str | None = None) -> np.ndarray
     with state.lock:
         run = engine.runs.get(("decode", node.name, codes.shape), record)
         run.once(state, {"codes": state.backend.vector(codes), "means": means})
-    return means
+    return _unscaled(net, node, means) if should_normalize(net, normalize) else means
+
+
+def _unscaled(net: Scaled, node: Node, rows: np.ndarray) -> np.ndarray:
+    """Undo the normalizer on flat rows of the network input that `node` reads, if it reads one."""
+    if (affine := input_maps(engine_of(net).intake, net.dtype).get(node.inputs[0])) is None:
+        return rows
+    channels, reshape = affine.scale.size, node.preprocessor
+    is_last = isinstance(reshape, Flatten) and reshape.channels_last
+    origin, scale, offset = ((np.tile if is_last else np.repeat)(v.ravel(), rows.shape[1] // channels) for v in affine)
+    return ((rows - offset) / scale + origin).astype(net.dtype)

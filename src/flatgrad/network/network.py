@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,13 +13,15 @@ import numpy as np
 from flatgrad.core.checks import check_count
 from flatgrad.data.batching import Batch, as_batch, as_features, as_rows, feature_data, labelled_data
 from flatgrad.data.blocks import block_rows, in_blocks
+from flatgrad.data.columns import has_frames
+from flatgrad.data.normalizers import columns_of
 from flatgrad.errors import ConfigurationError, DataError, FlatgradWarning, ShapeError, TrainingError
 from flatgrad.layers.base import Pretrainable
 from flatgrad.layers.context import CarriedState
 from flatgrad.layers.sequence.recurrent import Recurrent
 from flatgrad.network.callback import Callback, History
 from flatgrad.network.fit import Trainer, listed_callbacks
-from flatgrad.network.model import Model
+from flatgrad.network.scaling import Scaled, is_untrained, record_normalizing, should_normalize
 from flatgrad.runtime.intake import (
     Examples,
     by_name,
@@ -27,10 +30,10 @@ from flatgrad.runtime.intake import (
     count_rows,
     with_class_weights,
 )
-from flatgrad.runtime.normalizing import normalized, restored
+from flatgrad.runtime.normalizing import input_maps, normalized, output_maps, pulled_back, restored
 
 
-class Network(Model):
+class Network(Scaled):
     """A network whose parameters, gradients and updater state are three flat vectors.
 
     Args:
@@ -48,6 +51,8 @@ class Network(Model):
     Attributes:
         metadata: JSON values that are saved with the model, such as "class_names".
         normalizer: Saved with the model, and applied by `normalize=True`.
+        normalizes: Whether the latest training went through the normalizer, or None if that is unknown. A call
+            without `normalize` does the same.
         origin: What the reader of a model file keeps for writing it again.
         fit_notice: A warning for `fit` to give, about a loaded model that trains differently here.
     """
@@ -70,7 +75,7 @@ class Network(Model):
         validation_data: Any = None,
         callbacks: Iterable[Callback] = (),
         max_steps: int | None = None,
-        normalize: bool = False,
+        normalize: bool | None = None,
     ) -> History:
         """Train on arrays `x` and `y`, on a tuple or `Batch` of them, or on an iterable `x` of batches.
 
@@ -82,8 +87,9 @@ class Network(Model):
             sample_weight, class_weight: Factors on each example's loss.
             divide_by_weights: Divide by a batch's total weight instead of its size, as scikit-learn does.
             validation_data: A tuple `(x, y)`, a `Batch` or an iterable of batches, scored after each epoch.
-            normalize: Apply `self.normalizer` to all data first.
+            normalize: Apply `self.normalizer` to all data first. By default, as earlier training did.
         """
+        normalize = should_normalize(self, normalize)
 
         def prepare(batch: Any) -> Examples:
             examples = self._to_train_on(as_batch(batch), normalize)
@@ -98,15 +104,22 @@ class Network(Model):
             return trainer.fit_data(data, prepare, batch_size, shuffle, copies=normalize)
         return trainer.fit_batches(data, prepare, are_plain=class_weight is None and not normalize)
 
-    def _to_train_on(self, batch: Batch, normalize: bool = False) -> Examples:
+    def _to_train_on(self, batch: Batch, normalize: bool) -> Examples:
         intake = self._engine.intake
-        examples = intake.labelled(batch, keep_sparse=not normalize)
-        check_training_labels(examples, intake)
-        intake.learn_columns(batch)
-        return normalized(examples, self.normalizer, intake) if normalize else examples
+        with training_on(self, batch, normalize):
+            examples = intake.labelled(batch, keep_sparse=not normalize)
+            check_training_labels(examples, intake)
+            return normalized(examples, intake) if normalize else examples
 
     def train_batch(
-        self, x: Any, y: Any, *, mask: Any = None, label_mask: Any = None, sample_weight: Any = None
+        self,
+        x: Any,
+        y: Any,
+        *,
+        mask: Any = None,
+        label_mask: Any = None,
+        sample_weight: Any = None,
+        normalize: bool | None = None,
     ) -> float:
         """Make one update from these examples, and return their score before it. No epoch is counted.
 
@@ -115,10 +128,12 @@ class Network(Model):
         is_plain = mask is None and label_mask is None and sample_weight is None and not self.tbptt_length
         if self.fit_notice:
             warnings.warn(self.fit_notice, FlatgradWarning, stacklevel=2)
-        if is_plain and (score := self._engine.train_as_they_are(x, y)) is not None:
+        normalize = should_normalize(self, normalize)
+        if is_plain and not normalize and (score := self._engine.train_as_they_are(x, y)) is not None:
+            record_normalizing(self, False)
             return score
         trainer = Trainer(self, 1, None, ())
-        trainer.train_batch(self._to_train_on(Batch(x, y, mask, label_mask, sample_weight)))
+        trainer.train_batch(self._to_train_on(Batch(x, y, mask, label_mask, sample_weight), normalize))
         return float(trainer.history.scores.mean())
 
     def pretrain(
@@ -131,8 +146,10 @@ class Network(Model):
         shuffle: bool = True,
         mask: Any = None,
         callbacks: Iterable[Callback] = (),
+        normalize: bool | None = None,
     ) -> History:
         """Train an autoencoder layer without labels, or all of them in turn. Returns the last one's history."""
+        normalize, intake = should_normalize(self, normalize), self._engine.intake
         able = [name for name, node in self.graph.nodes.items() if isinstance(node.vertex, Pretrainable)]
         names = able if layer is None else [self.vertex_name(layer)]
         if not names or names[0] not in able:
@@ -145,13 +162,13 @@ class Network(Model):
 
         def prepare(item: Any) -> Examples:
             batch = as_features(item)
-            examples = self._engine.intake.some_features(batch.x, batch.mask)
-            self._engine.intake.learn_columns(Batch(batch.x))
-            return examples
+            with training_on(self, Batch(batch.x), normalize):
+                examples = intake.some_features(batch.x, batch.mask)
+                return normalized(examples, intake) if normalize else examples
 
         trainers = (Trainer(self, epochs, None, callbacks, pretrain=name) for name in names)
         if isinstance(data, Batch):
-            return [trainer.fit_data(data, prepare, batch_size, shuffle) for trainer in trainers][-1]
+            return [trainer.fit_data(data, prepare, batch_size, shuffle, copies=normalize) for trainer in trainers][-1]
         return [trainer.fit_batches(data, prepare) for trainer in trainers][-1]
 
     def compute_gradients(
@@ -163,9 +180,11 @@ class Network(Model):
         label_mask: Any = None,
         sample_weight: Any = None,
         training: bool = True,
+        normalize: bool | None = None,
     ) -> float:
         """Fill `gradients` with the sum over this one batch, and return its score. Noise is that of the next update."""
-        examples = self._labelled(Batch(x, y, mask, label_mask, sample_weight))
+        normalize = self._normalized_gradients = should_normalize(self, normalize)
+        examples = self._labelled(Batch(x, y, mask, label_mask, sample_weight), normalize)
         return self._engine.gradients(examples, training=training)
 
     def apply_gradients(self, gradient: Any = None, batch_size: int = 1) -> None:
@@ -174,6 +193,9 @@ class Network(Model):
         with self._lock:
             if gradient is not None:
                 self.gradients = gradient
+            if self._normalized_gradients is not None:
+                record_normalizing(self, self._normalized_gradients)
+                self._normalized_gradients = None
             try:
                 self.updater.step(batch_size)
             except TrainingError:  # the finite elements have moved
@@ -181,23 +203,29 @@ class Network(Model):
                 raise
             self._state.iteration += 1
 
-    def backpropagate(self, x: Any, error: Any, *, mask: Any = None, training: bool = True) -> Any:
+    def backpropagate(
+        self, x: Any, error: Any, *, mask: Any = None, training: bool = True, normalize: bool | None = None
+    ) -> Any:
         """From the gradient `error` at the outputs, fill `gradients` and return the gradient at the inputs.
 
-        The outputs meant are those of `predict` with the same `x`, `mask` and `training`.
+        The outputs meant are those of `predict` with the same `x`, `mask`, `training` and `normalize`.
         """
         intake, examples = self._engine.intake, self._engine.intake.some_features(x, mask)
+        normalize = self._normalized_gradients = should_normalize(self, normalize)
+        examples = normalized(examples, intake) if normalize else examples
+        restoring = output_maps(intake, self.dtype) if normalize else {}
         for name, values in by_name("error", error, self.graph.outputs, required=True).items():
-            given = examples["error/" + name] = as_rows("error", values, self.dtype)
+            given = as_rows("error", values, self.dtype)
             if given.shape[1:] != (wanted := intake.outer(intake.shapes(examples)[name])):
                 raise ShapeError(
                     f"Output {name!r} has shape {wanted} per example, but its error has shape {given.shape}."
                 )
             if not len(given) or (len(given) != count_rows(examples) and not self.graph.changes_batch):
                 raise ShapeError(f"x has {count_rows(examples)} rows, but the error of {name!r} has {len(given)}.")
+            examples["error/" + name] = pulled_back(given, restoring.get(name), intake)
         if training and self._prediction_modes == {False}:
             self._warn_if_unpaired(examples)
-        return _unwrapped(self.graph.inputs, self._engine.input_gradients(examples, training=training, keep=True))
+        return self._by_input(self._engine.input_gradients(examples, training=training, keep=True), normalize)
 
     def _warn_if_unpaired(self, examples: Examples) -> None:
         """All predictions so far were at inference, so an error made from one does not belong to a training pass."""
@@ -212,37 +240,46 @@ class Network(Model):
                 stacklevel=3,
             )
 
-    def input_gradient(self, x: Any, y: Any, *, mask: Any = None, label_mask: Any = None) -> Any:
+    def input_gradient(
+        self, x: Any, y: Any, *, mask: Any = None, label_mask: Any = None, normalize: bool | None = None
+    ) -> Any:
         """The gradient of each example's loss by its features, at inference. `gradients` stays as it is."""
-        examples = self._labelled(Batch(x, y, mask, label_mask))
-        return _unwrapped(self.graph.inputs, self._engine.input_gradients(examples, training=False, keep=False))
+        normalize = should_normalize(self, normalize)
+        examples = self._labelled(Batch(x, y, mask, label_mask), normalize)
+        return self._by_input(self._engine.input_gradients(examples, training=False, keep=False), normalize)
+
+    def _by_input(self, gradients: Sequence[np.ndarray], normalize: bool) -> Any:
+        """The gradients at the network's inputs, as those of the features that the user gave."""
+        intake, names = self._engine.intake, self.graph.inputs
+        maps = input_maps(intake, self.dtype) if normalize else {}
+        pairs = zip(names, gradients, strict=True)
+        return _unwrapped(names, [pulled_back(gradient, maps.get(name), intake) for name, gradient in pairs])
 
     def _features(self, x: Any, mask: Any, normalize: bool) -> Examples:
         examples = self._engine.intake.features(x, mask)
-        return normalized(examples, self.normalizer, self._engine.intake) if normalize else examples
+        return normalized(examples, self._engine.intake) if normalize else examples
 
-    def _labelled(self, batch: Batch, normalize: bool = False) -> Examples:
+    def _labelled(self, batch: Batch, normalize: bool) -> Examples:
         examples = self._engine.intake.labelled(batch)
-        return normalized(examples, self.normalizer, self._engine.intake) if normalize else examples
+        return normalized(examples, self._engine.intake) if normalize else examples
 
     # Inference
 
-    def predict(self, x: Any, *, mask: Any = None, normalize: bool = False, training: bool = False) -> Any:
+    def predict(self, x: Any, *, mask: Any = None, normalize: bool | None = None, training: bool = False) -> Any:
         """The outputs' activations.
 
         Args:
-            normalize: Apply `self.normalizer` to `x`, and undo it on the result.
+            normalize: Apply `self.normalizer` to `x`, and undo it on the result. By default, as training did.
             training: Take `x` as one training batch, with its own statistics and the noise of the next update, as
                 `backpropagate` and `compute_gradients` do. The network does not change.
         """
         self._prediction_modes.add(training)
+        normalize = should_normalize(self, normalize)
         if mask is None and not (normalize or training) and (y := self._engine.predict_as_it_is(x)) is not None:
             return y
         names = self._state.graph.outputs
         outputs = self._activations(x, mask, names, normalize, training)
-        if normalize and self.normalizer:
-            outputs = restored(outputs, self.normalizer, self._engine.intake)
-        return _unwrapped(names, outputs)
+        return _unwrapped(names, restored(outputs, self._engine.intake) if normalize else outputs)
 
     def _activations(self, x: Any, mask: Any, names: tuple[str, ...], normalize: bool, training: bool) -> Any:
         def work(batch: Batch) -> list[np.ndarray]:
@@ -260,12 +297,12 @@ class Network(Model):
         layer: int | str | None = None,
         *,
         mask: Any = None,
-        normalize: bool = False,
+        normalize: bool | None = None,
         training: bool = False,
     ) -> Any:
         """One layer's output, or every layer's as a dict by name. The options are those of `predict`."""
         names = tuple(self.graph.nodes) if layer is None else (self.vertex_name(layer),)
-        results = self._activations(x, mask, names, normalize, training)
+        results = self._activations(x, mask, names, should_normalize(self, normalize), training)
         return dict(zip(names, results, strict=True)) if layer is None else results[0]
 
     def score(
@@ -276,9 +313,10 @@ class Network(Model):
         mask: Any = None,
         label_mask: Any = None,
         sample_weight: Any = None,
-        normalize: bool = False,
+        normalize: bool | None = None,
     ) -> float:
         """The mean loss at inference, plus the regularization terms. Lower is better. Data is given as for `fit`."""
+        normalize = should_normalize(self, normalize)
 
         def work(batch: Batch) -> tuple[float, int]:
             examples = self._labelled(batch, normalize)
@@ -293,8 +331,9 @@ class Network(Model):
                 float(losses @ (rows / rows.sum()) if self._state.minibatch else losses.sum()) + self._engine.penalty()
             )
 
-    def score_examples(self, x: Any, y: Any = None, *, normalize: bool = False, **factors: Any) -> np.ndarray:
+    def score_examples(self, x: Any, y: Any = None, *, normalize: bool | None = None, **factors: Any) -> np.ndarray:
         """Each example's loss at inference, without the regularization terms. The arguments are those of `score`."""
+        normalize = should_normalize(self, normalize)
 
         def work(batch: Batch) -> np.ndarray:
             return self._engine.losses(self._labelled(batch, normalize))
@@ -349,6 +388,14 @@ class Network(Model):
             self._stepping = None
 
 
+@contextmanager
+def training_on(net: Network, batch: Batch, normalize: bool) -> Iterator[None]:
+    """Around the checks of a training batch. If they pass, the network records its columns and how it is scaled."""
+    with net._engine.intake.learning_columns(batch, normalize=normalize, is_first=is_untrained(net)):
+        yield
+    record_normalizing(net, normalize)
+
+
 def data_for(net: Network, call: str, given: Batch) -> Batch | Iterable[Any]:
     return labelled_data(call, given, [len(shape) for shape in net.graph.inputs.values()])
 
@@ -356,7 +403,9 @@ def data_for(net: Network, call: str, given: Batch) -> Batch | Iterable[Any]:
 def validator(net: Network, validation_data: Any, normalize: bool) -> Callable[[], float]:
     data = data_for(net, "validation_data", Batch(validation_data))
     if isinstance(data, Batch) and block_rows(data, net.dtype, is_copied=normalize) is None:
-        return partial(net._engine.score, net._labelled(data, normalize))
+        examples = net._labelled(data, normalize)
+        if "column_names" in net.metadata or not (has_frames(data) or columns_of(net.normalizer)):
+            return partial(net._engine.score, examples)  # otherwise training has yet to settle the columns' order
     return partial(net.score, list(data) if isinstance(data, Iterator) else data, normalize=normalize)
 
 

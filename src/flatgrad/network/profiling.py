@@ -57,7 +57,7 @@ def profile(net: Network, x: Any, y: Any, *, mask: Any = None, label_mask: Any =
     if not hasattr(backend, "timed"):
         raise UnsupportedError('Profiles need the CPU backend. Profile net.copy(device="cpu", backend="cpu").')
     backend.timed = True
-    examples = engine.intake.labelled(Batch(x, y, mask, label_mask))
+    examples = net._labelled(Batch(x, y, mask, label_mask), bool(net.normalizer and net.normalizes))
     run = engine.training(layout_of(examples))
     program: Any = run.program
     order = np.tile(np.arange(count_rows(examples)), check_count("steps", steps))

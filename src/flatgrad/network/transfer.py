@@ -12,6 +12,7 @@ from flatgrad.layers.base import Layer, LayerSettings, Vertex, Wrapper
 from flatgrad.layers.frozen import Frozen
 from flatgrad.network.chain_and_graph import ComputationGraph, MultiLayerNetwork
 from flatgrad.network.network import Network
+from flatgrad.network.scaling import NORMALIZING
 
 _SHARED_SETTINGS = [setting.name for setting in fields(LayerSettings)]
 
@@ -172,7 +173,8 @@ class Transfer:
         source = self._source
         same_outputs = outputs == list(source.graph.outputs)
         net.iteration, net.epoch = source.iteration, source.epoch
-        net.normalizer = copy.deepcopy(source.normalizer)
+        for attribute in NORMALIZING:
+            setattr(net, attribute, copy.deepcopy(getattr(source, attribute)))
         if not same_outputs:  # the scale of the old labels says nothing about new ones
             if isinstance(net.normalizer, MultiNormalizer):
                 scalers = dict(zip(source.graph.outputs, net.normalizer.labels, strict=False))
@@ -182,6 +184,10 @@ class Transfer:
                 net.normalizer.labels = None
         outdated = ("training_curves",) if same_outputs else ("training_curves", "class_names")
         net.metadata = {key: copy.deepcopy(value) for key, value in source.metadata.items() if key not in outdated}
+        if known := net.metadata.get("column_names"):  # a new output has no label columns yet
+            ports = {f"x/{name}": f"x/{name}" for name in net.graph.inputs}
+            ports |= {f"y/{old}": f"y/{new}" for old, new in zip(outputs, net.graph.outputs, strict=True) if old}
+            net.metadata["column_names"] = {ports[port]: names for port, names in known.items() if port in ports}
 
 
 def _set_once(edits: dict[Any, Any], key: Any, value: Any, subject: str) -> None:

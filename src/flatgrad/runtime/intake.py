@@ -2,7 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
@@ -16,9 +17,11 @@ from flatgrad.data.batching import (
     check_finite,
     check_mask,
     check_weights,
+    checked_sparse,
     hidden_by,
 )
-from flatgrad.data.columns import column_names, in_order
+from flatgrad.data.columns import Columns, column_names, in_order
+from flatgrad.data.normalizers import columns_of
 from flatgrad.errors import ConfigurationError, DataError, FlatgradWarning, ShapeError
 from flatgrad.functions.activations import Softmax
 from flatgrad.functions.losses import L1, L2, MAPE, MCXENT, MSLE, Poisson
@@ -83,12 +86,19 @@ class Intake:
 
     Attributes:
         metadata: The network's. Its "column_names" are those of the first frames that were trained on, by port.
+        normalizer: The network's. Where training has given no names, frames are matched to those that it was fitted on.
     """
 
     def __init__(self, graph: Graph, dtype: np.dtype, channels_last: bool) -> None:
         self.graph, self.dtype, self.channels_last = graph, dtype, channels_last
         self.shapes_for = lru_cache(64)(lambda shapes: graph.shapes_for(dict(zip(graph.inputs, shapes, strict=True))))
         self.metadata: dict[str, Any] = {}
+        self.normalizer: Any = None
+        self._places = {
+            f"{role}/{name}": (role, index)
+            for role, names in (("x", graph.inputs), ("y", graph.outputs))
+            for index, name in enumerate(names)
+        }
         self.index_limits: dict[str, int] = {}
         for node in graph.nodes.values():
             if isinstance(node.core, Embedding) and (source := node.inputs[0]) in graph.inputs:
@@ -106,14 +116,40 @@ class Intake:
         given = [(examples.get("x/" + name), shape) for name, shape in self.graph.inputs.items()]
         return self.shapes_for(tuple([shape if x is None else self.inner(x.shape[1:]) for x, shape in given]))
 
-    def learn_columns(self, batch: Batch) -> None:
+    def trained_columns(self) -> Columns:
+        known = self.metadata.get("column_names", {})
+        return {self._places[port]: names for port, names in known.items() if port in self._places}
+
+    @contextmanager
+    def learning_columns(self, batch: Batch, *, normalize: bool, is_first: bool) -> Iterator[None]:
+        """Take the names of a training batch's columns, and keep them unless the batch is then refused.
+
+        Arrays have the order of the normalizer that they go through. So has a network that is trained already.
+        """
+        known, found = self.metadata.get("column_names", {}), {}
+        scaled = columns_of(self.normalizer) if normalize else {}
         for role, given, names in (("x", batch.x, self.graph.inputs), ("y", batch.y, self.graph.heads)):
             for name, values in by_name(role, given, names, required=False).items():
-                if columns := column_names(values):
-                    self.metadata.setdefault("column_names", {}).setdefault(f"{role}/{name}", columns)
+                if (port := f"{role}/{name}") not in known:
+                    own, fitted = column_names(values), scaled.get(self._places[port])
+                    if columns := (own or fitted) if is_first else (fitted or own):
+                        found[port] = columns
+        if found:
+            self.metadata["column_names"] = known | found
+        try:
+            yield
+        except BaseException:
+            if found and known:
+                self.metadata["column_names"] = known
+            elif found:
+                del self.metadata["column_names"]
+            raise
 
     def numbers(self, title: str, port: str, values: Any) -> np.ndarray:
-        return as_numbers(title, in_order(title, values, self.metadata.get("column_names", {}).get(port)), self.dtype)
+        if hasattr(values, "columns"):
+            place = self._places[port]
+            values = in_order(title, values, (columns_of(self.normalizer) | self.trained_columns()).get(place))
+        return as_numbers(title, values, self.dtype)
 
     def features(self, x: Any, mask: Any = None, *, keep_sparse: bool = False) -> Examples:
         inputs, examples = self.graph.inputs, Examples()
@@ -121,7 +157,7 @@ class Intake:
         for name, values in by_name("x", x, inputs, required=True).items():
             is_sparse = keep_sparse and not masks and hasattr(values, "indptr") and values.shape[1:] == inputs[name]
             if is_sparse and values.shape[0] and stays_sparse(self.graph, name) and np.isfinite(values.data).all():
-                examples |= sparse_ports(name, values.tocsr(), self.dtype)
+                examples |= sparse_ports(name, checked_sparse("x", values).tocsr(), self.dtype)
             else:
                 examples["x/" + name] = self._input(name, values, masks.get("mask/" + name))
         examples |= masks

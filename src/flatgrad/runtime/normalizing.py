@@ -1,11 +1,15 @@
-"""Applies a model's own normalizer to checked examples and to predictions."""
+"""Applies a model's own normalizer to checked examples, to predictions and to gradients."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from flatgrad.errors import ConfigurationError
+from flatgrad.data.normalizers import for_columns
+from flatgrad.errors import ConfigurationError, UnsupportedError
+from flatgrad.layers.base import Shape
 from flatgrad.runtime.intake import Examples, Intake
 
 
@@ -21,23 +25,77 @@ class Normalizer(Protocol):
         """The inverse of `normalize_label`."""
 
 
-def normalized(examples: Examples, normalizer: Normalizer | None, intake: Intake) -> Examples:
-    if normalizer is None:
+class Affine(NamedTuple):
+    """(x - origin) * scale + offset for each feature, shaped to broadcast against a batch with the channels first."""
+
+    origin: np.ndarray
+    scale: np.ndarray
+    offset: np.ndarray
+
+
+def normalizer_of(intake: Intake) -> Normalizer:
+    """The network's normalizer, for columns in the network's order."""
+    if intake.normalizer is None:
         raise ConfigurationError("normalize=True needs a normalizer, but this network has none. Set net.normalizer.")
-    result = dict(examples)
+    return for_columns(intake.normalizer, intake.trained_columns())
+
+
+def normalized(examples: Examples, intake: Intake) -> Examples:
+    normalizer, result = normalizer_of(intake), dict(examples)
     for role, mask_role, names, convert in (
         ("x", "mask", intake.graph.inputs, normalizer.normalize_input),
         ("y", "label_mask", intake.graph.outputs, normalizer.normalize_label),
     ):
         for index, name in enumerate(names):
             if (array := examples.get(f"{role}/{name}")) is not None:
-                converted = convert(index, _inward(array, intake), examples.get(f"{mask_role}/{name}"))
-                result[f"{role}/{name}"] = _outward(converted, intake)
+                mask = examples.get(f"{mask_role}/{name}")
+                if mask is not None and mask.ndim == array.ndim:
+                    mask = _inward(mask, intake)
+                result[f"{role}/{name}"] = _outward(convert(index, _inward(array, intake), mask), intake)
     return result
 
 
-def restored(outputs: Sequence[np.ndarray], normalizer: Normalizer, intake: Intake) -> list[np.ndarray]:
+def restored(outputs: Sequence[np.ndarray], intake: Intake) -> list[np.ndarray]:
+    normalizer = normalizer_of(intake)
     return [_outward(normalizer.restore_label(i, _inward(y, intake)), intake) for i, y in enumerate(outputs)]
+
+
+def input_maps(intake: Intake, dtype: DTypeLike) -> dict[str, Affine]:
+    """What normalizes each input that changes, with the rounding of `dtype`."""
+    return _maps(normalizer_of(intake).normalize_input, intake.graph.inputs, dtype)
+
+
+def output_maps(intake: Intake, dtype: DTypeLike) -> dict[str, Affine]:
+    """What takes each output that changes back to the labels' units."""
+    shapes = {name: intake.graph.nodes[name].shape for name in intake.graph.outputs}
+    return _maps(normalizer_of(intake).restore_label, shapes, dtype)
+
+
+def pulled_back(gradient: np.ndarray, through: Affine | None, intake: Intake) -> np.ndarray:
+    """The gradient in front of a map, from that behind it."""
+    return gradient if through is None else _outward(_inward(gradient, intake) * through.scale, intake)
+
+
+def _maps(convert: Callable[..., np.ndarray], shapes: dict[str, Shape], dtype: DTypeLike) -> dict[str, Affine]:
+    found = {name: _measured(partial(convert, i), shape, dtype) for i, (name, shape) in enumerate(shapes.items())}
+    return {name: affine for name, affine in found.items() if affine}
+
+
+def _measured(function: Callable[[np.ndarray], np.ndarray], shape: Shape, dtype: DTypeLike) -> Affine | None:
+    """A linear map of each feature, found by probing, or None for the identity."""
+    zeros = np.zeros((1, shape[0] or 1, *[1] * (len(shape) - 1)))
+    slope, intercept = function(zeros + 1) - function(zeros), function(zeros)
+    if not intercept.any() and (slope == 1).all():
+        return None
+    # Subtracting the root first keeps the digits of features whose mean is far greater than their spread.
+    root = np.divide(-intercept, slope, out=zeros.copy(), where=slope != 0).astype(dtype).astype(np.float64)
+    slope = function(root + 1) - function(root)
+    if not all(np.allclose(function(root + step), function(root) + step * slope) for step in (-1000, 1000)):
+        raise UnsupportedError(
+            "Only a normalizer that maps each feature linearly can be exported or differentiated. "
+            "Scale the data yourself, and pass normalize=False."
+        )
+    return Affine(root, slope, function(root.astype(dtype)))  # rounded as it is in `predict`
 
 
 def _inward(array: np.ndarray, intake: Intake) -> np.ndarray:

@@ -14,7 +14,7 @@ from sklearn.model_selection import train_test_split
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
-from flatgrad.data.batching import as_rows
+from flatgrad.data.batching import as_rows, checked_sparse
 from flatgrad.errors import ConfigurationError, DataError, ShapeError
 from flatgrad.functions.activations import Sigmoid
 from flatgrad.functions.losses import Loss
@@ -28,6 +28,12 @@ from flatgrad.sklearn.objective import Penalized, is_penalized
 from flatgrad.sklearn.rows import Rows, pieces, read_weights
 
 _FEATURES: dict[str, Any] = {"accept_sparse": "csr", "dtype": (np.float64, np.float32)}
+
+
+def _checked(data: Any) -> Any:
+    return checked_sparse("The data", data) if sparse.issparse(data) else data
+
+
 _AUTO_BATCH_SIZE = 200
 _LEAST_ADAPTIVE_RATE = 1e-6
 
@@ -81,7 +87,7 @@ class FlatEstimator(Arguments, ClassNamePrefixFeaturesOutMixin, TransformerMixin
         if incremental and self.early_stopping:
             raise ConfigurationError("partial_fit does not support early_stopping=True. Turn it off, or call fit.")
         first = not (hasattr(self, "network_") and (self.warm_start or incremental))
-        x, y = validate_data(self, x, y, multi_output=True, reset=first, **_FEATURES)
+        x, y = validate_data(self, _checked(x), _checked(y), multi_output=True, reset=first, **_FEATURES)
         y = y.toarray() if sparse.issparse(y) else y
         y = column_or_1d(y, warn=True) if y.shape[1:] == (1,) else y
         weights = None if sample_weight is None else read_weights(sample_weight, x)
@@ -288,7 +294,7 @@ class FlatEstimator(Arguments, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
     def _outputs(self, x: Any) -> np.ndarray:
         net = self._network()
-        return self._forward(validate_data(self, x, reset=False, **_FEATURES), net.predict)
+        return self._forward(validate_data(self, _checked(x), reset=False, **_FEATURES), net.predict)
 
     def transform(self, X: Any) -> np.ndarray:
         """What the output layer sees: the last hidden layer's activations. `network_.activations` gives any other's."""
@@ -299,7 +305,7 @@ class FlatEstimator(Arguments, ClassNamePrefixFeaturesOutMixin, TransformerMixin
             values = as_rows("x", x, net.dtype) if last == net.INPUT else net.activations(x, last)
             return values.reshape(len(values), -1)
 
-        return self._forward(validate_data(self, X, reset=False, **_FEATURES), hidden)
+        return self._forward(validate_data(self, _checked(X), reset=False, **_FEATURES), hidden)
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "network_")

@@ -11,6 +11,7 @@ from flatgrad.data.batching import as_batch
 from flatgrad.distributed.tallies import tally
 from flatgrad.errors import ConfigurationError, DataError
 from flatgrad.network.network import Network
+from flatgrad.network.scaling import should_normalize
 from flatgrad.spark.cluster import session_of
 from flatgrad.spark.columns import ColumnNames, Columns
 from flatgrad.spark.jobs import raising, reduce_partitions
@@ -28,7 +29,7 @@ def predict(
     features_col: ColumnNames = None,
     mask_col: ColumnNames = None,
     output_col: str = "prediction",
-    normalize: bool = False,
+    normalize: bool | None = None,
 ) -> DataFrame:
     """`frame` with one more column: each row's output activations as a flat array.
 
@@ -37,7 +38,7 @@ def predict(
     """
     if not is_frame(frame):
         raise DataError(f"predict takes a Spark DataFrame, but got {type(frame).__name__}.")
-    outputs = net.graph.outputs
+    outputs, normalize = net.graph.outputs, should_normalize(net, normalize)
     added = [output_col] if len(outputs) == 1 else [f"{output_col}_{name}" for name in outputs]
     if taken := [name for name in added if name in frame.columns]:
         raise ConfigurationError(f"The DataFrame already has a column {taken[0]!r}. Choose another output_col.")
@@ -71,7 +72,7 @@ def evaluate(
     mask_col: ColumnNames = None,
     label_mask_col: ColumnNames = None,
     weight_col: ColumnNames = None,
-    normalize: bool = False,
+    normalize: bool | None = None,
     task: str | None = None,
     names: Names = None,
 ) -> Any:
@@ -79,6 +80,7 @@ def evaluate(
 
     Only sums reach the driver, so the result has no `roc_auc`, `log_loss` or single predictions.
     """
+    normalize = should_normalize(net, normalize)
     source = Source.of(data, Columns(net, features_col, mask_col, label_col, label_mask_col, weight_col))
     tasks = {output: task_of(net, output, task) for output in net.graph.heads}
     shipped = ShippedNetwork(session_of(source.batches), net)

@@ -35,7 +35,7 @@ class _Stage(
 ):
     """A stage with a network, which is saved as a model file beside the stage's params."""
 
-    normalize = _param("normalize", "whether to apply the network's own normalizer", TypeConverters.toBoolean)
+    normalize = _param("normalize", "whether to apply the normalizer, by default as trained", TypeConverters.toBoolean)
 
     def __init__(self, network: Network, **params: Any) -> None:
         super().__init__()
@@ -46,7 +46,6 @@ class _Stage(
                 "A Pipeline stage has one input and one output. For other graphs, call fit and predict."
             )
         self.network = network
-        self._setDefault(normalize=False)
         self.setParams(**params)
 
     def setParams(self, **params: Any) -> Self:

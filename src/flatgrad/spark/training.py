@@ -14,6 +14,7 @@ from flatgrad.distributed.trainer import DistributedTrainer, check_network
 from flatgrad.errors import DataError
 from flatgrad.network.callback import Callback, History
 from flatgrad.network.network import Network, validator
+from flatgrad.network.scaling import record_normalizing, should_normalize
 from flatgrad.spark.cluster import session_of, task_slots
 from flatgrad.spark.columns import ColumnNames, Columns
 from flatgrad.spark.parcels import Parcels
@@ -61,7 +62,7 @@ class SparkTraining:
         shuffle: bool = True,
         validation_data: Any = None,
         callbacks: Iterable[Callback] = (),
-        normalize: bool = False,
+        normalize: bool | None = None,
     ) -> History:
         """Train `net` in place on a DataFrame, or on an RDD of batches such as `(x, y)` tuples.
 
@@ -73,6 +74,7 @@ class SparkTraining:
             validation_data: A DataFrame or RDD like `data`, or a local tuple `(x, y)`; scored after each epoch.
         """
         check_network(net)
+        normalize = should_normalize(net, normalize)
         trainer = self._trainer(net, epochs, callbacks)
         columns = Columns(net, features_col, mask_col, label_col, label_mask_col, weight_col)
         source = self._suited(Source.of(data, columns))
@@ -91,6 +93,7 @@ class SparkTraining:
                 unweighted = Preparation(net, normalize=normalize)
                 trainer.validate = _validator(net, validation_data, columns, unweighted, workers, cleanup)
             counts, total = [census.items for census in censuses], sum(censuses, Census())
+            record_normalizing(net, normalize)
             return self._train(trainer, Setup(chunks, counts, total, division, workers, cleanup, started))
 
     def _trainer(self, net: Network, epochs: int, callbacks: Iterable[Callback]) -> DistributedTrainer:

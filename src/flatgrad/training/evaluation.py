@@ -10,6 +10,7 @@ from flatgrad.errors import DataError, ShapeError, UnsupportedError, look_up
 from flatgrad.functions import activations, losses
 from flatgrad.network.model import engine_of
 from flatgrad.network.network import Network, data_for, over_blocks
+from flatgrad.network.scaling import should_normalize
 from flatgrad.runtime.intake import Examples
 from flatgrad.training.metrics import Classification, Evaluation, MultiLabel, Regression
 
@@ -37,7 +38,7 @@ def evaluate(
     mask: Any = None,
     label_mask: Any = None,
     sample_weight: Any = None,
-    normalize: bool = False,
+    normalize: bool | None = None,
     task: str | None = None,
     names: Names = None,
 ) -> Any:
@@ -46,13 +47,14 @@ def evaluate(
     Every step of a sequence and every pixel of an image is a case of its own, unless it is masked.
 
     Args:
-        normalize: Apply `net.normalizer` to `x`. Figures are in the units of `y`.
+        normalize: Apply `net.normalizer` to `x`; by default, as training did. Figures are in the units of `y`.
         task: "classification", "multilabel" or "regression". By default, class names or the loss decide.
         names: Of the classes or output columns; by default those that the model holds, or else numbers.
 
     Returns:
         An `Evaluation`, which prints as tables and has `to_dict`. With several outputs, a dict of them by name.
     """
+    normalize = should_normalize(net, normalize)
     data = data_for(net, "evaluate", Batch(x, y, mask, label_mask, sample_weight))
     parts = over_blocks(net, data, lambda batch: cases_of(net, batch, normalize), is_copied=normalize)
     results = {}

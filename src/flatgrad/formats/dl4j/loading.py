@@ -231,8 +231,11 @@ class _Loader:
             data = archive.read(normalizers.ENTRY)
             try:
                 net.normalizer = normalizers.read_normalizer(data, self.title, self.limits)
+                if contents.sidecar:
+                    contents.sidecar.name_columns(net.normalizer)
             except UnsupportedError as error:
                 net.normalizer = AbsentNormalizer(data, str(error))
                 self.warnings.append(f"{error} Give one as normalizer=, or scale the model's inputs yourself.")
+        net.normalizes = contents.sidecar.normalizes if contents.sidecar else None
         net.metadata = contents.sidecar.metadata if contents.sidecar else {}
         net.origin = Origin(contents.release, contents.document, foreign, self.reading.java_classes, self.has_old_state)

@@ -26,6 +26,7 @@ from flatgrad.formats.streams import Destination, name_of, writing
 from flatgrad.functions.losses import FunctionLoss
 from flatgrad.network.model import engine_of
 from flatgrad.network.network import Network
+from flatgrad.runtime.normalizing import normalizer_of
 
 _ZIP64_FROM = 2**31 - 2**27
 _LARGEST_FOR_JAVA = 2**31 - 1
@@ -136,7 +137,7 @@ def _normalizer_bytes(net: Network) -> bytes:
         channels = (graph.inputs[name] if name in graph.inputs else graph.nodes[name].shape)[0] or 1
         return MinMaxScaler(scaler.low, scaler.high, np.zeros(channels), np.full(channels, float(scaler.max_pixel)))
 
-    normalizer, graph = net.normalizer, net.graph
+    normalizer, graph = normalizer_of(engine_of(net).intake), net.graph
     if isinstance(normalizer, AbsentNormalizer):
         return normalizer.data
     if isinstance(normalizer, Scaler) and (own := normalizer.labels) and ImageScaler in (type(normalizer), type(own)):

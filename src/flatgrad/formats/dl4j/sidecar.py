@@ -4,19 +4,22 @@ import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import fields
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
 import flatgrad
 from flatgrad.core.limits import Limits
+from flatgrad.data.normalizers import columns_of, name_columns
 from flatgrad.errors import ConfigurationError, FormatError, UnsupportedError
 from flatgrad.formats.dl4j.descriptions import decode, encode
 from flatgrad.formats.dl4j.reader import Structure
 from flatgrad.formats.dl4j.schema import Json, get, located
 from flatgrad.layers.base import LayerSettings, Vertex
 from flatgrad.network.chain_and_graph import MultiLayerNetwork
+from flatgrad.network.model import engine_of
 from flatgrad.network.network import Network
+from flatgrad.runtime.normalizing import normalizer_of
 
 ENTRY = "flatgrad.json"
 FORMAT_VERSION = 2
@@ -33,6 +36,8 @@ class Sidecar(msgspec.Struct, kw_only=True):
 
     Attributes:
         configuration_sha256: Ties the rest to the configuration beside it, which someone may have edited since.
+        normalizes: Whether training went through the normalizer, or None if that is unknown.
+        normalizer_columns: The names that its scalers were fitted on, with the role and index of each scaler.
         java_classes: The Java names of user-defined classes that came from DL4J, by their Python names.
     """
 
@@ -53,6 +58,11 @@ class Sidecar(msgspec.Struct, kw_only=True):
     order: list[str]
     fit_notice: str | None = None
     java_classes: dict[str, str] = {}
+    normalizes: bool | None = None
+    normalizer_columns: list[tuple[Literal["x", "y"], int, list[str]]] = []
+
+    def name_columns(self, normalizer: object) -> None:
+        name_columns(normalizer, {(role, index): names for role, index, names in self.normalizer_columns})
 
     def describes(self, document: Json) -> bool:
         return self.configuration_sha256 == _digest(document)
@@ -93,6 +103,7 @@ def sidecar_bytes(net: Network, document: Json, java_classes: Mapping[str, str])
     for name, (vertex, sources) in graph.wiring.items():
         with located(f"Layer {name!r}"):
             vertices.append(_Vertex(name, sources, encode(vertex)))
+    columns = {} if net.normalizer is None else columns_of(normalizer_of(engine_of(net).intake))
     sidecar = Sidecar(
         configuration_sha256=_digest(document),
         metadata=net.metadata,
@@ -108,6 +119,8 @@ def sidecar_bytes(net: Network, document: Json, java_classes: Mapping[str, str])
         outputs=list(graph.outputs),
         order=list(graph.order),
         fit_notice=net.fit_notice,
+        normalizes=None if net.normalizes is None else bool(net.normalizes),
+        normalizer_columns=[(*place, names) for place, names in columns.items()],
         java_classes=dict(java_classes),
     )
     try:

@@ -4,7 +4,9 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
-from flatgrad.core.expr import where
+from numpy.typing import DTypeLike
+
+from flatgrad.core.expr import Expr, where
 from flatgrad.core.window import known
 from flatgrad.errors import ConfigurationError
 from flatgrad.formats.export.builder import Builder
@@ -12,7 +14,11 @@ from flatgrad.formats.export.scope import Pass, Scope
 from flatgrad.formats.export.values import Value
 from flatgrad.graph.structure import Loan, blaming
 from flatgrad.layers.base import Vertex
+from flatgrad.layers.context import masked
+from flatgrad.network.model import engine_of
 from flatgrad.network.network import Network
+from flatgrad.network.scaling import should_normalize
+from flatgrad.runtime.normalizing import Affine, input_maps, output_maps
 
 
 class Result(NamedTuple):
@@ -34,9 +40,17 @@ Weights = Callable[[str], tuple[Mapping[str, Value], bool]]
 
 
 class Blueprint:
-    """A network's structure, without its vectors. Inputs and outputs are in the network's axis order."""
+    """A network's structure, without its vectors. Inputs and outputs are in the network's axis order.
 
-    def __init__(self, net: Network) -> None:
+    Attributes:
+        normalizes: Whether it scales its inputs and restores its outputs, with the rounding of `dtype`.
+    """
+
+    normalizes = False  # these defaults serve pickles of earlier releases
+    input_maps: Mapping[str, Affine] = {}
+    output_maps: Mapping[str, Affine] = {}
+
+    def __init__(self, net: Network, normalize: bool | None = None, dtype: DTypeLike | None = None) -> None:
         if not isinstance(net, Network):
             raise ConfigurationError(f"Only a flatgrad network can be exported, but this is a {type(net).__name__}.")
         self.inputs = {name: net.shape_of(name) for name in net.graph.inputs}
@@ -44,6 +58,9 @@ class Blueprint:
         self.places = {name: _Place(n.vertex, n.preprocessor, n.inputs, n.loans) for name, n in net.graph.nodes.items()}
         self.reads_padding = net.graph.reads_padding
         self.counters = (net.iteration, net.epoch)
+        if should_normalize(net, normalize):
+            intake, dtype, self.normalizes = engine_of(net).intake, dtype or net.dtype, True
+            self.input_maps, self.output_maps = input_maps(intake, dtype), output_maps(intake, dtype)
 
     def inward(self, x: Value) -> Value:
         return x.moveaxis(-1, 1) if self.channels_last else x
@@ -68,6 +85,9 @@ class Blueprint:
     def forward(self, ops: Builder, inputs: Mapping[str, Result], weights: Weights) -> dict[str, Value]:
         """From inputs to outputs, both with the channels first."""
         results = dict(inputs)
+        for name, affine in self.input_maps.items():
+            x, mask = inputs[name]
+            results[name] = Result(ops.compute(masked(_mapped(ops, affine, x), mask)), mask)
         rows = next(iter(inputs.values())).value.shape[0]
         step: Any = Pass(ops, rows, {name: given.mask for name, given in inputs.items()}, self.counters)
         weights = cache(weights)  # a shared parameter is exported once
@@ -83,4 +103,10 @@ class Blueprint:
                     y, _, mask = part.apply(Scope(step, name, training, params, params, masks), *values)
                     given[:count] = [Result(y, mask)]
             (results[name],) = given
-        return {name: results[name].value for name in self.outputs}
+        restored = {name: ops.compute(_mapped(ops, by, results[name].value)) for name, by in self.output_maps.items()}
+        return {name: results[name].value for name in self.outputs} | restored
+
+
+def _mapped(ops: Builder, affine: Affine, x: Value) -> Expr:
+    origin, scale, offset = map(ops.constant, affine)
+    return (x - origin) * scale + offset

@@ -8,7 +8,7 @@ __all__ = ["to_onnx"]
 
 
 def to_onnx(
-    net: Network, path: Destination, normalize: bool = False, *, masks: bool = False, raw_columns: bool = False
+    net: Network, path: Destination, normalize: bool | None = None, *, masks: bool = False, raw_columns: bool = False
 ) -> None:
     """Write what `net.predict` computes as an ONNX model in float32, with open batch and time axes.
 
@@ -16,7 +16,7 @@ def to_onnx(
 
     Args:
         path: A file name, or a file that is open for writing bytes.
-        normalize: Build `net.normalizer` into the graph, as `predict(x, normalize=True)` applies it.
+        normalize: Build `net.normalizer` into the graph, as `predict` applies it. By default, as training did.
         masks: Give each sequence input a `(batch, time)` input for its mask: "mask", or "<input>_mask" among several.
         raw_columns: For a table's model, take its numbers, categories and dates as vectors by column name.
     """

@@ -10,15 +10,18 @@ from flatgrad.network.network import Network
 __all__ = ["copy_to_torch", "from_torch", "to_torch"]
 
 
-def to_torch(net: Network) -> Any:
+def to_torch(net: Network, *, normalize: bool | None = None) -> Any:
     """A trainable `nn.Module` on the CPU, with a copy of the parameters, that computes what `net.predict` does.
 
     It starts in evaluation mode. `train()` turns on dropout, weight noise and batch statistics.
+
+    Args:
+        normalize: Build `net.normalizer` into the module, as `predict` applies it. By default, as training did.
     """
     import_extra("torch", "torch")
     from flatgrad.formats.torch.module import NetworkModule
 
-    return NetworkModule(net).eval()
+    return NetworkModule(net, normalize).eval()
 
 
 def from_torch(

@@ -1,5 +1,6 @@
 """A network as a PyTorch module."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,8 +11,10 @@ from flatgrad.formats.export.network import Blueprint
 from flatgrad.formats.export.values import Value
 from flatgrad.formats.torch.operators import TorchBuilder
 from flatgrad.graph.structure import Node
+from flatgrad.network.model import engine_of
 from flatgrad.network.network import Network
 from flatgrad.runtime.intake import by_name
+from flatgrad.runtime.normalizing import normalizer_of
 
 
 class LayerWeights(torch.nn.Module):
@@ -34,9 +37,13 @@ class LayerWeights(torch.nn.Module):
 class NetworkModule(torch.nn.Module):
     """Takes and returns what `predict` does, as tensors. `layers` holds the parameters by vertex name."""
 
-    def __init__(self, net: Network) -> None:
+    _scaling: Mapping[str, Any] = {}  # the default serves pickles of earlier releases
+
+    def __init__(self, net: Network, normalize: bool | None = None) -> None:
         super().__init__()
-        self.blueprint = Blueprint(net)
+        self.blueprint = Blueprint(net, normalize)
+        if self.blueprint.normalizes:
+            self._scaling = {"normalizer": copy.deepcopy(normalizer_of(engine_of(net).intake)), "normalizes": True}
         self._kind, self._structure, self._options = type(net), net.__getstate__()["structure"], net.options
         self.layers = torch.nn.ModuleDict()
         self.keys: dict[str, str] = {}
@@ -74,7 +81,8 @@ class NetworkModule(torch.nn.Module):
         dtype = "float64" if self._like.dtype == torch.float64 else "float32"
         net = object.__new__(self._kind)
         settings = {**self._options, "device": "cpu", "dtype": dtype, **options}
-        net.__setstate__({"structure": self._structure, "options": settings, "attributes": {}})
+        attributes = {**copy.deepcopy(self._scaling), "_is_imported": True}
+        net.__setstate__({"structure": self._structure, "options": settings, "attributes": attributes})
         table: Any = net.param_table
         for name, node in net.graph.nodes.items():
             for param in node.params:
