@@ -50,6 +50,9 @@ class Builder(ABC):
         handles = [self._computed([item])[0].handle if isinstance(item, Expr) else item for item in inputs]
         return Value(self, self.apply(name, handles, attributes, shape))
 
+    def forbid(self, violation: Expr, message: str) -> None:  # noqa: B027
+        """Make a run fail if any element of `violation` is true. PyTorch's operators make their own checks."""
+
     # Formulas
 
     def compute(self, value: Operand) -> Value:

@@ -35,8 +35,8 @@ class Pass:
     def scheduled(self, setting: Scheduled) -> float:
         return float(setting.value_at(*self.counters)) if isinstance(setting, Schedule) else setting
 
-    def forbid(self, *complaint: object) -> None:
-        """The runtime makes its own checks."""
+    def forbid(self, violation: Expr, error: type[Exception], message: str) -> None:
+        self.ops.forbid(violation, message)
 
 
 class Scope(Context):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,8 @@ from numpy.typing import ArrayLike
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
+from flatgrad.core.expr import Expr, minimum
+from flatgrad.errors import UnsupportedError
 from flatgrad.formats.export.builder import Builder, Round
 from flatgrad.formats.export.values import FLOAT, INT64, Size, Value
 
@@ -20,6 +22,16 @@ OPSET = 18
 
 Dims = tuple[int | str | None, ...]
 """A shape as ONNX states it. An open axis has a name, or nothing."""
+
+
+def check_size(size: int) -> None:
+    if size > onnx.checker.MAXIMUM_PROTOBUF:
+        raise UnsupportedError(f"An ONNX file holds 2 GB, but this model needs at least {size:,} bytes.")
+
+
+def as_utf8(text: str) -> str:
+    """Bytes that a file's reader could not decode become escapes, since protobuf takes only valid text."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +94,7 @@ class OnnxBuilder(Builder):
         self.prefix = "input"
         self._nodes: list[onnx.NodeProto] = []
         self._constants: dict[str, Edge] = {}
+        self._gate: Value | None = None
         self._reserved, self._numbers = set(reserved), itertools.count()
 
     def input(self, name: str, dims: Dims) -> Value:
@@ -91,12 +104,33 @@ class OnnxBuilder(Builder):
         """All that the outputs need, and nothing else."""
         graph = self._subgraph(name, inputs, outputs)
         used = _names_read(graph.node)
-        constants = (edge for edge in self._constants.values() if edge.name in used)
+        constants = [edge for edge in self._constants.values() if edge.name in used]
+        check_size(sum(edge.values.nbytes for edge in constants if edge.values is not None))
         graph.initializer.extend(numpy_helper.from_array(edge.values, edge.name) for edge in constants)
         return graph
 
     def constant(self, values: ArrayLike, name: str = "constant") -> Value:
         return Value(self, self._constant(np.array(values, np.float32), name))
+
+    def shared(self, values: ArrayLike, name: str) -> Value:
+        """A constant on which no operator is worked out, so that the file holds it once, whatever its uses."""
+        return Value(self, replace(self.constant(values, name).handle, values=None))
+
+    def forbid(self, violation: Expr, message: str) -> None:
+        """ONNX has no assertion, so a violation reads beyond a table that holds a single 1.
+
+        ONNX Runtime's error quotes the node's name, which is the message. All outputs are divided by what was read,
+        so a runtime that reads 0 there gives no finite answer.
+        """
+        index = self.op("Cast", minimum(self.op("ReduceSum", self.compute(violation), keepdims=0), 1), to=INT64)
+        prefix, self.prefix = self.prefix, message
+        gate = self.op("Gather", self.constant([1]), index)
+        self.prefix = prefix
+        self._gate = gate if self._gate is None else self.op("Mul", self._gate, gate)
+
+    def require_equal(self, size: OpenSize, other: OpenSize, message: str) -> None:
+        """A runtime does not compare open sizes of the same name, and would broadcast a size of 1."""
+        self.forbid(self.op("Cast", Value(self, size.derived("Sub", size, other).edge), to=FLOAT) != 0, message)
 
     def shape_of(self, handle: Edge) -> tuple[Size, ...]:
         return tuple(
@@ -121,12 +155,13 @@ class OnnxBuilder(Builder):
         return _inferred(node, present.values())
 
     def repeat_round(self, run: Round, states: Sequence[Value], series: Sequence[Value]) -> list[Value]:
-        outer, self._nodes = self._nodes, []
+        outer, gate, self._nodes, self._gate = self._nodes, self._gate, [], None
         olds = [self.input(self._name("state"), state.handle.dims) for state in states]
         items = [self.input(self._name("item"), values.handle.dims[1:]) for values in series]
         results = run(olds, items)
         outputs = {self._name("next"): result for result in results}
         body, self._nodes = self._subgraph(self._name("step"), [*olds, *items], outputs), outer
+        self._gate = gate
         names = [value.handle.name for value in (*states, *series)]
         node = self._node("Scan", names, len(outputs), body=body, num_scan_inputs=len(series))
         outer.append(node)
@@ -134,7 +169,8 @@ class OnnxBuilder(Builder):
         return list(map(self.input, node.output, [*(state.handle.dims for state in states), *stacked]))
 
     def _subgraph(self, name: str, inputs: Sequence[Value], outputs: dict[str, Value]) -> onnx.GraphProto:
-        ends = [helper.make_node("Identity", [value.handle.name], [end]) for end, value in outputs.items()]
+        kind, gates = ("Identity", []) if self._gate is None else ("Div", [self._gate.handle.name])
+        ends = [helper.make_node(kind, [value.handle.name, *gates], [end]) for end, value in outputs.items()]
         needed, kept = set(outputs), []
         for node in reversed([*self._nodes, *ends]):
             if needed.intersection(node.output):
@@ -144,7 +180,7 @@ class OnnxBuilder(Builder):
         return helper.make_graph(kept[::-1], name, [value.handle.info for value in inputs], results)
 
     def _name(self, kind: str) -> str:
-        names = (f"{self.prefix}/{kind}_{number}" for number in self._numbers)
+        names = (as_utf8(f"{self.prefix}/{kind}_{number}") for number in self._numbers)
         return next(name for name in names if name not in self._reserved)
 
     def _node(self, kind: str, inputs: list[str], n_outputs: int = 1, **attributes: Any) -> onnx.NodeProto:

@@ -11,8 +11,6 @@ from flatgrad.data.tables.columns import CategoryColumn, Column, DateColumn, Num
 from flatgrad.data.tables.encoder import TableEncoder
 from flatgrad.errors import ConfigurationError, UnsupportedError
 
-_PREFIX = "flatgrad/"
-
 
 def take_raw_columns(model: onnx.ModelProto, metadata: Any) -> onnx.ModelProto:
     """Each input is a vector: float for numbers, string for categories, and double Unix seconds for dates."""
@@ -25,8 +23,11 @@ def take_raw_columns(model: onnx.ModelProto, metadata: Any) -> onnx.ModelProto:
         )
     names = [column.name for column in encoder.columns]
     outputs = [output.name for output in model.graph.output]
-    model = onnx.compose.add_prefix(model, _PREFIX, rename_outputs=bool(set(outputs) & set(names)))
-    graph, front = model.graph, _Front()
+    prefix = "flatgrad/"
+    while any(name.startswith(prefix) for name in names):
+        prefix += "/"
+    model = onnx.compose.add_prefix(model, prefix, rename_outputs=bool(set(outputs) & set(names)))
+    graph, front = model.graph, _Front(prefix)
     features = [part for column in encoder.columns for part in front.features(column)]
     front.nodes.append(helper.make_node("Concat", features, [graph.input[0].name], axis=1))
     nodes = [*front.nodes, *graph.node]
@@ -39,7 +40,8 @@ def take_raw_columns(model: onnx.ModelProto, metadata: Any) -> onnx.ModelProto:
 
 
 class _Front:
-    def __init__(self) -> None:
+    def __init__(self, prefix: str) -> None:
+        self.prefix = prefix
         self.nodes: list[Any] = []
         self.inputs: list[Any] = []
 
@@ -48,7 +50,7 @@ class _Front:
             x if isinstance(x, str) else self.node("Constant", value=numpy_helper.from_array(np.asarray(x)))
             for x in inputs
         ]
-        self.nodes.append(helper.make_node(kind, names, [name := f"{_PREFIX}column/{len(self.nodes)}"], **attributes))
+        self.nodes.append(helper.make_node(kind, names, [name := f"{self.prefix}column/{len(self.nodes)}"], **attributes))
         return name
 
     def features(self, column: Column) -> list[str]:
