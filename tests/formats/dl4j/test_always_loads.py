@@ -149,6 +149,11 @@ def test_every_layer_survives_a_file_and_a_pickle(name):
         np.testing.assert_array_equal(twin.params, net.params)
 
 
+def test_settings_may_be_numpy_numbers():
+    net = small_network(updater=fg.Sgd(fg.ExponentialSchedule(np.array(0.5), np.float32(0.25))))
+    assert fg.load(saved(net)).layers[0].updater == fg.Sgd(fg.ExponentialSchedule(0.5, 0.25))
+
+
 def test_the_network_of_a_poisson_regressor_loads():
     model = pytest.importorskip("flatgrad.sklearn").FlatRegressor((), loss="poisson", max_iter=1)
     model.partial_fit(X, Y)

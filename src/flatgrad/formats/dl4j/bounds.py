@@ -5,9 +5,9 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import suppress
 
+from flatgrad.core.limits import DEFAULT_LIMITS
 from flatgrad.errors import ShapeError
 from flatgrad.formats.dl4j.contents import PADDING
-from flatgrad.formats.limits import DEFAULT_LIMITS
 from flatgrad.graph.structure import Graph
 from flatgrad.layers.base import Shape
 

@@ -35,7 +35,7 @@ _FAMILY_OF_SETTING = {
 
 def encode(value: Any) -> Any:
     """Tuples become arrays. Every JSON object stands for a description or for another kind of container."""
-    if isinstance(value, np.generic):
+    if isinstance(value, np.generic | np.ndarray) and not value.ndim:
         value = value.item()
     if isinstance(value, float) and not math.isfinite(value):
         return {"@float": repr(value)}
