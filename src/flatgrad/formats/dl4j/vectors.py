@@ -50,8 +50,8 @@ def in_other_block_order(net: Network, state: np.ndarray, *, for_file: bool) -> 
 
 
 def _has_bias_apart(net: Network, group: ParamGroup) -> bool:
-    rules = {group.settings.rule_for(param.spec) for param in group.params}
-    return isinstance(net.graph.nodes[group.name].core, Channelwise) and len(rules) > 1
+    rules = [group.settings.rule_for(param.spec) for param in group.params]  # a user's rule need not be hashable
+    return isinstance(net.graph.nodes[group.name].core, Channelwise) and any(rule != rules[0] for rule in rules)
 
 
 def _with_bias_last(group: ParamGroup) -> ParamGroup:

@@ -50,7 +50,9 @@ class _Front:
             x if isinstance(x, str) else self.node("Constant", value=numpy_helper.from_array(np.asarray(x)))
             for x in inputs
         ]
-        self.nodes.append(helper.make_node(kind, names, [name := f"{self.prefix}column/{len(self.nodes)}"], **attributes))
+        self.nodes.append(
+            helper.make_node(kind, names, [name := f"{self.prefix}column/{len(self.nodes)}"], **attributes)
+        )
         return name
 
     def features(self, column: Column) -> list[str]:
