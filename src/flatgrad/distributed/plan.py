@@ -34,6 +34,7 @@ class Plan:
         batch_items: The items in one batch.
         frequency: The batches that one worker trains on in a full round.
         shuffle_seed: None keeps the order of the data: the workers' batches, joined, are those of a single machine.
+        spare: The last items, if they are too few for batch statistics. They join the batches before them.
     """
 
     items: int
@@ -42,6 +43,7 @@ class Plan:
     frequency: int
     rounds_per_block: int = 1
     shuffle_seed: int | None = None
+    spare: int = 0
 
     @property
     def step_items(self) -> int:
@@ -58,7 +60,11 @@ class Plan:
 
     @property
     def n_blocks(self) -> int:
-        return math.ceil(self.items / self._block_slots)
+        return math.ceil((self.items - self.spare) / self._block_slots)
+
+    def steps(self, items: int) -> int:
+        """The batches that the busiest worker makes of a round or a pass with so many items."""
+        return items // self.step_items if self.spare else math.ceil(items / self.step_items)
 
     def parts_of(self, block: int) -> range:
         """A *part* is one worker's share of one block. These are the numbers of a block's parts, in worker order."""
@@ -69,7 +75,7 @@ class Plan:
         slots = np.arange(first, first + count_rows(chunk))
         if self.shuffle_seed is not None:
             slots = scrambled(slots, self.items, self._rng().integers(2**64, size=4, dtype=np.uint64))
-        parts = slots // self._block_slots * self.workers + slots % self.workers
+        parts = np.minimum(slots // self._block_slots, self.n_blocks - 1) * self.workers + slots % self.workers
         order = np.argsort(parts, kind="stable")
         for items in np.split(order, np.flatnonzero(np.diff(parts[order])) + 1):
             yield int(parts[items[0]]), (slots[items], take(chunk, items))
@@ -79,13 +85,15 @@ class Plan:
         full = self.workers * self._round_items
         blocks = np.arange(self.n_blocks) if self.shuffle_seed is None else self._rng(epoch).permutation(self.n_blocks)
         for block in blocks.tolist():
-            slots = min(self._block_slots, self.items - block * self._block_slots)
+            slots = min(self._block_slots, self.items - self.spare - block * self._block_slots)
+            spare = self.spare if block == self.n_blocks - 1 else 0
             for turn, start in enumerate(range(0, slots, full)):
-                yield Round(block, turn, min(full, slots - start))
+                yield Round(block, turn, full if start + full < slots else slots - start + spare)
 
     def select(self, part: Chunk, worker: int, epoch: int, round_: Round) -> Chunk:
         """The items of a worker's part that it trains on in this round. At the end of the data there may be none."""
-        turn = slice(round_.turn * self._round_items, (round_.turn + 1) * self._round_items)
+        start = round_.turn * self._round_items
+        turn = slice(start, start + math.ceil(round_.items / self.workers))
         if self.shuffle_seed is None:
             return take(part, turn)
         return take(part, self._rng(epoch, round_.block, worker).permutation(count_rows(part))[turn])

@@ -33,10 +33,12 @@ class Share:
             if end > done:
                 part = self._part(round_.block)
                 chunk = plan.select(part, self._worker, epoch, round_) if part else None
-                for step in range(max(done - first, 0) // plan.step_items, -(-round_.items // plan.step_items)):
-                    items = take(chunk, slice(step * size, (step + 1) * size)) if chunk else None
+                steps = plan.steps(round_.items)
+                for step in range(max(done - first, 0) // plan.step_items, steps):
+                    is_last = step == steps - 1
+                    items = take(chunk, slice(step * size, None if is_last else (step + 1) * size)) if chunk else None
                     batch = batches_in(items)[0] if items and count_rows(items) else None
-                    yield batch, min(first + (step + 1) * plan.step_items, end)
+                    yield batch, end if is_last else first + (step + 1) * plan.step_items
             first = end
 
     def _part(self, block: int) -> Chunk | None:

@@ -2,10 +2,14 @@
 
 import math
 
+import numpy as np
+
 from flatgrad.distributed.chunks import Census
 from flatgrad.distributed.plan import Plan
 from flatgrad.errors import ConfigurationError, DataError
+from flatgrad.network.model import engine_of
 from flatgrad.network.network import Network
+from flatgrad.runtime.statistics import check_sample, last_batch, values_per_row
 
 # A typical core and cluster. Being wrong by a factor of two costs little.
 _SECONDS_PER_STEP = 5e-6
@@ -39,13 +43,28 @@ def make_plan(
         )
     # A round reads a whole part, so parts are small; but not so small that short rounds make a great many.
     rounds_per_block = max(1, int(_SMALL_PART_BYTES / round_bytes))
-    return Plan(census.items, workers, batch_items, frequency, rounds_per_block, net.seed if shuffle else None)
+    seed, spare = net.seed if shuffle else None, _spare(net, census, workers, batch_items)
+    return Plan(census.items, workers, batch_items, frequency, rounds_per_block, seed, spare)
 
 
 def sharing_plan(net: Network, census: Census, *, workers: int, batch_items: int, shuffle: bool) -> Plan:
     """The plan for gradient sharing, where a round is no more than the data that a worker holds in memory at once."""
     frequency = max(1, int(_LARGE_PART_BYTES / _batch_bytes(census, batch_items)))
-    return Plan(census.items, workers, batch_items, frequency, shuffle_seed=net.seed if shuffle else None)
+    seed, spare = net.seed if shuffle else None, _spare(net, census, workers, batch_items)
+    return Plan(census.items, workers, batch_items, frequency, shuffle_seed=seed, spare=spare)
+
+
+def _spare(net: Network, census: Census, workers: int, batch_items: int) -> int:
+    """The rows of an odd last step, if some worker's share of them would join the batch before it in `fit`."""
+    if census.row_layout is None:
+        return 0
+    row = {port: np.empty(shape) for port, shape in census.row_layout}
+    per_row = values_per_row(net.graph, engine_of(net).intake.shapes(row))
+    steps, rest = divmod(census.items, workers * batch_items)
+    least = max(rest // workers, 1)
+    if not net.graph.changes_batch:
+        check_sample((batch_items if steps else least) * per_row)
+    return rest if last_batch(steps * batch_items + least, batch_items, per_row) > batch_items else 0
 
 
 def _batch_bytes(census: Census, batch_items: int) -> float:
