@@ -112,11 +112,6 @@ def test_mixture_density_refuses_weights():
         judging(losses.MixtureDensity(1, 2, weights=WEIGHTS), "identity").score(Z, REAL[:, :2])
 
 
-def test_softmax_cross_entropy_gives_a_minus_y_even_for_empty_labels():
-    gradient = judging("mcxent", "softmax").input_gradient(Z, np.zeros_like(Z))
-    np.testing.assert_allclose(gradient, softmax(Z, 1))
-
-
 @pytest.mark.parametrize(("loss", "dense"), [("mcxent", ONE_HOT), ("mse", ONE_HOT), ("hinge", 2 * ONE_HOT - 1)])
 def test_class_indices_stand_for_encoded_labels(loss, dense):
     net = judging(loss, "softmax")

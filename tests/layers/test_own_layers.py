@@ -205,7 +205,10 @@ def test_a_function_is_saved_by_its_name():
 
 
 def test_functions_of_one_name_are_not_saved():
-    heads = {"a": (fg.Output(2, loss=lambda a, y: a * y), "x"), "b": (fg.Output(2, loss=lambda a, y: a - y), "x")}
+    heads = {
+        "a": (fg.Output(2, "softmax", lambda a, y: a * y), "x"),
+        "b": (fg.Output(2, "softmax", lambda a, y: a - y), "x"),
+    }
     with pytest.raises(fg.ConfigurationError, match="same name"):
         fg.save(fg.ComputationGraph({"x": 4}, heads, list(heads)), io.BytesIO())
 

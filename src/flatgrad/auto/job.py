@@ -116,17 +116,6 @@ class Job:
 def _check_trainable(net: fg.Network) -> None:
     if not net.graph.heads:
         raise ConfigurationError("The network has no output layer with a loss, so it can predict, but not train.")
-    for name, head in net.graph.heads.items():
-        # A single output gets the class indices as they are, and a label of 0 has no gradient under a hinge loss.
-        if (
-            net.metadata.get("class_names")
-            and net.graph.nodes[name].shape[0] == 1
-            and head.loss_function.negative_label
-        ):
-            raise ConfigurationError(
-                f"Layer {name!r} has one output and the loss {type(head.loss_function).__name__}, which needs labels "
-                'of -1 and 1, not classes. Give it two outputs, or the activation "sigmoid" and the loss "xent".'
-            )
 
 
 def _task(net: fg.Network) -> str:

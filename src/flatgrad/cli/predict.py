@@ -20,13 +20,13 @@ from flatgrad.cli import console
 from flatgrad.cli.models import open_model, outputs_by_name
 from flatgrad.cli.options import Data, DataOptions, Model, ModelOptions, check_destination
 from flatgrad.data.notices import counted, notify, shorten
-from flatgrad.data.predictions import Columns, class_columns, value_columns
+from flatgrad.data.predictions import ClassScores, Columns, class_columns, score_columns, value_columns
 from flatgrad.data.sources import Wanted, open_data
 from flatgrad.errors import ConfigurationError, DataError
 from flatgrad.formats.streams import writing
-from flatgrad.functions import activations
+from flatgrad.functions.activations import LogSoftmax, Softmax
 from flatgrad.network.network import Network
-from flatgrad.training.evaluation import task_of, threshold_of
+from flatgrad.training.evaluation import task_of
 
 _FORMULA = re.compile(r"\s*[=+\-@].|[\t\r]", re.DOTALL)
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
@@ -58,8 +58,8 @@ def predict(
         if out.suffix.lower() in (".xlsx", ".xls", ".parquet"):
             raise ConfigurationError(f"predict writes CSV, JSON, npy or npz, but not {out.suffix}. Change --out.")
     net = open_model(model, running)
-    if probabilities and not any(_gives_classes(net, name) for name in net.graph.outputs):
-        notify("The model does not choose among classes, so --probabilities adds nothing.")
+    if probabilities:
+        _tell_of_missing_probabilities(net)
     examples = open_data(data, reading.for_reader(), net.metadata).features(Wanted.by(net), keep or ())
     results = ((_finite(outputs_by_name(net, batch)), batch.mask, kept) for batch, kept in examples)
     suffix = out.suffix.lower() if out else ""
@@ -80,6 +80,15 @@ def predict(
         console.tell(f"Wrote {out}")
 
 
+def _tell_of_missing_probabilities(net: Network) -> None:
+    links = {name: ClassScores.of(net.graph.wiring, name).link for name in net.graph.outputs}
+    choosing = [name for name in links if _gives_classes(net, name)]
+    if not choosing and "sigmoid" not in links.values():
+        notify("The model does not choose among classes, so --probabilities adds nothing.")
+    elif not all(links[name] for name in choosing):
+        notify("The model gives no probabilities, so --probabilities adds its scores, as score(name).")
+
+
 def _finite(outputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     if not all(np.isfinite(values).all() for values in outputs.values()):
         raise DataError("The model's outputs are not finite. Check the scale of the data, and the model's weights.")
@@ -98,11 +107,13 @@ def _columns(
         heading = name if not is_single else targets[0] if targets else "prediction"
         if class_names and len(class_names) not in (values.shape[1], max(values.shape[1], 2)):
             raise ConfigurationError(f"The model has {values.shape[1]} outputs, but the class names {class_names}.")
-        if not _gives_classes(net, name):
+        reading = ClassScores.of(net.graph.wiring, name)
+        if _gives_classes(net, name):
+            own = class_columns(heading, values, class_names, reading, probabilities=probabilities)
+        else:
             columns |= _without_padding(value_columns(heading, values, targets or class_names), values, mask)
-            continue
-        threshold = threshold_of(net, name) if name in net.graph.heads else 0.5
-        own = class_columns(heading, values, class_names, probabilities=probabilities, threshold=threshold)
+            are_logits = probabilities and reading.link == "sigmoid"
+            own = score_columns(reading.scores(values), class_names, reading) if are_logits else {}
         own = _without_padding(own, values, mask)
         columns |= {key if is_single or key.startswith(name) else f"{name} {key}": own[key] for key in own}
     if interval is not None:
@@ -123,7 +134,7 @@ def _without_padding(columns: Columns, outputs: np.ndarray, mask: Any) -> Column
 
 def _gives_classes(net: Network, output: str) -> bool:
     if output not in net.graph.heads:
-        return isinstance(getattr(net.graph.nodes[output].core, "activation", None), activations.Softmax)
+        return isinstance(getattr(net.graph.nodes[output].core, "activation", None), Softmax | LogSoftmax)
     return task_of(net, output) == "classification"
 
 

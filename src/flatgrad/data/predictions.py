@@ -1,24 +1,83 @@
-"""A network's outputs as the columns of a table, with one row per example."""
+"""What a network's outputs say about classes, and the outputs as the columns of a table with one row per example."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, Self
 
 import numpy as np
+
+from flatgrad.functions import losses
+from flatgrad.functions.activations import HardSigmoid, LogSoftmax, Sigmoid, Softmax
+from flatgrad.layers.output import Wiring, core_of, last_activation
 
 Columns = dict[str, np.ndarray]
 
 
+@dataclass(frozen=True)
+class ClassScores:
+    """How to read one output of a network as a score for each class.
+
+    Attributes:
+        link: What makes probabilities of the outputs: "identity" if they are that already, and None if nothing does.
+        threshold: The score above which a single output, or one label of several, means "yes".
+    """
+
+    link: Literal["identity", "softmax", "sigmoid"] | None
+    threshold: float = 0.5
+
+    @classmethod
+    def of(cls, wiring: Wiring, output: str) -> Self:
+        activation = last_activation(wiring, output)
+        loss = getattr(core_of(wiring[output][0]), "loss_function", None)
+        if isinstance(activation, Softmax | Sigmoid | HardSigmoid):
+            return cls("identity")
+        if isinstance(activation, LogSoftmax) or isinstance(loss, losses.LogitCrossEntropy):
+            return cls("softmax")
+        if isinstance(loss, losses.LogitBinaryXENT):
+            return cls("sigmoid")
+        if activation is None and isinstance(loss, losses.MCXENT | losses.BinaryXENT | losses.KLD | losses.FMeasure):
+            return cls("identity")  # the network's input, which such a loss takes for probabilities
+        return cls(None, 0.0 if isinstance(loss, losses.Hinge | losses.SquaredHinge | losses.MultiLabel) else 0.5)
+
+    def scores(self, outputs: np.ndarray, axis: int = 1) -> np.ndarray:
+        """The outputs through the link, in float64, where confident logits still differ."""
+        if self.link in ("identity", None):
+            return outputs
+        from scipy.special import expit, softmax
+
+        logits = outputs.astype(np.float64)
+        return softmax(logits, axis) if self.link == "softmax" else expit(logits)
+
+    def per_class(self, outputs: np.ndarray) -> np.ndarray:
+        """`(N, classes, ...)` scores for a choice of one class. With a link, they are probabilities that add up to 1.
+
+        A single output is that of the second of two classes.
+        """
+        scores = self.scores(outputs)
+        if scores.shape[1] == 1:
+            return np.concatenate([2 * self.threshold - scores, scores], axis=1)
+        if self.link is None or np.allclose(scores.sum(1), 1, atol=1e-4):
+            return scores
+        scores = scores + np.finfo(scores.dtype).tiny  # each class against the rest, as in scikit-learn
+        return scores / scores.sum(1, keepdims=True)
+
+
 def class_columns(
-    heading: str, outputs: np.ndarray, names: Sequence[str] | None, *, probabilities: bool, threshold: float = 0.5
+    heading: str, outputs: np.ndarray, names: Sequence[str] | None, reading: ClassScores, *, probabilities: bool
 ) -> Columns:
-    """The likeliest class of `(N, classes, ...)` outputs. A single output is that of the second of two classes."""
-    if outputs.shape[1] == 1:
-        outputs = np.concatenate([2 * threshold - outputs, outputs], axis=1)
-    labels = np.arange(outputs.shape[1]) if names is None else np.array(names, dtype=object)
-    columns = value_columns(heading, labels[outputs.argmax(axis=1)])
-    if probabilities:
-        for index, label in enumerate(labels):
-            columns |= value_columns(f"p({label})", outputs[:, index])
+    """The likeliest class of `(N, classes, ...)` outputs and, with `probabilities`, a column for each class."""
+    scores = reading.per_class(outputs)
+    labels = np.arange(scores.shape[1]) if names is None else np.array(names, dtype=object)
+    columns = value_columns(heading, labels[scores.argmax(axis=1)])
+    return columns | score_columns(scores, names, reading) if probabilities else columns
+
+
+def score_columns(scores: np.ndarray, names: Sequence[str] | None, reading: ClassScores) -> Columns:
+    """A column "p(name)" for each class or label, or "score(name)" where the scores are no probabilities."""
+    columns: Columns = {}
+    for index, label in enumerate(range(scores.shape[1]) if names is None else names):
+        columns |= value_columns(f"{'p' if reading.link else 'score'}({label})", scores[:, index])
     return columns
 
 

@@ -13,18 +13,39 @@ from flatgrad.core.ops import Ops
 from flatgrad.core.slopes import derivative
 from flatgrad.core.tensor import Tensor
 from flatgrad.errors import ConfigurationError, ShapeError, look_up
-from flatgrad.functions.activations import Activation, LogSoftmax, Pullback, Sigmoid, Softmax
+from flatgrad.functions.activations import (
+    Activation,
+    HardSigmoid,
+    LogSoftmax,
+    Pullback,
+    Sigmoid,
+    Softmax,
+    as_activation,
+)
+from flatgrad.functions.labels import (
+    ABOVE_MINUS_ONE,
+    AMOUNTS,
+    DISTRIBUTIONS,
+    NON_ZERO,
+    PROBABILITIES,
+    SIGNS,
+    LabelRange,
+)
 
 FLOOR = 1e-5
 """DL4J's guard against dividing by zero."""
 
 
 class Outputs(NamedTuple):
-    """What a loss judges: the activations `a`, the function that made them, and the way back through it."""
+    """What a loss judges: the activations `a`, the function that made them, and the way back through it.
+
+    `are_classes` says that the labels came as class indices, so that each row of them adds up to 1.
+    """
 
     a: Tensor
     activation: Activation
     pullback: Pullback
+    are_classes: bool = False
 
 
 def _weighted(value: Expr, *weights: Expr | None) -> Expr:
@@ -49,6 +70,12 @@ class Loss:
 
     negative_label: ClassVar[float] = 0
     """What the other classes get when labels come as class indices."""
+
+    usual_activation: ClassVar[str | None] = None
+    """What an output layer gets if it is given this loss alone."""
+
+    label_range: ClassVar[LabelRange | None] = None
+    """The labels that it can take, if not all."""
 
     def __post_init__(self) -> None:
         if self.weights is not None:
@@ -85,6 +112,8 @@ class Loss:
 class L2(Loss):
     """(a - y)^2."""
 
+    usual_activation = "identity"
+
     def term(self, a: Expr, y: Expr) -> Expr:
         return (a - y) ** 2
 
@@ -97,6 +126,8 @@ class MSE(L2):
 
 class L1(Loss):
     """|a - y|."""
+
+    usual_activation = "identity"
 
     def term(self, a: Expr, y: Expr) -> Expr:
         return abs(a - y)
@@ -111,6 +142,8 @@ class MAE(L1):
 class MAPE(Loss):
     """100 |(y - a) / y| / C."""
 
+    usual_activation = "identity"
+    label_range = NON_ZERO
     averaged = True
 
     def term(self, a: Expr, y: Expr) -> Expr:
@@ -120,6 +153,8 @@ class MAPE(Loss):
 class MSLE(Loss):
     """log((1 + a) / (1 + y))^2 / C."""
 
+    usual_activation = "softplus"
+    label_range = ABOVE_MINUS_ONE
     averaged = True
 
     def term(self, a: Expr, y: Expr) -> Expr:
@@ -130,21 +165,27 @@ class MSLE(Loss):
 class MCXENT(Loss):
     """Cross-entropy, -y log(a).
 
-    After softmax the gradient is a - y whatever the labels add up to, and only the score clips a by `clip_eps`.
+    After softmax the gradient is a sum(y) - y, and only the score clips a by `clip_eps`.
     """
 
     clip_eps: float = 1e-10
+
+    usual_activation = "softmax"
+    label_range = DISTRIBUTIONS
 
     def term(self, a: Expr, y: Expr) -> Expr:
         return -y * log(a)
 
     def apply(self, ops: Ops, outputs: Outputs, y: Tensor, mask: Expr | None) -> tuple[Expr, Expr]:
-        if outputs.activation != Softmax():
+        if outputs.activation != Softmax() or type(self).term is not MCXENT.term:
             return super().apply(ops, outputs, y, mask)
         a, weights = outputs.a, self._weights(ops, y.ndim)
         terms = self.term(clip(a, self.clip_eps, 1 - self.clip_eps), y)
-        delta = a - y if weights is None else a * ops.sum(weights * y, 1) - weights * y
-        return _weighted(terms, weights, mask), _weighted(delta, mask)
+        mask = None if mask is None else ops.compute(mask)
+        per_row, per_output = (mask, None) if mask is None or mask.shape[1] == 1 else (None, mask)
+        counted = _weighted(y, weights, per_output)
+        delta = a - y if outputs.are_classes and counted is y else a * ops.sum(counted, 1) - counted
+        return _weighted(terms, weights, mask), _weighted(delta, per_row)
 
 
 class NegativeLogLikelihood(MCXENT):
@@ -164,6 +205,9 @@ class BinaryXENT(Loss):
 
     clip_eps: float = 1e-5
 
+    usual_activation = "sigmoid"
+    label_range = PROBABILITIES
+
     def term(self, a: Expr, y: Expr) -> Expr:
         a = with_slope(clip(a, self.clip_eps, 1 - self.clip_eps), a, 1)
         return -y * log(a) - (1 - y) * log(1 - a)
@@ -177,6 +221,9 @@ class BinaryXENT(Loss):
 class KLD(Loss):
     """y log(y / a), with both clipped to [1e-5, 1] in the score. As in DL4J, the gradient knows no clipping."""
 
+    usual_activation = "softmax"
+    label_range = PROBABILITIES
+
     def term(self, a: Expr, y: Expr) -> Expr:
         clipped = clip(y, FLOOR, 1)
         return with_slope(clipped * log(clipped / clip(a, FLOOR, 1)), log(a), -y)
@@ -185,31 +232,43 @@ class KLD(Loss):
 class Poisson(Loss):
     """a - y log(a)."""
 
+    usual_activation = "softplus"
+    label_range = AMOUNTS
+
     def term(self, a: Expr, y: Expr) -> Expr:
         return a - y * log(a)
 
 
-class Hinge(Loss):
-    """max(0, 1 - y a), for labels of -1 and 1."""
+def _margin(a: Expr, y: Expr) -> Expr:
+    return where(equal(y, 0), -a, y * a)
 
+
+class Hinge(Loss):
+    """max(0, 1 - y a), for labels of -1 and 1. As in Keras, 0 counts as -1."""
+
+    usual_activation = "identity"
+    label_range = SIGNS
     negative_label = -1
 
     def term(self, a: Expr, y: Expr) -> Expr:
-        return where(y * a >= 1, 0, 1 - y * a)
+        return where(_margin(a, y) >= 1, 0, 1 - _margin(a, y))
 
 
 class SquaredHinge(Loss):
-    """max(0, 1 - y a)^2, for labels of -1 and 1."""
+    """The square of `Hinge`."""
 
+    usual_activation = "identity"
+    label_range = SIGNS
     negative_label = -1
 
     def term(self, a: Expr, y: Expr) -> Expr:
-        return maximum(1 - y * a, 0) ** 2
+        return maximum(1 - _margin(a, y), 0) ** 2
 
 
 class Wasserstein(Loss):
     """y a / C."""
 
+    usual_activation = "identity"
     averaged = True
 
     def term(self, a: Expr, y: Expr) -> Expr:
@@ -234,6 +293,8 @@ class _Mixing(Loss):
 class CosineProximity(_Mixing):
     """Minus the cosine of the angle between a and y. `weights` and masks weigh the dot product, not the norms."""
 
+    usual_activation = "identity"
+
     def _terms(self, ops: Ops, a: Tensor, y: Tensor, mask: Expr | None) -> Expr:
         squares = ops.sum(a * a, 1)
         damped = ops.compute(with_slope(a, a, squares / maximum(squares, FLOOR)))  # DL4J's gradient fades near a = 0
@@ -249,6 +310,9 @@ class FMeasure(_Mixing):
     """
 
     beta: float = 1.0
+
+    usual_activation = "softmax"
+    label_range = PROBABILITIES
 
     def label_width(self, n_out: int) -> int:
         if n_out > 2:
@@ -267,14 +331,17 @@ class FMeasure(_Mixing):
 class MultiLabel(_Mixing):
     """The mean of exp(a_negative - a_positive) over all pairs of labels (Zhang and Zhou, 2006).
 
-    With `weights`, a pair has that of its positive label. As in DL4J, a mask is a factor on each output's gradient.
+    With `weights` or a mask, a pair has the factor of its positive label. A masked output is in no pair.
     """
 
+    usual_activation = "identity"
+    label_range = PROBABILITIES
+
     def _terms(self, ops: Ops, a: Tensor, y: Tensor, mask: Expr | None) -> Expr:
-        a = a if mask is None else ops.compute(with_slope(a, a, mask))
-        positive, negative = _weighted(y, self._weights(ops, y.ndim)) * exp(-a), (1 - y) * exp(a)
-        terms = positive * ops.sum(negative, 1) / maximum(ops.sum(y, 1) * ops.sum(1 - y, 1), 1)
-        return with_slope(_weighted(terms, mask), terms, 1)
+        counts = None if mask is None else where(mask > 0, 1, 0)
+        positive = _weighted(y * exp(-a), self._weights(ops, y.ndim), mask)
+        pairs = ops.sum(_weighted(y, counts), 1) * ops.sum(_weighted(1 - y, counts), 1)
+        return positive * ops.sum(_weighted((1 - y) * exp(a), counts), 1) / maximum(pairs, 1)
 
 
 @dataclass(frozen=True)
@@ -286,6 +353,8 @@ class MixtureDensity(_Mixing):
 
     mixtures: int
     width: int
+
+    usual_activation = "identity"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -315,6 +384,9 @@ class MixtureDensity(_Mixing):
 class LogitCrossEntropy(Loss):
     """-y log(softmax(a)), for outputs that are logits or the logarithms of probabilities."""
 
+    usual_activation = "identity"
+    label_range = DISTRIBUTIONS
+
     def apply(self, ops: Ops, outputs: Outputs, y: Tensor, mask: Expr | None) -> tuple[Expr, Expr]:
         log_p, pullback = LogSoftmax().apply(ops, outputs.a)
         counted = _weighted(-y, self._weights(ops, y.ndim), mask)
@@ -323,6 +395,9 @@ class LogitCrossEntropy(Loss):
 
 class LogitBinaryXENT(Loss):
     """`BinaryXENT` of sigmoid(a), for outputs that are logits."""
+
+    usual_activation = "identity"
+    label_range = PROBABILITIES
 
     def term(self, a: Expr, y: Expr) -> Expr:
         return softplus(a) - y * a
@@ -334,6 +409,7 @@ class Huber(Loss):
 
     delta: float = 1.0
 
+    usual_activation = "identity"
     averaged = True
 
     def term(self, a: Expr, y: Expr) -> Expr:
@@ -347,6 +423,7 @@ class Quantile(Loss):
 
     level: float = 0.5
 
+    usual_activation = "identity"
     averaged = True
 
     def __post_init__(self) -> None:
@@ -366,6 +443,8 @@ class Tweedie(Loss):
 
     power: float = 1.5
 
+    usual_activation = "softplus"
+    label_range = AMOUNTS
     averaged = True
 
     def __post_init__(self) -> None:
@@ -380,6 +459,7 @@ class Tweedie(Loss):
 class LogCosh(Loss):
     """log(cosh(a - y)) / C."""
 
+    usual_activation = "identity"
     averaged = True
 
     def term(self, a: Expr, y: Expr) -> Expr:
@@ -442,6 +522,13 @@ LOSSES: dict[str, Callable[[], Loss]] = {
     "f_measure": FMeasure,
     "multi_label": MultiLabel,
 }
+
+
+def usual_loss(activation: Activation | str) -> str:
+    """Cross-entropy where the outputs are probabilities or their logarithms, and otherwise the mean squared error."""
+    known = {Softmax: "mcxent", Sigmoid: "xent", HardSigmoid: "xent"}
+    activation = as_activation(activation)
+    return "logit_cross_entropy" if activation == LogSoftmax() else known.get(type(activation), "mse")
 
 
 def as_loss(loss: LossLike) -> Loss:

@@ -9,14 +9,11 @@ from typing import Any, NamedTuple
 from flatgrad.core.params import Param
 from flatgrad.errors import ConfigurationError, ShapeError, UnsupportedError
 from flatgrad.layers.base import Layer, Shape, Vertex
-from flatgrad.layers.output import Head
+from flatgrad.layers.output import Head, LossLayer, Wiring, core_of, last_activation
 from flatgrad.layers.shared import Shared, sharing
 from flatgrad.updaters.rules import Sgd
 from flatgrad.updaters.schedules import Scheduled
 from flatgrad.updaters.settings import ParamGroup
-
-Wiring = Mapping[str, tuple[Vertex, tuple[str, ...]]]
-"""Each vertex by name, with the names of its inputs."""
 
 
 class Loan(NamedTuple):
@@ -44,7 +41,7 @@ class Node:
 
     @property
     def core(self) -> Vertex:
-        return self.vertex.core if isinstance(self.vertex, Layer) else self.vertex
+        return core_of(self.vertex)
 
     @property
     def head(self) -> Head | None:
@@ -112,6 +109,7 @@ class Graph:
         shapes = dict(inputs)
         for name in self.order:
             if name in wiring:
+                self._settle_activation(name, shapes)
                 self.nodes[name] = self._place(name, shapes)
                 shapes[name] = self.nodes[name].shape
         for name, node in self.nodes.items():
@@ -191,6 +189,13 @@ class Graph:
             if any(place[source] > place[name] for source in sources):
                 raise ConfigurationError(f"The order lists vertex {name!r} before one of its inputs, {list(sources)}.")
         return order
+
+    def _settle_activation(self, name: str, shapes: Mapping[str, Shape]) -> None:
+        vertex, sources = self.wiring[name]
+        if isinstance(vertex, Layer) and isinstance(core := vertex.core, LossLayer) and core.activation is None:
+            width = sum(shapes[source][0] or 0 for source in sources)
+            activation = core.activation_after(last_activation(self.wiring, sources[0]), width)
+            self.wiring[name] = vertex.with_core(activation=activation), sources
 
     def _place(self, name: str, shapes: Mapping[str, Shape]) -> Node:
         vertex, sources = self.wiring[name]

@@ -67,7 +67,7 @@ class BatchNormalization(Layer):
         gain = ops.compute(params.get("gamma", self.gamma) / sqrt(variance + self.eps))
         y = ops.compute(masked((x - mean) * gain + params.get("beta", self.beta), mask))
         if ctx.training:
-            rate = (1 - self.decay) * (1 if mask is None else ops.reshape(where(sample > 0, 1, 0), -1, 1))
+            rate = (1 - self.decay) * (1 if mask is None else ops.reshape(where(sample > 1, 1, 0), -1, 1))
             self._follow_batch(ctx, y, rate, *(ops.compute(value).reshape(1, x.shape[1]) for value in (mean, variance)))
         return y
 
@@ -75,7 +75,7 @@ class BatchNormalization(Layer):
         return exp(_LOG_VARIANCE_PER_LOG10_STDEV * params["log10stdev"]) if self.use_log_std else params["var"]
 
     def _follow_batch(self, ctx: Context, y: Tensor, rate: Operand, mean: Tensor, variance: Tensor) -> None:
-        """The `rate` is 0 where a whole batch is masked."""
+        """The `rate` is 0 where a mask leaves one value or none, which have no variance."""
         old = self.running_variance(ctx.params)
         ctx.move("mean", rate * (mean - ctx.params["mean"]), y)
         if self.use_log_std:

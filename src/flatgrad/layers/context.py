@@ -29,6 +29,7 @@ class Target(NamedTuple):
     labels: Tensor
     mask: Tensor | None
     sample_weight: Tensor | None
+    are_classes: bool = False
 
 
 class Guard(NamedTuple):
@@ -100,7 +101,7 @@ class Context:
         params: Views by key.
         grads: Where a backward pass by hand writes the gradient of each.
         masks: One per input: None, or a tensor with axis 1 of size 1, such as `(N, 1, T)`.
-        target: The labels, for an output layer in a pass that has them.
+        target: The labels, for an output layer in a pass that has them. In pretraining, the input before dropout.
         is_wrapped: Inside `LastTimeStep` or `MaskZero`, the only layers from which DL4J's LSTMs accept a mask.
         first_states: Inside `WithState`, the states to start from, or none to start from zero. Elsewhere None.
         shows_masked: Inside `MaskedBy`, where masked steps give what they do in Keras, and not 0.
@@ -139,6 +140,8 @@ class Context:
     def judge(self, z: Expr, activation: Activation | str, loss: Loss, labels: Tensor, weight: Expr | None) -> Tensor:
         """`activate`, and add the result's loss to the step's. `weight` is a factor on the terms."""
         outputs, start = self._outputs(as_activation(activation), z), len(self.ops.tape)
+        if self.target and labels is self.target.labels:
+            outputs = outputs._replace(are_classes=self.target.are_classes)
         terms, delta = loss.apply(self.ops, outputs, labels, weight)
         self.ops.by_hand(start, [self.ops.add_to(self.step.loss, terms)], [z], lambda d_loss: [d_loss * delta])
         return outputs.a

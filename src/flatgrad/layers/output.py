@@ -1,6 +1,6 @@
 """Layers that end in a loss."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -8,13 +8,17 @@ from flatgrad.core.checks import normalize_fields
 from flatgrad.core.expr import Expr
 from flatgrad.core.params import ParamSpec
 from flatgrad.core.tensor import Tensor
-from flatgrad.functions.activations import Activation
-from flatgrad.functions.losses import Loss, LossLike, as_loss
+from flatgrad.errors import ConfigurationError
+from flatgrad.functions.activations import Activation, HardSigmoid, Identity, Sigmoid, Softmax, as_activation
+from flatgrad.functions.losses import FMeasure, Loss, LossLike, as_loss, usual_loss
 from flatgrad.layers.base import Flow, Layer, Shape, Vertex, require_rank
 from flatgrad.layers.context import Context, fit_mask, masked
 from flatgrad.layers.dense import add_bias, linear
 from flatgrad.layers.vertices.flatten import into_features
 from flatgrad.layers.vertices.temporal import into_sequences
+
+Wiring = Mapping[str, tuple[Vertex, tuple[str, ...]]]
+"""Each vertex by name, with the names of its inputs."""
 
 
 @dataclass(frozen=True)
@@ -58,10 +62,30 @@ class Head(Layer):
 
 @dataclass(frozen=True)
 class LossLayer(Head):
-    """An activation and a loss with no parameters, for inputs of any shape."""
+    """An activation and a loss with no parameters, for inputs of any shape.
 
-    activation: Activation | str = "identity"
-    loss: LossLike = "mse"
+    Either follows from the other, as in `Output`. With neither, they are "identity" and "mse". A missing activation is
+    decided when the network is built, as the layers before this one may have applied it already.
+    """
+
+    activation: Activation | str | None = None
+    loss: LossLike | None = None
+
+    def __post_init__(self) -> None:
+        normalize_fields(self, loss=usual_loss(self.activation or "identity") if self.loss is None else self.loss)
+        is_open = self.activation is None and self.loss_function.usual_activation not in (None, "identity")
+        normalize_fields(self, activation="identity" if self.activation is None else self.activation)
+        super().__post_init__()
+        if is_open:
+            normalize_fields(self, activation=None)
+
+    def activation_after(self, earlier: Activation | None, width: int) -> str:
+        """The missing activation, for values that came through the `earlier` one, or with None, from an input."""
+        wanted = _activation_for(self.loss_function, width)
+        is_applied = (
+            earlier != Identity() if wanted == "softplus" else isinstance(earlier, Softmax | Sigmoid | HardSigmoid)
+        )
+        return "identity" if earlier is None or is_applied else wanted
 
     @property
     def zeroes_masked_outputs(self) -> bool:
@@ -94,16 +118,23 @@ class Cnn3DLoss(LossLayer):
 class Output(Head):
     """A dense layer with a loss, from `(n_in,)` to `(n_out,)`. Images are flattened.
 
-    For regression, use `Output(n, activation="identity", loss="mse")`.
+    With neither `activation` nor `loss`, they are "softmax" and "mcxent". Given one, the other follows from it:
+    `Output(n, loss="mse")` is linear, and `Output(n, "sigmoid")` has binary cross-entropy.
     """
 
     n_out: int
-    activation: Activation | str = "softmax"
-    loss: LossLike = "mcxent"
+    activation: Activation | str | None = None
+    loss: LossLike | None = None
     has_bias: bool = field(default=True, kw_only=True)
 
     input_ranks = (1,)
     advice = "Use RnnOutput for a result per step, or put LastTimeStep or global pooling first for one per sequence."
+
+    def __post_init__(self) -> None:
+        normalize_fields(self, loss=usual_loss(self.activation or "softmax") if self.loss is None else self.loss)
+        if self.activation is None:
+            normalize_fields(self, activation=_activation_for(self.loss_function, self.n_out))
+        super().__post_init__()
 
     def default_preprocessor(self, shape: Shape) -> Vertex | None:
         return into_features(shape)
@@ -131,3 +162,30 @@ class RnnOutput(Output):
 
     def input_mask(self, ctx: Context, x: Tensor) -> Tensor | None:
         return None if self.dl4j_masks else super().input_mask(ctx, x)
+
+
+def _activation_for(loss: Loss, width: int) -> str:
+    if loss.usual_activation is None and width != 1:
+        raise ConfigurationError(
+            f"No activation follows from the loss {getattr(loss, 'name', type(loss).__name__)}. Give the output layer "
+            'one: activation="softmax" to choose a class, "sigmoid" for yes or no, or "identity" for quantities.'
+        )
+    return "sigmoid" if isinstance(loss, FMeasure) and width == 1 else loss.usual_activation or "identity"
+
+
+def core_of(vertex: Vertex) -> Vertex:
+    return vertex.core if isinstance(vertex, Layer) else vertex
+
+
+def last_activation(wiring: Wiring, name: str) -> Activation | None:
+    """The activation that decides the range of a vertex's values, or None if they come from an input without one.
+
+    What only moves, pools or averages values is looked through.
+    """
+    while name in wiring:
+        own = vars(core_of(wiring[name][0]))
+        activation = as_activation(own.get("activation") or "identity")
+        if activation != Identity() or own.keys() & {"n_out", "gamma"}:
+            return activation
+        name = wiring[name][1][0]
+    return None

@@ -84,7 +84,7 @@ class Pass:
         self.ops.label = f"{name} pretraining"
         with blaming(name, layer):
             ctx, (x,) = self.enter(node, training=True)
-            layer.pretrain(*layer.disturbed(ctx, x)[:2])
+            layer.pretrain(*layer.disturbed(replace(ctx, target=Target(x, None, None)), x)[:2])
 
     def enter(self, node: Node, *, training: bool) -> tuple[Context, list[Tensor]]:
         """A node's context and inputs, after its preprocessor."""
@@ -149,6 +149,5 @@ class Pass:
             return None
         if labels.shape[0] != x.shape[0]:
             raise ShapeError(f"It computes {x.shape[0]} rows, but the labels have {labels.shape[0]}.")
-        return Target(
-            labels, self._factor("label_mask/" + node.name, x.ndim), self._factor("sample_weight/" + node.name, x.ndim)
-        )
+        mask, weight = (self._factor(f"{role}/{node.name}", x.ndim) for role in ("label_mask", "sample_weight"))
+        return Target(labels, mask, weight, are_classes=classes is not None)

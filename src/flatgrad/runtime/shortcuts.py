@@ -37,4 +37,6 @@ def check_in_program(recording: Pass, intake: Intake) -> None:
         is_fine = (
             is_finite(values) if limit is None else (values >= 0) & (values < limit) & equal(values, floor(values))
         )
+        if role == "y" and (label_range := intake.graph.heads[name].loss_function.label_range):
+            is_fine = is_fine & ~label_range.doubtful(values)
         recording.step.forbid(~is_fine, DataError, DOUBT)

@@ -11,9 +11,9 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets, type_of_target, unique_labels
 
 from flatgrad.data.batching import check_weights
+from flatgrad.data.predictions import ClassScores
 from flatgrad.errors import ConfigurationError, DataError
 from flatgrad.functions import losses
-from flatgrad.functions.activations import Sigmoid, Softmax
 from flatgrad.layers.output import Head, Output
 from flatgrad.sklearn.architecture import own_head
 from flatgrad.sklearn.base import FlatEstimator
@@ -57,21 +57,25 @@ class FlatClassifier(ClassifierMixin, FlatEstimator):
         decisions = self._decisions(self._outputs(X))
         return decisions if self._is_multilabel else self.classes_[decisions]
 
+    @property
+    def _reading(self) -> ClassScores:
+        graph = self.network_.graph
+        return ClassScores.of(graph.wiring, graph.outputs[0])
+
     def _has_probabilities(self) -> bool:
-        if head := self._fitted_head if hasattr(self, "network_") else own_head(self):
-            return isinstance(vars(head)["activation"], Sigmoid | Softmax)
+        if hasattr(self, "network_"):
+            return self._reading.link is not None
+        if head := own_head(self):
+            return ClassScores.of({"head": (head, ("x",))}, "head").link is not None
         return self.loss == _LOG_LOSS or not _is_margin(losses.as_loss(self.loss))
 
     @available_if(_has_probabilities)
     def predict_proba(self, X: Any) -> np.ndarray:
         """A probability for each of `classes_`."""
         outputs = self._outputs(X)
-        if self._is_multilabel or self.out_activation_ == "softmax":
+        if self.out_activation_ == "softmax":
             return outputs
-        if self.n_outputs_ == 1:
-            return np.hstack([1 - outputs, outputs])
-        outputs += np.finfo(outputs.dtype).tiny
-        return outputs / outputs.sum(1, keepdims=True)
+        return self._reading.scores(outputs) if self._is_multilabel else self._reading.per_class(outputs)
 
     @available_if(_has_probabilities)
     def predict_log_proba(self, X: Any) -> np.ndarray:
@@ -80,7 +84,7 @@ class FlatClassifier(ClassifierMixin, FlatEstimator):
     @available_if(lambda self: not self._has_probabilities())
     def decision_function(self, X: Any) -> np.ndarray:
         """A margin for each of `classes_`; with two classes, for the second."""
-        margins = self._outputs(X)
+        margins = self._outputs(X) - self._reading.threshold
         if self._is_multilabel or self.n_outputs_ > 2:
             return margins
         return margins[:, 0] if self.n_outputs_ == 1 else margins[:, 1] - margins[:, 0]
@@ -89,7 +93,8 @@ class FlatClassifier(ClassifierMixin, FlatEstimator):
         """Class indices, or the label indicators."""
         if self.n_outputs_ > 1 and not self._is_multilabel:
             return outputs.argmax(1)
-        is_positive = (outputs > (0.5 if self._has_probabilities() else 0)).astype(int)
+        reading = self._reading
+        is_positive = (reading.scores(outputs) > reading.threshold).astype(int)
         return is_positive if self._is_multilabel else np.minimum(is_positive[:, 0], len(self.classes_) - 1)
 
     def _read_targets(self, y: np.ndarray, *, first: bool, incremental: bool) -> np.ndarray:
@@ -116,8 +121,12 @@ class FlatClassifier(ClassifierMixin, FlatEstimator):
                 return Output(width if self._is_multilabel else 1, "sigmoid", "xent")
             return Output(width)
         loss = losses.as_loss(self.loss)
+        if self._is_multilabel and isinstance(loss, losses.MCXENT | losses.LogitCrossEntropy):
+            raise ConfigurationError(f'loss={self.loss!r} chooses one class, but y is multi-label. Use "log_loss".')
+        if _is_margin(loss) or isinstance(loss, losses.LogitCrossEntropy | losses.LogitBinaryXENT):
+            return Output(width, "identity", loss)
         are_independent = self._is_multilabel or isinstance(loss, losses.BinaryXENT)
-        return Output(width, "identity" if _is_margin(loss) else "sigmoid" if are_independent else "softmax", loss)
+        return Output(width, "sigmoid" if are_independent else "softmax", loss)
 
     def _exact_loss(self) -> losses.Loss | None:
         if self.loss != _LOG_LOSS:

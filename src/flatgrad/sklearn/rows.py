@@ -12,6 +12,7 @@ from flatgrad.data.batching import check_weights
 from flatgrad.errors import DataError, ShapeError
 from flatgrad.network.chain_and_graph import MultiLayerNetwork
 from flatgrad.runtime.intake import Examples, check_single_output
+from flatgrad.runtime.labels import check_range
 from flatgrad.runtime.sparse import sparse_ports
 
 MAX_DENSE_VALUES = 1 << 23
@@ -51,6 +52,7 @@ class Rows:
         self.x, self.targets, self.weights = dense_if_small(x), targets, weights
         self._dtype, self._output = net.dtype, net.graph.outputs[0]
         check_single_output(self._output, net.graph.heads[self._output], net.output_shape[0], targets)
+        check_range(self._output, net.graph.heads[self._output], targets, [] if weights is None else [weights])
         self.whole = None if sparse.issparse(self.x) else self.take(slice(None))
 
     def __len__(self) -> int:

@@ -4,6 +4,7 @@ Their predictions are compared like any other's. test_differences.py checks the 
 """
 
 WRONG_GRADIENTS = {
+    "the labels add up to": ["loss/mcxent_soft_labels"],
     "ELU": ["activation/elu_alpha"],
     "precise GELU": ["activation/gelu_precise"],
     "Local response normalization": [
@@ -55,5 +56,5 @@ SCORES = {
     "feature mask": ["vertex/feature_mask"],
 }
 
-UNLISTED = {"fractional mask", "feature mask", "locked gamma"}
+UNLISTED = {"the labels add up to", "fractional mask", "feature mask", "locked gamma"}
 """The differences that a loaded network does not show, so that `flatgrad inspect` cannot list them."""

@@ -45,6 +45,13 @@ PRETRAINED = {
 }
 
 
+@pytest.mark.parametrize("layer", [fg.AutoEncoder(3, loss="l2"), vae(LossReconstruction(loss="l2"))])
+def test_dropout_leaves_what_is_to_be_rebuilt(layer):
+    net = still(layer.with_core(dropout=0.5), "cpu")
+    net.params[:] = 0
+    assert pretraining_loss(net, X) == pytest.approx((X**2).sum())
+
+
 @pytest.mark.parametrize(("layer", "x", "mask"), PRETRAINED.values(), ids=PRETRAINED)
 def test_pretraining_takes_the_true_gradient(backend, layer, x, mask):
     net = still(layer, backend, x)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from flatgrad.data.predictions import class_columns, value_columns
+from flatgrad.data.predictions import ClassScores, class_columns, value_columns
 from flatgrad.data.tables.encoder import TableEncoder
 from flatgrad.data.tables.intervals import interval_columns
 from flatgrad.data.tables.options import TableOptions
@@ -27,13 +27,14 @@ def predict_table(
     Args:
         net: A network that `flatgrad train` made from a table.
         table: A path, a Polars or pandas frame, a pandas row, a dict of columns or a list of dicts.
-        probabilities: Add a column "p(name)" for each class.
+        probabilities: Add a column "p(name)" for each class, or "score(name)" if the model gives no probabilities.
         interval: Add the columns "<target> low" and "<target> high", which hold this share of new rows.
         options: `header_row`, `separator`, `decimal`, `encoding`, `sheet` or `missing`, as on the command line.
     """
     outputs, targets = table_outputs(net, table, **options), net.metadata["table"]["targets"]
     if class_names := net.metadata.get("class_names"):
-        columns = class_columns(targets[0], outputs, class_names, probabilities=probabilities)
+        reading = ClassScores.of(net.graph.wiring, net.graph.outputs[0])
+        columns = class_columns(targets[0], outputs, class_names, reading, probabilities=probabilities)
     else:
         columns = value_columns("prediction", outputs, targets)
     columns |= {} if interval is None else interval_columns(columns, net.metadata, interval)

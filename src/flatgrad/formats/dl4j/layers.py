@@ -75,7 +75,13 @@ def _write_slopes(layer: PReLU, writing: Writing) -> Json:
     return {"inputShape": layer.slope_shape(writing.shape), "sharedAxes": layer.shared_axes or None}
 
 
-_OUTPUT = (N_OUT, ACTIVATION, LOSS, HAS_BIAS)
+def _judged_by(activation: str, loss: str) -> tuple[Part, Part]:
+    """In a file, a missing activation or loss is a fixed one, and does not follow from the other."""
+    return key("activationFn", "activation", ACTIVATIONS, activation), key("lossFn", "loss", LOSSES, loss)
+
+
+_OUTPUT = (N_OUT, *_judged_by("softmax", "mcxent"), HAS_BIAS)
+_LOSS_ALONE = _judged_by("identity", "mse")
 _EMBEDDING = (key("nin", "n_in", int), N_OUT, ACTIVATION, HAS_BIAS)
 
 _FEED_FORWARD = [
@@ -92,10 +98,10 @@ _FEED_FORWARD = [
         key("gradientCheck", "gradient_check", bool),
         rank=1,
     ),
-    untrained_row("LossLayer", output.LossLayer, ACTIVATION, LOSS, rank=1),
-    untrained_row("RnnLossLayer", output.RnnLoss, ACTIVATION, LOSS, rank=2, layout=steps()),
-    untrained_row("CnnLossLayer", output.CnnLoss, ACTIVATION, LOSS, rank=3, layout=pixels("format")),
-    untrained_row("Cnn3DLossLayer", output.Cnn3DLoss, ACTIVATION, LOSS, rank=4, layout=VOXELS),
+    untrained_row("LossLayer", output.LossLayer, *_LOSS_ALONE, rank=1),
+    untrained_row("RnnLossLayer", output.RnnLoss, *_LOSS_ALONE, rank=2, layout=steps()),
+    untrained_row("CnnLossLayer", output.CnnLoss, *_LOSS_ALONE, rank=3, layout=pixels("format")),
+    untrained_row("Cnn3DLossLayer", output.Cnn3DLoss, *_LOSS_ALONE, rank=4, layout=VOXELS),
     plain_row("ActivationLayer", dense.ActivationLayer, ACTIVATION),
     untrained_row("DropoutLayer", dense.Dropout, NO_ACTIVATION, drops=True),
     trained_row("EmbeddingLayer", embedding.Embedding, *_EMBEDDING, rank=1),
@@ -131,7 +137,7 @@ _FEED_FORWARD = [
         "AutoEncoder",
         AutoEncoder,
         N_OUT,
-        ACTIVATION,
+        key("activationFn", "activation", ACTIVATIONS, "identity"),
         key("corruptionLevel", "corruption"),
         key("lossFunction", "loss", LOSS_NAME),
         *numbers("sparsity", "visible_bias_init"),

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 from flatgrad.formats.dl4j.schema import Json, get
-from flatgrad.formats.drafting.assembly import usual_loss
 from flatgrad.formats.keras.site import Import, Site
 from flatgrad.formats.keras.specs import decoded
 from flatgrad.functions import losses
@@ -101,7 +100,7 @@ def _for_output(given: Any, name: str, number: int) -> Any:
 def output_loss(file: Import, training: Json, name: str, number: int, activation: Any, shape: Any) -> Any:
     """An output's loss, scaled as in Keras. None if that output has none."""
     if "loss" not in training:
-        return usual_loss(activation)
+        return losses.usual_loss(activation)
     if (given := _for_output(decoded(training["loss"]), name, number)) is None:
         return None
     title, config = _described(given)
@@ -110,7 +109,7 @@ def output_loss(file: Import, training: Json, name: str, number: int, activation
         return file.custom[title]
     if kind is None or config.get("label_smoothing"):
         file.notices.add(f"the loss {title!r} is not known with these settings, so give loss= or custom=")
-        return usual_loss(activation)
+        return losses.usual_loss(activation)
     if kind in _FROM_LOGITS and config.get("from_logits") and activation == Identity():
         kind = _FROM_LOGITS[kind]
     loss = kind(get(config, "delta", float, 1.0)) if kind is losses.Huber else kind()

@@ -211,6 +211,8 @@ def _network(file: Import, model: Spec, shapes: dict[str, Any], training: Json, 
     net = build(
         shapes, entries, outputs, optimizer_settings(file, training) | options | {"channels_last": file.is_last}
     )
+    if loss is None and "loss" not in training:
+        net.metadata["loss_is_assumed"] = True
     if file.notices:
         net.fit_notice = f"This model trains differently than in Keras: {'; '.join(sorted(file.notices))}."
     return net
@@ -230,7 +232,7 @@ def _with_losses(
         elif loss is not None and len(entry.shape) <= 4:
             ends[name] = unused(f"{end}_loss", entries)
             entries[ends[name]] = Entry(
-                loss_layer(len(entry.shape))(loss=suited(loss, activation)), (end,), entry.shape
+                loss_layer(len(entry.shape))("identity", suited(loss, activation)), (end,), entry.shape
             )
     renamed = {end: name for name, end in ends.items() if end != name and name not in file.draft.inputs}
     renamed |= {

@@ -42,6 +42,7 @@ class AutoEncoder(Encoder):
     """A dense layer, h = activation(x W + b), that `pretrain` teaches to rebuild x as activation(h Wᵀ + vb).
 
     Attributes:
+        activation: By default the one that follows from `loss`, such as "sigmoid" from "xent".
         corruption: The probability with which pretraining sets each input to 0 (Vincent et al., 2008).
         loss: Compares the reconstruction with the input as it was before that.
         sparsity: If not 0, the mean activation to aim at. Each example's loss gains the squared distances of the
@@ -49,12 +50,14 @@ class AutoEncoder(Encoder):
         visible_bias_init: Where vb starts.
     """
 
+    activation: Activation | str | None = None  # type: ignore[assignment]
     corruption: float = field(default=0.3, kw_only=True)
     loss: LossLike = field(default="mse", kw_only=True)
     sparsity: float = field(default=0.0, kw_only=True)
     visible_bias_init: float = field(default=0.0, kw_only=True)
 
     def __post_init__(self) -> None:
+        normalize_fields(self, activation=self._reconstruction.activation)
         super().__post_init__()
         normalize_fields(
             self,
@@ -74,14 +77,14 @@ class AutoEncoder(Encoder):
         return [self.weight("W", matrix, matrix), self.bias(self.n_out), visible_bias]
 
     def encode(self, ctx: Context, x: Tensor) -> Expr:
-        return Dense(self.n_out, self.activation).forward(ctx, x)
+        return Dense(self.n_out, vars(self)["activation"]).forward(ctx, x)
 
     def pretrain(self, ctx: Context, x: Tensor) -> None:
         ops, mask = ctx.ops, ctx.mask_for(x)
         corrupted = ops.compute(where(ctx.uniform(x) < self.corruption, 0, x)) if self.corruption else x
         code = ops.compute(self.encode(ctx, corrupted))
         z = ops.compute(add_bias(ctx, linear(ctx, code, ctx.params["W"].T), x.ndim, "vb"))
-        self._reconstruction.add_loss(ctx, z, x, mask)
+        self._reconstruction.add_loss(ctx, z, ctx.target.labels if ctx.target else x, mask)
         if self.sparsity:
             axes = [0, *range(2, code.ndim)]
             rows = count(ops, mask, code.shape, axes)

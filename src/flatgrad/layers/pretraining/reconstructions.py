@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from flatgrad.core.checks import check_count, normalize_fields
 from flatgrad.core.expr import Expr, exp, softplus
 from flatgrad.core.tensor import Tensor
-from flatgrad.errors import ConfigurationError, ShapeError, look_up
+from flatgrad.errors import ConfigurationError, DataError, ShapeError, look_up
 from flatgrad.functions.activations import Activation, Sigmoid, as_activation
-from flatgrad.functions.losses import BinaryXENT, LossLike, as_loss
+from flatgrad.functions.labels import SIGNS
+from flatgrad.functions.losses import BinaryXENT, Loss, LossLike, Poisson, as_loss
 from flatgrad.layers.context import Context, masked
 
 __all__ = ["Bernoulli", "Composite", "Exponential", "Gaussian", "LossReconstruction", "Reconstruction"]
@@ -50,6 +51,17 @@ def add_loss(kind: Reconstruction | str, ctx: Context, z: Tensor, x: Tensor, wei
         ctx.ops.by_hand(start, [ctx.step.loss], [z], lambda d_loss: [d_loss * dz])
 
 
+def _check_features(ctx: Context, loss: Loss, x: Tensor, weight: Expr | None) -> None:
+    """The features are the labels here. They may come from earlier layers, so the program checks them."""
+    if ctx.training and (wanted := loss.label_range) and wanted is not SIGNS:
+        is_wrong = wanted.doubtful(x) if weight is None else wanted.doubtful(x) & (weight > 0)
+        message = (
+            f"Layer {ctx.name!r} can only rebuild {wanted.wanted}, but its input has others. "
+            'Scale the input, or use the loss "mse" or the distribution "gaussian".'
+        )
+        ctx.step.forbid(is_wrong, DataError, message)
+
+
 @dataclass(frozen=True)
 class _Activated(Reconstruction):
     activation: Activation | str = "identity"
@@ -78,6 +90,7 @@ class Bernoulli(_Activated):
     activation: Activation | str = "sigmoid"
 
     def add_loss(self, ctx: Context, z: Tensor, x: Tensor, weight: Expr | None) -> None:
+        _check_features(ctx, BinaryXENT(), x, weight)
         if self.activation == Sigmoid():  # this form stays exact where the probability rounds to 0 or 1
             ctx.ops.add_to(ctx.step.loss, masked(softplus(z) - x * z, weight))
         else:
@@ -91,17 +104,20 @@ class Exponential(_Activated):
         return exp(-super().mean(ctx, z, n_in))
 
     def add_loss(self, ctx: Context, z: Tensor, x: Tensor, weight: Expr | None) -> None:
+        _check_features(ctx, Poisson(), x, weight)
         log_rate = ctx.activate(self.activation, z)
         ctx.ops.add_to(ctx.step.loss, masked(x * exp(log_rate) - log_rate, weight))
 
 
 @dataclass(frozen=True)
 class LossReconstruction(_Activated):
-    """An ordinary `loss` in place of a likelihood."""
+    """An ordinary `loss` in place of a likelihood. A missing `activation` follows from it."""
 
+    activation: Activation | str | None = None  # type: ignore[assignment]
     loss: LossLike = "mse"
 
     def __post_init__(self) -> None:
+        normalize_fields(self, activation=self.activation or as_loss(self.loss).usual_activation or "identity")
         super().__post_init__()
         normalize_fields(self, loss=as_loss(self.loss))
 
@@ -111,7 +127,8 @@ class LossReconstruction(_Activated):
         return n_in
 
     def add_loss(self, ctx: Context, z: Tensor, x: Tensor, weight: Expr | None) -> None:
-        ctx.judge(z, self.activation, as_loss(self.loss), x.broadcast_to(z.shape), weight)
+        _check_features(ctx, as_loss(self.loss), x, weight)
+        ctx.judge(z, vars(self)["activation"], as_loss(self.loss), x.broadcast_to(z.shape), weight)
 
 
 @dataclass(frozen=True)

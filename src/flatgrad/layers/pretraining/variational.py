@@ -118,5 +118,6 @@ class VariationalAutoencoder(Encoder):
         codes = ops.arrange(mean[..., None] + noise * exp(log_variance[..., None] / 2))
         decoded = _through(ctx.with_mask(None), self._decoder(x.shape[1]), codes)
         weight = masked(as_expr(1 / samples), None if mask is None else mask[..., None])
-        add_loss(self.distribution, ctx, decoded, x[..., None], weight)
+        original = ctx.target.labels if ctx.target else x
+        add_loss(self.distribution, ctx, decoded, original[..., None], weight)
         return mean, log_variance
