@@ -46,6 +46,13 @@ def test_classes_under_the_assumed_loss_get_a_warning():
         fg.from_torch(nn.Linear(2, 3), (2,)).fit(np.ones((4, 2)), [0, 1, 2, 1])
 
 
+def test_a_partly_frozen_module_is_refused():
+    module = nn.Linear(2, 3)
+    module.weight.requires_grad_(False)
+    with pytest.raises(fg.UnsupportedError, match="partly frozen"):
+        fg.from_torch(module, (2,))
+
+
 def test_a_module_that_ends_in_a_convolution_gets_its_loss():
     module, x, y = nn.Conv2d(1, 2, 3), RNG.random((4, 1, 5, 5), "f"), RNG.integers(2, size=(4, 3, 3))
     expected = F.cross_entropy(module(torch.tensor(x)), torch.tensor(y), reduction="sum").item() / 4

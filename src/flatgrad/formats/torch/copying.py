@@ -1,7 +1,6 @@
 """Copies a trained network's weights back into the module that it came from."""
 
 import copy
-import warnings
 
 import numpy as np
 import torch
@@ -24,8 +23,8 @@ def copy_back(net: Network, module: nn.Module) -> None:
     tensors, summed = _learned(twin)
     values = torch.cat([tensor.detach().ravel() for tensor in tensors]).numpy()
     _fill(tensors, np.arange(len(values)) + _MARK, summed)
-    with warnings.catch_warnings(action="ignore"):
-        numbers = traced(twin, shapes, None, {"dtype": "float64", "channels_last": net.channels_last}).params - _MARK
+    twin.requires_grad_()  # what is frozen has no say in where an element goes
+    numbers = traced(twin, shapes, None, {"dtype": "float64", "channels_last": net.channels_last}).params - _MARK
     try:
         if len(numbers) != net.n_params:
             raise UnsupportedError(f"It has {len(numbers):,} parameters, but the network has {net.n_params:,}.")

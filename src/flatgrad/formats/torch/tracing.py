@@ -2,7 +2,6 @@
 
 import itertools
 import operator
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -14,7 +13,7 @@ import torch
 from torch import fx, nn
 
 from flatgrad.core.checks import check_count
-from flatgrad.errors import ConfigurationError, FlatgradError, FlatgradWarning, ShapeError, UnsupportedError
+from flatgrad.errors import ConfigurationError, FlatgradError, ShapeError, UnsupportedError
 from flatgrad.formats.drafting.assembly import assemble
 from flatgrad.formats.drafting.draft import AxisOrderError, Draft, Wire, channels_first, channels_last
 from flatgrad.formats.torch.from_functions import FUNCTIONS
@@ -24,6 +23,7 @@ from flatgrad.functions.losses import Loss
 from flatgrad.layers.base import Shape
 from flatgrad.layers.embedding import Embedding
 from flatgrad.network.chain_and_graph import MultiLayerNetwork
+from flatgrad.network.model import engine_of
 from flatgrad.network.network import Network
 from flatgrad.runtime.intake import fits
 
@@ -169,8 +169,10 @@ class _Walk:
             learns = {param.requires_grad for param in module.parameters()}
             self.draft.begin(self.draft.hint, id(module), tied, is_frozen=learns == {False})
             if len(learns) > 1:
-                message = f"{title} is partly frozen, but a layer is frozen as a whole. All of it will be trained."
-                warnings.warn(message, FlatgradWarning, stacklevel=1)
+                raise UnsupportedError(
+                    f"{title} is partly frozen, but a layer is frozen as a whole. Give all its parameters the same "
+                    "requires_grad."
+                )
         else:
             title = f"The call of {target}" + _place(node)
             converter = FUNCTIONS.get(target.removesuffix("_"))
@@ -212,7 +214,9 @@ def check(net: Network, module: nn.Module, shapes: Mapping[str, Shape]) -> None:
     with torch.no_grad(), _evaluating(module):
         expected = [tensor.double().cpu().numpy().ravel() for tensor in _tensors(module(*tensors))]
     share = 1e-3 if like.device.type == "cpu" and like.dtype.itemsize > 2 else 0.05  # GPUs may round to TF32
-    for ours, theirs in zip(_tensors(net.predict(arrays)), expected, strict=True):
+    engine = engine_of(net)  # `predict` would count as the user's, when `backpropagate` asks where an error came from
+    outputs = engine.activations(engine.intake.features(arrays), net.graph.outputs)
+    for ours, theirs in zip(outputs, expected, strict=True):
         bound = share * np.abs(theirs).max() + 1e-6
         if ours.size != theirs.size or not np.allclose(ours.ravel(), theirs, rtol=0, atol=bound, equal_nan=True):
             raise UnsupportedError(
