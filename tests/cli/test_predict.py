@@ -24,6 +24,18 @@ def plain(flatgrad):
     fg.save(net, "plain.zip")
 
 
+@pytest.mark.filterwarnings("ignore:The model is saved")
+@pytest.mark.parametrize(
+    ("loss", "heading", "value"),
+    [("logit_cross_entropy", "p(1)", 0.7311), ("logit_xent", "p(1)", 0.8808), ("hinge", "score(1)", 2)],
+)
+def test_only_probabilities_are_called_so(flatgrad, loss, heading, value):
+    fg.save(fg.MultiLayerNetwork([fg.LossLayer(loss=loss)], (2,)), "model.zip")
+    np.save("x.npy", [[1.0, 2.0]])
+    headings, row = flatgrad("predict model.zip x.npy --probabilities").rows
+    assert (headings[-1], float(row[-1])) == (heading, pytest.approx(value, abs=1e-4))
+
+
 def test_columns_are_matched_by_name(flatgrad, model, write):
     write("new.csv", [[" CITY ", "notes", "Area"], ["Rome", "x", 45], ["oslo", "y", 45], ["Oslo", "z", 130]])
     run = flatgrad("predict model.zip new.csv")

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from scipy.special import expit, softmax
 from sklearn import metrics
 
 import flatgrad as fg
@@ -79,6 +80,20 @@ def test_models_with_one_output_value(make_frame):
     np.testing.assert_array_equal([row.prediction for row in rows], binary.predict(X)[:, 0] > 0.5)
     np.testing.assert_allclose([row.probability[1] for row in rows], binary.predict(X)[:, 0], rtol=1e-6)
     np.testing.assert_allclose([row.number for row in rows], regressor.predict(X)[:, 0], rtol=1e-6)
+
+
+def test_logits_become_probabilities_and_margins_do_not(make_frame):
+    nets = {
+        loss: single_layer(n, loss=loss) for loss, n in (("logit_cross_entropy", 3), ("logit_xent", 1), ("hinge", 3))
+    }
+    stages = [
+        NetworkModel(net, rawPredictionCol="", predictionCol="", probabilityCol=loss) for loss, net in nets.items()
+    ]
+    rows = PipelineModel(stages).transform(make_frame(features=X)).collect()
+    assert "hinge" not in rows[0].asDict()
+    logits, logit = nets["logit_cross_entropy"].predict(X), nets["logit_xent"].predict(X)
+    np.testing.assert_allclose([row.logit_cross_entropy.toArray() for row in rows], softmax(logits, 1), rtol=1e-5)
+    np.testing.assert_allclose([row.logit_xent.toArray() for row in rows], expit(logit * [-1, 1]), rtol=1e-5)
 
 
 def test_an_unknown_param_is_named():

@@ -1,6 +1,5 @@
 """The driver's side: the fit loop with many steps, made elsewhere, in place of one."""
 
-import math
 import warnings
 from collections.abc import Callable, Iterable
 
@@ -45,7 +44,7 @@ class DistributedTrainer(Trainer):
         done = done if total == plan.items else 0
         self.net.position = (done, plan.items) if done else (0, 0)
         if self.epochs and not self.net.tbptt_length:
-            epoch_steps = math.ceil(plan.items / plan.step_items)
+            epoch_steps = plan.steps(plan.items)
             self.history.expected_steps = self.epochs * epoch_steps - done // plan.step_items
         return self.run_epochs(one_pass)
 

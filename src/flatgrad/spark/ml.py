@@ -11,13 +11,14 @@ from pyspark.ml.param import Param, Params, TypeConverters, shared
 from pyspark.ml.util import DefaultParamsReader, DefaultParamsWriter, MLReadable, MLReader, MLWritable
 from pyspark.sql import Column, DataFrame, functions
 
+from flatgrad.data.predictions import ClassScores
 from flatgrad.errors import ConfigurationError, UnsupportedError
 from flatgrad.network.network import Network
 from flatgrad.spark.cluster import context_of
 from flatgrad.spark.columns import column_named
 from flatgrad.spark.inference import predict
 from flatgrad.spark.strategies import chosen_training
-from flatgrad.training.evaluation import task_of, threshold_of
+from flatgrad.training.evaluation import task_of
 from flatgrad.training.metrics import Classification
 
 
@@ -109,9 +110,9 @@ class NetworkEstimator(_Stage, shared.HasLabelCol, shared.HasWeightCol, Estimato
 class NetworkModel(_Stage, Model):
     """Adds the predictions of `network` in the columns that Spark's evaluators read.
 
-    A classifier adds the class index as `predictionCol`, and a vector with a score per class as `probabilityCol` and
-    `rawPredictionCol`. Any other network adds its output as `predictionCol`: a number, or else a vector. A column whose
-    name is set to "" is left out.
+    A classifier adds the class index as `predictionCol`, a vector with a score per class as `rawPredictionCol`, and
+    unless its scores are mere margins, their probabilities as `probabilityCol`. Any other network adds its output as
+    `predictionCol`: a number, or else a vector. A column whose name is set to "" is left out.
     """
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
@@ -128,11 +129,35 @@ class NetworkModel(_Stage, Model):
         shape = net.shape_of(name)
         if len(shape) > 1 or name not in net.graph.heads or task_of(net, name) != Classification.task:
             return {"predictionCol": output[0].cast("double") if shape == (1,) else array_to_vector(output)}
+        reading = ClassScores.of(net.graph.wiring, name)
         if shape == (1,):
-            output = functions.array(2 * threshold_of(net, name) - output[0], output[0])
+            middle = 0.0 if reading.link == "sigmoid" else reading.threshold
+            output = functions.array(2 * middle - output[0], output[0])
         best = functions.call_function("array_position", output, functions.array_max(output)) - 1
-        scores = array_to_vector(output)
-        return {"rawPredictionCol": scores, "probabilityCol": scores, "predictionCol": best.cast("double")}
+        columns = {"rawPredictionCol": array_to_vector(output), "predictionCol": best.cast("double")}
+        if reading.link:
+            columns["probabilityCol"] = array_to_vector(_probabilities(output, reading.link))
+        return dict(sorted(columns.items(), reverse=True))
+
+
+def _probabilities(scores: Column, link: str) -> Column:
+    """`ClassScores.per_class`, for an array with a score per class."""
+
+    def sigmoid(score: Column) -> Column:
+        return 1 / (1 + functions.exp(-score))
+
+    if link == "softmax":  # an aggregate over nothing names the peak, which would otherwise be found for each class
+        shares = functions.aggregate(
+            functions.slice(scores, 1, 0),
+            functions.array_max(scores).cast("double"),
+            lambda peak, _: peak,
+            lambda peak: functions.transform(scores, lambda score: functions.exp(score - peak)),
+        )
+    else:
+        shares = functions.transform(scores, sigmoid if link == "sigmoid" else lambda p: p + 1e-300)
+    return functions.aggregate(
+        shares, functions.lit(0.0), lambda a, b: a + b, lambda total: functions.transform(shares, lambda p: p / total)
+    )
 
 
 class _Writer(DefaultParamsWriter):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flatgrad.data.batching import Batch
+from flatgrad.data.predictions import ClassScores
 from flatgrad.errors import DataError, ShapeError, UnsupportedError, look_up
 from flatgrad.functions import activations, losses
 from flatgrad.network.model import engine_of
@@ -23,7 +24,7 @@ _MARGIN_LOSSES = (losses.Hinge, losses.SquaredHinge)
 
 
 class Cases(NamedTuple):
-    """One row for each example, step or pixel that is not masked. Labels are dense."""
+    """One row for each example, step or pixel that is not masked. Labels are dense, and logits are probabilities."""
 
     labels: np.ndarray
     outputs: np.ndarray
@@ -87,8 +88,8 @@ def names_of(net: Network, output: str, task: str, names: Names) -> Sequence[Any
 
 
 def threshold_of(net: Network, output: str) -> float:
-    """The value above which a single output means "yes"."""
-    return 0.0 if isinstance(net.graph.heads[output].loss_function, _MARGIN_LOSSES) else 0.5
+    """The value above which a single output of `Cases` means "yes"."""
+    return ClassScores.of(net.graph.wiring, output).threshold
 
 
 def _cases(net: Network, name: str, examples: Examples, outputs: np.ndarray) -> Cases:
@@ -114,7 +115,7 @@ def _cases(net: Network, name: str, examples: Examples, outputs: np.ndarray) -> 
         if factor is not None:
             weights *= _per_case(channels_last(factor) if factor.ndim == outputs.ndim else factor, places)
     counted = weights > 0
-    return Cases(labels[counted], outputs[counted], weights[counted])
+    return Cases(labels[counted], ClassScores.of(net.graph.wiring, name).scores(outputs[counted]), weights[counted])
 
 
 def _per_case(factor: np.ndarray, places: tuple[int, ...]) -> np.ndarray:
@@ -134,10 +135,13 @@ def task_of(net: Network, output: str, task: str | None = None) -> str:
         return look_up("task", task, _TASKS)
     head = net.graph.heads[output]
     loss = head.loss_function
-    if isinstance(loss, losses.BinaryXENT | losses.MultiLabel) and net.graph.nodes[output].shape[0] > 1:
+    binary = (losses.BinaryXENT, losses.LogitBinaryXENT)
+    if isinstance(loss, (*binary, losses.MultiLabel)) and net.graph.nodes[output].shape[0] > 1:
         return MultiLabel.task
-    class_losses = (losses.MCXENT, losses.LogitCrossEntropy, losses.BinaryXENT, losses.FMeasure, *_MARGIN_LOSSES)
-    if isinstance(loss, class_losses) or isinstance(vars(head)["activation"], activations.Softmax):
+    class_losses = (losses.MCXENT, losses.LogitCrossEntropy, losses.FMeasure, *binary, *_MARGIN_LOSSES)
+    if isinstance(loss, class_losses) or isinstance(
+        vars(head).get("activation"), activations.Softmax | activations.LogSoftmax
+    ):
         return Classification.task
     # Class names make a classifier of a network with a loss such as the squared error.
     return Classification.task if len(net.graph.outputs) == 1 and net.metadata.get("class_names") else Regression.task

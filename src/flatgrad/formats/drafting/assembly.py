@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from flatgrad.formats.drafting.draft import Entry
-from flatgrad.functions.activations import Identity, LogSoftmax, Sigmoid, Softmax, as_activation
-from flatgrad.functions.losses import MCXENT, BinaryXENT, LogitBinaryXENT, LogitCrossEntropy, Loss, as_loss
+from flatgrad.functions.activations import Identity, LogSoftmax, as_activation
+from flatgrad.functions.losses import MCXENT, BinaryXENT, LogitBinaryXENT, LogitCrossEntropy, Loss, as_loss, usual_loss
 from flatgrad.layers.base import Layer, Shape
 from flatgrad.layers.dense import ActivationLayer, Dense
 from flatgrad.layers.embedding import Embedding
@@ -40,7 +40,7 @@ def assemble(
         elif loss is not None:
             own = suited(loss, getattr(end.vertex, "activation", Identity()))
             outputs[number] = f"{name} loss"
-            kept[outputs[number]] = Entry(loss_layer(len(end.shape))(loss=own), (name,), end.shape)
+            kept[outputs[number]] = Entry(loss_layer(len(end.shape))("identity", own), (name,), end.shape)
     return build(inputs, kept, outputs, options)
 
 
@@ -134,12 +134,6 @@ def suited(loss: Any, activation: Any) -> Any:
     return (
         LogitBinaryXENT(weights=given.weights) if isinstance(given, BinaryXENT) and activation == Identity() else loss
     )
-
-
-def usual_loss(activation: Any) -> str:
-    """Cross-entropy where the outputs are probabilities or their logarithms, and otherwise the mean squared error."""
-    known = ((Softmax(), "mcxent"), (Sigmoid(), "xent"), (LogSoftmax(), "logit_cross_entropy"))
-    return next((loss for kind, loss in known if kind == activation), "mse")
 
 
 def _is_chain(entries: Mapping[str, Entry], source: str) -> bool:
