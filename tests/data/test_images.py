@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 
 from flatgrad.data.images import class_folders, find_images, read_image, typical_shape
-from flatgrad.errors import DataError
+from flatgrad.errors import DataError, FormatError
 
 
 @pytest.mark.parametrize("name", ["a.png", "a.tif"])
@@ -51,3 +51,20 @@ def test_linked_folders_are_classes_and_loose_images_are_refused(tmp_path):
     Image.new("L", (2, 2)).save(root / "loose.png")
     with pytest.raises(DataError, match=r"'loose\.png' is in none"):
         class_folders(root, find_images(root))
+
+
+@pytest.mark.parametrize("kind", ["EPS", "ICO", "PCX", "TGA", "SGI"])
+def test_other_formats_are_not_decoded_whatever_the_file_is_called(tmp_path, kind):
+    Image.new("RGB", (16, 16), "red").save(path := tmp_path / "a.png", format=kind)
+    for read in (lambda: read_image(path, (3, 2, 2)), lambda: typical_shape([path])):
+        with pytest.raises(FormatError, match=r"a\.png.*format is unknown.*PNG, JPEG"):
+            read()
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "MPO", "BMP", "GIF", "TIFF", "WEBP", "PPM"])
+def test_a_listed_format_is_decoded_under_another_ones_name(tmp_path, kind):
+    white = Image.new("RGB", (8, 8), "white")
+    white.save(
+        path := tmp_path / "a.jpg", kind, **{"save_all": True, "append_images": [white]} if kind == "MPO" else {}
+    )
+    assert read_image(path, (1, 1, 2)).tolist() == [[[255, 255]]]

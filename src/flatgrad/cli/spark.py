@@ -21,8 +21,8 @@ from flatgrad.data.sources import ReadOptions, Wanted, open_data
 from flatgrad.data.sources.tables import TableSource
 from flatgrad.data.streaming import cut, rows_of, split, take
 from flatgrad.errors import ConfigurationError, DataError, FlatgradError, FlatgradWarning, UnsupportedError
-from flatgrad.spark import evaluate
-from flatgrad.spark.cluster import is_connect
+from flatgrad.spark import GradientSharing, evaluate
+from flatgrad.spark.cluster import is_connect, require_barrier_mode, session_of
 from flatgrad.spark.source import Source
 from flatgrad.spark.strategies import chosen_training
 
@@ -39,6 +39,8 @@ def train_on_spark(job: Job, cluster: SparkOptions) -> dict[str, Any]:
     table = _open_table(job.data, job.reading, job.net.metadata if job.net else {})
     wanted = job.wanted_from(table)
     with _spark_context(str(cluster.spark)) as context, ExitStack() as cleanup:
+        if isinstance(strategy, GradientSharing):
+            require_barrier_mode(session_of(context.emptyRDD()))
         read = partial(_read, context, cleanup, job, wanted)
         training, held_out = read(job.data, table, 0 if options.validation_data else options.validation)
         if path := options.validation_data:

@@ -12,6 +12,8 @@ from flatgrad.data.notices import counted, notify, some_of
 from flatgrad.errors import DataError, FormatError, import_extra
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+"""Pillow goes by a file's content, and for some other formats it starts a program, such as Ghostscript."""
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _DEFAULT_SIDE = 64
 _EXIF_ORIENTATION = 0x0112
@@ -92,9 +94,12 @@ def _opened(path: Path) -> Iterator[Any]:
     pillow = import_extra("PIL.Image", "images")
     try:
         # Given a path, Pillow maps an uncompressed TIFF file into memory, and scrambles it if it lies on its side.
-        with path.open("rb") as file, pillow.open(file) as image:
+        with path.open("rb") as file, pillow.open(file, formats=_FORMATS) as image:
             yield image
     except pillow.UnidentifiedImageError:
-        raise FormatError(f"{path} cannot be read as an image (its format is unknown). Replace or remove it.") from None
+        raise FormatError(
+            f"{path} cannot be read as an image (its format is unknown). Whatever its name, it must be one of "
+            f"{', '.join(_FORMATS)}. Convert or remove it."
+        ) from None
     except (OSError, SyntaxError, ValueError, pillow.DecompressionBombError) as error:
         raise FormatError(f"{path} cannot be read as an image ({error}). Replace or remove it.") from None

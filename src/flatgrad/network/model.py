@@ -33,14 +33,18 @@ from flatgrad.updaters.schedules import Scheduled
 _networks: weakref.WeakSet[Model] = weakref.WeakSet()
 
 
-def _renew_locks() -> None:
-    """A forked child must not wait for a thread that only its parent has."""
+def _after_fork() -> None:
+    """A child must not wait for a thread that only its parent has, nor use a program that one was in the middle of."""
     for network in _networks:
-        network._state.lock = threading.RLock()
+        inherited, network._state.lock = network._state.lock, threading.RLock()
+        if inherited.acquire(blocking=False):
+            inherited.release()
+        else:
+            network._engine.drop_programs()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_locks)
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 class Model:

@@ -74,6 +74,12 @@ class Engine:
             updater.follow_network()
             self.runs.clear()
 
+    def drop_programs(self) -> None:
+        """A loop moves the addresses in its program's table as it runs, so one that never ended leaves them wrong."""
+        self.runs.clear()
+        self.updater._runs.clear()
+        self._shortcut = self._shortcut_shape = self._writer = None
+
     def set_learning_rate(self, rate: Scheduled, only: str | None) -> None:
         """Programs stay, unless blocks merge or split, or a schedule comes or goes."""
         state, updater = self.state, self.updater

@@ -6,11 +6,14 @@ import threading
 import uuid
 from collections.abc import Callable
 from concurrent.futures import Future
+from fractions import Fraction
+from functools import partial
 from typing import Any, TypeVar
 
 from pyspark import RDD, SparkContext
 from pyspark.sql import SparkSession
 
+from flatgrad.errors import ConfigurationError
 from flatgrad.spark.parcels import Parcels
 
 T = TypeVar("T")
@@ -38,9 +41,28 @@ def _setting(session: SparkSession, name: str) -> str:
         return ""
 
 
+def _number(session: SparkSession, name: str) -> Fraction:
+    """Exact, since a task may take a share of a core or a GPU, and in floats 1 // 0.1 is 9."""
+    return Fraction(_setting(session, f"spark.{name}") or 0)
+
+
+def require_barrier_mode(session: SparkSession) -> None:
+    """Spark itself would refuse only the first stint, after all the data has been loaded."""
+
+    def is_on(name: str) -> bool:
+        return _setting(session, f"spark.dynamicAllocation.{name}").strip().lower() == "true"
+
+    is_local = re.fullmatch(r"local(\[.*)?", _setting(session, "spark.master"))  # which ignores the setting
+    if is_on("enabled") and (is_on("testing") or not is_local):
+        raise ConfigurationError(
+            "Gradient sharing needs Spark's barrier mode, which Spark refuses under dynamic allocation. Start the "
+            "session with spark.dynamicAllocation.enabled=false, or use parameter averaging."
+        )
+
+
 def fixed_slots(session: SparkSession) -> int | None:
     """How many tasks a local master can run at once. A real cluster may grow, so there it is None."""
-    master, cpus = _setting(session, "spark.master"), int(_setting(session, "spark.task.cpus") or 1)
+    master, cpus = _setting(session, "spark.master"), _number(session, "task.cpus") or 1
     if match := re.fullmatch(r"local-cluster\[\s*(\d+)\s*,\s*(\d+).*", master):
         return int(match[1]) * (int(match[2]) // cpus)
     if match := re.fullmatch(r"local(?:\[(\d+)\s*(?:,.*)?\])?", master):
@@ -50,10 +72,7 @@ def fixed_slots(session: SparkSession) -> int | None:
 
 def task_slots(session: SparkSession) -> int:
     """How many tasks the executors can run at once. PySpark does not say, so it follows from the settings."""
-
-    def number(name: str) -> float:
-        return float(_setting(session, f"spark.{name}") or 0)
-
+    number = partial(_number, session)
     if slots := fixed_slots(session):
         return slots
     cores, executor_cores, task_cores = (

@@ -20,7 +20,7 @@ from flatgrad.distributed.stint import Report, Stint
 from flatgrad.errors import ClusterError, ConfigurationError, FlatgradError, import_extra
 from flatgrad.network.callback import Callback, History
 from flatgrad.network.network import Network
-from flatgrad.spark.cluster import fixed_slots, session_of, within
+from flatgrad.spark.cluster import fixed_slots, require_barrier_mode, session_of, within
 from flatgrad.spark.jobs import forget_zip_importers, raising
 from flatgrad.spark.parcels import Parcels
 from flatgrad.spark.replicas import ShippedNetwork
@@ -65,7 +65,8 @@ class GradientSharing(SparkTraining):
         return SharingTrainer(net, epochs, callbacks, threshold=self.threshold, least_seconds=_LEAST_SECONDS)
 
     def _suited(self, source: Source) -> Source:
-        slots = fixed_slots(session_of(source.batches))
+        require_barrier_mode(session := session_of(source.batches))
+        slots = fixed_slots(session)
         if slots and self.workers and self.workers > slots:
             raise ConfigurationError(
                 f"Gradient sharing runs all {self.workers} workers at once, but Spark has {slots} task slots. "
@@ -133,6 +134,7 @@ def _work(
     """One worker's task. It fails if it loses touch with another, which makes Spark end them all."""
     context, share = BarrierTaskContext.get(), Share(stint.plan, rank, pieces)
     hosts = [info.address.rpartition(":")[0].strip("[]") for info in context.getTaskInfos()]
+    addresses = ["127.0.0.1"] * len(hosts) if len(set(hosts)) == 1 else hosts  # one machine opens no port to others
     try:
         from flatgrad.distributed.team import device_of, listen, meeting
         from flatgrad.distributed.teammate import carry_out
@@ -141,11 +143,11 @@ def _work(
     except FlatgradError as error:
         context.allGather("unable")
         return [type(error)(f"Worker {rank} on {hosts[rank]} cannot start. {error}")]
-    listener = listen(hosts[0]) if rank == 0 else None
+    listener = listen(addresses[0]) if rank == 0 else None
     answers = context.allGather(str(listener.getsockname()[1] if listener else 0))
     if "unable" in answers:
         return [None]
-    with closing(share), meeting(rank, hosts, listener or int(answers[0]), device_of(replica), timeout) as team:
+    with closing(share), meeting(rank, addresses, listener or int(answers[0]), device_of(replica), timeout) as team:
         report = carry_out(stint, replica, team, share)
     forget_zip_importers()
     return [report]

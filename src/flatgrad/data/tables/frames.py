@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from flatgrad.data.tables.forks import require_polars_threads
 from flatgrad.errors import FormatError
 
 
@@ -66,6 +67,7 @@ class Frames:
 
 
 def as_polars(source: Any) -> pl.DataFrame | pl.LazyFrame:
+    require_polars_threads()
     if isinstance(source, pl.DataFrame | pl.LazyFrame):
         return source
     if hasattr(source, "iloc"):

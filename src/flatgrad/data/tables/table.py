@@ -28,6 +28,7 @@ from flatgrad.data.tables.cells import (
     tidy,
 )
 from flatgrad.data.tables.files import WORKBOOK_SUFFIXES, Row, TextFile, Workbook
+from flatgrad.data.tables.forks import require_polars_threads
 from flatgrad.data.tables.frames import Chunk, Frames
 from flatgrad.data.tables.layout import find_layout, is_empty
 from flatgrad.data.tables.options import TableOptions
@@ -82,6 +83,7 @@ class Table:
         title: str = "The table",
         habits: Habits | None = None,
     ) -> None:
+        require_polars_threads()
         self.options = options = options or TableOptions()
         path, habits = Path(source) if isinstance(source, str | os.PathLike) else None, habits or Habits()
         self.title = title if path is None else str(path)
@@ -152,6 +154,7 @@ class Table:
 
     def chunks(self, rows: int | None = None) -> Iterator[Chunk]:
         """All rows of data, from the start."""
+        require_polars_threads()
         size = min(rows or _CHUNK_ROWS, _CHUNK_ROWS, max(_CHUNK_CELLS // len(self.names), 1))
         if self.file is None:
             yield from self._frames.chunks(size)
