@@ -5,6 +5,7 @@ import csv
 import json
 import re
 import sys
+import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from flatgrad.cli import console
 from flatgrad.cli.models import open_model, outputs_by_name
 from flatgrad.cli.options import Data, DataOptions, Model, ModelOptions, check_destination
 from flatgrad.data.notices import counted, notify, shorten
-from flatgrad.data.predictions import ClassScores, Columns, class_columns, score_columns, value_columns
+from flatgrad.data.predictions import ClassScores, Columns, class_columns, joined, score_columns, value_columns
 from flatgrad.data.sources import Wanted, open_data
 from flatgrad.errors import ConfigurationError, DataError
 from flatgrad.formats.streams import writing
@@ -28,7 +29,7 @@ from flatgrad.functions.activations import LogSoftmax, Softmax
 from flatgrad.network.network import Network
 from flatgrad.training.evaluation import task_of
 
-_FORMULA = re.compile(r"\s*[=+\-@].|[\t\r]", re.DOTALL)
+_FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20].|[\t\r]", re.DOTALL)
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
 
@@ -101,8 +102,11 @@ def _columns(
     is_single = len(outputs) == 1
     class_names = Wanted.by(net).class_names if is_single else None
     targets = net.metadata.get("table", {}).get("targets") if is_single else None
+    if len({len(values) for values in outputs.values()}) > 1:
+        raise ConfigurationError("The model's outputs differ in their number of rows, so --out must end in .npz.")
     columns: Columns = {}
     for name, values in outputs.items():
+        others = outputs.keys() - {name}  # an output's name never heads another's values
         values = np.moveaxis(values, -1, 1) if net.channels_last else values
         heading = name if not is_single else targets[0] if targets else "prediction"
         if class_names and len(class_names) not in (values.shape[1], max(values.shape[1], 2)):
@@ -111,15 +115,17 @@ def _columns(
         if _gives_classes(net, name):
             own = class_columns(heading, values, class_names, reading, probabilities=probabilities)
         else:
-            columns |= _without_padding(value_columns(heading, values, targets or class_names), values, mask)
+            plain = _without_padding(value_columns(heading, values, targets or class_names), values, mask)
+            columns = joined(columns, plain.items(), others)
             are_logits = probabilities and reading.link == "sigmoid"
             own = score_columns(reading.scores(values), class_names, reading) if are_logits else {}
         own = _without_padding(own, values, mask)
-        columns |= {key if is_single or key.startswith(name) else f"{name} {key}": own[key] for key in own}
+        named = ((key if is_single or key.startswith(name) else f"{name} {key}", own[key]) for key in own)
+        columns = joined(columns, named, others)
     if interval is not None:
         from flatgrad.data.tables.intervals import interval_columns
 
-        columns |= interval_columns(columns, net.metadata, interval)
+        columns = joined(columns, interval_columns(columns, net.metadata, interval).items())
     return columns
 
 
@@ -139,7 +145,7 @@ def _gives_classes(net: Network, output: str) -> bool:
 
 
 def _beside(kept: Mapping[str, Any], predicted: Columns) -> dict[str, Any]:
-    return {**kept, **{f"predicted {name}" if name in kept else name: values for name, values in predicted.items()}}
+    return joined(dict(kept), ((f"predicted {name}" if name in kept else name, predicted[name]) for name in predicted))
 
 
 def _as_csv(tables: Iterable[Mapping[str, Any]], guard_formulas: bool) -> Iterator[str]:
@@ -188,7 +194,11 @@ def _as_json(tables: Iterable[Mapping[str, Any]]) -> Iterator[str]:
 def _write_arrays(file: IO[bytes], results: list[dict[str, np.ndarray]], suffix: str) -> None:
     arrays: dict[str, Any] = {name: np.concatenate([outputs[name] for outputs in results]) for name in results[0]}
     if suffix == ".npz":
-        np.savez(file, **arrays)
+        with zipfile.ZipFile(file, "w") as archive:  # np.savez would take "file" or "allow_pickle" for its own argument
+            for name, array in arrays.items():
+                member = f"{name}.npy".encode(errors="backslashreplace").decode()
+                with archive.open(member, "w", force_zip64=True) as entry:
+                    np.save(entry, array)
     elif len(arrays) == 1:
         np.save(file, *arrays.values())
     else:

@@ -1,7 +1,7 @@
 """What a network's outputs say about classes, and the outputs as the columns of a table with one row per example."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Self
 
@@ -70,15 +70,14 @@ def class_columns(
     scores = reading.per_class(outputs)
     labels = np.arange(scores.shape[1]) if names is None else np.array(names, dtype=object)
     columns = value_columns(heading, labels[scores.argmax(axis=1)])
-    return columns | score_columns(scores, names, reading) if probabilities else columns
+    return joined(columns, score_columns(scores, names, reading).items()) if probabilities else columns
 
 
 def score_columns(scores: np.ndarray, names: Sequence[str] | None, reading: ClassScores) -> Columns:
     """A column "p(name)" for each class or label, or "score(name)" where the scores are no probabilities."""
-    columns: Columns = {}
-    for index, label in enumerate(range(scores.shape[1]) if names is None else names):
-        columns |= value_columns(f"{'p' if reading.link else 'score'}({label})", scores[:, index])
-    return columns
+    kind, labels = "p" if reading.link else "score", range(scores.shape[1]) if names is None else names
+    parts = (value_columns(f"{kind}({label})", scores[:, index]) for index, label in enumerate(labels))
+    return joined({}, (column for part in parts for column in part.items()))
 
 
 def value_columns(heading: str, values: np.ndarray, names: Sequence[str] | None = None) -> Columns:
@@ -87,4 +86,15 @@ def value_columns(heading: str, values: np.ndarray, names: Sequence[str] | None 
     if names is None or len(names) != flat.shape[1]:
         indices = ["_".join(map(str, index)) for index in np.ndindex(values.shape[1:])]
         names = [heading] if len(indices) == 1 else [f"{heading}_{index}" for index in indices]
-    return dict(zip(names, flat.T, strict=True))
+    return joined({}, zip(names, flat.T, strict=True))
+
+
+def joined(columns: Columns, more: Iterable[tuple[str, np.ndarray]], reserved: Collection[str] = ()) -> Columns:
+    """All the columns. One of `more` whose name is taken or `reserved` gets a number, as in "y_1 (2)"."""
+    result = dict(columns)
+    for name, values in more:
+        key, number = name, 1
+        while key in result or key in reserved:
+            key = f"{name} ({(number := number + 1)})"
+        result[key] = values
+    return result

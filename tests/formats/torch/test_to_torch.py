@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 
 import numpy as np
 import pytest
@@ -125,3 +126,11 @@ def test_any_vertex_name_will_do():
 def test_a_wrong_shape_is_a_clear_error():
     with pytest.raises(fg.ShapeError, match=r"examples of shape \(4,\), but has shape \(2, 5\)"):
         fg.to_torch(chain([fg.Output(2)]))(torch.zeros(2, 5))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_module_pickles(name):
+    module = fg.to_torch(net := CASES[name].build())
+    x, _ = CASES[name].inputs(net, 3, 7)
+    again = pickle.loads(pickle.dumps(module))
+    assert_same_outputs(net, as_arrays(net, again(x)), as_arrays(net, module(x)))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from flatgrad.data.predictions import ClassScores, class_columns, value_columns
+from flatgrad.data.predictions import ClassScores, class_columns, joined, value_columns
 from flatgrad.data.tables.encoder import TableEncoder
 from flatgrad.data.tables.intervals import interval_columns
 from flatgrad.data.tables.options import TableOptions
@@ -37,7 +37,8 @@ def predict_table(
         columns = class_columns(targets[0], outputs, class_names, reading, probabilities=probabilities)
     else:
         columns = value_columns("prediction", outputs, targets)
-    columns |= {} if interval is None else interval_columns(columns, net.metadata, interval)
+    if interval is not None:
+        columns = joined(columns, interval_columns(columns, net.metadata, interval).items())
     kinds = {name: pl.String if values.dtype == object else pl.Float64 for name, values in columns.items()}
     return pl.DataFrame({name: values.tolist() for name, values in columns.items()}, kinds)
 

@@ -1,6 +1,7 @@
 """The walk through a whole network."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -35,6 +36,11 @@ class _Place(NamedTuple):
     loans: tuple[Loan, ...] = ()
 
 
+def _picklable(loan: Loan) -> Loan:
+    """Without the closure that drew the parameter's starting values."""
+    return loan._replace(param=replace(loan.param, spec=replace(loan.param.spec, initial=0.0)))
+
+
 Weights = Callable[[str], tuple[Mapping[str, Value], bool]]
 """From a vertex's name to its parameters, and whether it runs as in training."""
 
@@ -55,7 +61,10 @@ class Blueprint:
             raise ConfigurationError(f"Only a flatgrad network can be exported, but this is a {type(net).__name__}.")
         self.inputs = {name: net.shape_of(name) for name in net.graph.inputs}
         self.outputs, self.channels_last = net.graph.outputs, net.channels_last
-        self.places = {name: _Place(n.vertex, n.preprocessor, n.inputs, n.loans) for name, n in net.graph.nodes.items()}
+        self.places = {
+            name: _Place(n.vertex, n.preprocessor, n.inputs, tuple(map(_picklable, n.loans)))
+            for name, n in net.graph.nodes.items()
+        }
         self.reads_padding = net.graph.reads_padding
         self.counters = (net.iteration, net.epoch)
         if should_normalize(net, normalize):

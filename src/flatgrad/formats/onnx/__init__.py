@@ -12,7 +12,8 @@ def to_onnx(
 ) -> None:
     """Write what `net.predict` computes as an ONNX model in float32, with open batch and time axes.
 
-    Each entry of `net.metadata`, such as "class_names", becomes a metadata property in JSON.
+    A run fails on values that `predict` refuses. Each entry of `net.metadata`, such as "class_names", becomes a
+    metadata property in JSON.
 
     Args:
         path: A file name, or a file that is open for writing bytes.
@@ -21,13 +22,13 @@ def to_onnx(
         raw_columns: For a table's model, take its numbers, categories and dates as vectors by column name.
     """
     import_extra("onnx", "onnx")
-    from flatgrad.formats.onnx.model import build_model
+    from flatgrad.formats.onnx.model import build_model, serialized
 
     model = build_model(net, normalize=normalize, masks=masks)
     if raw_columns:
         from flatgrad.formats.onnx.columns import take_raw_columns
 
         model = take_raw_columns(model, net.metadata)
-    content = model.SerializeToString()
+    content = serialized(model)
     with writing(path) as file:
         file.write(content)

@@ -1,16 +1,18 @@
 """A network as an ONNX model: its inputs, its normalizer and its metadata."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 
 import onnx
 
 import flatgrad
-from flatgrad.errors import ConfigurationError, ShapeError, UnsupportedError
+from flatgrad.errors import ConfigurationError, ShapeError
 from flatgrad.formats.export.network import Blueprint
 from flatgrad.formats.export.values import Value
-from flatgrad.formats.onnx.builder import OPSET, Dims, OnnxBuilder
+from flatgrad.formats.onnx.builder import OPSET, Dims, OnnxBuilder, as_utf8, check_size
+from flatgrad.formats.onnx.checks import checked_inputs
 from flatgrad.layers.embedding import EmbeddingSequence
 from flatgrad.network.chain_and_graph import MultiLayerNetwork
 from flatgrad.network.network import Network
@@ -20,23 +22,32 @@ _AXES = {1: (), 2: ("time",), 3: ("height", "width"), 4: ("depth", "height", "wi
 
 def build_model(net: Network, *, normalize: bool | None, masks: bool) -> onnx.ModelProto:
     blueprint = Blueprint(net, normalize, "float32")
-    if 4 * net.n_params >= onnx.checker.MAXIMUM_PROTOBUF:
-        raise UnsupportedError(f"An ONNX file holds 2 GB, which is too little for {net.n_params:,} parameters.")
+    check_size(4 * net.n_params)
     dims = {name: _input_dims(net, name) for name in net.graph.inputs}
     mask_names = {name: _own(net, name, "mask") for name in dims if masks and _is_sequence(net, name)}
     if masks and not mask_names:
         raise ConfigurationError("masks=True adds a mask to each input that is a sequence, but this network has none.")
     output_names = ["output"] if isinstance(net, MultiLayerNetwork) else list(net.graph.outputs)
-    ops = OnnxBuilder([*dims, *mask_names.values(), *output_names])
+    ports = _distinct([*dims, *output_names, *mask_names.values()])
+    output_names, mask_ports = ports[len(dims) :][: len(output_names)], ports[len(dims) + len(output_names) :]
+    ops = OnnxBuilder(ports)
 
-    arrays = {name: ops.input(name, ("batch", *_outer(net, sizes))) for name, sizes in dims.items()}
-    given_masks = {name: ops.input(port, ("batch", dims[name][-1])) for name, port in mask_names.items()}
-    inputs = {name: blueprint.enter(ops, x, given_masks.get(name)) for name, x in arrays.items()}
+    arrays = {
+        name: ops.input(port, ("batch", *_outer(net, dims[name]))) for name, port in zip(dims, ports, strict=False)
+    }
+    given_masks = {
+        name: ops.input(port, ("batch", dims[name][-1])) for name, port in zip(mask_names, mask_ports, strict=True)
+    }
+    checked = checked_inputs(ops, net, arrays, given_masks)
+    inputs = {name: blueprint.enter(ops, x, given_masks.get(name)) for name, x in checked.items()}
+    lent = {loan.param.key for node in net.graph.nodes.values() for loan in node.loans}
 
     def weights(name: str) -> tuple[Mapping[str, Value], bool]:
         ops.prefix, table = name, net.param_table
-        params = net.graph.nodes[name].params
-        return {p.spec.key: ops.constant(net.to_numpy(table[p.key]), p.spec.key) for p in params}, False
+        return {
+            p.spec.key: (ops.shared if p.key in lent else ops.constant)(net.to_numpy(table[p.key]), p.spec.key)
+            for p in net.graph.nodes[name].params
+        }, False
 
     results = zip(output_names, blueprint.forward(ops, inputs, weights).values(), strict=True)
     outputs = {name: _described(net, blueprint.outward(y)) for name, y in results}
@@ -50,9 +61,28 @@ def build_model(net: Network, *, normalize: bool | None, masks: bool) -> onnx.Mo
     return model
 
 
+def serialized(model: onnx.ModelProto) -> bytes:
+    """The size is summed by parts, as protobuf cannot measure a message that is too large."""
+    parts = (*model.graph.initializer, *model.graph.node, *model.metadata_props)
+    check_size(sum(part.ByteSize() for part in parts))
+    check_size(len(content := model.SerializeToString()))
+    return content
+
+
 def _own(net: Network, name: str, word: str) -> str:
     """A name that belongs to one input."""
-    return word if len(net.graph.inputs) == 1 else f"{name}_{word}"
+    return word if len(net.graph.inputs) == 1 else as_utf8(f"{name}_{word}")
+
+
+def _distinct(names: Iterable[str]) -> list[str]:
+    """ONNX takes no name twice, and no empty one. The later of two gets an underscore at its end."""
+    wanted, ports = [as_utf8(name) for name in names], list[str]()
+    for name in wanted:
+        port = name
+        while not port or port in ports or (port != name and port in wanted):
+            port += "_"
+        ports.append(port)
+    return ports
 
 
 def _outer(net: Network, sizes: Dims) -> Dims:
@@ -86,7 +116,9 @@ def _described(net: Network, y: Value) -> Value:
 
 
 def _properties(metadata: Mapping[str, object]) -> dict[str, str]:
+    as_json = partial(json.dumps, ensure_ascii=False, default=lambda array: array.tolist())
     try:
-        return {str(key): json.dumps(value, ensure_ascii=False) for key, value in metadata.items()}
-    except TypeError as error:
-        raise ConfigurationError(f"net.metadata must hold JSON values only: {error}.") from None
+        texts = {key: as_json(value) for key, value in metadata.items()}
+    except (AttributeError, TypeError, ValueError) as error:
+        raise ConfigurationError(f"net.metadata must hold JSON values and NumPy arrays only: {error}.") from None
+    return {as_utf8(str(key)): as_utf8(text) for key, text in texts.items()}

@@ -1,0 +1,47 @@
+"""Every output reaches CSV, JSON and npz, whatever it is called."""
+
+import numpy as np
+import pytest
+
+import flatgrad as fg
+
+
+def save_graph(values):
+    """Each output gives its `values` for any input."""
+    vertices = {name: (fg.Output(len(own), "identity", "mse"), "x") for name, own in values.items()}
+    net = fg.ComputationGraph({"x": (1,)}, vertices, list(values), weight_init="zero")
+    for name, own in values.items():
+        net.param_table[f"{name}_b"] = [own]
+    fg.save(net, "model.zip")
+    np.save("x.npy", np.ones((1, 1)))
+
+
+def test_outputs_keep_their_names_and_values(flatgrad):
+    values = {"y": [1, 2], "y_1": [3], "file": [4], "allow_pickle": [5], "a/b": [6], "=SUM(A1)": [7]}
+    save_graph(values)
+    names = ["y_0", "y_1 (2)", "y_1", "file", "allow_pickle", "a/b", "=SUM(A1)"]
+    header, row = flatgrad("predict model.zip x.npy").rows
+    assert (header, list(map(float, row))) == ([*names[:-1], "'=SUM(A1)"], [1, 2, 3, 4, 5, 6, 7])
+    assert flatgrad("predict model.zip x.npy --json").json == [dict(zip(names, range(1, 8), strict=True))]
+    flatgrad("predict model.zip x.npy -o out.npz")
+    with np.load("out.npz") as stored:
+        assert {name: stored[name][0].tolist() for name in stored} == values
+
+
+def test_classes_of_the_same_name_each_have_a_column(flatgrad):
+    net = fg.MultiLayerNetwork([fg.Output(3)], (1,), weight_init="zero")
+    net.param_table["0_b"] = np.log([[0.2, 0.3, 0.5]])
+    net.metadata["class_names"] = ["crane", "maillot", "crane"]  # as in ImageNet
+    fg.save(net, "model.zip")
+    np.save("x.npy", np.ones((1, 1)))
+    header, row = flatgrad("predict model.zip x.npy --probabilities").rows
+    assert header == ["prediction", "p(crane)", "p(maillot)", "p(crane) (2)"]
+    assert list(map(float, row[1:])) == pytest.approx([0.2, 0.3, 0.5])
+
+
+def test_a_prediction_never_replaces_a_kept_column(flatgrad, write):
+    write("old.csv", [["x", "y"], *([n, 1.5 * n] for n in range(40))])
+    flatgrad("train old.csv --target y --layers none --epochs 1 -q")
+    write("new.csv", [["x", "y", "predicted y"], [1, "true", "earlier"]])
+    header, row = flatgrad("predict model.zip new.csv --keep y --keep 'predicted y'").rows
+    assert (header, row[:2]) == (["y", "predicted y", "predicted y (2)"], ["true", "earlier"])
