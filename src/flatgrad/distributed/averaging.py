@@ -9,24 +9,29 @@ import numpy as np
 from flatgrad.distributed.message import ParameterVector
 from flatgrad.network.model import engine_of
 from flatgrad.network.network import Network
+from flatgrad.updaters.ages import Clock
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A network's parameters and updater state as `ParameterVector` bytes."""
+    """A network's parameters and updater state as `ParameterVector` bytes, and the ages of that state."""
 
     params: bytes
     state: bytes
+    clock: Clock | None = None
 
     @classmethod
     def of(cls, net: Network) -> Self:
         vectors = (net.to_numpy(vector) for vector in (net.params, net.updater.state))
-        return cls(*(ParameterVector(vector).to_bytes() for vector in vectors))
+        params, state = (ParameterVector(vector).to_bytes() for vector in vectors)
+        return cls(params, state, net.updater.clock)
 
     def copy_into(self, net: Network) -> None:
+        """A replica takes the iteration first, as setting that back would change the ages."""
         with engine_of(net).state.lock:
             net.params = ParameterVector.from_bytes(self.params).values
             net.updater.state = ParameterVector.from_bytes(self.state).values
+            net.updater.clock = self.clock or net.updater.clock
 
 
 @dataclass(frozen=True)
@@ -63,6 +68,7 @@ def average(contributions: Sequence[Contribution]) -> Contribution:
         Snapshot(
             _mean([part.snapshot.params for part in contributions], weights),
             _mean([part.snapshot.state for part in contributions], weights),
+            contributions[0].snapshot.clock,
         ),
         weight=sum(weights),
         examples=sum(part.examples for part in contributions),

@@ -23,7 +23,9 @@ def backlog_of(net: Network, encoder: Encoder) -> np.ndarray:
 
 def take_up(net: Network, backlog: np.ndarray) -> Encoder:
     """Give a worker's network its updater state, and return its encoder."""
+    clock = net.updater.clock  # all workers go by the same ages
     threshold, residual, net.updater.state = np.split(backlog, [1, 1 + net.n_params])
+    net.updater.clock = clock
     return Encoder(float(threshold[0]), residual.copy())
 
 

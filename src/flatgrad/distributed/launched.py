@@ -110,9 +110,9 @@ def _catch_up(net: Network, leader: Network) -> None:
     """Take on another process's state in place, with the learning rates that its callbacks have set."""
     engine_of(net).state.graph = leader.graph
     net.updater = net.updater  # drops the programs of the former graph
-    Snapshot.of(leader).copy_into(net)
     for name in ("iteration", "epoch", "position", "seed", "defaults", "origin"):
         setattr(net, name, getattr(leader, name))
+    Snapshot.of(leader).copy_into(net)
 
 
 class _Process:

@@ -42,8 +42,8 @@ class _Teammate:
 
     def __init__(self, stint: Stint, net: Network, team: Team) -> None:
         self._stint, self._net, self._team = stint, net, team
-        stint.snapshot.copy_into(net)
         net.iteration, net.seed = stint.iteration, seed_of_worker(stint.seed, team.rank)
+        stint.snapshot.copy_into(net)
         self._exchange: Exchange = (
             ExactExchange(net, team)
             if stint.backlogs is None

@@ -38,8 +38,8 @@ class Assignment:
         chunk = self.plan.select(part, worker, self.epoch, self.round)
         if not count_rows(chunk):
             return None
-        self.snapshot.copy_into(replica)
         replica.iteration, replica.epoch, replica.position = self.iteration, self.epoch, (0, 0)
+        self.snapshot.copy_into(replica)
         replica.seed = seed_of_worker(self.seed, worker)
         try:
             return self._train(replica, chunk)

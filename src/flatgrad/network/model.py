@@ -29,6 +29,7 @@ from flatgrad.runtime.state import NetworkState, ViewTable, aligned_copy, aligne
 from flatgrad.runtime.updater import NetworkUpdater
 from flatgrad.updaters.rules import Sgd
 from flatgrad.updaters.schedules import Scheduled
+from flatgrad.updaters.shifting import started_by
 
 _networks: weakref.WeakSet[Model] = weakref.WeakSet()
 
@@ -70,12 +71,15 @@ class Model:
         tbptt_length: int | None = None,
         params: Any = None,
         updater_state: Any = None,
+        iteration: int = 0,
+        epoch: int = 0,
         **settings: Any,
     ) -> None:
         known = [setting.name for setting in fields(LayerSettings)]
         if unknown := [name for name in settings if name not in known]:
             raise ConfigurationError(f"Unknown network setting {unknown[0]!r}. Layers can inherit: {', '.join(known)}.")
-        self.defaults = LayerSettings(**settings)
+        counts = _counter("iteration", iteration), _counter("epoch", epoch)
+        self.defaults = started_by(LayerSettings(**settings), *counts)
         self.channels_last = channels_last
         self.tbptt_length = None if tbptt_length is None else check_count("tbptt_length", tbptt_length)
         self.normalizer: Normalizer | None = None
@@ -84,9 +88,7 @@ class Model:
         self._placement = {"threads": threads, "device": device, "backend": backend, "precision": precision}
 
         shapes = {name: _input_shape(name, shape, channels_last) for name, shape in inputs.items()}
-        graph = Graph(
-            shapes, {name: (self._resolved(name, v), sources) for name, (v, sources) in wiring.items()}, outputs, order
-        )
+        graph = Graph(shapes, self._started(wiring, *counts), outputs, order)
         engine = make_backend(dtype, threads, device, backend, precision)
         seed = secrets.randbits(63) if seed is None else check_count("seed", seed, -(2**63))
         if params is None:
@@ -98,12 +100,18 @@ class Model:
             aligned_zeros(graph.n_params, engine.dtype),
         )
         flat_params, gradients = (Tensor.of(engine.vector(vector)) for vector in vectors)
-        self._state = NetworkState(graph, engine, flat_params, gradients, seed, minibatch)
+        self._state = NetworkState(graph, engine, flat_params, gradients, seed, minibatch, *counts)
         self._stepping: tuple[int, CarriedState] | None = None
         self._prediction_modes: set[bool] = set()
         self._engine = Engine(self._state, channels_last)
         self.updater = type(self).updater_class(self, updater_state)
         _networks.add(self)
+
+    def _started(self, wiring: Wiring, iteration: int, epoch: int) -> Wiring:
+        return {
+            name: (started_by(self._resolved(name, vertex), iteration, epoch), sources)
+            for name, (vertex, sources) in wiring.items()
+        }
 
     def _resolved(self, name: str, vertex: Vertex) -> Vertex:
         if not isinstance(vertex, Vertex):
@@ -243,7 +251,10 @@ class Model:
     @iteration.setter
     def iteration(self, count: int) -> None:
         with self._lock:
-            self._state.iteration = _counter("iteration", count)
+            before = self.iteration
+            self.updater.recount(_counter("iteration", count))
+            if count < before:
+                self._rewind_schedules()
 
     @property
     def epoch(self) -> int:
@@ -253,7 +264,18 @@ class Model:
     @epoch.setter
     def epoch(self, count: int) -> None:
         with self._lock:
-            self._state.epoch = _counter("epoch", count)
+            before, self._state.epoch = self.epoch, _counter("epoch", count)
+            if count < before:
+                self._rewind_schedules()
+
+    def _rewind_schedules(self) -> None:
+        """A schedule that began later than the counts now say begins now."""
+        graph, counts = self.graph, (self.iteration, self.epoch)
+        wiring = {name: (started_by(vertex, *counts), sources) for name, (vertex, sources) in graph.wiring.items()}
+        self._defaults = started_by(self._defaults, *counts)
+        if any(vertex is not graph.wiring[name][0] for name, (vertex, _) in wiring.items()):
+            self._state.graph = Graph(graph.inputs, wiring, graph.outputs, graph.order)
+            self._engine.use(self.updater)
 
     @property
     def position(self) -> tuple[int, int]:
@@ -292,11 +314,14 @@ class Model:
             return {
                 "structure": (shapes, graph.wiring, graph.outputs, graph.order),
                 "options": self.options | {name: aligned_copy(self.to_numpy(v)) for name, v in vectors.items()},
+                "ages": self.updater.ages,
                 "attributes": {name: getattr(self, name) for name in kept},
             }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        Model.__init__(self, *state["structure"], **state["options"])
+        counts = {name: state["attributes"][name] for name in ("iteration", "epoch")}
+        Model.__init__(self, *state["structure"], **counts | state["options"])
+        self.updater.ages = state.get("ages", {})
         for name, value in state["attributes"].items():
             setattr(self, name, value)
 

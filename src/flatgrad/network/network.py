@@ -46,6 +46,7 @@ class Network(Scaled):
         minibatch: Whether the gradient and the score are divided by the batch size.
         tbptt_length: Train on long sequences in segments of this many steps, carrying the recurrent state along.
         params, updater_state: Existing vectors to build on, without a copy if their type suits.
+        iteration, epoch: The counts to go on from.
         settings: `LayerSettings` for the layers that do not have their own, such as `updater`, `l2` and `dropout`.
 
     Attributes:

@@ -1,9 +1,15 @@
 """Transfer learning: a new network made from a trained one, with the weights and updater state of what is unchanged."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import fields, replace
+from functools import partial
 from typing import Any, Self
 
+import numpy as np
+
+from flatgrad.core.checks import check_count
+from flatgrad.core.params import Param
 from flatgrad.data.normalizers import MultiNormalizer, Scaler
 from flatgrad.errors import ConfigurationError
 from flatgrad.graph.rewiring import Rewiring
@@ -13,6 +19,7 @@ from flatgrad.layers.frozen import Frozen
 from flatgrad.network.chain_and_graph import ComputationGraph, MultiLayerNetwork
 from flatgrad.network.network import Network
 from flatgrad.network.scaling import NORMALIZING
+from flatgrad.updaters.shifting import starting_at
 
 _SHARED_SETTINGS = [setting.name for setting in fields(LayerSettings)]
 
@@ -63,7 +70,8 @@ class Transfer:
         """Change fields of these layers, such as `updater`, `l2` or `activation`. 0 turns a setting off.
 
         With no layers given, the settings replace those of the network and of all its layers. Settings for one layer,
-        and those that a new layer brings, go before them.
+        and those that a new layer brings, go before them. An `updater` is for the biases too, unless a `bias_updater`
+        is also given. A schedule starts at its beginning when the new network starts to train.
         """
         if not layers:
             _check_fields("All layers together", settings, _SHARED_SETTINGS)
@@ -120,14 +128,19 @@ class Transfer:
         """The edited network, of the source's kind and with its counters, normalizer and metadata.
 
         Args:
-            options: Network options to change, such as `seed`, `dtype` or `device`.
+            options: Network options to change, such as `seed`, `dtype`, `device`, `iteration` or `epoch`.
         """
-        if shared := [name for name in options if name in _SHARED_SETTINGS]:
-            raise ConfigurationError(f"{shared[0]} is a setting of the layers. Call configure({shared[0]}=...) first.")
+        if wrong := [name for name in options if name in _SHARED_SETTINGS]:
+            raise ConfigurationError(f"{wrong[0]} is a setting of the layers. Call configure({wrong[0]}=...) first.")
         source = self._source
-        kept = {name: self._edited(node) for name, node in source.graph.nodes.items()}
-        wiring, outputs = self._rewiring.apply(kept)
-        options = source.options | self._network_settings() | options
+        counts = {
+            name: check_count(name, options.get(name, getattr(source, name)), 0) for name in ("iteration", "epoch")
+        }
+        begun = partial(starting_at, **counts)
+        shared = {name: begun(value) for name, value in _reaching_biases(self._shared_settings).items()}
+        kept = {name: self._edited(node, shared, begun) for name, node in source.graph.nodes.items()}
+        wiring, outputs = self._rewiring.with_new_vertices(begun).apply(kept)
+        options = source.options | self._inferred_settings() | shared | options | counts
         net: Network
         if isinstance(source, MultiLayerNetwork):
             net = MultiLayerNetwork([vertex for vertex, _ in wiring.values()], source.input_shape, **options)
@@ -138,21 +151,27 @@ class Transfer:
             order = None if self._rewiring.changes_connections else source.graph.order
             net = ComputationGraph(inputs, vertices, outputs, order=order, **options)
             names = list(net.graph.nodes)
-        carried = set()
-        for old_name, node in zip(names, net.graph.nodes.values(), strict=True):
-            if self._rewiring.keeps(old_name) and _carry_over(source, source.graph.nodes[old_name], net, node):
-                carried.add(old_name)
+        carried = {
+            name: pairs
+            for name, node in zip(names, net.graph.nodes.values(), strict=True)
+            if self._rewiring.keeps(name) and (pairs := _kept_params(source.graph.nodes[name], node)) is not None
+        }
+        _carry_over(source, net, [pair for pairs in carried.values() for pair in pairs])
         self._carry_attributes(net, [name if name in carried else None for name in outputs])
         return net
 
-    def _edited(self, node: Node) -> Vertex:
-        vertex, own = node.vertex, self._settings[node.name]
+    def _edited(self, node: Node, shared: dict[str, Any], begun: Callable[[Any], Any]) -> Vertex:
+        vertex, own = node.vertex, {name: begun(value) for name, value in self._settings[node.name].items()}
         with blaming(node.name, vertex):
             if own and not self._rewiring.keeps(node.name):
                 raise ConfigurationError(f"It is replaced or removed, so {next(iter(own))} cannot be set on it.")
             if not isinstance(vertex, Layer):
                 return replace(vertex, **own)
-            layer = vertex.with_core(**self._shared_settings | own)
+            if "updater" in own and "bias_updater" not in own | self._shared_settings:
+                # Unset, it would be the network's, which goes before the layer's updater.
+                inherited = shared.get("bias_updater", self._source.defaults.bias_updater)
+                own["bias_updater"] = own["updater"] if inherited else None
+            layer = vertex.with_core(**shared | own)
         if node.name not in self._frozen:
             return layer
         if not self._frozen[node.name]:
@@ -161,18 +180,15 @@ class Transfer:
             return layer
         return Frozen(replace(layer, preprocessor=None), name=layer.name, preprocessor=layer.preprocessor)
 
-    def _network_settings(self) -> dict[str, Any]:
+    def _inferred_settings(self) -> dict[str, Any]:
         """A model file states the updater layer by layer, but new layers should not fall back to plain descent."""
         rules = [group.settings.updater for group in self._source.graph.groups if group.params]
-        if self._source.defaults.updater is None and rules and all(rules):
-            return {"updater": rules[-1]} | self._shared_settings
-        return self._shared_settings
+        return {"updater": rules[-1]} if self._source.defaults.updater is None and rules and all(rules) else {}
 
     def _carry_attributes(self, net: Network, outputs: list[str | None]) -> None:
         """`outputs` has the source's name for each output of `net`, or None for one that starts afresh."""
         source = self._source
         same_outputs = outputs == list(source.graph.outputs)
-        net.iteration, net.epoch = source.iteration, source.epoch
         for attribute in NORMALIZING:
             setattr(net, attribute, copy.deepcopy(getattr(source, attribute)))
         if not same_outputs:  # the scale of the old labels says nothing about new ones
@@ -195,6 +211,10 @@ def _set_once(edits: dict[Any, Any], key: Any, value: Any, subject: str) -> None
         raise ConfigurationError(f"{subject} is given twice, as {edits[key]!r} and as {value!r}. Keep one of them.")
 
 
+def _reaching_biases(settings: dict[str, Any]) -> dict[str, Any]:
+    return {"bias_updater": None} | settings if "updater" in settings else settings
+
+
 def _checked(vertex: Vertex) -> Vertex:
     if not isinstance(vertex, Vertex):
         raise ConfigurationError(f"A new layer must be one such as Dense(10), but is {vertex!r}.")
@@ -215,8 +235,8 @@ def _unfrozen(layer: Layer) -> Layer:
     return replace(layer, layer=inner)
 
 
-def _carry_over(source: Network, old: Node, net: Network, new: Node) -> bool:
-    """Copy a layer's parameters and their state, unless one has changed shape. Returns whether they were copied."""
+def _kept_params(old: Node, new: Node) -> list[tuple[Param, Param]] | None:
+    """A layer's parameters before and after the edits, or None if it starts afresh as one has changed shape."""
     old_params = {param.spec.key: param for param in old.params}
     pairs = [(old_params[param.spec.key], param) for param in new.params if param.spec.key in old_params]
     if any(before.spec.shape != after.spec.shape for before, after in pairs):
@@ -225,17 +245,24 @@ def _carry_over(source: Network, old: Node, net: Network, new: Node) -> bool:
                 f"Layer {old.name!r} is frozen, but the edits change its shape, so it would keep random weights. "
                 "Leave it unfrozen, or keep its width and that of its input."
             )
-        return False
+        return None
+    return pairs
+
+
+def _carry_over(source: Network, net: Network, pairs: list[tuple[Param, Param]]) -> None:
+    """Copy parameters, and where the kind of rule is the same, their state with its age."""
+    snapshot, ages = source.updater.snapshot(), {}
     old_rules, new_rules = ({key: type(b.updater) for b in n.updater.blocks for key in b.keys} for n in (source, net))
     for before, after in pairs:
-        net.params[after.start : after.stop] = _moved(source.params[before.start : before.stop], source, net)
-        if old_rules[before.key] is new_rules[after.key]:
-            old_state = source.updater.state_of(before.key)
-            for slot, view in net.updater.state_of(after.key).items():
-                view[...] = _moved(old_state[slot], source, net)
-    return True
+        net.params[after.start : after.stop] = _moved(snapshot.params[before.start : before.stop], net)
+        old_state, new_state = snapshot.state[before.key], net.updater.state_of(after.key)
+        if new_state and old_rules[before.key] is new_rules[after.key] and old_state.keys() == new_state.keys():
+            ages[after.key] = snapshot.ages[before.key]
+            for slot, view in new_state.items():
+                view[...] = _moved(old_state[slot], net)
+    net.updater.ages = ages
 
 
-def _moved(values: Any, source: Network, net: Network) -> Any:
-    """Values of `source`, in the type and on the device of `net`."""
-    return net._state.backend.vector(source.to_numpy(values).astype(net.dtype))
+def _moved(values: np.ndarray, net: Network) -> Any:
+    """In the type and on the device of `net`."""
+    return net._state.backend.vector(values.astype(net.dtype))

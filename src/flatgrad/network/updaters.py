@@ -16,10 +16,17 @@ class _Updater(NetworkUpdater):
         Args:
             network: Whose parameters, settings and counters to use. Assign to `network.updater` to make `fit` use this.
             state: An existing state vector to build on, without a copy if its type suits. By default, fresh state.
+                What is not fresh in it is as old as the network's own state.
         """
         if not isinstance(network, Model):
             raise ConfigurationError(f"{type(self).__name__} takes a network, but got {network!r:.40}.")
-        super().__init__(engine_of(network).state, state)
+        engine = engine_of(network)
+        super().__init__(engine.state, state)
+        if state is not None and (current := getattr(engine, "updater", None)):
+            self.ages = {
+                key: age and (known or age)
+                for (key, age), known in zip(self.ages.items(), current.ages.values(), strict=True)
+            }
 
 
 class MultiLayerUpdater(_Updater):

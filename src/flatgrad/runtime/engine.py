@@ -70,8 +70,11 @@ class Engine:
                 f"The updater must be a {type(self.updater).__name__} of this network, but is {updater!r}."
             )
         with self.state.lock:
+            if former := getattr(self, "updater", None):
+                former.serve(None)
             self.updater = updater
             updater.follow_network()
+            updater.serve(self.runs)
             self.runs.clear()
 
     def drop_programs(self) -> None:
@@ -244,6 +247,7 @@ class Engine:
         by_weight: bool = False,
     ) -> Run:
         """One whole iteration, which stores its score in the port "score"."""
+        self.updater.train(pretrain)
         key = ("training", layout, carried, pretrain, by_weight)
         return self._hand_over(
             self.runs.get(key, lambda: self._record_training(self._pass(layout, carried), pretrain, by_weight))
@@ -256,6 +260,7 @@ class Engine:
         if x is None or y is None or not self._has_one_head:
             return None
         with state.lock:
+            self.updater.train(None)
             run = self.runs.get((x.shape, y.shape), self._record_with_checks, x, y)
             if run is not self._writer:
                 self._hand_over(run)

@@ -69,6 +69,10 @@ class StepValues:
             )
         del self._ops
 
+    def forget(self) -> None:
+        """Drop the rows that were worked out ahead, as a formula gives other values now."""
+        self._window = None
+
     def rows(self, steps: int, iteration: int, epoch: int, seed: int) -> np.ndarray:
         """The rows for `steps` steps from `iteration` on."""
         if self._window is not None:

@@ -12,6 +12,7 @@ from flatgrad.core.ops import Ops
 from flatgrad.core.params import Param
 from flatgrad.core.program import Statement
 from flatgrad.core.tensor import Tensor
+from flatgrad.updaters.ages import Ages
 from flatgrad.updaters.blocks import Block
 from flatgrad.updaters.settings import ParamGroup, Regularization
 from flatgrad.updaters.step_values import StepValues
@@ -26,7 +27,8 @@ def is_supervised(param: Param) -> bool:
 class _Treatment(NamedTuple):
     """All that decides how an element is updated. Neighbours with equal treatments share a pass."""
 
-    block: Block
+    block_number: int
+    cohort: int | None
     scale: Tensor | None
     limit: float | None
     regularization: Regularization
@@ -45,6 +47,7 @@ class Update:
     gradients: Tensor
     state: Tensor
     rates: Tensor
+    ages: Ages
 
     def apply(
         self,
@@ -69,16 +72,16 @@ class Update:
             members = [param for _, param in run]
             if treatment is None:
                 continue
-            place = slice(members[0].start, members[-1].stop)
-            slots = treatment.block.slot_ranges(place.start, place.stop).values()
+            key, place = members[0].key, slice(members[0].start, members[-1].stop)
+            slots = self.blocks[treatment.block_number].slot_ranges(place.start, place.stop).values()
             vectors = [self.gradients[place], self.params[place], *(self.state[slot] for slot in slots)]
             if treatment.table is None:
-                self._update_run(treatment, vectors, fault, penalty, None if steps is None else steps[place])
+                self._update_run(treatment, key, vectors, fault, penalty, None if steps is None else steps[place])
                 continue
             if penalty is not None and (term := self._penalty(treatment.regularization, vectors[1])) is not None:
                 self.ops.add_to(penalty, term)
             rows = [touched[treatment.table].read(self.ops, vector) for vector in vectors]
-            self._update_run(treatment, rows, fault, None, None)
+            self._update_run(treatment, key, rows, fault, None, None)
             for vector, updated in zip(vectors[1:], rows[1:], strict=True):
                 touched[treatment.table].write(self.ops, vector, updated)
         if steps is None:
@@ -103,7 +106,7 @@ class Update:
     def _treatments(
         self, per_example: Tensor | None, chosen: Callable[[Param], bool], tables: Container[str]
     ) -> Iterator[tuple[_Treatment | None, Param]]:
-        block_of = {param.key: block for block in self.blocks for param in block.params}
+        block_of = {param.key: number for number, block in enumerate(self.blocks) for param in block.params}
         jointly = [group for group in self.groups if group.settings.gradient_normalization == "clip_global_norm"]
         pooled = [p for group in jointly for p in group.params if chosen(p) and not p.spec.self_updating]
         unclipped = {param.key: per_example if param.spec.averaged else None for param in pooled}
@@ -125,8 +128,9 @@ class Update:
             for param in group.params:
                 regularization = group.settings.regularization_for(param.spec)
                 is_active, table = param.key in scales, param.key if param.key in tables else None
+                cohort = self.ages.cohorts.get(param.key)
                 yield (
-                    _Treatment(block_of[param.key], scales[param.key], limit, regularization, table)
+                    _Treatment(block_of[param.key], cohort, scales[param.key], limit, regularization, table)
                     if is_active
                     else None,
                     param,
@@ -151,14 +155,17 @@ class Update:
     def _update_run(
         self,
         treatment: _Treatment,
+        key: str,
         vectors: Sequence[Tensor],
         fault: Tensor,
         penalty: Tensor | None,
         steps: Tensor | None,
     ) -> None:
-        (block, scale, limit, regularization, _), (gradient, theta, *state) = treatment, vectors
+        """`key` names one of the run's parameters, which are all of one age."""
+        (number, cohort, scale, limit, regularization, _), (gradient, theta, *state) = treatment, vectors
+        block = self.blocks[number]
         rule, scheduled = block.unit_rule or block.updater, self.values.scheduled
-        rate = self.rates[next(i for i, each in enumerate(self.blocks) if each is block)] if block.unit_rule else None
+        rate = self.rates[number] if block.unit_rule else None
 
         grad = _scaled(gradient, scale)
         if limit is not None:
@@ -167,7 +174,7 @@ class Update:
             grad = grad + scheduled(regularization.l1) * sign(theta)
         if regularization.l2:
             grad = grad + scheduled(regularization.l2) * theta
-        coefficients = self.values.define(rule, rule.coefficients)
+        coefficients = self.values.define((rule, cohort), self.ages.coefficients(rule, key, self.values))
         step, *new_state = rule.rule(
             grad, *state, *(_scaled(coefficients[i], None if i else rate) for i in range(coefficients.size))
         )

@@ -5,6 +5,8 @@ from dataclasses import fields, replace
 from itertools import dropwhile
 from typing import Any
 
+import numpy as np
+
 from flatgrad.formats.dl4j.contents import Origin
 from flatgrad.formats.dl4j.layers import LAYERS, nested
 from flatgrad.formats.dl4j.schema import Writing
@@ -26,7 +28,8 @@ from flatgrad.layers.spatial.local import LocallyConnected
 from flatgrad.layers.spatial.response_norm import LocalResponseNormalization
 from flatgrad.network.chain_and_graph import MultiLayerNetwork
 from flatgrad.network.network import Network
-from flatgrad.updaters.rules import AdaBelief
+from flatgrad.updaters.rules import AdaBelief, Adam, AdaMax, AMSGrad, Nadam
+from flatgrad.updaters.update import is_supervised
 
 Test = Callable[[Any, Network], Any]
 """Whether something touches a layer, given with its wrappers, of a network."""
@@ -194,8 +197,36 @@ def _touched(net: Network, tests: dict[str, Test]) -> Iterator[tuple[str, list[s
             yield text, names
 
 
-def note_surprises(net: Network, writing: Writing) -> None:
-    for text, names in _touched(net, _SURPRISES):
+_OWN_AGE = "Bias correction goes by the age of each parameter's updater state; DL4J's by the network's iteration"
+
+
+def _miscorrected(net: Network) -> list[str]:
+    """The layers that DL4J would step by over a tenth more or less, as it knows no ages."""
+    ages, ahead, names = net.updater.ages, np.arange(20), {}
+    for block in net.updater.blocks:
+        if isinstance(block.updater, Adam | AdaBelief | AdaMax | AMSGrad | Nadam):
+            rule = block.updater.with_learning_rate(1.0)
+            for param in block.params:
+                if not param.spec.frozen and ages[param.key] != net.iteration:
+                    (ours,), (theirs,) = (rule.coefficients(t + ahead, 0) for t in (ages[param.key], net.iteration))
+                    if not np.allclose(theirs, ours, rtol=0.1, atol=0):
+                        names[param.layer] = getattr(net.graph.nodes[param.layer].vertex, "name", None) or param.layer
+    return list(names.values())
+
+
+def _has_renewed_state(net: Network) -> bool:
+    """Going back to a best epoch also leaves state younger than the network, but all of it, and not by much."""
+    ages = net.updater.ages
+    trained = {ages[param.key] for param in filter(is_supervised, net.graph.params) if param.key in ages}
+    return len(trained) > 1 or any(10 * age < net.iteration for age in trained)
+
+
+def note_surprises(net: Network, writing: Writing, *, with_state: bool = True) -> None:
+    surprises = list(_touched(net, _SURPRISES))
+    if with_state and _has_renewed_state(net):
+        text = "DL4J predicts the same, but takes updater state to be as old as the network, so its next steps differ"
+        surprises.append((text, _miscorrected(net)))
+    for text, names in surprises:
         for name in names:
             replace(writing, name=f"layer{name}" if name.isdecimal() else name).note(text)
 
@@ -203,6 +234,8 @@ def note_surprises(net: Network, writing: Writing) -> None:
 def differences(net: Network) -> list[str]:
     """The deliberate differences from DL4J that touch this network, as sentences."""
     found = [f"{text} (layer {', '.join(names)})." for text, names in _touched(net, _DELIBERATE)]
+    if names := _miscorrected(net):
+        found.append(f"{_OWN_AGE} (layer {', '.join(names)}).")
     if (
         isinstance(net.origin, Origin)
         and net.origin.has_old_state

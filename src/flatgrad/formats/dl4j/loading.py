@@ -146,17 +146,17 @@ class _Loader:
         held = self.network(
             replace(structure, wiring=wiring or structure.wiring), dtype, **({} if wiring else placement)
         )
-        self.restore_training(held, load_updater)
-        if wiring is None:
-            return held
-        net = structure.build(params=aligned_zeros(structure.graph().n_params, dtype), dtype=dtype, **placement)
-        take_back(net, held)
-        net.iteration, net.epoch, net.position, net.fit_notice = (
-            held.iteration,
-            held.epoch,
-            held.position,
-            held.fit_notice,
-        )
+        state = self.state(held) if load_updater else None
+        self.restore_training(held, state)
+        net = held
+        if wiring is not None:
+            params = aligned_zeros(structure.graph().n_params, dtype)
+            net = structure.build(params=params, dtype=dtype, iteration=held.iteration, epoch=held.epoch, **placement)
+            take_back(net, held)
+            net.position, net.fit_notice = held.position, held.fit_notice
+        if self.contents.exact and state is not None:
+            with self.contents.blaming(sidecar.ENTRY):
+                net.updater.ages = self.contents.exact.ages
         return net
 
     def network(self, structure: Structure, dtype: np.dtype, **placement: Any) -> Network:
@@ -181,18 +181,17 @@ class _Loader:
                 "will be too. Its training had probably diverged before it was saved."
             )
         with contents.blaming(CONFIGURATION):
-            return structure.build(params=params, dtype=dtype, **placement)
+            counts = {"iteration": contents.iteration, "epoch": contents.epoch}
+            return structure.build(params=params, dtype=dtype, **counts, **placement)
 
-    def restore_training(self, net: Network, load_updater: bool) -> None:
+    def restore_training(self, net: Network, state: np.ndarray | None) -> None:
         contents = self.contents
-        state = self.state(net) if load_updater else None
         state = net.to_numpy(net.updater.state) if state is None else state
         if contents.exact:
             net.params, state = in_other_layout(net, net.to_numpy(net.params), state, for_file=False)
         with np.errstate(over="ignore", invalid="ignore"):
             net.updater.state = state
         with contents.blaming(CONFIGURATION):
-            net.iteration, net.epoch = contents.iteration, contents.epoch
             net.position = contents.exact.position if contents.exact else (0, 0)
         net.fit_notice = contents.exact.fit_notice if contents.exact else " ".join(self.reading.notices) or None
 

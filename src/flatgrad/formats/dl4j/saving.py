@@ -57,7 +57,7 @@ def save(net: Network, destination: Destination, *, save_updater: bool = True) -
     with engine_of(net).state.lock:  # another thread may be training
         held = stand_in(net)
         document = in_java_order(_with_foreign_keys(write_document(held, context), origin.document))
-        note_surprises(net, context)
+        note_surprises(net, context, with_state=save_updater)
         params, state = in_other_layout(held, *map(held.to_numpy, (held.params, held.updater.state)), for_file=True)
         state = in_other_block_order(held, state, for_file=True)
         vectors = {PARAMS: params} | ({STATE: state} if save_updater and state.size else {})

@@ -39,6 +39,7 @@ class Sidecar(msgspec.Struct, kw_only=True):
         normalizes: Whether training went through the normalizer, or None if that is unknown.
         normalizer_columns: The names that its scalers were fitted on, with the role and index of each scaler.
         java_classes: The Java names of user-defined classes that came from DL4J, by their Python names.
+        ages: By parameter key, the number of updates that its updater state has seen.
     """
 
     format_version: int = FORMAT_VERSION
@@ -58,6 +59,7 @@ class Sidecar(msgspec.Struct, kw_only=True):
     order: list[str]
     fit_notice: str | None = None
     java_classes: dict[str, str] = {}
+    ages: dict[str, int] = {}
     normalizes: bool | None = None
     normalizer_columns: list[tuple[Literal["x", "y"], int, list[str]]] = []
 
@@ -122,6 +124,7 @@ def sidecar_bytes(net: Network, document: Json, java_classes: Mapping[str, str])
         normalizes=None if net.normalizes is None else bool(net.normalizes),
         normalizer_columns=[(*place, names) for place, names in columns.items()],
         java_classes=dict(java_classes),
+        ages=net.updater.ages,
     )
     try:
         if not isinstance(net.metadata, dict):
