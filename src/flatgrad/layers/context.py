@@ -41,17 +41,23 @@ class Guard(NamedTuple):
 
 
 class CarriedState:
-    """Recurrent state that outlives a run: between calls of `rnn_time_step`, or segments of a long sequence."""
+    """Recurrent state that outlives a run: between calls of `rnn_time_step`, or segments of a long sequence.
 
-    def __init__(self, backend: Backend) -> None:
-        self.backend = backend
+    Attributes:
+        is_stream: For `rnn_time_step`, where windows and pooling over time remember earlier steps too.
+    """
+
+    def __init__(self, backend: Backend, *, is_stream: bool = False) -> None:
+        self.backend, self.is_stream = backend, is_stream
         self.tensors: dict[tuple[str, str], Tensor] = {}
 
     def tensor(self, layer: str, slot: str, shape: Sequence[int]) -> Tensor:
         if (layer, slot) not in self.tensors:
             zeros = self.backend.vector(np.zeros(math.prod(shape), self.backend.dtype))
             self.tensors[layer, slot] = Tensor.of(zeros).reshape(*shape)
-        return self.tensors[layer, slot]
+        if (held := self.tensors[layer, slot]).shape != tuple(shape):
+            raise ShapeError(f"Its state {slot!r} must have shape {tuple(shape)}, but the stored one has {held.shape}.")
+        return held
 
     def reset(self) -> None:
         for tensor in self.tensors.values():
@@ -186,6 +192,26 @@ class Context:
     def carried(self, slot: str, shape: Sequence[int]) -> Tensor | None:
         """Where this layer keeps a recurrent state between runs, or None if sequences start from zero."""
         return None if self.step.carried is None else self.step.carried.tensor(self.name, slot, shape)
+
+    def streams(self, x: Tensor) -> bool:
+        """Whether `x` is the next part of the sequences that `rnn_time_step` is being given."""
+        carried = self.step.carried
+        return carried is not None and carried.is_stream and x.ndim == 3 and x.shape[0] == self.step.batch_size
+
+    def kept(self, slot: str, shape: Sequence[int]) -> Tensor:
+        """`carried`, where there is known to be a stream. It starts as zeros."""
+        assert self.step.carried is not None
+        return self.step.carried.tensor(self.name, slot, shape)
+
+    def with_history(self, x: Expr, steps: int, slot: str = "history") -> Tensor:
+        """A part of a stream behind the `steps` that came before it, which at its start are zeros."""
+        x = self.ops.compute(x)
+        if not steps:
+            return x
+        history = self.kept(slot, (*x.shape[:2], steps))
+        joined = self.ops.concat([history, x], 2)
+        self.ops.assign(history, joined[:, :, -steps:])
+        return joined
 
     def uniform(self, like: Expr, shape: Sequence[int] | None = None) -> Tensor:
         """Draws from (0, 1), new in every iteration, laid out as `like` and by default in its shape."""

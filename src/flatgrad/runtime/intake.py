@@ -151,7 +151,7 @@ class Intake:
             values = in_order(title, values, (columns_of(self.normalizer) | self.trained_columns()).get(place))
         return as_numbers(title, values, self.dtype)
 
-    def features(self, x: Any, mask: Any = None, *, keep_sparse: bool = False) -> Examples:
+    def features(self, x: Any, mask: Any = None, *, keep_sparse: bool = False, any_length: bool = False) -> Examples:
         inputs, examples = self.graph.inputs, Examples()
         masks = {} if mask is None else self._factors("mask", mask, inputs)
         for name, values in by_name("x", x, inputs, required=True).items():
@@ -159,15 +159,17 @@ class Intake:
             if is_sparse and values.shape[0] and stays_sparse(self.graph, name) and np.isfinite(values.data).all():
                 examples |= sparse_ports(name, checked_sparse("x", values).tocsr(), self.dtype)
             else:
-                examples["x/" + name] = self._input(name, values, masks.get("mask/" + name))
+                examples["x/" + name] = self._input(name, values, masks.get("mask/" + name), any_length)
         examples |= masks
         if len(examples) > 1:
             _check_rows(examples)
         return examples
 
-    def some_features(self, x: Any, mask: Any = None, *, keep_sparse: bool = False) -> Examples:
-        """`features`, with at least one row."""
-        examples = self.features(x, mask, keep_sparse=keep_sparse)
+    def some_features(
+        self, x: Any, mask: Any = None, *, keep_sparse: bool = False, any_length: bool = False
+    ) -> Examples:
+        """`features`, with at least one row. With `any_length`, sequences may be parts of those of a fixed length."""
+        examples = self.features(x, mask, keep_sparse=keep_sparse, any_length=any_length)
         if not count_rows(examples):
             raise DataError("x has no rows. Give at least one example.")
         return examples
@@ -197,9 +199,11 @@ class Intake:
             factors[f"{role}/{name}"] = array[:, None] if array.ndim == 1 else array
         return factors
 
-    def _input(self, name: str, values: Any, mask: np.ndarray | None) -> np.ndarray:
+    def _input(self, name: str, values: Any, mask: np.ndarray | None, any_length: bool) -> np.ndarray:
+        shape = self.graph.inputs[name]
+        shape = (shape[0], None) if any_length and len(shape) == 2 else shape
         title = "x" if len(self.graph.inputs) == 1 else f"Input {name!r}"
-        x, wanted = self.numbers(title, "x/" + name, values), self.outer(self.graph.inputs[name])
+        x, wanted = self.numbers(title, "x/" + name, values), self.outer(shape)
         if x.shape[1:] != wanted:
             x = self._reshaped(name, x, wanted)
             if not fits(x.shape[1:], wanted):

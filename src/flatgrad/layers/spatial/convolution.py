@@ -113,6 +113,13 @@ class Conv1D(Convolution):
     def weight_shape(self, n_in: int) -> tuple[int, ...]:
         return (*super().weight_shape(n_in), 1)
 
+    def filtered(self, ctx: Context, x: Expr) -> Tensor:
+        if ctx.step.carried is None or self.padding == "same" or not ctx.streams(x := ctx.ops.compute(x)):
+            return super().filtered(ctx, x)
+        ((before, after),) = self.window.margins(x.shape[2:])  # in a stream, earlier steps take the padding's place
+        padded = ctx.ops.pad(ctx.with_history(x, before), ((0, after),))
+        return ctx.ops.convolve(padded, self.filters(ctx.params["W"]), self.window.unpadded, self.groups)
+
     def filters(self, weights: Array) -> Array:
         if self.weight_layout == "out_in_kernel":
             return weights[..., 0]

@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 
 from flatgrad.core.checks import check_count, normalize_fields
-from flatgrad.core.expr import Constant, Expr, where
+from flatgrad.core.expr import Constant, Expr, maximum, where
 from flatgrad.core.ops import Ops
 from flatgrad.core.tensor import Tensor
 from flatgrad.core.window import Sizes
@@ -59,8 +59,18 @@ class Pooling(Sliding):
         return (shape[0], *self.window.output_sizes(self.spatial_sizes(shape)))
 
     def forward(self, ctx: Context, x: Tensor) -> Flow:
-        y, mask = self.pool(ctx.ops, x, self.input_mask(ctx, x)), self.output_mask(ctx, x)
+        counted, mask = self.input_mask(ctx, x), self.output_mask(ctx, x)
+        is_stream = self.padding == "causal" and ctx.streams(x)
+        y = self._streamed(ctx, x, counted) if is_stream else self.pool(ctx.ops, x, counted)
         return Flow(masked(y, mask if self.zeroes_masked_outputs else None), mask=mask)
+
+    def _streamed(self, ctx: Context, x: Tensor, mask: Tensor | None) -> Tensor:
+        """The steps before a stream's first are masked, so that they count as padding."""
+        ops, (span,), (stride,) = ctx.ops, self.window.spans, self.window.stride
+        windows = math.ceil((span - 1) / stride)
+        real = ops.assign(ops.activations((x.shape[0], 1, x.shape[2])), 1 if mask is None else mask)
+        joined = ctx.with_history(x, windows * stride), ctx.with_history(real, windows * stride, "mask")
+        return ops.compute(self.pool(ops, *joined))[:, :, windows:]
 
 
 class MaxPool(Pooling):
@@ -191,6 +201,8 @@ class GlobalPool(Layer):
     def forward(self, ctx: Context, x: Tensor) -> Flow:
         ops, mask, axes = ctx.ops, ctx.mask_for(x), list(self.pooled_axes(x.shape[1:]))
         y: Expr
+        if axes == [2] and ctx.streams(x):
+            return Flow(self._running(ctx, x, mask), mask=None if self.dl4j_masks else example_mask(mask))
         if self.kind == "max":
             y = ops.max(x, axes) if mask is None else _or_zero(ops.max(_without_masked(x, mask), axes))
         elif self.kind == "pnorm":
@@ -205,3 +217,19 @@ class GlobalPool(Layer):
             )
         pooled = ops.reshape(ops.compute(y), x.shape[0], *self.output_shape(x.shape[1:]))
         return Flow(pooled, mask=None if self.dl4j_masks else example_mask(mask))
+
+    def _running(self, ctx: Context, x: Tensor, mask: Tensor | None) -> Tensor:
+        """The pool of all steps of a stream so far."""
+        ops, rows = ctx.ops, x.shape[0]
+        total, seen = ctx.kept("total", (rows, x.shape[1], 1)), ctx.kept("count", (rows, 1, 1))
+        y: Expr
+        if self.kind == "max":
+            peak = ops.max(_without_masked(x, mask), [2])
+            y = _or_zero(ops.compute(where(seen > 0, maximum(peak, total), peak)))
+        else:
+            y = total + ops.sum(abs(masked(x, mask)) ** self.p if self.kind == "pnorm" else masked(x, mask), [2])
+        y, steps = ops.compute(y), ops.compute(seen + count(ops, mask, x.shape, [2]))
+        ops.assign(total, y)
+        ops.assign(seen, steps)
+        y = _share(y, steps) if self.kind == "avg" else _root(y, self.p) if self.kind == "pnorm" else y
+        return ops.reshape(ops.compute(y), rows, *self.output_shape(x.shape[1:]))

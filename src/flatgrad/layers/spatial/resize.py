@@ -157,9 +157,16 @@ class Upsampling3D(Upsampling):
 
 
 class ZeroPadding1D(ZeroPadding):
-    """`ZeroPadding` for `(C, T)` sequences."""
+    """`ZeroPadding` for `(C, T)` sequences. In a stream, earlier steps take the place of the zeros in front."""
 
     rank = 1
+
+    def forward(self, ctx: Context, x: Tensor) -> Flow:
+        if not ctx.streams(x):
+            return super().forward(ctx, x)
+        ((before, after),) = self.margins
+        joined = ctx.with_history(masked(x, self.input_mask(ctx, x)), before)
+        return Flow(ctx.ops.pad(joined, ((0, after),)), mask=self.output_mask(ctx, x))
 
 
 class ZeroPadding2D(ZeroPadding):

@@ -47,11 +47,17 @@ class LastStep(_AlongTime):
 
     def forward(self, ctx: Context, x: Tensor) -> Flow:
         ops, mask = ctx.ops, self._mask(ctx, x)
+        kept = ctx.kept("last", x.shape[:2]) if ctx.streams(x) else None
         if mask is None:
-            return Flow(x[:, :, -1], mask=None)
-        number = ops.arange(x.shape[2]) + 1
-        is_last = equal(number, ops.max(where(mask > 0, number, 0), 2))
-        return Flow(ops.sum(where(is_last, x, 0), 2)[:, :, 0], mask=None)
+            y = x[:, :, -1]
+        else:
+            number = ops.arange(x.shape[2]) + 1
+            last = ops.max(where(mask > 0, number, 0), 2)
+            y = ops.sum(where(equal(number, last), x, 0), 2)[:, :, 0]
+            y = y if kept is None else ops.compute(where(last[:, :, 0] > 0, y, kept))
+        if kept is not None:
+            ops.assign(kept, y)
+        return Flow(y, mask=None)
 
 
 class ReverseTimeSeries(_AlongTime):
