@@ -1,13 +1,19 @@
 """Network files: a network's arguments as TOML or JSON. A table with a "type" is one of flatgrad's classes."""
 
 import json
+import re
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from flatgrad.core.limits import Limits
 from flatgrad.errors import ConfigurationError, FormatError
 from flatgrad.formats.classes import find_class
+from flatgrad.formats.dl4j.document import children_of, depth_of
+
+_KEY_PART = rb"""[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+'"""
+_KEY = re.compile(rb"(?:%b)(?:[ \t]*+\.[ \t]*+(?:%b))*+" % (_KEY_PART, _KEY_PART))
 
 
 @dataclass(frozen=True)
@@ -19,14 +25,26 @@ class Config:
     settings: dict[str, Any]
 
 
-def read_config(path: Path) -> Config:
+def read_config(path: Path, limits: Limits) -> Config:
+    with path.open("rb") as file:
+        data = file.read(limits.json_bytes + 1)
+    limits.check("json_bytes", f"The size of {path}", max(len(data), path.stat().st_size))
+    is_toml = path.suffix.lower() == ".toml"
+    if is_toml:  # tomllib takes quadratic time and memory for a dotted key
+        parts = (len(re.findall(_KEY_PART, key)) for key in _KEY.findall(data))
+        limits.check("json_depth", f"The nesting of {path}", max(parts, default=0))
     try:
-        text = path.read_text(encoding="utf-8-sig")
-        content = tomllib.loads(text) if path.suffix.lower() == ".toml" else json.loads(text)
+        text = data.decode("utf-8-sig")
+        content = tomllib.loads(text) if is_toml else json.loads(text)
+    except RecursionError:
+        raise FormatError(f"{path} is nested too deeply to describe a network. Check its brackets.") from None
     except ValueError as error:
         raise FormatError(f"{path} cannot be read: {error}. A network file is JSON, or TOML if named .toml.") from None
+    limits.check("json_depth", f"The nesting of {path}", depth_of(content))
     settings = dict(content) if isinstance(content, dict) else {"layers": content}
     layers, vertices = settings.pop("layers", None), settings.pop("vertices", None)
+    for members in (layers, vertices):
+        limits.check("vertices", f"The number of layers in {path}", len(children_of(members)))
     if "confs" in settings or "networkInputs" in settings:
         raise FormatError(f"{path} is a DL4J configuration. Save the network with ModelSerializer, and give --resume.")
     settings = {key: _built(value, f"{path}, {key}") for key, value in settings.items()}

@@ -45,7 +45,7 @@ class Job:
         self.started, self.epochs_done = time.monotonic(), cast(int | None, None)
         self.net: Any = None
         self.session: Session | None = None
-        self.config = read_config(self.network.config) if self.network.config else None
+        self.config = read_config(self.network.config, self.reading.limits) if self.network.config else None
         default_seed = self.config.settings.get("seed", 0) if self.config else 0
         self.seed = check_count("seed", default_seed if self.training.seed is None else self.training.seed, 0)
 

@@ -11,14 +11,14 @@ from flatgrad.cli import console
 from flatgrad.cli.models import open_model
 from flatgrad.cli.options import DATA_HELP, AsJson, Data, DataOptions, Model, ModelOptions, check_destination
 from flatgrad.data.notices import notify
-from flatgrad.data.sources import Wanted, open_data
+from flatgrad.data.sources import ReadOptions, Wanted, open_data
 from flatgrad.network.network import Network
 
 
 def evaluate(model: Model, data: Data, *, as_json: AsJson = False, reading: DataOptions, running: ModelOptions) -> None:
     """Compare a model's predictions with the labels in the data."""
     net = open_model(model, running)
-    result = _evaluation_on(net, data, reading)
+    result = _evaluation_on(net, data, reading.for_reader(running.limits))
     if as_json:
         console.show_json(as_plain(result))
     elif isinstance(result, dict):
@@ -39,7 +39,7 @@ def report(
     """Write an HTML page with the network, its training curves and, given data, its evaluation."""
     check_destination(out, model, data)
     net = open_model(model, running)
-    result = _evaluation_on(net, data, reading) if data else None
+    result = _evaluation_on(net, data, reading.for_reader(running.limits)) if data else None
     title, held_out = f"{model.name} on {data.name}" if data else model.name, None
     if data and was_trained_on(net, data):
         held_out = False
@@ -50,10 +50,10 @@ def report(
         console.show(f"Wrote {out}")
 
 
-def _evaluation_on(net: Network, data: Path, reading: DataOptions) -> Any:
+def _evaluation_on(net: Network, data: Path, reading: ReadOptions) -> Any:
     if was_trained_on(net, data):
         notify(f"The model was trained on {data.name}, so these figures are not held out.")
-    batches = open_data(data, reading.for_reader(), net.metadata).batches(Wanted.by(net))
+    batches = open_data(data, reading, net.metadata).batches(Wanted.by(net))
     return fg.evaluate(net, batches, normalize=net.normalizer is not None)
 
 

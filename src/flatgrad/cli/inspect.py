@@ -9,7 +9,6 @@ import flatgrad as fg
 from flatgrad.cli import console
 from flatgrad.cli.models import open_model
 from flatgrad.cli.options import AsJson, Model, ModelOptions
-from flatgrad.core.limits import DEFAULT_LIMITS
 from flatgrad.data.notices import some_of
 from flatgrad.display.tables import text_table
 from flatgrad.errors import UnsupportedError
@@ -21,11 +20,12 @@ def inspect(model: Model, *, as_json: AsJson = False, running: ModelOptions) -> 
     """Show a model's layers, updater blocks and counters, and where flatgrad differs from DL4J on it."""
     from flatgrad.formats.dl4j import describe
 
-    is_foreign, held = is_keras(model, DEFAULT_LIMITS), io.BytesIO()
+    is_foreign, held = is_keras(model, running.limits), io.BytesIO()
     if is_foreign:
         with warnings.catch_warnings(action="ignore"):
             fg.save(open_model(model, running), held)
-    info = replace(describe(held.getvalue()), release="Keras") if is_foreign else describe(model)
+    info = describe(held.getvalue() if is_foreign else model, limits=running.limits)
+    info = replace(info, release="Keras") if is_foreign else info
     facts = asdict(info)
     try:
         net = open_model(model, running)

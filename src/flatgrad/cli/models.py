@@ -5,7 +5,6 @@ from typing import Any
 
 import flatgrad as fg
 from flatgrad.cli.options import ModelOptions
-from flatgrad.core.limits import DEFAULT_LIMITS
 from flatgrad.data.normalizers import ImageScaler
 from flatgrad.errors import ConfigurationError
 from flatgrad.formats.keras.files import is_keras
@@ -14,11 +13,11 @@ from flatgrad.network.network import Network
 
 def open_model(path: Path, options: ModelOptions) -> Network:
     placement: dict[str, Any] = {"threads": options.threads, "device": options.device, "precision": options.precision}
-    if is_keras(path, DEFAULT_LIMITS):
-        net = fg.from_keras(path, **placement)
-        net.normalizer = fg.load_normalizer(options.normalizer) if options.normalizer else None
+    if is_keras(path, limits := options.limits):
+        net = fg.from_keras(path, limits=limits, **placement)
+        net.normalizer = fg.load_normalizer(options.normalizer, limits=limits) if options.normalizer else None
     else:
-        net = fg.load(path, normalizer=options.normalizer, **placement)
+        net = fg.load(path, normalizer=options.normalizer, limits=limits, **placement)
     if options.max_pixel is not None:
         if net.normalizer is not None:
             raise ConfigurationError(f"{path} has a normalizer already, so leave out --max-pixel.")

@@ -11,9 +11,10 @@ from typing import Annotated, Any, get_args
 import typer
 
 from flatgrad.auto.options import Help
+from flatgrad.core.limits import DEFAULT_LIMITS, Limits
 from flatgrad.data.sources import ReadOptions
 from flatgrad.data.tables.options import TableOptions
-from flatgrad.errors import ConfigurationError
+from flatgrad.errors import ConfigurationError, look_up
 from flatgrad.formats.data_files import read_binary
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="A model file from flatgrad or Deeplearning4j.")]
@@ -51,7 +52,7 @@ class DataOptions:
     image_size: Annotated[int | None, _data("N", "The longer side to resize images to.", min=1)] = None
     bgr: Annotated[bool, _data(None, "Give colours as blue, green, red, as DL4J's image loader does.", "--bgr")] = False
 
-    def for_reader(self) -> ReadOptions:
+    def for_reader(self, limits: Limits = DEFAULT_LIMITS) -> ReadOptions:
         table = TableOptions(
             header_row=self.header_row,
             separator={"tab": "\t", "\\t": "\t", "space": " "}.get(self.separator or "", self.separator),
@@ -59,6 +60,7 @@ class DataOptions:
             encoding=self.encoding or TableOptions.encoding,
             sheet=self.sheet,
             missing=tuple(self.missing or ()),
+            limits=limits,
         )
         target, ignore = self.target or (), self.ignore or ()
         return ReadOptions(target, ignore, self.labels, self.features, self.image_size, self.bgr, table, read_binary)
@@ -72,6 +74,19 @@ class ModelOptions:
     threads: Annotated[int | None, _model("N", "CPU threads; by default all.", min=1)] = None
     device: Annotated[str, _model("NAME", '"cpu" or "cuda".')] = "cpu"
     precision: Annotated[str | None, _model("NAME", '"bfloat16" rounds the operands of large products.')] = None
+    limit: Annotated[list[str] | None, _model("NAME=N", "Change a limit on the size of files. May be repeated.")] = None
+
+    @property
+    def limits(self) -> Limits:
+        names, changed = {field.name: field.name for field in dataclasses.fields(Limits)}, {}
+        for text in self.limit or ():
+            name, _, value = text.partition("=")
+            if not value.strip().isdecimal():
+                raise ConfigurationError(
+                    f"--limit takes a name and a whole number, as in columns=200000, not {text!r}."
+                )
+            changed[look_up("limit", name.strip().replace("-", "_"), names)] = int(value)
+        return Limits(**changed)
 
 
 def _as_flags(group: type) -> dict[str, inspect.Parameter]:

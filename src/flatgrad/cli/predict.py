@@ -61,7 +61,7 @@ def predict(
     net = open_model(model, running)
     if probabilities:
         _tell_of_missing_probabilities(net)
-    examples = open_data(data, reading.for_reader(), net.metadata).features(Wanted.by(net), keep or ())
+    examples = open_data(data, reading.for_reader(running.limits), net.metadata).features(Wanted.by(net), keep or ())
     results = ((_finite(outputs_by_name(net, batch)), batch.mask, kept) for batch, kept in examples)
     suffix = out.suffix.lower() if out else ""
     with writing(out) if out else nullcontext(sys.stdout.buffer) as file:

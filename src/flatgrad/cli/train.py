@@ -46,7 +46,7 @@ def train(
     _check_combination(given, data=data, resume=resume, cluster=cluster)
     job = Job(
         data,
-        reading.for_reader(),
+        reading.for_reader(running.limits),
         columns,
         network,
         training,

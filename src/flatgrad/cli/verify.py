@@ -10,12 +10,11 @@ from flatgrad.cli import console
 from flatgrad.cli.models import open_model, outputs_by_name
 from flatgrad.cli.options import AsJson, DataOptions, Model, ModelOptions
 from flatgrad.data.batching import Batch
-from flatgrad.data.sources import Wanted
+from flatgrad.data.sources import ReadOptions, Wanted
 from flatgrad.data.sources.arrays import ArraySource, read_arrays, read_one_array
 from flatgrad.errors import ConfigurationError, ShapeError
 from flatgrad.network.network import Network
 
-_READING = DataOptions().for_reader()
 _FORMS = "ND4J's binary format, npy or CSV. Repeat it for each of a graph's"
 
 
@@ -36,10 +35,11 @@ def verify(
 ) -> None:
     """Compare a model's outputs with those saved from Java. Exits with 1 if they differ."""
     net = open_model(model, running)
-    batch = _read_inputs(net, inputs)
+    reading = DataOptions().for_reader(running.limits)
+    batch = _read_inputs(net, inputs, reading)
     if mask:
-        batch = batch._replace(mask=read_one_array(mask, _READING))
-    targets = _by_name("--expected", expected, net.graph.outputs)
+        batch = batch._replace(mask=read_one_array(mask, reading))
+    targets = _by_name("--expected", expected, net.graph.outputs, reading)
     errors = _compare(outputs_by_name(net, batch, normalize=normalize), targets, tolerance)
     matches = all(error["matches"] for error in errors.values())
     if net.normalizer is not None and not matches:
@@ -56,24 +56,23 @@ def verify(
         raise typer.Exit(1)
 
 
-def _read_inputs(net: Network, paths: list[Path]) -> Batch:
+def _read_inputs(net: Network, paths: list[Path], reading: ReadOptions) -> Batch:
     wanted = Wanted.by(net)
-    if len(paths) == 1 and isinstance(arrays := read_arrays(paths[0], _READING), Batch | dict):
-        return ArraySource(str(paths[0]), arrays, _READING).whole(wanted, labelled=False)
+    if len(paths) == 1 and isinstance(arrays := read_arrays(paths[0], reading), Batch | dict):
+        return ArraySource(str(paths[0]), arrays, reading).whole(wanted, labelled=False)
     # ND4J saves a single example as a vector.
-    return Batch(
-        {name: wanted.shaped(_as_rows(x, wanted)) for name, x in _by_name("--input", paths, wanted.inputs).items()}
-    )
+    inputs = _by_name("--input", paths, wanted.inputs, reading)
+    return Batch({name: wanted.shaped(_as_rows(x, wanted)) for name, x in inputs.items()})
 
 
 def _as_rows(x: np.ndarray, wanted: Wanted) -> np.ndarray:
     return x[None] if x.ndim == 1 and x.shape == wanted.shape else x
 
 
-def _by_name(flag: str, paths: list[Path], names: Any) -> dict[str, np.ndarray]:
+def _by_name(flag: str, paths: list[Path], names: Any, reading: ReadOptions) -> dict[str, np.ndarray]:
     if len(paths) != len(names):
         raise ConfigurationError(f"Give {flag} once for each of {list(names)}, in that order.")
-    return {name: read_one_array(path, _READING) for name, path in zip(names, paths, strict=True)}
+    return {name: read_one_array(path, reading) for name, path in zip(names, paths, strict=True)}
 
 
 def _compare(outputs: dict[str, np.ndarray], targets: dict[str, np.ndarray], tolerance: float) -> dict[str, Any]:

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from flatgrad.core.limits import DEFAULT_LIMITS, Limits
 from flatgrad.data.notices import counted, notify, some_of
-from flatgrad.errors import DataError, FormatError, import_extra
+from flatgrad.errors import DataError, FlatgradError, FormatError, import_extra
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
@@ -51,11 +52,13 @@ def class_folders(root: Path, images: Sequence[Path]) -> list[str]:
     return [path.relative_to(root).parts[0] for path in images]
 
 
-def typical_shape(images: Sequence[Path], side: int | None = None, *, shrink: bool = True) -> tuple[int, int, int]:
+def typical_shape(
+    images: Sequence[Path], side: int | None = None, *, shrink: bool = True, limits: Limits = DEFAULT_LIMITS
+) -> tuple[int, int, int]:
     """Channels, height and width that suit the images: their usual size, made smaller if it is large."""
     found = []
     for path in images[:: -(-len(images) // 200)]:
-        with _opened(path) as image:
+        with _opened(path, limits) as image:
             found.append((image.mode not in ("1", "L", "LA", "I", "I;16", "F"), *_upright_size(image)))
     colours, heights, widths = zip(*found, strict=True)
     height, width = statistics.median_low(heights), statistics.median_low(widths)
@@ -72,12 +75,12 @@ def _upright_size(image: Any) -> tuple[int, int]:
     return (image.width, image.height) if is_on_its_side else (image.height, image.width)
 
 
-def read_image(path: Path, shape: Sequence[int]) -> np.ndarray:
+def read_image(path: Path, shape: Sequence[int], limits: Limits = DEFAULT_LIMITS) -> np.ndarray:
     """Pixels from 0 to 255 as `(channels, height, width)`: upright, on white where transparent, and resized."""
     channels, height, width = shape
     if channels not in _MODES:
         raise DataError(f"Images have 1, 3 or 4 channels, but the model takes examples of shape {tuple(shape)}.")
-    with _opened(path) as image:
+    with _opened(path, limits) as image:
         from PIL import Image, ImageOps
 
         image = ImageOps.exif_transpose(image)
@@ -90,12 +93,15 @@ def read_image(path: Path, shape: Sequence[int]) -> np.ndarray:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _opened(path: Path, limits: Limits) -> Iterator[Any]:
     pillow = import_extra("PIL.Image", "images")
     try:
         # Given a path, Pillow maps an uncompressed TIFF file into memory, and scrambles it if it lies on its side.
         with path.open("rb") as file, pillow.open(file, formats=_FORMATS) as image:
+            limits.check("image_pixels", f"The number of pixels in {path}", image.width * image.height)
             yield image
+    except FlatgradError:
+        raise
     except pillow.UnidentifiedImageError:
         raise FormatError(
             f"{path} cannot be read as an image (its format is unknown). Whatever its name, it must be one of "

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from flatgrad.core.limits import Limits
 from flatgrad.data.batching import Batch
 from flatgrad.errors import FormatError
 from flatgrad.formats.datasets import load_dataset
@@ -19,10 +20,12 @@ _UNREADABLE = {
 }
 
 
-def read_binary(path: Path) -> np.ndarray | Batch | None:
+def read_binary(path: Path, limits: Limits) -> np.ndarray | Batch | None:
     """An ND4J array or data set, or None for a file that may be a table."""
     with path.open("rb") as file:
         kind = identify(file).name
     if kind in _UNREADABLE and not (kind == "zip" and path.suffix.lower().startswith((".xls", ".ods"))):
         raise FormatError(f"{path} is not data that flatgrad reads: it is {_UNREADABLE[kind]}.")
-    return read_array(path) if kind == "array" else load_dataset(path).to_batch() if kind.endswith("dataset") else None
+    if kind == "array":
+        return read_array(path, limits=limits)
+    return load_dataset(path, limits=limits).to_batch() if kind.endswith("dataset") else None

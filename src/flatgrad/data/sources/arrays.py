@@ -24,10 +24,10 @@ _LABEL_KEYS = ("y", "labels", "label", "target", "targets", "y_train", "arr_1")
 def read_arrays(path: Path, options: ReadOptions) -> Arrays | None:
     """What a file of arrays holds, or None for another kind of file."""
     if path.suffix.lower() in (".npy", ".npz"):
-        return read_numpy(path)
+        return read_numpy(path, options.limits)
     if is_idx(path):
-        return read_idx(path)
-    return options.read_binary(path) if options.read_binary else None
+        return read_idx(path, options.limits)
+    return options.read_binary(path, options.limits) if options.read_binary else None
 
 
 def read_one_array(path: Path, options: ReadOptions) -> np.ndarray:
@@ -36,7 +36,7 @@ def read_one_array(path: Path, options: ReadOptions) -> np.ndarray:
     if arrays is None:
         from flatgrad.data.sources.tables import read_cells
 
-        return read_cells(path)
+        return read_cells(path, options.limits)
     if isinstance(arrays, dict) and len(arrays) == 1:
         (arrays,) = arrays.values()
     if not isinstance(arrays, np.ndarray):
@@ -48,7 +48,7 @@ def _read_labels(path: Path, options: ReadOptions) -> np.ndarray:
     if path.suffix.lower() in (".csv", ".tsv", ".txt"):
         from flatgrad.data.sources.tables import read_class_names
 
-        if (names := read_class_names(path)) is not None:
+        if (names := read_class_names(path, options.limits)) is not None:
             return names
     return read_one_array(path, options)
 

@@ -8,6 +8,7 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 
+from flatgrad.core.limits import Limits
 from flatgrad.data.batching import Batch
 from flatgrad.data.tables.options import Roles, TableOptions
 from flatgrad.data.task import Task
@@ -31,7 +32,11 @@ class ReadOptions:
     image_size: int | None = None
     bgr: bool = False
     table: TableOptions = field(default_factory=TableOptions)
-    read_binary: Callable[[Path], np.ndarray | Batch | None] | None = None
+    read_binary: Callable[[Path, Limits], np.ndarray | Batch | None] | None = None
+
+    @property
+    def limits(self) -> Limits:
+        return self.table.limits
 
 
 @dataclass(frozen=True)

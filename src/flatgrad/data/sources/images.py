@@ -30,7 +30,7 @@ class ImageSource:
         is_nested = all(len(path.relative_to(self.root).parts) > 2 for path in self.files)
         if is_nested and len(names) <= 3 and {"train", "training"} & {name.lower() for name in names}:
             raise DataError(f"{names} in {self.root} are parts of the data, not classes. Give the one to train on.")
-        shape = typical_shape(self.files, self.options.image_size)
+        shape = typical_shape(self.files, self.options.image_size, limits=self.options.limits)
         return {"class_names": names, "images": {"shape": list(shape), "bgr": self.options.bgr}}
 
     def batches(self, wanted: Wanted) -> Iterator[Batch]:
@@ -62,7 +62,7 @@ class ImageSource:
             colours = ", as red, green and blue unless you give --bgr" * (shape[0] > 1)
             notify(f"Pixels go to the model's normalizer, or to --max-pixel, as values from 0 to 255{colours}.")
         for start in range(0, len(self.files), size):
-            x = np.stack([read_image(path, shape) for path in self.files[start : start + size]])
+            x = np.stack([read_image(path, shape, self.options.limits) for path in self.files[start : start + size]])
             if shape[0] > 1 and (self.options.bgr or (recorded and recorded.get("bgr"))):
                 x[:, :3] = x[:, 2::-1].copy()
             yield slice(start, start + size), wanted.shaped(np.moveaxis(x, 1, -1) if wanted.channels_last else x)
@@ -74,7 +74,9 @@ class ImageSource:
             return (shape[-1], *shape[:-1]) if wanted.channels_last else shape
         if recorded := wanted.metadata.get("images"):
             return tuple(recorded["shape"])
-        channels, height, width = typical_shape(self.files, self.options.image_size, shrink=False)
+        channels, height, width = typical_shape(
+            self.files, self.options.image_size, shrink=False, limits=self.options.limits
+        )
         if len(shape) == 3:
             return shape[-1 if wanted.channels_last else 0], height, width
         if len(shape) == 1 and "table" not in wanted.metadata:

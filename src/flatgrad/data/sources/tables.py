@@ -9,12 +9,13 @@ from typing import Any, Self
 import msgspec
 import numpy as np
 
+from flatgrad.core.limits import Limits
 from flatgrad.data.batching import Batch
 from flatgrad.data.notices import counted, some_of
 from flatgrad.data.sources.base import KeptColumns, ReadOptions, Wanted
 from flatgrad.data.tables.cells import tidy
 from flatgrad.data.tables.encoder import NumberColumn, TableEncoder
-from flatgrad.data.tables.options import Roles
+from flatgrad.data.tables.options import Roles, TableOptions
 from flatgrad.data.tables.survey import Survey, survey
 from flatgrad.data.tables.table import Table
 from flatgrad.data.task import Task
@@ -89,16 +90,16 @@ class TableSource:
         return TableEncoder(columns, [table.names[index] for index in targets], table.names, table.has_header)
 
 
-def read_class_names(path: Path) -> np.ndarray | None:
+def read_class_names(path: Path, limits: Limits) -> np.ndarray | None:
     """The cells of a table that is one column of text, or None for any other table."""
-    table = Table(path)
+    table = Table(path, TableOptions(limits=limits))
     if len(table.names) > 1 or table.try_numbers(next(table.chunks()), 0).unreadable.mean() <= 0.5:
         return None
     return np.array([tidy(cell) for chunk in table.chunks() for cell in chunk.columns[0]])
 
 
-def read_cells(path: Path) -> np.ndarray:
+def read_cells(path: Path, limits: Limits) -> np.ndarray:
     """A table of nothing but numbers, as a matrix."""
-    table = Table(path)
+    table = Table(path, TableOptions(limits=limits))
     encoder = TableEncoder([NumberColumn(name) for name in table.names], [], table.names)
     return np.concatenate([x for _, x in encoder.examples(table)])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,8 +11,9 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from flatgrad.core.limits import Limits
 from flatgrad.data.tables.forks import require_polars_threads
-from flatgrad.errors import FormatError
+from flatgrad.errors import FlatgradError, FormatError
 
 
 @dataclass(frozen=True)
@@ -32,16 +34,19 @@ class Frames:
         numeric, nominal: The columns that are typed as numbers, and as a fixed list of categories.
     """
 
-    def __init__(self, title: str, source: Any) -> None:
+    def __init__(self, title: str, source: Any, limits: Limits) -> None:
         self.title = title
         try:
             if isinstance(source, Path):
                 files = sorted(source.rglob("*.parquet")) if source.is_dir() else [source]
                 self._parts = [pl.scan_parquet(file, glob=False) for file in files]
+                _check_parquet(title, self._parts, sum(file.stat().st_size for file in files), limits)
             else:
                 self._parts = [as_polars(source).lazy()]
-            self._parts = list(map(_with_vectors_spread, self._parts))
+            self._parts = [_with_vectors_spread(title, part, limits) for part in self._parts]
             schemas = [part.collect_schema() for part in self._parts]
+        except FlatgradError:
+            raise
         except (pl.exceptions.PolarsError, TypeError, ValueError) as error:
             raise self._unreadable(error) from None
         if not schemas or not schemas[0] or any(schema.names() != schemas[0].names() for schema in schemas):
@@ -84,10 +89,23 @@ def _from_pandas(name: Any, column: Any) -> pl.Series:
     """Polars' own conversion needs PyArrow for text, and refuses a column of mixed types."""
     if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf":
         return pl.Series(str(name), column.to_numpy(np.float64 if column.dtype.kind == "f" else None), nan_to_null=True)
+    if isinstance(column.dtype, np.dtype) and column.dtype.kind == "m":
+        return pl.Series(str(name), column.to_numpy().astype("timedelta64[us]"))
     return pl.Series(str(name), column.astype(object).where(column.notna(), None).tolist(), strict=False)
 
 
-def _with_vectors_spread(frame: pl.LazyFrame) -> pl.LazyFrame:
+def _check_parquet(title: str, parts: Sequence[pl.LazyFrame], packed: int, limits: Limits) -> None:
+    """A run of equal values takes a few bytes, however long it is. Each cell counts as one byte unpacked."""
+    cells = 0
+    for part in parts:
+        kinds = part.collect_schema().dtypes()
+        width = sum(math.prod(kind.shape) if isinstance(kind, pl.Array) else 1 for kind in kinds)
+        limits.check("columns", f"The number of columns in {title}", width)
+        cells += width * part.select(pl.len()).collect().item()
+    limits.check_unpacked(title, cells, packed)
+
+
+def _with_vectors_spread(title: str, frame: pl.LazyFrame, limits: Limits) -> pl.LazyFrame:
     """A column of equally long lists of numbers becomes one column per element."""
     columns = []
     for index, (name, kind) in enumerate(frame.collect_schema().items()):
@@ -95,6 +113,7 @@ def _with_vectors_spread(frame: pl.LazyFrame) -> pl.LazyFrame:
         if isinstance(kind, pl.List | pl.Array) and kind.inner.is_numeric():
             lists = column.cast(pl.List(kind.inner))
             width = frame.select(lists.list.len().drop_nulls().first()).collect().item() or 0
+            limits.check("columns", f"The number of columns in {title}", len(columns) + width)
             columns += [lists.list.to_array(width).arr.get(i).alias(f"{name}[{i}]") for i in range(width)]
         else:
             columns.append(column)

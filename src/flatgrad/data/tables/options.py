@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from flatgrad.core.limits import DEFAULT_LIMITS, Limits
 from flatgrad.errors import ConfigurationError
 
 
@@ -17,6 +18,7 @@ class TableOptions:
         encoding: That of a text file. The default is UTF-8, with or without a byte-order mark.
         sheet: The name of a workbook's sheet.
         missing: Further spellings of a missing value.
+        limits: How large the file may claim to be.
     """
 
     header_row: int | None = None
@@ -25,6 +27,7 @@ class TableOptions:
     encoding: str = "utf-8-sig"
     sheet: str | None = None
     missing: tuple[str, ...] = ()
+    limits: Limits = DEFAULT_LIMITS
 
     def __post_init__(self) -> None:
         if self.decimal not in (None, ".", ","):

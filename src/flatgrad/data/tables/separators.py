@@ -10,7 +10,7 @@ BLANKS = " "
 """As a separator, a space stands for any run of spaces and tabs."""
 
 _SEPARATORS = "\t;|,"  # the comma loses a tie, as it may be a decimal mark
-_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?")
+_NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?")
 _ONE_VALUE = re.compile(r"[-+]?\d{1,3}( \d{3})+([.,]\d+)?|\d\d? [^\W\d]+\.? \d{4}")  # "1 200", "3 May 2024"
 
 

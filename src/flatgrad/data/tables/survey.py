@@ -65,7 +65,8 @@ def survey(table: Table, roles: Roles, task: Task | None = None) -> Survey:
     styles = ((profile.name, table.styles[index]) for index, profile in profiles.items() if profile.is_numeric)
     marks = {name: style.decimal for name, style in styles if style.is_stated and style.decimal}
     encoder = TableEncoder(columns, [table.names[index] for index in targets], table.names, table.has_header, marks)
-    compact = [_compact(column, profiles[table.names.index(column.name)]) for column in columns]
+    by_name = {profile.name: profile for profile in profiles.values()}
+    compact = [_compact(column, by_name[column.name]) for column in columns]
     return Survey(encoder, class_names, replace(encoder, columns=compact), profiles[targets[0]].rows)
 
 

@@ -27,12 +27,13 @@ from flatgrad.data.tables.cells import (
     read_numbers,
     tidy,
 )
-from flatgrad.data.tables.files import WORKBOOK_SUFFIXES, Row, TextFile, Workbook
+from flatgrad.data.tables.files import Row, TextFile
 from flatgrad.data.tables.forks import require_polars_threads
 from flatgrad.data.tables.frames import Chunk, Frames
 from flatgrad.data.tables.layout import find_layout, is_empty
 from flatgrad.data.tables.options import TableOptions
 from flatgrad.data.tables.typed_text import Libsvm, read_typed_text
+from flatgrad.data.tables.workbooks.book import WORKBOOK_SUFFIXES, Workbook
 from flatgrad.errors import DataError
 
 _HEAD_ROWS = 1000
@@ -98,7 +99,7 @@ class Table:
         header: list[str] | None
         if isinstance(content, TextFile | Workbook):
             self.file = content
-            head = list(islice(filterfalse(is_empty, content.rows()), _HEAD_ROWS))
+            head = self._head(content)
             self.layout = find_layout(self.title, head, options.header_row, expected, habits.categories)
             header, width = self.layout.header, len(self.layout.columns)
         else:
@@ -113,23 +114,35 @@ class Table:
 
     def _open(self, path: Path | None, source: Any, expected: Sequence[str]) -> Frames | Libsvm | TextFile | Workbook:
         if path is None or path.is_dir() or path.suffix.lower() in (".parquet", ".pq"):
-            return Frames(self.title, path or source)
+            return Frames(self.title, path or source, self.options.limits)
         if path.suffix.lower() in WORKBOOK_SUFFIXES:
-            return Workbook(path, self.options.sheet)
-        file = TextFile(path, self.options.encoding, self.options.separator)
+            return Workbook(path, self.options.sheet, self.options.limits)
+        file = TextFile(path, self.options.encoding, self.options.separator, self.options.limits)
         return file if self.options.separator else read_typed_text(file, expected) or file
+
+    def _head(self, file: TextFile | Workbook) -> list[Row]:
+        """The first rows that are not empty."""
+        head, cells = [], 0
+        for row in islice(filterfalse(is_empty, file.rows()), _HEAD_ROWS):
+            self.options.limits.check(
+                "columns", f"{self.title}, row {row.number}: the number of fields", len(row.cells)
+            )
+            head.append(row)
+            if (cells := cells + len(row.cells)) > _CHUNK_CELLS:
+                break
+        return head
 
     def _numbered(self, names: Sequence[str]) -> list[str]:
         result: list[str] = []
-        taken, seen = set(map(tidy, names)), set()
+        taken, seen = set(map(tidy, names)), dict[str, Iterator[int]]()
         for name in names:
             if (known := tidy(name)) in seen:
-                name = next(other for number in count(2) if (other := f"{known} ({number})") not in taken)
+                name = next(other for number in seen[known] if (other := f"{known} ({number})") not in taken)
                 taken.add(name)
                 notify(
                     f"{self.title}: column {len(result) + 1} has the name of an earlier one, so it is {name!r} here."
                 )
-            seen.add(known)
+            seen.setdefault(known, count(2))
             result.append(name)
         return result
 

@@ -20,7 +20,7 @@ def read_typed_text(file: TextFile, expected: Iterable[str]) -> "Frames | Libsvm
     """The table in an ARFF or libsvm file, whatever the file is called, or None for any other text."""
     lines = [text for line in file.start if (text := line.partition("#")[0].strip()) and text[0] != "%"]
     if lines and lines[0].lower().startswith("@relation"):
-        return Frames(str(file.path), _read_arff(file))
+        return Frames(str(file.path), _read_arff(file), file.limits)
     pairs = [match and match["pairs"].split() for match in map(_LIBSVM_LINE.fullmatch, lines)]
     is_clock = all(re.fullmatch(r"\d\d?:[0-5]\d", " ".join(row or ())) for row in pairs)
     return Libsvm(file, expected) if None not in pairs and any(pairs) and not is_clock else None
@@ -68,6 +68,10 @@ class Libsvm:
                 "and then index:value pairs in rising order. If it is no such file, give --separator."
             ) from None
         indices = sorted({*x.indices.tolist(), *(int(m[1]) for name in expected if (m := _FEATURE.fullmatch(name)))})
+        advice = "For sparse data, give fit the matrix that sklearn.datasets.load_svmlight_file returns."
+        file.limits.check("columns", f"The number of features in {file.path}", len(indices), advice)
+        # Columns that only the model knows are not the file's doing.
+        file.limits.check_sparse(str(file.path), x.shape[0] * len(np.unique(x.indices)), x.nnz + x.shape[0], advice)
         self._x = type(x)((x.data, np.searchsorted(indices, x.indices), x.indptr), (x.shape[0], len(indices)))
         self.names = ["label", *(f"feature {index}" for index in indices)]
         self.numeric, self.nominal = set(range(len(self.names))), set[int]()
