@@ -145,6 +145,12 @@ def test_the_fitted_network_can_be_saved(tmp_path):
     assert_allclose(fg.load(tmp_path / "model.zip").predict(X), model.predict_proba(X), atol=1e-12)
 
 
+@pytest.mark.parametrize(("labels", "names"), [([3.0, 1.0, 2.0], ["1", "2", "3"]), (["yes", "no"], ["no", "yes"])])
+def test_the_saved_network_names_its_classes(labels, names, tmp_path):
+    fg.save(classifier(max_iter=1).fit(X, np.resize(labels, len(X))).network_, tmp_path / "model.zip")
+    assert fg.load(tmp_path / "model.zip").metadata["class_names"] == names
+
+
 @pytest.mark.parametrize("solver", ["adam", "lbfgs"])
 def test_running_out_of_iterations_warns_the_caller(solver):
     with pytest.warns(ConvergenceWarning) as caught:

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO
 
+from flatgrad.core.limits import Limits
 from flatgrad.errors import FlatgradError, FormatError
-from flatgrad.formats.limits import Limits
 from flatgrad.formats.streams import FieldReader
 
 # What zipfile and its decompressors raise for damaged, encrypted or exotic archives.

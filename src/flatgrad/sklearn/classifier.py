@@ -15,6 +15,7 @@ from flatgrad.data.predictions import ClassScores
 from flatgrad.errors import ConfigurationError, DataError
 from flatgrad.functions import losses
 from flatgrad.layers.output import Head, Output
+from flatgrad.network.chain_and_graph import MultiLayerNetwork
 from flatgrad.sklearn.architecture import own_head
 from flatgrad.sklearn.base import FlatEstimator
 from flatgrad.sklearn.objective import LogisticLoss
@@ -113,6 +114,12 @@ class FlatClassifier(ClassifierMixin, FlatEstimator):
         if not set(present.tolist()) <= set(self.classes_.tolist()):
             raise DataError(f"y has classes not in classes_: it has {present}, but classes_ is {self.classes_}.")
         return (y > 0).astype(int) if self._is_multilabel else np.searchsorted(self.classes_, y)
+
+    def _start(self, net: MultiLayerNetwork) -> None:
+        super()._start(net)
+        if not self._is_multilabel and len(self.classes_) == max(self.n_outputs_, 2):  # for the commands and ONNX
+            labels = self.classes_.astype(int) if self.classes_.dtype.kind == "f" else self.classes_
+            net.metadata["class_names"] = list(map(str, labels.tolist()))
 
     def _head(self, targets: np.ndarray) -> Head:
         width = len(self.classes_)

@@ -78,7 +78,7 @@ SETTINGS = {
 
 
 def trained(loss="mcxent", **options):
-    layers = [fg.Dense(5, "tanh"), fg.Dense(5, "tanh"), fg.Output(3, loss=loss)]
+    layers = [fg.Dense(5, "tanh"), fg.Dense(5, "tanh"), fg.Output(3, "softmax", loss)]
     net = fg.MultiLayerNetwork(layers, (5,), seed=0, **{"updater": fg.Adam()} | options)
     net.fit(X, Y)
     return net

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from flatgrad.core.limits import Limits
 from flatgrad.errors import FormatError
 from flatgrad.formats import normalizers
 from flatgrad.formats.archive import Archive
@@ -15,7 +16,6 @@ from flatgrad.formats.dl4j import sidecar
 from flatgrad.formats.dl4j.document import blueprint, parse
 from flatgrad.formats.dl4j.legacy import upgrade
 from flatgrad.formats.dl4j.schema import Json, get, located
-from flatgrad.formats.limits import Limits
 from flatgrad.formats.nd4j import take_array, take_buffer_header, take_shape
 from flatgrad.formats.sniffing import identify, identify_zip
 from flatgrad.formats.streams import Source, name_of, reading_seekable

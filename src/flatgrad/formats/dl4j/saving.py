@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from flatgrad.core.limits import DEFAULT_LIMITS
 from flatgrad.data.normalizers import ImageScaler, MinMaxScaler, MultiNormalizer, Scaler
 from flatgrad.errors import ConfigurationError, FlatgradWarning
 from flatgrad.formats import normalizers
@@ -20,7 +21,6 @@ from flatgrad.formats.dl4j.schema import Json, Writing
 from flatgrad.formats.dl4j.stand_ins import stand_in
 from flatgrad.formats.dl4j.vectors import in_other_block_order, in_other_layout
 from flatgrad.formats.dl4j.writer import write_document
-from flatgrad.formats.limits import DEFAULT_LIMITS
 from flatgrad.formats.nd4j import put_array, type_name
 from flatgrad.formats.streams import Destination, name_of, writing
 from flatgrad.functions.losses import FunctionLoss
