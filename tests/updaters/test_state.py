@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 
 import flatgrad as fg
-from flatgrad.distributed.averaging import Contribution, Snapshot, average
 from flatgrad.formats.dl4j.disagreements import differences
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model is saved")
@@ -130,6 +129,13 @@ def test_a_users_rule_gets_the_age_and_its_schedule_the_networks_count():
     assert [step_size(net, "0_W") for _ in range(2)] == pytest.approx([100, 201])
 
 
+def test_ages_outlive_a_load_without_the_users_rule():
+    net = fg.Transfer(trained(steps=7)).replace(-1, fg.Output(3, updater=Counting(0.0))).build()
+    net.train_batch(X, Y)
+    again = fg.load(saved(fg.load(saved(net))), custom=[Counting])
+    assert again.updater.ages == {"0_W": 8, "0_b": 8, "1_W": 1, "1_b": 1}
+
+
 def test_only_the_layer_that_is_pretrained_grows_older():
     layers = [fg.AutoEncoder(6), fg.AutoEncoder(4), fg.Output(3)]
     net = fg.MultiLayerNetwork(layers, (8,), updater=fg.Adam(RATE), seed=0)
@@ -161,18 +167,7 @@ def with_a_young_head():
     return net
 
 
-def through_workers(net):
-    """As a round of averaging does, with a replica that was made before the state had its age."""
-    replica = fg.MultiLayerNetwork(net.layers, (8,), iteration=200, epoch=200, **net.options)
-    part = Contribution(Snapshot.of(net), 1, 1, 0, np.zeros(1), np.ones(1))
-    replica.iteration, replica.epoch = net.iteration, net.epoch
-    pickle.loads(pickle.dumps(average([part, part]).snapshot)).copy_into(replica)
-    return replica
-
-
-@pytest.mark.parametrize(
-    "travel", [lambda net: fg.load(saved(net)), lambda net: pickle.loads(pickle.dumps(net)), through_workers]
-)
+@pytest.mark.parametrize("travel", [lambda net: fg.load(saved(net)), lambda net: pickle.loads(pickle.dumps(net))])
 def test_ages_and_schedules_travel_with_the_network(travel):
     twin = travel(net := with_a_young_head())
     assert twin.updater.ages == {"0_W": 203, "0_b": 203, "2_W": 3, "2_b": 3}

@@ -154,7 +154,9 @@ class _Loader:
             net = structure.build(params=params, dtype=dtype, iteration=held.iteration, epoch=held.epoch, **placement)
             take_back(net, held)
             net.position, net.fit_notice = held.position, held.fit_notice
-        if self.contents.exact and state is not None:
+        if is_unread := STATE in self.unread:  # it will be saved again as it is
+            net.updater.ages = dict.fromkeys(net.updater.ages, net.iteration)
+        if self.contents.exact and (is_unread or state is not None):
             with self.contents.blaming(sidecar.ENTRY):
                 net.updater.ages = self.contents.exact.ages
         return net
