@@ -1,9 +1,10 @@
-"""Every output reaches CSV, JSON and npz, whatever it is called."""
+"""Every output reaches CSV, JSON and npz, whatever it is called, and no wrong one does."""
 
 import numpy as np
 import pytest
 
 import flatgrad as fg
+from tests.formats.dl4j.support import as_from_java, saved
 
 
 def save_graph(values):
@@ -45,3 +46,16 @@ def test_a_prediction_never_replaces_a_kept_column(flatgrad, write):
     write("new.csv", [["x", "y", "predicted y"], [1, "true", "earlier"]])
     header, row = flatgrad("predict model.zip new.csv --keep y --keep 'predicted y'").rows
     assert (header, row[:2]) == (["y", "predicted y", "predicted y (2)"], ["true", "earlier"])
+
+
+def test_a_file_that_hides_its_layout_predicts_only_once_that_is_given(flatgrad, tmp_path):
+    net, x = fg.MultiLayerNetwork([fg.Conv1D(2, 3)], (4, None), seed=0), np.arange(20.0).reshape(1, 4, 5)
+    (tmp_path / "model.zip").write_bytes(as_from_java(saved(net)))
+    np.save("x.npy", x)
+    assert "--conv1d-layout" in flatgrad("predict model.zip x.npy", code=1).err
+    flatgrad("predict model.zip x.npy --conv1d-layout kernel_in_out -o y.npy")
+    np.testing.assert_array_equal(np.load("y.npy"), net.predict(x))
+
+
+def test_the_name_of_a_keras_file_is_refused_before_the_data_is_read(flatgrad):
+    assert "Keras cannot open" in flatgrad("train absent.csv -o model.keras", code=1).err

@@ -17,7 +17,9 @@ def open_model(path: Path, options: ModelOptions) -> Network:
         net = fg.from_keras(path, limits=limits, **placement)
         net.normalizer = fg.load_normalizer(options.normalizer, limits=limits) if options.normalizer else None
     else:
-        net = fg.load(path, normalizer=options.normalizer, limits=limits, **placement)
+        net = fg.load(
+            path, normalizer=options.normalizer, conv1d_layout=options.conv1d_layout, limits=limits, **placement
+        )
     if options.max_pixel is not None:
         if net.normalizer is not None:
             raise ConfigurationError(f"{path} has a normalizer already, so leave out --max-pixel.")

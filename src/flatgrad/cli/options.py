@@ -71,6 +71,9 @@ class ModelOptions:
     normalizer: Annotated[Path | None, _model("FILE", "A DL4J normalizer that was saved beside the model.")] = None
     max_pixel: Annotated[float | None, _model("N", "Divide features by this, for a model without a normalizer.")] = None
     classes: Annotated[str | None, _model("A,B,...", "Class names in output order, for a model without them.")] = None
+    conv1d_layout: Annotated[
+        str | None, _model("NAME", '"out_in_kernel" (DL4J 1.0.0-beta7) or "kernel_in_out", if the file does not tell.')
+    ] = None
     threads: Annotated[int | None, _model("N", "CPU threads; by default all.", min=1)] = None
     device: Annotated[str, _model("NAME", '"cpu" or "cuda".')] = "cpu"
     precision: Annotated[str | None, _model("NAME", '"bfloat16" rounds the operands of large products.')] = None

@@ -20,9 +20,10 @@ from flatgrad.cli.models import open_model
 from flatgrad.cli.options import DATA_HELP, AsJson, DataOptions, ModelOptions, check_destination
 from flatgrad.data.notices import counted
 from flatgrad.errors import ConfigurationError
+from flatgrad.formats.dl4j.saving import check_name
 
 _FIXED_BY_A_MODEL = ("layers", "activation", "dropout", "config", "task", "categorical", "numeric", "loss")
-_SAVED_WITH_A_MODEL = ("updater", "learning_rate", "l2", "normalizer", "max_pixel", "classes", "seed")
+_SAVED_WITH_A_MODEL = ("updater", "learning_rate", "l2", "normalizer", "max_pixel", "classes", "conv1d_layout", "seed")
 
 
 def train(
@@ -41,6 +42,7 @@ def train(
     cluster: SparkOptions,
 ) -> None:
     """Train a network, and save it in one file with its preprocessing and class names."""
+    check_name(out)
     check_destination(out, data, reading.labels, training.validation_data, network.config)
     given = [name for name, value in context.params.items() if value not in (None, (), [])]
     _check_combination(given, data=data, resume=resume, cluster=cluster)
@@ -95,7 +97,9 @@ def _check_combination(given: list[str], *, data: Path | None, resume: Path | No
     if resume:
         refuse(_FIXED_BY_A_MODEL, "cannot change a model that is resumed. Leave it out, or leave out --resume")
     else:
-        refuse(("normalizer", "max_pixel", "classes"), "describes an existing model, so it needs --resume")
+        refuse(
+            ("normalizer", "max_pixel", "classes", "conv1d_layout"), "describes an existing model, so it needs --resume"
+        )
     if data is None:
         refuse(("target", "labels", "ignore", "spark"), "needs data, as in: flatgrad train table.csv --target price")
     if not cluster.spark:
