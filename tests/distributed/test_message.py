@@ -22,6 +22,7 @@ def test_bytes_and_text_lose_nothing(values):
 def test_it_starts_empty_and_can_be_set():
     message = fg.ParameterVector()
     assert len(fg.ParameterVector.from_bytes(message.to_bytes())) == 0
+    assert fg.ParameterVector.from_string(message.to_string() + "\n", "float32") == message
     message.values = [[1, -np.inf, np.nan]]
     assert message.to_string() == "1.0 -Infinity NaN"
     assert fg.read_array(message.to_bytes()).shape == (1, 3)
@@ -34,7 +35,7 @@ def test_every_truncation_is_an_error():
             fg.ParameterVector.from_bytes(damaged)
 
 
-@pytest.mark.parametrize("text", ["", " \n", "1 two", "1,2", "1e300", b"1 2"])
+@pytest.mark.parametrize("text", ["1 two", "1,2", "1e300", b"1 2"])
 def test_damaged_text_is_an_error(text):
     with pytest.raises(fg.FormatError):
         fg.ParameterVector.from_string(text, np.float32)

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.sparse import coo_array
 
 from flatgrad.training.evaluation import Cases
-from flatgrad.training.metrics import Classification, Evaluation, MultiLabel, Regression, checked_names
+from flatgrad.training.metrics import Classification, Evaluation, MultiLabel, Regression
 
 Names = Sequence[Any] | None
 
@@ -38,32 +38,26 @@ class ClassTally:
 
 @dataclass(frozen=True)
 class LabelTally:
-    """A tally for each yes-or-no label, and the weight of the cases whose labels are all right."""
+    """A tally for each yes-or-no label, the weight of the cases whose known labels are all right, and that of all."""
 
     labels: list[ClassTally]
     all_right: float
+    weight: float
 
     @classmethod
     def of(cls, cases: Cases, threshold: float) -> Self:
-        labels, outputs, weights = cases
-        columns = (Cases(labels[:, [i]], outputs[:, [i]], weights) for i in range(labels.shape[1]))
-        is_right = ((labels > threshold) == (outputs > threshold)).all(1)
-        return cls([ClassTally.of(column, threshold) for column in columns], weights[is_right].sum())
+        labels, outputs, weights = cases.labels, cases.outputs, cases.by_column()
+        columns = (Cases(labels[:, [i]], outputs[:, [i]], weights[:, i]) for i in range(labels.shape[1]))
+        is_right, of_rows = (((labels > threshold) == (outputs > threshold)) | (weights == 0)).all(1), weights.max(1)
+        return cls([ClassTally.of(column, threshold) for column in columns], of_rows[is_right].sum(), of_rows.sum())
 
     def __add__(self, other: Self) -> Self:
         labels = [mine + theirs for mine, theirs in zip(self.labels, other.labels, strict=True)]
-        return type(self)(labels, self.all_right + other.all_right)
+        return type(self)(labels, self.all_right + other.all_right, self.weight + other.weight)
 
     def evaluation(self, names: Names) -> Evaluation:
-        results = [label.evaluation(["no", "yes"]) for label in self.labels]
-        positives = [result.details["yes"] for result in results]
-        metrics = {
-            "accuracy": self.all_right / self.labels[0].matrix.sum(),
-            "label_accuracy": np.mean([result.accuracy for result in results]),
-            **{key: np.mean([label[key] or 0 for label in positives]) for key in ("precision", "recall", "f1")},
-        }
-        details = dict(zip(checked_names("label", names, len(results)), positives, strict=True))
-        return MultiLabel(self.labels[0].count, {key: float(value) for key, value in metrics.items()}, details)
+        matrices = np.array([label.matrix.toarray() for label in self.labels])
+        return MultiLabel.from_counts(self.labels[0].count, matrices, self.all_right / self.weight, names)
 
 
 @dataclass(frozen=True)
@@ -71,7 +65,7 @@ class ErrorTally:
     """Weighted sums per output column. The labels' `spread` is taken around their `mean`, so large offsets are safe."""
 
     count: int
-    weight: float
+    weight: np.ndarray
     mean: np.ndarray
     spread: np.ndarray
     absolute_error: np.ndarray
@@ -79,28 +73,29 @@ class ErrorTally:
 
     @classmethod
     def of(cls, cases: Cases, threshold: float) -> Self:
-        labels, weights = cases.labels.astype(np.float64), cases.weights
-        mean, errors = np.average(labels, 0, weights), cases.outputs - labels
-        sums = (weights @ values for values in ((labels - mean) ** 2, np.abs(errors), errors**2))
-        return cls(len(labels), weights.sum(), mean, *sums)
+        labels, weights = cases.labels.astype(np.float64), cases.by_column()
+        mean, errors = _ratio((weights * labels).sum(0), weights.sum(0)), cases.outputs - labels
+        sums = ((weights * values).sum(0) for values in ((labels - mean) ** 2, np.abs(errors), errors**2))
+        return cls(len(labels), weights.sum(0), mean, *sums)
 
     def __add__(self, other: Self) -> Self:
         weight, gap = self.weight + other.weight, other.mean - self.mean
         return type(self)(
             self.count + other.count,
             weight,
-            self.mean + gap * other.weight / weight,
-            self.spread + other.spread + gap**2 * self.weight * other.weight / weight,
+            self.mean + gap * _ratio(other.weight, weight),
+            self.spread + other.spread + gap**2 * self.weight * _ratio(other.weight, weight),
             self.absolute_error + other.absolute_error,
             self.squared_error + other.squared_error,
         )
 
     def evaluation(self, names: Names) -> Evaluation:
-        mse = self.squared_error / self.weight
+        weight = np.where(self.weight > 0, self.weight, np.nan)  # a column that is never known has no figures
+        mse = self.squared_error / weight
         # For constant labels, r2 is 1 if they are hit and otherwise 0, as in scikit-learn.
         unexplained = np.divide(self.squared_error, self.spread, out=np.sign(mse), where=self.spread > 0)
-        columns = {"r2": 1 - unexplained, "rmse": np.sqrt(mse), "mae": self.absolute_error / self.weight, "mse": mse}
-        return Regression.from_columns(self.count, columns, names)
+        columns = {"r2": 1 - unexplained, "rmse": np.sqrt(mse), "mae": self.absolute_error / weight, "mse": mse}
+        return Regression.from_columns(self.count, columns, names, self.weight)
 
 
 def tally(task: str, cases: Cases, threshold: float) -> Any:
@@ -109,6 +104,10 @@ def tally(task: str, cases: Cases, threshold: float) -> Any:
         return ErrorTally.of(cases, threshold)
     is_multilabel = task == MultiLabel.task and cases.outputs.shape[1] > 1
     return (LabelTally if is_multilabel else ClassTally).of(cases, threshold)
+
+
+def _ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
+    return part / np.where(whole > 0, whole, 1)
 
 
 def _unless_ones(weights: np.ndarray) -> np.ndarray | None:

@@ -89,7 +89,7 @@ def evaluate(
         replica = shipped.replica()
         return {
             output: tally(tasks[output], cases, threshold_of(replica, output))
-            for output, cases in cases_of(replica, as_batch(raising(item)), normalize).items()
+            for output, cases in cases_of(replica, as_batch(raising(item)), normalize, task).items()
             if len(cases.labels)
         }
 

@@ -12,6 +12,7 @@ from flatgrad.functions import activations, losses
 from flatgrad.network.model import engine_of
 from flatgrad.network.network import Network, data_for, over_blocks
 from flatgrad.network.scaling import should_normalize
+from flatgrad.runtime.head_masks import head_masks, makes_masks
 from flatgrad.runtime.intake import Examples
 from flatgrad.training.metrics import Classification, Evaluation, MultiLabel, Regression
 
@@ -24,11 +25,19 @@ _MARGIN_LOSSES = (losses.Hinge, losses.SquaredHinge)
 
 
 class Cases(NamedTuple):
-    """One row for each example, step or pixel that is not masked. Labels are dense, and logits are probabilities."""
+    """One row for each example, step or pixel that is not masked. Labels are dense, and logits are probabilities.
+
+    Attributes:
+        weights: One per row or, where the outputs of a row count differently, one per output.
+    """
 
     labels: np.ndarray
     outputs: np.ndarray
     weights: np.ndarray
+
+    def by_column(self) -> np.ndarray:
+        """The weights in the shape of the outputs."""
+        return np.broadcast_to(self.weights if self.weights.ndim == 2 else self.weights[:, None], self.outputs.shape)
 
 
 def evaluate(
@@ -45,7 +54,8 @@ def evaluate(
 ) -> Any:
     """Compare the network's predictions with labels, given as for `fit`: arrays, or an iterable of batches.
 
-    Every step of a sequence and every pixel of an image is a case of its own, unless it is masked.
+    Every step of a sequence and every pixel of an image is a case of its own, unless it is masked. A mask with an
+    entry per output leaves single labels out.
 
     Args:
         normalize: Apply `net.normalizer` to `x`; by default, as training did. Figures are in the units of `y`.
@@ -57,23 +67,29 @@ def evaluate(
     """
     normalize = should_normalize(net, normalize)
     data = data_for(net, "evaluate", Batch(x, y, mask, label_mask, sample_weight))
-    parts = over_blocks(net, data, lambda batch: cases_of(net, batch, normalize), is_copied=normalize)
+    parts = over_blocks(net, data, lambda batch: cases_of(net, batch, normalize, task), is_copied=normalize)
     results = {}
     for name in net.graph.heads:
         if not any(len(part[name].labels) for part in parts):
             raise DataError(NOTHING_TO_EVALUATE)
-        cases = Cases(*map(np.concatenate, zip(*(part[name] for part in parts), strict=True)))
+        cases = _joined([part[name] for part in parts])
         kind = task_of(net, name, task)
         results[name] = _judge(kind, cases, names_of(net, name, kind, names), threshold_of(net, name))
     return next(iter(results.values())) if len(results) == 1 else results
 
 
-def cases_of(net: Network, batch: Batch, normalize: bool) -> dict[str, Cases]:
+def cases_of(net: Network, batch: Batch, normalize: bool, task: str | None = None) -> dict[str, Cases]:
     """One batch's labels and predictions, by output."""
     examples = engine_of(net).intake.labelled(batch)
     outputs = net.predict(batch.x, mask=batch.mask, normalize=normalize)
     outputs = outputs if isinstance(outputs, dict) else {net.graph.outputs[0]: outputs}
-    return {name: _cases(net, name, examples, outputs[name]) for name in net.graph.heads}
+    arrived = {}
+    if batch.mask is not None or any(makes_masks(node.vertex) for node in net.graph.nodes.values()):
+        arrived = head_masks(engine_of(net), net._features(batch.x, batch.mask, normalize))
+    return {
+        name: _for_task(_cases(net, name, examples, outputs[name], arrived.get(name)), task_of(net, name, task))
+        for name in net.graph.heads
+    }
 
 
 def names_of(net: Network, output: str, task: str, names: Names) -> Sequence[Any] | None:
@@ -92,7 +108,9 @@ def threshold_of(net: Network, output: str) -> float:
     return ClassScores.of(net.graph.wiring, output).threshold
 
 
-def _cases(net: Network, name: str, examples: Examples, outputs: np.ndarray) -> Cases:
+def _cases(net: Network, name: str, examples: Examples, outputs: np.ndarray, arrived: np.ndarray | None) -> Cases:
+    """`arrived` is the mask that reached the output with the features."""
+
     def channels_last(array: np.ndarray) -> np.ndarray:
         return array if net.channels_last else np.moveaxis(array, 1, -1)
 
@@ -106,27 +124,54 @@ def _cases(net: Network, name: str, examples: Examples, outputs: np.ndarray) -> 
     if not np.isfinite(outputs).all():
         raise DataError(f"Output {name!r} is not finite on this data. Check the scale of the features.")
 
-    places, weights = outputs.shape[:-1], np.ones(outputs.shape[:-1])
-    mask = examples.get("label_mask/" + name)
-    if mask is None:
-        input_masks = (array for port, array in examples.items() if port.startswith("mask/"))
-        mask = next((array for array in input_masks if array.shape == places), None)
-    for factor in (mask, examples.get("sample_weight/" + name)):
-        if factor is not None:
-            weights *= _per_case(channels_last(factor) if factor.ndim == outputs.ndim else factor, places)
-    counted = weights > 0
+    shape = (len(outputs), outputs.shape[-1], *outputs.shape[1:-1])
+    if (mask := examples.get("label_mask/" + name)) is not None:
+        weights = _aligned(mask, shape, net.channels_last)
+    elif net.graph.heads[name].dl4j_masks and (steps := _input_mask(examples, outputs.shape[:-1])) is not None:
+        weights = steps[:, None]  # DL4J trains on padding that has no label mask, but it is no case
+    else:
+        weights = np.ones((1,) * len(shape)) if arrived is None else arrived
+    if (sample_weight := examples.get("sample_weight/" + name)) is not None:
+        weights = weights * _aligned(sample_weight, shape, net.channels_last)
+    weights = np.broadcast_to(np.moveaxis(weights, 1, -1), (*outputs.shape[:-1], weights.shape[1])).astype(np.float64)
+    counted = weights.any(-1)
     return Cases(labels[counted], ClassScores.of(net.graph.wiring, name).scores(outputs[counted]), weights[counted])
 
 
-def _per_case(factor: np.ndarray, places: tuple[int, ...]) -> np.ndarray:
-    """A mask or weight, with any channel axis last, in a shape that broadcasts to `places`."""
-    if factor.size == len(factor):
-        return factor.reshape(-1, *[1] * (len(places) - 1))
-    if factor.shape not in (places, (*places, 1)):
+def _input_mask(examples: Examples, places: tuple[int, ...]) -> np.ndarray | None:
+    return next((mask for port, mask in examples.items() if port.startswith("mask/") and mask.shape == places), None)
+
+
+def _aligned(factor: np.ndarray, shape: tuple[int, ...], channels_last: bool) -> np.ndarray:
+    """A mask or weight as training reads it: with the channels first, and the rank of the outputs' `shape`."""
+    aligned = np.moveaxis(factor, -1 if channels_last else 1, 1) if factor.ndim == len(shape) else factor[:, None]
+    while aligned.ndim > len(shape) and aligned.shape[-1] == 1:
+        aligned = aligned[..., 0]
+    aligned = aligned.reshape(aligned.shape + (1,) * (len(shape) - aligned.ndim))
+    if aligned.ndim != len(shape) or any(own not in (1, size) for own, size in zip(aligned.shape, shape, strict=True)):
         raise ShapeError(
-            f"evaluate takes one mask value or weight per example or step, {places}, but got shape {factor.shape}."
+            f"A mask or weight of shape {factor.shape} does not fit outputs of shape {shape}, with the channels first. "
+            "Give one entry per example, step or output."
         )
-    return factor.reshape(places)
+    return aligned
+
+
+def _for_task(cases: Cases, task: str) -> Cases:
+    """With one weight per case, if that will do. Among classes, it is the weight of the case's own."""
+    labels, outputs, weights = cases
+    if (weights == weights[:, :1]).all():
+        return Cases(labels, outputs, weights[:, 0])
+    if task != Classification.task:
+        return cases
+    own = weights[np.arange(len(labels)), labels.argmax(1)] * (labels.max(1) > 0)
+    return Cases(labels[own > 0], outputs[own > 0], own[own > 0])
+
+
+def _joined(parts: Sequence[Cases]) -> Cases:
+    labels, outputs, weights = zip(*parts, strict=True)
+    if any(part.ndim == 2 for part in weights):
+        weights = tuple(part.by_column() for part in parts)
+    return Cases(*map(np.concatenate, (labels, outputs, weights)))
 
 
 def task_of(net: Network, output: str, task: str | None = None) -> str:

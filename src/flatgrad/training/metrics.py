@@ -187,8 +187,10 @@ class MultiLabel(Evaluation):
         weights: Any = None,
         threshold: float = 0.5,
     ) -> Self:
-        """From booleans, and scores that mean "yes" above `threshold`, both `(N, labels)`."""
+        """From booleans, and scores that mean "yes" above `threshold`, both `(N, labels)`. So may `weights` be."""
         predicted = outputs > threshold
+        if np.ndim(weights) == 2:
+            return cls._of_known(truth, outputs, predicted, names, weights)
         with _scikit_metrics() as sk:
             figures = {
                 "accuracy": sk.accuracy_score(truth, predicted, sample_weight=weights),
@@ -199,13 +201,53 @@ class MultiLabel(Evaluation):
             details = _per_class(sk, truth, predicted, checked_names("label", names, truth.shape[1]), weights)
         return cls(len(truth), _plain(figures), details)
 
+    @classmethod
+    def _of_known(
+        cls,
+        truth: np.ndarray,
+        outputs: np.ndarray,
+        predicted: np.ndarray,
+        names: Sequence[Any] | None,
+        weights: np.ndarray,
+    ) -> Self:
+        """Where each label of a case has its own weight, which is 0 if it is unknown."""
+        counts = [[(weights * ((truth == true) & (predicted == said))).sum(0) for said in (0, 1)] for true in (0, 1)]
+        is_right = ((truth == predicted) | (weights == 0)).all(1)
+        accuracy = np.average(is_right, weights=weights.max(1))
+        result = cls.from_counts(len(truth), np.moveaxis(np.array(counts), 2, 0), accuracy, names)
+        with _scikit_metrics() as sk:
+            areas = [
+                _mean_auc(sk, truth[known, i, None], outputs[known, i, None], weights[known, i])
+                for i, known in enumerate(weights.T > 0)
+            ]
+        defined = [area for area in areas if area is not None]
+        return replace(result, metrics=result.metrics | {"roc_auc": float(np.mean(defined)) if defined else None})
+
+    @classmethod
+    def from_counts(cls, count: int, matrices: np.ndarray, accuracy: float, names: Sequence[Any] | None = None) -> Self:
+        """From each label's confusion matrix, `(labels, 2, 2)`. A label that was never known is in no mean."""
+        (rejected, false_alarms), (misses, hits) = np.moveaxis(matrices, 0, 2)
+        with np.errstate(invalid="ignore"):
+            columns = {
+                "precision": hits / (hits + false_alarms),
+                "recall": hits / (hits + misses),
+                "f1": 2 * hits / (2 * hits + misses + false_alarms),
+            }
+        figures = {
+            "accuracy": accuracy,
+            "label_accuracy": (hits + rejected).sum() / matrices.sum(),
+            **{name: np.nan_to_num(values[matrices.any((1, 2))]).mean() for name, values in columns.items()},
+        }
+        details = _by_name(checked_names("label", names, len(matrices)), columns | {"support": hits + misses})
+        return cls(count, _plain(figures), details)
+
 
 @dataclass(frozen=True, repr=False)
 class Regression(Evaluation):
-    """Numbers: r2, rmse, mae and mse, as means over the output columns.
+    """Numbers: r2, rmse, mae and mse, as means over the output columns, each weighted by how much of it is known.
 
     Attributes:
-        targets, predictions: What was compared, as `(N, columns)`, unless only sums were kept.
+        targets, predictions: What was compared, as `(N, columns)`, unless only sums were kept. Unknown targets are NaN.
     """
 
     task = "regression"
@@ -216,7 +258,7 @@ class Regression(Evaluation):
 
     @classmethod
     def of(cls, targets: Any, predictions: Any, names: Sequence[Any] | None = None, weights: Any = None) -> Self:
-        """From two arrays `(N,)` or `(N, columns)`."""
+        """From two arrays `(N,)` or `(N, columns)`, with a weight per row or per value."""
         targets, predictions = (np.asarray(a, np.float64).reshape(len(a), -1) for a in (targets, predictions))
         with _scikit_metrics() as sk:
             functions = {
@@ -225,18 +267,29 @@ class Regression(Evaluation):
                 "mae": sk.mean_absolute_error,
                 "mse": sk.mean_squared_error,
             }
-            columns = {
-                name: function(targets, predictions, sample_weight=weights, multioutput="raw_values")
-                for name, function in functions.items()
-            }
-        result = cls.from_columns(len(targets), columns, names)
+            if np.ndim(weights) < 2:
+                shares, options = None, {"sample_weight": weights, "multioutput": "raw_values"}
+                columns = {name: function(targets, predictions, **options) for name, function in functions.items()}
+            else:
+                shares, triples = weights.sum(0), list(zip(targets.T, predictions.T, weights.T, strict=True))
+                columns = {
+                    name: [function(y, said, sample_weight=w) if w.any() else np.nan for y, said, w in triples]
+                    for name, function in functions.items()
+                }
+                targets = np.where(weights > 0, targets, np.nan)
+        result = cls.from_columns(len(targets), columns, names, shares)
         return replace(result, targets=targets, predictions=predictions)
 
     @classmethod
-    def from_columns(cls, count: int, columns: dict[str, Any], names: Sequence[Any] | None = None) -> Self:
-        """From figures worked out elsewhere: by metric, one value per output column."""
+    def from_columns(
+        cls, count: int, columns: dict[str, Any], names: Sequence[Any] | None = None, shares: np.ndarray | None = None
+    ) -> Self:
+        """From figures worked out elsewhere: by metric, one value per output column. `shares` weigh the columns."""
         details = _by_name(checked_names("output", names, len(columns["mse"])), columns)
-        return cls(count, _plain({name: np.mean(values) for name, values in columns.items()}), details)
+        known = slice(None) if shares is None else shares > 0
+        weights = None if shares is None else shares[known]
+        means = {name: np.average(np.atleast_1d(values)[known], weights=weights) for name, values in columns.items()}
+        return cls(count, _plain(means), details)
 
 
 def format_number(value: float | None) -> str:

@@ -147,7 +147,8 @@ def _evaluation(result: Evaluation) -> str:
     if isinstance(result, Classification):
         parts.append(_confusion(result) if len(result.details) <= _MAX_MATRIX_CLASSES else _mistakes(result))
     elif isinstance(result, Regression) and result.targets is not None and result.predictions is not None:
-        columns = list(zip(result.details, result.targets.T, result.predictions.T, strict=True))
+        triples = zip(result.details, result.targets.T, result.predictions.T, strict=True)
+        columns = [(name, y[known], said[known]) for name, y, said in triples if (known := ~np.isnan(y)).any()]
         parts += ["<h3>Residuals</h3>", *(_residuals(*column) for column in columns[:_MAX_RESIDUAL_CHARTS])]
     if others:
         parts += [f"<h3>By {result.subject}</h3>", html_table(others[0], range(1, len(others[0][0])))]

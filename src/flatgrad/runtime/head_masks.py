@@ -1,0 +1,32 @@
+"""The masks that reach a network's outputs, after strides have thinned them and layers such as `MaskZero` made them."""
+
+import numpy as np
+
+from flatgrad.core.tensor import Tensor
+from flatgrad.layers.base import Vertex, Wrapper
+from flatgrad.layers.sequence.wrappers import MaskZero
+from flatgrad.layers.vertices.tensors import MaskedBy
+from flatgrad.runtime.engine import Engine
+from flatgrad.runtime.intake import Examples
+from flatgrad.runtime.recording import Pass
+
+
+def makes_masks(vertex: Vertex) -> bool:
+    return isinstance(vertex, MaskZero | MaskedBy) or (isinstance(vertex, Wrapper) and makes_masks(vertex.layer))
+
+
+def head_masks(engine: Engine, features: Examples) -> dict[str, np.ndarray]:
+    """For each output with a loss, the factor on its terms where there is no label mask, as `(N, 1, *space)`."""
+    graph = engine.state.graph
+
+    def record(recording: Pass) -> dict[str, Tensor]:
+        recording.forward(training=False)
+        ops, found = recording.ops, {}
+        for name, head in graph.heads.items():
+            ctx, (x, *_) = recording.enter(graph.nodes[name], training=False)
+            mask, (rows, _, *space) = head.input_mask(ctx, x), recording.values[name].shape
+            is_usable = mask is not None and mask.shape[1] == 1 and mask.ndim == 2 + len(space)
+            found[name] = ops.assign(ops.empty((rows, 1, *space)), mask if is_usable else 1)
+        return found
+
+    return dict(zip(graph.heads, engine._results("head masks", record, features), strict=True))
