@@ -26,7 +26,8 @@ from flatgrad.errors import ConfigurationError, DataError, FlatgradError, Traini
 from flatgrad.graph.structure import Graph
 from flatgrad.network.callback import Callback, History
 from flatgrad.network.model import engine_of
-from flatgrad.network.network import Network, validator
+from flatgrad.network.network import Network, training_on, validator
+from flatgrad.network.scaling import should_normalize
 
 _LEAST_SECONDS = 0.5
 
@@ -46,7 +47,7 @@ def fit_shared(
     class_weight: Mapping[int, float] | Sequence[float] | None = None,
     validation_data: Any = None,
     callbacks: Iterable[Callback] = (),
-    normalize: bool = False,
+    normalize: bool | None = None,
     group: Any = None,
 ) -> History:
     """`Network.fit` by gradient sharing. Every process calls it with the same arrays, and trains on its share of them.
@@ -60,8 +61,10 @@ def fit_shared(
     """
     check_network(net)
     trainer = SharingTrainer(net, epochs, callbacks, threshold=threshold, least_seconds=_LEAST_SECONDS)
-    preparation = Preparation(net, normalize=normalize, class_weight=class_weight)
-    chunk = preparation.chunk(Batch(x, y, mask, label_mask, sample_weight), whole=False)
+    batch, normalize = Batch(x, y, mask, label_mask, sample_weight), should_normalize(net, normalize)
+    with training_on(net, batch, normalize):
+        preparation = Preparation(net, normalize=normalize, class_weight=class_weight)
+        chunk = preparation.chunk(batch, whole=False)
     if validation_data is not None:
         trainer.validate = validator(net, validation_data, normalize)
     census, batch_size = preparation.census(chunk), check_count("batch_size", batch_size)

@@ -27,7 +27,13 @@ def load_normalizer(source: Source, *, limits: Limits = DEFAULT_LIMITS) -> Scale
     """Read a normalizer from its own file, or from the model file that holds it."""
     with reading_seekable(source) as file:
         if identify(file).name == "zip":
-            return read_normalizer(Archive(file, name_of(source), limits).read(ENTRY), name_of(source), limits)
+            from flatgrad.formats.dl4j import contents, sidecar  # which import this module
+
+            archive = Archive(file, name_of(source), limits)
+            normalizer = read_normalizer(archive.read(ENTRY), name_of(source), limits)
+            if sidecar.ENTRY in archive.entries and (own := contents.Contents(archive).sidecar):
+                own.name_columns(normalizer)
+            return normalizer
         return read_normalizer(file, name_of(source), limits)
 
 

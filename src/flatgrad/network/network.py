@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -18,10 +18,10 @@ from flatgrad.data.normalizers import columns_of
 from flatgrad.errors import ConfigurationError, DataError, FlatgradWarning, ShapeError, TrainingError
 from flatgrad.layers.base import Pretrainable
 from flatgrad.layers.context import CarriedState
-from flatgrad.layers.sequence.recurrent import Recurrent
 from flatgrad.network.callback import Callback, History
 from flatgrad.network.fit import Trainer, listed_callbacks
 from flatgrad.network.scaling import Scaled, is_untrained, record_normalizing, should_normalize
+from flatgrad.network.streaming import StreamCheck, state_shapes
 from flatgrad.runtime.intake import (
     Examples,
     by_name,
@@ -342,46 +342,68 @@ class Network(Scaled):
         data = data_for(self, "score_examples", Batch(x, y, **factors))
         return np.concatenate(over_blocks(self, data, work, is_copied=normalize) or [[]])
 
-    def rnn_time_step(self, x: Any) -> Any:
-        """Predict the next steps of sequences, going on from the last call. `(N, features)` is a single step."""
-        time_axis = 1 if self.channels_last else 2
-        named = by_name("x", x, self.graph.inputs, required=True)
-        given = {name: self._engine.intake.numbers("x", "x/" + name, values) for name, values in named.items()}
+    def rnn_time_step(self, x: Any, *, mask: Any = None, normalize: bool | None = None) -> Any:
+        """`predict` for the next steps of sequences, going on from the last call. `(N, features)` is a single step.
+
+        A result without a time axis is that of all steps so far. A network that needs whole sequences is refused.
+        """
+        intake, time_axis = self._engine.intake, 1 if self.channels_last else 2
+        named, normalize = by_name("x", x, self.graph.inputs, required=True), should_normalize(self, normalize)
+        given = {name: intake.numbers("x", "x/" + name, values) for name, values in named.items()}
         single = [name for name, values in given.items() if values.ndim == len(self.graph.inputs[name]) == 2]
-        examples = self._engine.intake.some_features(
-            given | {name: np.expand_dims(given[name], time_axis) for name in single}
-        )
-        rows = count_rows(examples)
+        given |= {name: np.expand_dims(given[name], time_axis) for name in single}
+        examples = intake.some_features(given, mask, any_length=True)
+        examples, rows = normalized(examples, intake) if normalize else examples, count_rows(examples)
         with self._lock:
-            self._stepping = self._stepping or (rows, CarriedState(self._state.backend))
-            if self._stepping[0] != rows:
+            self._stream_check.require(self, examples)
+            known_rows, stream = self._stepping or (rows, CarriedState(self._state.backend, is_stream=True))
+            if known_rows != rows:
                 raise ShapeError(
-                    f"The stored state is for {self._stepping[0]} sequences, but x has {rows}. "
-                    "Call rnn_clear_state() first."
+                    f"The stored state is for {known_rows} sequences, but x has {rows}. Call rnn_clear_state() first."
                 )
-            outputs = self._engine.activations(examples, self.graph.outputs, self._stepping[1])
-        return _unwrapped(self.graph.outputs, [y.squeeze(time_axis) if single and y.ndim == 3 else y for y in outputs])
+            outputs = self._engine.activations(examples, self.graph.outputs, stream)
+            self._stepping = rows, stream
+        outputs = restored(outputs, intake) if normalize else outputs
+        is_one_step = [single and y.ndim == 3 and y.shape[time_axis] == 1 for y in outputs]
+        pairs = zip(outputs, is_one_step, strict=True)
+        return _unwrapped(self.graph.outputs, [y.squeeze(time_axis) if is_step else y for y, is_step in pairs])
+
+    @cached_property
+    def _stream_check(self) -> StreamCheck:
+        return StreamCheck(self)
 
     def rnn_get_state(self, layer: int | str) -> dict[str, np.ndarray]:
-        """A copy of what `rnn_time_step` has left in a layer: "h", and for an LSTM "c". Empty before the first step."""
+        """A copy of what `rnn_time_step` has left in a layer, which is nothing before the first step.
+
+        That is "h", and for an LSTM "c"; for a causal window, "history", its latest inputs.
+        """
         with self._lock:
             name, held = self.vertex_name(layer), self._stepping[1].tensors if self._stepping else {}
             views = {slot: self._state.backend.view(tensor) for (own, slot), tensor in held.items() if own == name}
+            if "h" in views:
+                views.pop("last", None)  # in LastTimeStep, it equals h
             return {slot: self.to_numpy(view).copy() for slot, view in views.items()}
 
     def rnn_set_state(self, layer: int | str, state: Mapping[str, Any]) -> None:
         """Make `rnn_time_step` go on from a state like that of `rnn_get_state`."""
         node, backend = self.graph.nodes[self.vertex_name(layer)], self._state.backend
         arrays = {slot: as_rows(f"The state {slot!r}", values, self.dtype) for slot, values in state.items()}
-        slots = list("hc"[: node.core.n_states]) if isinstance(node.core, Recurrent) else []
         with self._lock:
-            rows, carried = self._stepping or (max(map(len, arrays.values()), default=1), CarriedState(backend))
-            shape, found = (rows, getattr(node.core, "n_out", 0)), {slot: a.shape for slot, a in arrays.items()}
-            if not slots or found != dict.fromkeys(slots, shape):
-                raise ShapeError(f"Layer {node.name!r} has the states {slots}, each of shape {shape}, but got {found}.")
+            rows = self._stepping[0] if self._stepping else max(map(len, arrays.values()), default=1)
+            stream = self._stepping[1] if self._stepping else CarriedState(backend, is_stream=True)
+            wanted = {slot: (rows, *shape) for slot, shape in state_shapes(self, node.name).items()}
+            if "h" in arrays and wanted.get("last") == arrays["h"].shape:
+                arrays["last"] = arrays["h"]
+            found = {slot: array.shape for slot, array in arrays.items()}
+            if not wanted or found != wanted:
+                shown = {slot: shape for slot, shape in wanted.items() if slot != "last" or "h" not in wanted}
+                raise ShapeError(
+                    f"Layer {node.name!r} has the states {list(shown)}, of the shapes {list(shown.values())}, "
+                    f"but got {found}."
+                )
             for slot, array in arrays.items():
-                backend.view(carried.tensor(node.name, slot, shape))[...] = backend.vector(array)
-            self._stepping = rows, carried
+                backend.view(stream.tensor(node.name, slot, array.shape))[...] = backend.vector(array)
+            self._stepping = rows, stream
 
     def rnn_clear_state(self) -> None:
         """Make the next `rnn_time_step` start new sequences."""

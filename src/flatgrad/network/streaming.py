@@ -82,7 +82,7 @@ class StreamCheck:
         if wrong.intersection(net.graph.outputs):
             nodes = [net.graph.nodes[name] for name in self._suspects if name in wrong]
             nodes.sort(key=lambda node: isinstance(node.core, ZeroPadding1D))  # a later layer may undo the padding
-            subject = f"Layer {nodes[0].name!r} ({type(nodes[0].core).__name__})" if nodes else "The network"
+            subject = _title(nodes[0]) if nodes else "The network"
             raise UnsupportedError(
                 f"{subject} reaches beyond the steps of a call, so with {min(lengths.values())} step(s) per call"
                 f"{' and a mask' if masked else ''}, rnn_time_step would not give what predict gives. Call predict on "
@@ -96,6 +96,11 @@ def _is_known_to_stream(node: Node) -> bool:
         vertex = vertex.layer
     is_causal = type(vertex) is Conv1D and vertex.padding == "causal" and vertex.stride == (1,)
     return node.preprocessor is None and (is_causal or type(vertex) in _STREAMING)
+
+
+def _title(node: Node) -> str:
+    kinds = (type(part).__name__ for part in (node.preprocessor, node.core) if part)
+    return f"Layer {node.name!r} ({', then '.join(kinds)})"
 
 
 def _is_multiple(lengths: Mapping[str, int], tried: Mapping[str, int]) -> bool:
