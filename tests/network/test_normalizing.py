@@ -109,7 +109,7 @@ def test_an_autoencoder_pretrains_and_decodes_in_the_units_of_the_data():
     net.normalizer, codes = fg.Standardizer().fit(X), rng.normal(size=(5, 2))
     net.pretrain(X, normalize=True)
     bare.pretrain(SCALED_X)
-    close(fg.reconstruction_log_probability(net, X[:1]), fg.reconstruction_log_probability(bare, SCALED_X[:1]))
+    close(fg.reconstruction_log_probability(net, X), fg.reconstruction_log_probability(bare, SCALED_X))
     close(fg.decode(net, codes), fg.decode(bare, codes) * X.std(0) + X.mean(0))
 
 

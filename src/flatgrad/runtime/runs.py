@@ -37,10 +37,13 @@ class Run:
             for view in (*instruction.reads, *instruction.writes)
         }
 
-    def __call__(self, state: NetworkState, steps: int, feeds: dict[str, Feed]) -> tuple[int, Guard | None]:
+    def __call__(
+        self, state: NetworkState, steps: int, feeds: dict[str, Feed], ahead: int = 0
+    ) -> tuple[int, Guard | None]:
         """Run, and return the number of whole steps and the guard that ended the next one, if any did."""
         if self.values.width:
-            feeds = feeds | {self.values.PORT: Feed(self.values.rows(steps, state.iteration, state.epoch, state.seed))}
+            values = self.values.rows(steps, state.iteration + ahead, state.epoch, state.seed)
+            feeds = feeds | {self.values.PORT: Feed(values)}
         started = time.perf_counter()
         done = self.program.run(steps, feeds)
         fitting, at_once = SECONDS_PER_CALL * done / (time.perf_counter() - started + 1e-6), self.program.steps_at_once
@@ -63,8 +66,10 @@ class Run:
 
     def complete(self, state: NetworkState, steps: int, feeds: dict[str, Feed], *, counted: bool = False) -> None:
         """Run all steps or raise, in calls that are short enough for Ctrl-C. `counted` steps are iterations."""
+        total = steps
         while True:
-            done, guard = self(state, min(steps, self.steps_per_call), feeds)
+            ahead = 0 if counted else total - steps  # a step's noise must not depend on where the calls end
+            done, guard = self(state, min(steps, self.steps_per_call), feeds, ahead)
             if counted:
                 state.iteration += done
             if guard:
