@@ -1,12 +1,14 @@
 """The cache of machine code saves time, and nothing about it can stop a program or make it wrong."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 
 import flatgrad
+from flatgrad.backends.cpu import kernel_cache
 from tests.reliability.support import output_of, run_python, start_python
 from tests.support import ROOT
 
@@ -57,9 +59,47 @@ def test_damaged_entries_are_compiled_again(warm):
     assert [compilations(warm), compilations(warm)] == [4, 0]
 
 
+def test_the_key_covers_every_module_that_generates_kernels():
+    modules = [PACKAGE / "backends/cpu/emitter.py", *PACKAGE.glob("backends/cpu/kernels/*.py")]
+    imported = {name for path in modules for name in re.findall(r"(?:from|import) flatgrad\.(\S+)", path.read_text())}
+    assert {name for name in imported if not name.startswith("backends.cpu")} <= {"core.program", "errors"}
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")
+def test_nothing_is_read_from_or_written_to_a_place_that_others_can_write_to(tmp_path, monkeypatch):
+    monkeypatch.setenv("FLATGRAD_CACHE_DIR", str(folder := tmp_path / "cache"))
+    before = os.umask(0)
+    try:
+        kernel_cache.write("entry", b"code")
+    finally:
+        os.umask(before)
+    assert kernel_cache.read("entry") == b"code"
+    (folder / "entry").chmod(0o664)
+    assert kernel_cache.read("entry") is None
+    kernel_cache.write("entry", b"code")
+    assert kernel_cache.read("entry") == b"code"
+    for mode in (0o770, 0o1777):
+        folder.chmod(mode)
+        with pytest.warns(flatgrad.FlatgradWarning, match="Other users can write"):
+            assert (kernel_cache.read("entry"), kernel_cache.write("other", b"code")) == (None, None)
+    assert os.listdir(folder) == ["entry"]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")
+def test_another_users_entries_are_not_read(tmp_path, monkeypatch):
+    monkeypatch.setenv("FLATGRAD_CACHE_DIR", str(folder := tmp_path / "cache"))
+    kernel_cache.write("entry", b"code")
+    if os.geteuid() == 0:
+        os.chown(folder, 12345, -1)
+    else:
+        monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    with pytest.warns(flatgrad.FlatgradWarning, match="Other users can write"):
+        assert kernel_cache.read("entry") is None
+
+
 def test_another_version_uses_none_of_the_entries(warm, tmp_path):
     upgraded = shutil.copytree(PACKAGE, tmp_path / "site" / "flatgrad")
-    with (upgraded / "backends" / "cpu" / "kernels" / "traffic.py").open("a") as source:
+    with (upgraded / "backends" / "cpu" / "host.py").open("a") as source:
         source.write("# a later release\n")
     entries = len(os.listdir(warm))
     assert compilations(warm, PYTHONPATH=f"{upgraded.parent}{os.pathsep}{ROOT}") == entries

@@ -1,9 +1,10 @@
 """Compiles kernels on first use, and keeps their machine code in memory and on disk."""
 
-import contextlib
+import ctypes
 import hashlib
+import mmap
 import os
-import secrets
+import sys
 import threading
 from collections.abc import Callable, Hashable
 from functools import cache
@@ -13,10 +14,11 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 import numpy as np
-import platformdirs
 
+from flatgrad.backends.cpu import kernel_cache
 from flatgrad.backends.cpu.emitter import Emitter
 from flatgrad.backends.cpu.host import Processor, processor
+from flatgrad.errors import UnsupportedError
 
 Generator = Callable[..., None]
 """Writes one kernel's body, given an `Emitter` and the options that the kernel is specialized on."""
@@ -40,30 +42,36 @@ def kernel(generator: Generator, dtype: np.dtype, *options: Hashable) -> int:
     return _addresses[key]
 
 
-def cache_folder() -> Path | None:
-    """Where machine code is kept, or None for a user without a home folder."""
-    if chosen := os.environ.get("FLATGRAD_CACHE_DIR"):
-        return Path(chosen)
-    try:
-        folder = platformdirs.user_cache_path("flatgrad", appauthor=False)
-    except RuntimeError:
-        return None
-    return folder if folder.is_absolute() else None  # older releases of platformdirs leave the "~" in
-
-
 def _load(generator: Generator, dtype: np.dtype, options: tuple[Hashable, ...]) -> int:
-    identity = repr((_SOURCE_DIGEST, llvmlite.__version__, processor(), generator.__qualname__, dtype.name, options))
+    _require_executable_memory()
+    compiler = _SOURCE_DIGEST, llvmlite.__version__, llvm.llvm_version_info, processor()
+    identity = repr((compiler, generator.__module__, generator.__qualname__, dtype.name, options))
     name = f"{generator.__name__}_{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
-    code = _read_cached(name)
+    code = kernel_cache.read(name)
     if code is None:
         global compilations
         compilations += 1
         code = compile_kernel(name, generator, dtype, options, processor())
-        _write_cached(name, code)
+        kernel_cache.write(name, code)
     engine = _engine()
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     return engine.get_function_address(name)
+
+
+def _require_executable_memory() -> None:
+    """LLVM does not report that it was refused, and the first call of the kernel would crash."""
+    if sys.platform == "win32":
+        return
+    protect = ctypes.CDLL(None).mprotect
+    with mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE) as page:
+        address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(page)))
+        if protect(address, ctypes.c_size_t(mmap.PAGESIZE), mmap.PROT_READ | mmap.PROT_EXEC):
+            raise UnsupportedError(
+                "flatgrad compiles its kernels as it runs, but this process may not make memory executable. Allow "
+                "that (MemoryDenyWriteExecute=no in systemd, execmem in SELinux), give the network or fg.load "
+                'backend="torch", or serve an ONNX export.'
+            )
 
 
 def compile_kernel(
@@ -97,43 +105,9 @@ def _engine() -> Any:
 def _source_digest() -> str:
     """Changes with any edit that could change a kernel, so that no release runs another's code."""
     here = Path(__file__).parent
-    sources = [
-        here / "emitter.py",
-        here / "jit.py",
-        here.parents[1] / "core/program.py",
-        *sorted(here.glob("kernels/*.py")),
-    ]
+    sources = [*sorted(here.rglob("*.py")), here.parents[1] / "core/program.py"]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
 _SOURCE_DIGEST = _source_digest()
 """Taken on import: an upgrade may replace the files while this process goes on with the old code."""
-
-
-def _seal(name: str, code: bytes) -> bytes:
-    return hashlib.sha256(name.encode() + code).digest()
-
-
-def _read_cached(name: str) -> bytes | None:
-    if (folder := cache_folder()) is None:
-        return None
-    try:
-        stored = (folder / name).read_bytes()
-    except OSError:
-        return None
-    seal, code = stored[:32], stored[32:]
-    return code if seal == _seal(name, code) else None
-
-
-def _write_cached(name: str, code: bytes) -> None:
-    """Without a writable folder, every process compiles for itself."""
-    if (folder := cache_folder()) is None:
-        return
-    draft = folder / f"{name}.{secrets.token_hex(8)}.tmp"
-    with contextlib.suppress(OSError):
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        try:
-            draft.write_bytes(_seal(name, code) + code)
-            draft.replace(folder / name)
-        finally:
-            draft.unlink(missing_ok=True)

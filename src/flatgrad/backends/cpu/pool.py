@@ -8,6 +8,7 @@ import os
 import sys
 import threading
 import weakref
+from types import BuiltinFunctionType
 
 import numpy as np
 
@@ -40,11 +41,12 @@ class _Worker(threading.Thread):
 
 
 def _retire(workers: list[_Worker]) -> None:
-    for worker in workers:
+    alive = [worker for worker in workers if worker.is_alive()]  # after a fork, the others may hold their event's lock
+    for worker in alive:
         worker.retired = True
         worker.wanted.set()
-    for worker in workers:
-        if worker.is_alive() and worker is not threading.current_thread():  # a collection may start in any thread
+    for worker in alive:
+        if worker is not threading.current_thread():  # a collection may start in any thread
             worker.join(timeout=1)
 
 
@@ -73,8 +75,9 @@ class Pool:
         self._board[runtime.YIELD_FUNCTION : runtime.SLEEP_LENGTH + 1] = [*_ways_to_wait()]
 
     def run(self, drive: ctypes._FuncPointer, args: ctypes.Array[ctypes.c_int64], threads: int) -> None:
-        """Call the driver with this pool's board, or without one while another thread's program has the pool."""
-        if self._lock.locked():
+        """Call the driver with this pool's board, or without one if its threads are taken or cannot be had."""
+        # gevent and eventlet replace `get_ident` as they turn threads into greenlets. A worker would never yield.
+        if self._lock.locked() or type(threading.get_ident) is not BuiltinFunctionType:
             args[0] = 0
             drive(args)
             return

@@ -1,6 +1,8 @@
 """Programs on the CPU, where a step can read its feeds and flags directly."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -11,6 +13,22 @@ from flatgrad.backends.torch.kernels import Kernel, Kernels
 from flatgrad.backends.torch.lowering import lower
 from flatgrad.backends.torch.memory import Memory
 from flatgrad.core.program import Feed, Instruction, Load, Program, Stop, Store
+
+_IMPORTED_IN = os.getpid()
+
+
+@contextmanager
+def _alone_after_fork() -> Iterator[None]:
+    """OpenMP would wait for ever for the threads that only the parent has."""
+    if os.getpid() == _IMPORTED_IN:
+        yield
+        return
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 class _Stopped(Exception):
@@ -53,6 +71,7 @@ class HostProgram(Program):
     steps_at_once = 1
 
     @torch.inference_mode()
+    @_alone_after_fork()
     def __init__(self, instructions: Sequence[Instruction], dtype: np.dtype) -> None:
         memory = Memory(dtype, torch.device("cpu"))
         self._cursor = _Cursor(memory)
@@ -60,6 +79,7 @@ class HostProgram(Program):
         self.nbytes = memory.nbytes
 
     @torch.inference_mode()
+    @_alone_after_fork()
     def run(self, steps: int = 1, feeds: Mapping[str, Feed] = {}) -> int:
         cursor = self._cursor
         cursor.feeds = feeds
