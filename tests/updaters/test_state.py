@@ -251,6 +251,15 @@ def test_a_schedule_given_to_transfer_starts_at_its_beginning(by):
     assert rates(net, 1) == [0.3]
 
 
+def test_fresh_weights_inherit_a_schedule_where_it_stands_unless_it_has_run_out():
+    for steps, expected in ((2, [0.2]), (50, [0.4])):
+        source = trained(fg.Sgd(fg.CosineSchedule(0.4, 4)), steps=steps)
+        assert rates(fg.Transfer(source).replace(-1, fg.Output(3)).build(), 1, layer=1) == expected
+        assert rates(fg.Transfer(source).resize(0, 5).build(), 1) == expected
+    net = fg.Transfer(source).replace(-1, fg.Output(3)).build()
+    assert step_size(net, "0_W") == 0
+
+
 def test_schedules_of_penalties_and_noise_start_at_their_beginning_too():
     late = fg.MapSchedule({0: 0, 2: 0.5})
     plain = fg.Transfer(trained(steps=50)).configure(dropout=0).build()

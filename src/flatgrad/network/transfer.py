@@ -19,7 +19,8 @@ from flatgrad.layers.frozen import Frozen
 from flatgrad.network.chain_and_graph import ComputationGraph, MultiLayerNetwork
 from flatgrad.network.network import Network
 from flatgrad.network.scaling import NORMALIZING
-from flatgrad.updaters.shifting import starting_at
+from flatgrad.updaters.schedules import Schedule
+from flatgrad.updaters.shifting import has_run_out, starting_at
 
 _SHARED_SETTINGS = [setting.name for setting in fields(LayerSettings)]
 
@@ -157,6 +158,10 @@ class Transfer:
             if self._rewiring.keeps(name) and (pairs := _kept_params(source.graph.nodes[name], node)) is not None
         }
         _carry_over(source, net, [pair for pairs in carried.values() for pair in pairs])
+        for name, node in zip(names, list(net.graph.nodes.values()), strict=True):
+            rate = getattr(getattr(node.core, "updater", None), "learning_rate", None)
+            if node.params and name not in carried and isinstance(rate, Schedule) and has_run_out(rate, **counts):
+                net.set_learning_rate(begun(rate), node.name)  # or it would keep its random weights
         self._carry_attributes(net, [name if name in carried else None for name in outputs])
         return net
 

@@ -59,6 +59,13 @@ def started_by(description: Description, iteration: int, epoch: int) -> Descript
     return map_schedules(description, change)
 
 
+def has_run_out(schedule: Schedule, iteration: int, epoch: int) -> bool:
+    """Whether it has fallen to a millionth of what it once was, and does not rise with the next counts."""
+    shares, ahead = np.linspace(0, 1, 100), np.arange(100)
+    past = schedule.value_at(np.floor(shares * iteration), np.floor(shares * epoch))
+    return bool(np.max(schedule.value_at(iteration + ahead, epoch + ahead)) < 1e-6 * np.max(past))
+
+
 def _shifted(schedule: Schedule, iteration: int, epoch: int) -> Schedule:
     base = schedule.base if isinstance(schedule, ShiftedSchedule) else schedule
     if isinstance(base, FixedSchedule) or iteration == epoch == 0:
