@@ -52,10 +52,15 @@ def test_a_training_prediction_changes_nothing_and_has_the_noise_of_the_next_upd
     assert net.fit(X, Y, shuffle=False).scores[0] == pytest.approx(-np.log(first[np.arange(6), Y]).mean())
 
 
-def test_an_error_from_the_other_mode_gets_a_warning_only_where_the_modes_differ():
+def test_an_error_from_the_other_mode_is_refused_only_where_the_modes_differ():
     net, paired, plain = noisy(), noisy(), fg.MultiLayerNetwork([fg.Dense(3)], 4)
-    with pytest.warns(fg.FlatgradWarning, match=r"predict\(x, training=True\)"):
-        net.backpropagate(X, net.predict(X))
+    net.predict(X, training=True)
+    net.train_batch(X, Y)
+    net.predict(X + 1, training=True)  # neither an earlier pass nor one on other data excuses it
+    for _ in range(2):
+        with pytest.raises(fg.ConfigurationError, match=r"predict\(x, training=True\)"):
+            net.backpropagate(X, net.predict(X))
+    net.backpropagate(X, np.ones((len(X), 3)), training=True)
     with warnings.catch_warnings(action="error"):
         plain.backpropagate(X, plain.predict(X))
         paired.backpropagate(X, paired.predict(X), training=False)

@@ -6,7 +6,7 @@ import pytest
 import flatgrad as fg
 
 
-@pytest.mark.parametrize("settings", [{}, {"activation": "softmax", "loss": "mse"}])
+@pytest.mark.parametrize("settings", [{}, {"activation": "softmax", "loss": "mse"}, {"loss": "logit_cross_entropy"}])
 def test_one_output_with_the_defaults_for_classes_is_refused(settings):
     net = fg.MultiLayerNetwork([fg.Output(1, **settings)], (2,))
     with pytest.raises(fg.ConfigurationError, match="has one unit"):

@@ -16,6 +16,7 @@ from flatgrad.errors import ShapeError
 from flatgrad.layers.embedding import Embedding
 from flatgrad.network.network import Network
 from flatgrad.runtime.intake import Examples, Intake, Layout, count_rows, layout_of, with_class_weights
+from flatgrad.runtime.labels import check_assumed_loss, with_checked_labels
 from flatgrad.runtime.normalizing import normalized
 
 Chunk = dict[str, np.ndarray]
@@ -89,19 +90,21 @@ class Preparation:
     def __init__(self, net: Network, *, normalize: bool = False, class_weight: Any = None) -> None:
         self._structure = net.graph, net.dtype, net.channels_last
         self.normalize, self._normalizer, self._class_weight = normalize, net.normalizer, class_weight
-        self._columns = net.metadata.get("column_names", {})
+        self._metadata = {key: net.metadata[key] for key in ("column_names", "loss_is_assumed") if key in net.metadata}
 
     @cached_property
     def _intake(self) -> Intake:
         intake = Intake(*self._structure)
-        intake.normalizer, intake.metadata = self._normalizer, {"column_names": self._columns}
+        intake.normalizer, intake.metadata = self._normalizer, dict(self._metadata)
         return intake
 
     def chunk(self, batch: Batch, *, whole: bool) -> Chunk:
         """The rows of `batch` as items or, with `whole`, the batch as one."""
         examples = self._intake.labelled(batch)
+        check_assumed_loss(examples, self._intake)
         if self.normalize:
             examples = normalized(examples, self._intake)
+        examples = with_checked_labels(examples, self._intake)
         if self._class_weight is not None:
             examples = with_class_weights(examples, self._class_weight, self._intake)
         return {WHOLE_BATCHES: np.array([examples], object)} if whole else examples

@@ -9,6 +9,7 @@ from flatgrad.distributed.encoding import Message, count_words
 from flatgrad.distributed.team import Team, torch
 from flatgrad.network.model import engine_of
 from flatgrad.network.network import Network
+from flatgrad.runtime.accumulation import running_statistics
 
 
 class News(NamedTuple):
@@ -49,23 +50,15 @@ class Exchange(Protocol):
         """What this worker would need to go on, beside the state that all have in common."""
 
 
-def _running_statistics(net: Network) -> np.ndarray:
-    """The places whose gradient entry is no sum over rows. They take the mean over workers, weighted by rows."""
-    is_statistic = np.zeros(net.n_params, bool)
-    for param in net.graph.params:
-        is_statistic[param.start : param.stop] = param.spec.self_updating and not param.spec.averaged
-    return np.flatnonzero(is_statistic)
-
-
 class ExactExchange:
-    """One all-reduce of the gradient, with the news at its end."""
+    """One all-reduce of the gradient, with the news at its end. Running statistics take the mean, weighted by rows."""
 
     def __init__(self, net: Network, team: Team) -> None:
         self._net, self._team = net, team
         self._gradients = torch.as_tensor(net.gradients)
         self._message = self._gradients.new_zeros(net.n_params + len(News._fields))
         self._sums, self._news = self._message.split([net.n_params, len(News._fields)])
-        self._statistics = torch.from_numpy(_running_statistics(net)).to(team.device)
+        self._statistics = torch.from_numpy(running_statistics(net.graph)).to(team.device)
         self.sent_bytes = self._message.nbytes
 
     def prepare(self, rows: int) -> None:
@@ -85,7 +78,7 @@ class ExactExchange:
         if len(self._statistics):
             self._sums[self._statistics] /= rows
         self._gradients.copy_(self._sums)
-        self._net.apply_gradients(batch_size=rows)
+        self._net.apply_gradients(batch_size=rows, batches=1)
 
     def backlog(self) -> None:
         return None
@@ -99,7 +92,7 @@ class EncodedExchange:
 
     def __init__(self, net: Network, team: Team, backlog: np.ndarray) -> None:
         self._net, self._team, self._encoder = net, team, take_up(net, backlog)
-        self._params, self._statistics = torch.as_tensor(net.params), _running_statistics(net)
+        self._params, self._statistics = torch.as_tensor(net.params), running_statistics(net.graph)
         self._changes = np.zeros(len(self._statistics))
         self._message = Message(0, 0, np.zeros(0, np.int32))
         self._steps = np.zeros(net.n_params, net.dtype)

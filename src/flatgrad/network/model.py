@@ -23,8 +23,10 @@ from flatgrad.graph.structure import Graph, Wiring
 from flatgrad.layers.base import Layer, LayerSettings, Shape, Vertex
 from flatgrad.layers.context import CarriedState
 from flatgrad.network import summary
+from flatgrad.runtime.accumulation import Accumulation
 from flatgrad.runtime.engine import Engine
 from flatgrad.runtime.normalizing import Normalizer
+from flatgrad.runtime.pairing import Pairing
 from flatgrad.runtime.state import NetworkState, ViewTable, aligned_copy, aligned_zeros, flat_vector
 from flatgrad.runtime.updater import NetworkUpdater
 from flatgrad.updaters.rules import Sgd
@@ -102,8 +104,8 @@ class Model:
         flat_params, gradients = (Tensor.of(engine.vector(vector)) for vector in vectors)
         self._state = NetworkState(graph, engine, flat_params, gradients, seed, minibatch, *counts)
         self._stepping: tuple[int, CarriedState] | None = None
-        self._prediction_modes: set[bool] = set()
         self._engine = Engine(self._state, channels_last)
+        self._pairing, self._accumulation = Pairing(self._engine), Accumulation(self._state)
         self.updater = type(self).updater_class(self, updater_state)
         _networks.add(self)
 

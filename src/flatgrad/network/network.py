@@ -25,11 +25,11 @@ from flatgrad.network.streaming import StreamCheck, state_shapes
 from flatgrad.runtime.intake import (
     Examples,
     by_name,
-    check_training_labels,
     count_labelled,
     count_rows,
     with_class_weights,
 )
+from flatgrad.runtime.labels import check_assumed_loss, with_checked_labels
 from flatgrad.runtime.normalizing import input_maps, normalized, output_maps, pulled_back, restored
 
 
@@ -109,8 +109,8 @@ class Network(Scaled):
         intake = self._engine.intake
         with training_on(self, batch, normalize):
             examples = intake.labelled(batch, keep_sparse=not normalize)
-            check_training_labels(examples, intake)
-            return normalized(examples, intake) if normalize else examples
+            check_assumed_loss(examples, intake)
+            return with_checked_labels(normalized(examples, intake) if normalize else examples, intake)
 
     def train_batch(
         self,
@@ -186,14 +186,26 @@ class Network(Scaled):
         """Fill `gradients` with the sum over this one batch, and return its score. Noise is that of the next update."""
         normalize = self._normalized_gradients = should_normalize(self, normalize)
         examples = self._labelled(Batch(x, y, mask, label_mask, sample_weight), normalize)
-        return self._engine.gradients(examples, training=training)
+        check_assumed_loss(examples, self._engine.intake)
+        with self._lock:
+            score = self._engine.gradients(examples, training=training)
+            if training:
+                self._accumulation.note_pass(count_labelled(examples))
+        return score
 
-    def apply_gradients(self, gradient: Any = None, batch_size: int = 1) -> None:
-        """Make and count one update from a flat gradient summed over `batch_size` examples; by default `gradients`."""
+    def apply_gradients(self, gradient: Any = None, batch_size: int = 1, *, batches: int | None = None) -> None:
+        """Make and count one update from a flat gradient summed over `batch_size` examples; by default `gradients`.
+
+        Args:
+            batches: How many batches were summed, as running statistics move by their mean. By default it follows
+                from the gradients that this network has computed.
+        """
+        batches = None if batches is None else check_count("batches", batches)
         check_count("batch_size", batch_size)
         with self._lock:
             if gradient is not None:
                 self.gradients = gradient
+            self._accumulation.average(batch_size, batches)
             if self._normalized_gradients is not None:
                 record_normalizing(self, self._normalized_gradients)
                 self._normalized_gradients = None
@@ -205,15 +217,17 @@ class Network(Scaled):
             self._state.iteration += 1
 
     def backpropagate(
-        self, x: Any, error: Any, *, mask: Any = None, training: bool = True, normalize: bool | None = None
+        self, x: Any, error: Any, *, mask: Any = None, training: bool | None = None, normalize: bool | None = None
     ) -> Any:
         """From the gradient `error` at the outputs, fill `gradients` and return the gradient at the inputs.
 
-        The outputs meant are those of `predict` with the same `x`, `mask`, `training` and `normalize`.
+        The outputs meant are those of `predict` with the same `x`, `mask`, `training` and `normalize`. Without
+        `training` it runs in training mode, and refuses an error that can only have come from other outputs.
         """
         intake, examples = self._engine.intake, self._engine.intake.some_features(x, mask)
         normalize = self._normalized_gradients = should_normalize(self, normalize)
         examples = normalized(examples, intake) if normalize else examples
+        features = dict(examples)
         restoring = output_maps(intake, self.dtype) if normalize else {}
         for name, values in by_name("error", error, self.graph.outputs, required=True).items():
             given = as_rows("error", values, self.dtype)
@@ -224,22 +238,14 @@ class Network(Scaled):
             if not len(given) or (len(given) != count_rows(examples) and not self.graph.changes_batch):
                 raise ShapeError(f"x has {count_rows(examples)} rows, but the error of {name!r} has {len(given)}.")
             examples["error/" + name] = pulled_back(given, restoring.get(name), intake)
-        if training and self._prediction_modes == {False}:
-            self._warn_if_unpaired(examples)
-        return self._by_input(self._engine.input_gradients(examples, training=training, keep=True), normalize)
-
-    def _warn_if_unpaired(self, examples: Examples) -> None:
-        """All predictions so far were at inference, so an error made from one does not belong to a training pass."""
-        self._prediction_modes.add(True)
         with self._lock:
-            modes = [self._engine.activations(examples, self.graph.outputs, training=mode) for mode in (False, True)]
-        if not all(map(partial(np.allclose, rtol=1e-4, atol=1e-5, equal_nan=True), *modes)):
-            warnings.warn(
-                "backpropagate runs in training mode, where this network's outputs are not those that predict gave. "
-                "Take the error from predict(x, training=True), or call backpropagate with training=False.",
-                FlatgradWarning,
-                stacklevel=3,
-            )
+            if training is None:
+                self._pairing.check(features)
+            training = training is None or training
+            found = self._engine.input_gradients(examples, training=training, keep=True)
+            if training:
+                self._accumulation.note_pass(count_rows(examples))
+        return self._by_input(found, normalize)
 
     def input_gradient(
         self, x: Any, y: Any, *, mask: Any = None, label_mask: Any = None, normalize: bool | None = None
@@ -261,8 +267,9 @@ class Network(Scaled):
         return normalized(examples, self._engine.intake) if normalize else examples
 
     def _labelled(self, batch: Batch, normalize: bool) -> Examples:
-        examples = self._engine.intake.labelled(batch)
-        return normalized(examples, self._engine.intake) if normalize else examples
+        intake = self._engine.intake
+        examples = intake.labelled(batch)
+        return with_checked_labels(normalized(examples, intake) if normalize else examples, intake)
 
     # Inference
 
@@ -274,7 +281,7 @@ class Network(Scaled):
             training: Take `x` as one training batch, with its own statistics and the noise of the next update, as
                 `backpropagate` and `compute_gradients` do. The network does not change.
         """
-        self._prediction_modes.add(training)
+        self._pairing.has_inferred |= not training
         normalize = should_normalize(self, normalize)
         if mask is None and not (normalize or training) and (y := self._engine.predict_as_it_is(x)) is not None:
             return y
@@ -284,7 +291,10 @@ class Network(Scaled):
 
     def _activations(self, x: Any, mask: Any, names: tuple[str, ...], normalize: bool, training: bool) -> Any:
         def work(batch: Batch) -> list[np.ndarray]:
-            return self._engine.activations(self._features(batch.x, batch.mask, normalize), names, training=training)
+            features = self._features(batch.x, batch.mask, normalize)
+            if training:
+                self._pairing.note_training_pass(features)
+            return self._engine.activations(features, names, training=training)
 
         data = feature_data(x, mask, len(self.graph.inputs))
         parts = over_blocks(self, data, work, whole=training, is_copied=normalize)

@@ -16,18 +16,18 @@ from flatgrad.runtime.intake import (
     Examples,
     Intake,
     Layout,
-    check_training_labels,
     count_labelled,
     count_rows,
     fits,
     layout_of,
 )
+from flatgrad.runtime.labels import check_assumed_loss, with_checked_labels
 from flatgrad.runtime.pieces import Piece, Pieces, choose_piece
 from flatgrad.runtime.recording import Pass
 from flatgrad.runtime.runs import Run, RunCache
 from flatgrad.runtime.shortcuts import DOUBT, as_it_is, check_in_program
 from flatgrad.runtime.state import NetworkState
-from flatgrad.runtime.statistics import values_per_row, warn_of_few
+from flatgrad.runtime.statistics import check_sample, smallest_sample
 from flatgrad.runtime.updater import BAD_GRADIENT, NetworkUpdater
 from flatgrad.updaters.schedules import Scheduled
 from flatgrad.updaters.touched import narrow_to_rows
@@ -151,6 +151,13 @@ class Engine:
         record = partial(_forward, names=names, training=training)
         return self._results(("activations", names, training), record, examples, carried, whole=training)
 
+    def has_training_mode(self, examples: Examples) -> bool:
+        """Whether training adds work to the forward pass, as for noise or batch statistics."""
+        passes = {training: self._pass(layout_of(examples)) for training in (False, True)}
+        for training, recording in passes.items():
+            recording.forward(training=training)
+        return len(passes[False].ops.instructions) != len(passes[True].ops.instructions)
+
     def predict_as_it_is(self, x: Any) -> np.ndarray | None:
         """The short way for a plain array. On None, take the long way, which explains faults."""
         if getattr(x, "size", 0) > _MOST_CONVERTED and getattr(x, "dtype", None) != self.intake.dtype:
@@ -206,7 +213,7 @@ class Engine:
         """Fill the gradient vector from one batch, and return its score."""
 
         def record(recording: Pass) -> dict[str, Tensor]:
-            recording.forward(training=training)
+            _forward_for_gradient(recording, training)
             recording.backward()
             ops, share = recording.ops, 1 / recording.rows if self.state.minibatch else 1
             score = ops.compute(recording.step.loss * share)
@@ -221,7 +228,7 @@ class Engine:
         """The gradient at each input, of the loss or from "error/" ports. `keep` also fills the gradient vector."""
 
         def record(recording: Pass) -> dict[str, Tensor]:
-            recording.forward(training=training)
+            _forward_for_gradient(recording, training)
             errors = {
                 port.removeprefix("error/"): recording.inward(error)
                 for port, error in recording.loaded.items()
@@ -274,7 +281,8 @@ class Engine:
         return None if guard else result
 
     def _record_with_checks(self, x: np.ndarray, y: np.ndarray) -> Run:
-        check_training_labels(examples := self.intake.labelled(Batch(x, y)), self.intake)
+        examples = with_checked_labels(self.intake.labelled(Batch(x, y)), self.intake)
+        check_assumed_loss(examples, self.intake)
         recording = self._pass(layout_of(examples))
         check_in_program(recording, self.intake)
         return self._record_training(recording, None, False)
@@ -311,8 +319,7 @@ class Engine:
         ops, step = recording.ops, recording.step
         if pretrain is None:
             recording.forward(training=True)
-            shapes = {name: value.shape[1:] for name, value in recording.values.items()}
-            warn_of_few(step.batch_size, values_per_row(recording.graph, shapes))
+            check_sample(smallest_sample(recording.graph, recording.values))
         else:
             recording.pretrain(pretrain)
         ops.label = "score"
@@ -349,6 +356,12 @@ def training_error(guard: Guard, iteration: int) -> Exception:
 def _forward(recording: Pass, names: Sequence[str], training: bool = False) -> dict[str, Tensor]:
     recording.forward(training=training)
     return {name: recording.outward(recording.values[name]) for name in names}
+
+
+def _forward_for_gradient(recording: Pass, training: bool) -> None:
+    recording.forward(training=training)
+    if training:
+        check_sample(smallest_sample(recording.graph, recording.values), trains=False)
 
 
 def _loss(recording: Pass) -> dict[str, Tensor]:

@@ -1,7 +1,6 @@
 """Users' arrays, checked against a graph and named by the port that each one feeds."""
 
 import math
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
@@ -22,9 +21,9 @@ from flatgrad.data.batching import (
 )
 from flatgrad.data.columns import Columns, column_names, in_order
 from flatgrad.data.normalizers import columns_of
-from flatgrad.errors import ConfigurationError, DataError, FlatgradWarning, ShapeError
-from flatgrad.functions.activations import Softmax
-from flatgrad.functions.losses import L1, L2, MAPE, MCXENT, MSLE, Poisson
+from flatgrad.errors import ConfigurationError, DataError, ShapeError
+from flatgrad.functions.activations import LogSoftmax, Softmax
+from flatgrad.functions.losses import L1, L2, MAPE, MCXENT, MSLE, LogitCrossEntropy, Poisson
 from flatgrad.graph.structure import Graph
 from flatgrad.layers.base import Shape
 from flatgrad.layers.embedding import Embedding
@@ -303,41 +302,14 @@ def _has_classes(examples: Examples, name: str, head: Head) -> bool:
 
 def check_single_output(name: str, head: Head, width: int, y: np.ndarray) -> None:
     """An output layer's defaults are for several classes. With one unit, they would silently learn nothing."""
-    is_for_classes = isinstance(vars(head).get("activation"), Softmax) or isinstance(head.loss_function, MCXENT)
+    is_for_classes = isinstance(vars(head).get("activation"), Softmax | LogSoftmax) or isinstance(
+        head.loss_function, MCXENT | LogitCrossEntropy
+    )
     if width == 1 and is_for_classes and y.size and y.min() != y.max():
         raise ConfigurationError(
             f"Output {name!r} has one unit, but softmax and mcxent, the defaults, need one per class. For regression, "
             'give activation="identity", loss="mse"; for two classes, activation="sigmoid", loss="xent".'
         )
-
-
-def check_training_labels(examples: Examples, intake: Intake) -> None:
-    """Labels that do not suit the loss. Under a hinge loss, a label of 0 has no gradient."""
-    graph = intake.graph
-    for name, head in graph.heads.items():
-        if (
-            "classes/" + name in examples
-            and intake.metadata.get("loss_is_assumed")
-            and isinstance(head.loss_function, L2)
-        ):
-            warnings.warn(
-                f"Output {name!r} trains on the squared error, as no loss was given, but its labels are classes. "
-                'For a classifier, convert it again with loss="mcxent".',
-                FlatgradWarning,
-                stacklevel=4,
-            )
-        if not head.loss_function.negative_label or (y := examples.get("y/" + name)) is None or y.min() < 0:
-            continue
-        factors = [array for port, array in examples.items() if "mask/" in port]
-        if y.all() or any(not factor.all() for factor in factors):
-            continue
-        message = (
-            f"Output {name!r} has the loss {type(head.loss_function).__name__}, which needs labels of -1 and 1, "
-            "but they are 0 where they should be -1. Train on 2 * y - 1."
-        )
-        if graph.nodes[name].shape[0] == 1:
-            raise DataError(message)
-        warnings.warn(message, FlatgradWarning, stacklevel=4)
 
 
 def _is_unusable(values: np.ndarray, limit: int | None) -> np.ndarray:

@@ -45,13 +45,3 @@ def check_sample(values: float, *, trains: bool = True) -> None:
         raise DataError(f"{problem} to learn from. {advice}")
     if trains and values < _TOO_FEW:
         warnings.warn(f"{problem} for steady training. {advice}", FlatgradWarning, stacklevel=2)
-
-
-def warn_of_few(rows: int, per_row: float) -> None:
-    if rows * per_row < _TOO_FEW:
-        warnings.warn(
-            f"BatchNormalization is training on a batch of {rows}, which is too few examples for its statistics and "
-            "can spoil the model. Use larger batches, leave out a short last one, or use LayerNormalization.",
-            FlatgradWarning,
-            stacklevel=2,
-        )

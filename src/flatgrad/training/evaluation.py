@@ -14,6 +14,7 @@ from flatgrad.network.network import Network, data_for, over_blocks
 from flatgrad.network.scaling import should_normalize
 from flatgrad.runtime.head_masks import head_masks, makes_masks
 from flatgrad.runtime.intake import Examples
+from flatgrad.runtime.labels import with_checked_labels
 from flatgrad.training.metrics import Classification, Evaluation, MultiLabel, Regression
 
 NOTHING_TO_EVALUATE = "There is nothing to evaluate: the data has no rows, or all are masked or have weight 0."
@@ -81,6 +82,8 @@ def evaluate(
 def cases_of(net: Network, batch: Batch, normalize: bool, task: str | None = None) -> dict[str, Cases]:
     """One batch's labels and predictions, by output."""
     examples = engine_of(net).intake.labelled(batch)
+    if not (normalize and getattr(net.normalizer, "labels", None)):
+        with_checked_labels(examples, engine_of(net).intake)
     outputs = net.predict(batch.x, mask=batch.mask, normalize=normalize)
     outputs = outputs if isinstance(outputs, dict) else {net.graph.outputs[0]: outputs}
     arrived = {}

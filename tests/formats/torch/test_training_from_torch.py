@@ -41,9 +41,15 @@ def test_weights_go_back_through_summed_biases_and_statistics():
         np.testing.assert_allclose(module.eval()(torch.tensor(x)).detach(), net.predict(x), atol=1e-5)
 
 
-def test_classes_under_the_assumed_loss_get_a_warning():
-    with pytest.warns(fg.FlatgradWarning, match='loss="mcxent"'):
-        fg.from_torch(nn.Linear(2, 3), (2,)).fit(np.ones((4, 2)), [0, 1, 2, 1])
+@pytest.mark.parametrize(("width", "y"), [(3, [0, 1, 2, 1]), (3, np.eye(3)[[0, 1, 2, 1]]), (1, [0, 1, 1, 0])])
+def test_classes_under_the_assumed_loss_are_refused(width, y):
+    net, x = fg.from_torch(nn.Linear(2, width), (2,)), np.ones((4, 2))
+    for train in (net.fit, net.train_batch, net.compute_gradients):
+        with pytest.raises(fg.ConfigurationError, match='loss="mcxent"'):
+            train(x, np.array(y))
+    net.fit(x, RNG.normal(size=(4, width)))
+    net.fit(x, y)  # it is known to be a regression now
+    assert net.iteration == 2
 
 
 def test_a_partly_frozen_module_is_refused():
