@@ -31,11 +31,21 @@ def take_up(net: Network, backlog: np.ndarray) -> Encoder:
 
 def keep_backlogs(net: Network, backlogs: Sequence[np.ndarray], threshold: float) -> None:
     """Store the backlogs that belong to the network as it is now; without any, remove those that it has."""
+    entry = b""
+    if len(backlogs):
+        entry = _header(net, len(backlogs), threshold) + ParameterVector(np.concatenate(backlogs)).to_bytes()
+    keep_entry(net, entry)
+
+
+def kept_entry(net: Network) -> bytes:
+    return net.origin.entries.get(SHARING_STATE, b"") if isinstance(net.origin, Origin) else b""
+
+
+def keep_entry(net: Network, entry: bytes) -> None:
     origin = net.origin if isinstance(net.origin, Origin) else Origin()
     entries = {name: data for name, data in origin.entries.items() if name != SHARING_STATE}
-    if len(backlogs):
-        vector = ParameterVector(np.concatenate(backlogs))
-        entries[SHARING_STATE] = _header(net, len(backlogs), threshold) + vector.to_bytes()
+    if entry:
+        entries[SHARING_STATE] = entry
     if entries != origin.entries:
         net.origin = replace(origin, entries=entries)
 
@@ -43,8 +53,7 @@ def keep_backlogs(net: Network, backlogs: Sequence[np.ndarray], threshold: float
 def kept_backlogs(net: Network, workers: int, threshold: float) -> np.ndarray:
     """A row per worker: the stored ones if they are from this iteration and these settings, or else fresh ones."""
     fresh = backlog_of(net, Encoder(threshold, np.zeros(net.n_params, net.dtype)))
-    data = net.origin.entries.get(SHARING_STATE, b"") if isinstance(net.origin, Origin) else b""
-    header = _header(net, workers, threshold)
+    data, header = kept_entry(net), _header(net, workers, threshold)
     if not data.startswith(header):
         return np.tile(fresh, (workers, 1))
     backlogs = _read(data[len(header) :], workers, len(fresh)).astype(net.dtype)

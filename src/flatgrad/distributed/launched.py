@@ -1,33 +1,31 @@
 """Gradient sharing among processes that a launcher such as `torchrun` has started."""
 
-import atexit
-import os
-import pickle
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from flatgrad.core.checks import check_count
 from flatgrad.data.batching import Batch
-from flatgrad.distributed.averaging import Snapshot
+from flatgrad.distributed.agreement import Setting, learning_rates, set_learning_rates, structure_hash
 from flatgrad.distributed.chunks import Chunk, Preparation
+from flatgrad.distributed.orders import Ending, Order
 from flatgrad.distributed.plan import Plan
 from flatgrad.distributed.share import Share
 from flatgrad.distributed.sharing import SharingTrainer
 from flatgrad.distributed.sizing import sharing_plan
 from flatgrad.distributed.stint import Report, Stint
-from flatgrad.distributed.team import Team, device_of, torch, yielding_threads
+from flatgrad.distributed.team import Team, device_of, world
 from flatgrad.distributed.teammate import carry_out
 from flatgrad.distributed.trainer import check_network
-from flatgrad.errors import ConfigurationError, DataError, FlatgradError, TrainingError, import_extra
-from flatgrad.graph.structure import Graph
+from flatgrad.errors import ConfigurationError, DataError, FlatgradError, TrainingError
 from flatgrad.network.callback import Callback, History
-from flatgrad.network.model import engine_of
 from flatgrad.network.network import Network, training_on, validator
 from flatgrad.network.scaling import should_normalize
+from flatgrad.updaters.schedules import Scheduled
 
 _LEAST_SECONDS = 0.5
 
@@ -52,7 +50,8 @@ def fit_shared(
 ) -> History:
     """`Network.fit` by gradient sharing. Every process calls it with the same arrays, and trains on its share of them.
 
-    Process 0 gives the starting state, validates, and runs the callbacks. All end with its state and its history.
+    Each builds the same network. Process 0 gives the starting state, validates, and runs the callbacks.
+    All end with its state and its history.
 
     Args:
         batch_size: The rows in one process's batch.
@@ -69,100 +68,106 @@ def fit_shared(
         trainer.validate = validator(net, validation_data, normalize)
     census, batch_size = preparation.census(chunk), check_count("batch_size", batch_size)
 
-    team = Team(_world(net) if group is None else group, device_of(net))
-    _check_same_data(team, chunk)
-    plan = _spread(team, sharing_plan(net, census, workers=team.size, batch_items=batch_size, shuffle=shuffle))
+    team = Team(world(device_of(net)) if group is None else group, device_of(net))
+    _check_agreement(team, net, chunk)
+    plan = sharing_plan(net, census, workers=team.size, batch_items=batch_size, shuffle=shuffle)
+    plan = team.broadcast(Plan, replace(plan, shuffle_seed=net.seed % 2**64 if shuffle else None))
     with closing(_Process(net, team, plan, chunk)) as process:
         return process.follow() if team.rank else process.lead(trainer, plan)
 
 
-def _world(net: Network) -> Any:
-    distributed = torch.distributed
-    if not distributed.is_initialized():
-        if "RANK" not in os.environ:
-            raise ConfigurationError(
-                "fit_shared needs a group of processes, but this one runs alone. Start the script as in "
-                "`torchrun --nproc-per-node 4 train.py`, or call torch.distributed.init_process_group first."
-            )
-        with yielding_threads():
-            distributed.init_process_group("nccl" if device_of(net).type == "cuda" else "gloo")
-        atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
-    return distributed.group.WORLD
-
-
-def _check_same_data(team: Team, chunk: Chunk) -> None:
+def _check_agreement(team: Team, net: Network, chunk: Chunk) -> None:
     checksum = 0
     for array in chunk.values():
         checksum = zlib.crc32(np.ascontiguousarray(array).data, checksum)
-    checksums = team.gather(np.array([checksum], np.int64))[:, 0]
-    if len(others := np.flatnonzero(checksums != checksums[0])):
+    hashes = team.gather(np.array([structure_hash(net), checksum], np.int64))
+    other_networks, other_data = map(np.flatnonzero, (hashes != hashes[0]).T)
+    if len(other_networks):
+        team.part()
+        raise ConfigurationError(
+            f"Every process must build the same network, but that of process {other_networks[0]} differs from that of "
+            "process 0 in its layers or settings. Only parameters, updater state, counters and learning rates are "
+            "sent. Build or load it in the same way everywhere."
+        )
+    if len(other_data):
         team.part()
         raise DataError(
-            f"Every process must give fit_shared all the data, in the same order, but that of process {others[0]} "
+            f"Every process must give fit_shared all the data, in the same order, but that of process {other_data[0]} "
             "differs from that of process 0. Seed what is random in loading it."
         )
 
 
-def _spread(team: Team, value: Any, root: int = 0) -> Any:
-    """The value that process `root` gives. Plain pickle could not send a layer class or a loss from a script."""
-    data = import_extra("cloudpickle", "torch").dumps(value) if team.rank == root else b""
-    return pickle.loads(team.broadcast(data, root))
-
-
-def _catch_up(net: Network, leader: Network) -> None:
-    """Take on another process's state in place, with the learning rates that its callbacks have set."""
-    engine_of(net).state.graph = leader.graph
-    net.updater = net.updater  # drops the programs of the former graph
-    for name in ("iteration", "epoch", "position", "seed", "defaults", "origin"):
-        setattr(net, name, getattr(leader, name))
-    Snapshot.of(leader).copy_into(net)
-
-
 class _Process:
-    """Process 0 is the driver as well as a worker. Its orders are a stint and perhaps a network, or else the end."""
+    """Process 0 is the driver as well as a worker. Each process trains a copy of the network that it has built."""
 
     def __init__(self, net: Network, team: Team, plan: Plan, chunk: Chunk) -> None:
-        self._net, self._team, self._replica = net, team, net
+        self._net, self._team, self._replica = net, team, net.copy()
         own = (entry for entry in plan.deal(chunk, 0) if entry[0] % team.size == team.rank)
         self._share = Share(plan, team.rank, own)
-        self._sent_graph: Graph | None = None
-        self._is_in_stint = False
+        self._rates = learning_rates(net)  # as of the last order that all could follow
+        self._is_first_order, self._is_in_stint = True, False
 
     def lead(self, trainer: SharingTrainer, plan: Plan) -> History:
-        net, failure = self._net, None
+        failure = None
         try:
+            self._order(None)  # the rates before any callback, which the others may have built themselves
             return trainer.fit_stints(plan, self._order)
         except BaseException as error:
             failure = error if isinstance(error, FlatgradError) else TrainingError(f"Process 0 has met {error!r}.")
             raise
         finally:
             if not self._is_in_stint:  # or else the others are not listening, and learn of it as this process ends
-                _spread(self._team, (net, trainer.history, failure))
+                self._team.broadcast(
+                    Order, Order(self._changes(), ending=Ending.of(self._net, trainer.history, failure))
+                )
                 self._team.part()
 
-    def _order(self, stint: Stint) -> list[Report]:
-        # A callback that sets a learning rate gives the network a new graph, which the others must get.
-        changed, self._sent_graph = None if self._sent_graph is self._net.graph else self._net, self._net.graph
+    def _changes(self) -> list[tuple[str | None, Setting]]:
+        rates = learning_rates(self._net).items()
+        return [
+            (name, Setting.of(rate)) for name, rate in rates if self._is_first_order or rate is not self._rates[name]
+        ]
+
+    def _order(self, stint: Stint | None) -> list[Report]:
+        order = Order(self._changes(), stint and replace(stint, seed=stint.seed % 2**64))
         self._is_in_stint = True
-        reports = self._work(*_spread(self._team, (stint, changed)))
+        reports = self._work(self._team.broadcast(Order, order))
         self._is_in_stint = False
+        if stint is None and (error := next((report.error for report in reports if report.error), None)):
+            raise error
         return reports
 
     def follow(self) -> History:
-        while isinstance((order := _spread(self._team, None))[0], Stint):
-            self._work(*order)
+        while (ending := (order := self._team.broadcast(Order)).ending) is None:
+            self._work(order)
         self._team.part()
-        leader, history, failure = order
-        _catch_up(self._net, leader)
-        if failure:
-            raise failure
-        return history
+        try:
+            ending.copy_into(self._net, self._rates_after(order))
+        finally:
+            if ending.failure:
+                raise ending.failure
+        return ending.history()
 
-    def _work(self, stint: Stint, changed: Network | None) -> list[Report]:
-        if changed is not None:
-            self._replica = changed.copy(**{name: self._net.options[name] for name in ("threads", "device", "backend")})
-        report = carry_out(stint, self._replica, self._team, self._share)
-        return [_spread(self._team, report, root) for root in range(self._team.size)]
+    def _rates_after(self, order: Order) -> dict[str | None, Scheduled]:
+        """A schedule that holds code cannot be sent, but this process may have started with the same."""
+        if self._team.rank == 0:
+            return learning_rates(self._net)
+        own = {name: Setting.of(rate) for name, rate in self._rates.items()} if self._is_first_order else {}
+        return self._rates | {name: rate.built() for name, rate in order.rates if rate != own.get(name)}
+
+    def _work(self, order: Order) -> list[Report]:
+        team, report = self._team, Report()
+        try:
+            rates = self._rates_after(order)
+        except ConfigurationError as error:
+            report.error = error
+        if not (order.rates and team.gather(np.array([report.error is not None], np.int64)).any()):
+            self._rates, self._is_first_order = rates, False
+            if order.stint:
+                self._replica.iteration, self._replica.epoch = order.stint.iteration, order.stint.epochs.start
+                set_learning_rates(self._replica, rates)
+                report = carry_out(order.stint, self._replica, team, self._share)
+        return [team.broadcast(Report, report, root) for root in range(team.size)]
 
     def close(self) -> None:
         self._share.close()

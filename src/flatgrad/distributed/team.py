@@ -1,5 +1,6 @@
 """Workers that are alive at the same time, and talk through `torch.distributed`."""
 
+import atexit
 import os
 import socket
 import sys
@@ -7,14 +8,17 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from flatgrad.errors import ClusterError, import_extra
+from flatgrad.distributed import records
+from flatgrad.errors import ClusterError, ConfigurationError, import_extra
 from flatgrad.network.network import Network
 
 torch: Any = import_extra("torch", "torch")
+T = TypeVar("T")
+_LOOPBACK = ("127.0.0.1", "::1", "localhost")
 
 
 @dataclass(frozen=True)
@@ -43,13 +47,14 @@ class Team:
         self._call(self.group.allgather, [list(rows)], [own])
         return rows.cpu().numpy()
 
-    def broadcast(self, data: bytes, root: int) -> bytes:
-        """The data that worker `root` gives."""
+    def broadcast(self, kind: type[T], record: T | None = None, root: int = 0) -> T:
+        """The record that worker `root` gives. PyTorch's collectives for objects would unpickle it."""
+        data = records.encode(record) if self.rank == root else b""
         size = int(self.gather(np.array([len(data)], np.int64))[root, 0])
         own = np.frombuffer(data, np.uint8).copy() if self.rank == root else np.empty(size, np.uint8)
         tensor = torch.from_numpy(own).to(self.device)
         self._call(self.group.broadcast, tensor, root)
-        return tensor.cpu().numpy().tobytes()
+        return records.decode(tensor.cpu().numpy().tobytes(), kind)
 
     def part(self) -> None:
         """Wait until all have finished. A worker that leaves resets its connections, and data on its way is lost."""
@@ -67,10 +72,59 @@ def device_of(net: Network) -> Any:
     return torch.as_tensor(net.params).device
 
 
-def listen(host: str) -> socket.socket:
-    """Where worker 0 awaits the others: a free port at this address alone. PyTorch would open all interfaces."""
-    family, *_, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
+def listen(host: str, port: int = 0) -> socket.socket:
+    """Where worker 0 awaits the others: a port, by default a free one, at this address alone.
+
+    PyTorch would open all interfaces.
+    """
+    family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
     return socket.create_server(address, family=family)
+
+
+def world(device: Any) -> Any:
+    """PyTorch's default group. Unless the program has set it up, that is done from the launcher's variables."""
+    distributed = torch.distributed
+    if not distributed.is_initialized():
+        if "RANK" not in os.environ:
+            raise ConfigurationError(
+                "fit_shared needs a group of processes, but this one runs alone. Start the script as in "
+                "`torchrun --nproc-per-node 4 train.py`, or call torch.distributed.init_process_group first."
+            )
+        with _store_on_loopback(), _gloo_on_loopback(), yielding_threads():
+            distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
+    return distributed.group.WORLD
+
+
+@contextmanager
+def _store_on_loopback() -> Iterator[None]:
+    """Under a launcher that has no store, process 0 opens one. PyTorch joins a store that is on that port already."""
+    host, port, store = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT"), None
+    is_host = os.environ["RANK"] == "0" and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    if is_host and host in _LOOPBACK and port:
+        with suppress(OSError):  # the program has a store there, or else PyTorch will say that the port is taken
+            listener = listen(host, int(port)).detach()
+            store = torch.distributed.TCPStore(
+                host, int(port), is_master=True, multi_tenant=True, master_listen_fd=listener
+            )
+    yield
+    del store
+
+
+@contextmanager
+def _gloo_on_loopback() -> Iterator[None]:
+    """If all processes are on this machine. Gloo would listen at the address of the machine's name."""
+    local, size = os.environ.get("LOCAL_WORLD_SIZE"), os.environ.get("WORLD_SIZE")
+    is_one_node = local == size if local else os.environ.get("MASTER_ADDR") in _LOOPBACK
+    names = [name for _, name in socket.if_nameindex() if name in ("lo", "lo0")]
+    if not (is_one_node and names) or "GLOO_SOCKET_IFNAME" in os.environ:
+        yield
+        return
+    os.environ["GLOO_SOCKET_IFNAME"] = names[0]
+    try:
+        yield
+    finally:
+        del os.environ["GLOO_SOCKET_IFNAME"]
 
 
 @contextmanager

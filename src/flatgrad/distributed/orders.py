@@ -1,0 +1,63 @@
+"""What process 0 of `fit_shared` tells the others."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from flatgrad.distributed.agreement import Setting, set_learning_rates
+from flatgrad.distributed.averaging import Snapshot
+from flatgrad.distributed.backlogs import keep_entry, kept_entry
+from flatgrad.distributed.stint import Stint
+from flatgrad.errors import FlatgradError
+from flatgrad.network.callback import History
+from flatgrad.network.network import Network
+from flatgrad.updaters.schedules import Scheduled
+
+
+@dataclass(frozen=True)
+class Ending:
+    """The state and the history with which process 0 has ended, and its error, if any.
+
+    Attributes:
+        seed: In digits, as it may have more than 64 bits.
+        records: The history's attributes beside `scores`. What is not plain data in them arrives as None.
+    """
+
+    snapshot: Snapshot
+    iteration: int
+    epoch: int
+    position: tuple[int, int]
+    seed: str
+    backlogs: bytes
+    scores: np.ndarray
+    records: dict[str, Setting]
+    failure: FlatgradError | None
+
+    @classmethod
+    def of(cls, net: Network, history: History, failure: FlatgradError | None) -> Self:
+        counters = net.iteration, net.epoch, net.position, str(net.seed)
+        records = {name: Setting.of(value) for name, value in vars(history).items() if name != "_scores"}
+        return cls(Snapshot.of(net), *counters, kept_entry(net), history.scores, records, failure)
+
+    def copy_into(self, net: Network, rates: Mapping[str | None, Scheduled]) -> None:
+        net.iteration, net.epoch, net.position, net.seed = self.iteration, self.epoch, self.position, int(self.seed)
+        set_learning_rates(net, rates)  # they decide the layout of the updater state
+        self.snapshot.copy_into(net)
+        keep_entry(net, self.backlogs)
+
+    def history(self) -> History:
+        history = History()
+        history.add_scores(self.scores)
+        vars(history).update({name: value.built(strict=False) for name, value in self.records.items()})
+        return history
+
+
+@dataclass(frozen=True)
+class Order:
+    """The learning rates that have changed, by layer, and then a stint to carry out, or else the end."""
+
+    rates: list[tuple[str | None, Setting]]
+    stint: Stint | None = None
+    ending: Ending | None = None
