@@ -1,6 +1,7 @@
 """The public names. Each is imported when it is first used."""
 
 from . import expr as expr
+from .core.limits import Limits as Limits
 from .core.params import ParamSpec as ParamSpec
 from .data.batching import Batch as Batch
 from .data.normalizers import ImageScaler as ImageScaler
@@ -23,7 +24,6 @@ from .formats.datasets import load_dataset as load_dataset
 from .formats.dl4j import load as load
 from .formats.dl4j import save as save
 from .formats.keras import from_keras as from_keras
-from .formats.limits import Limits as Limits
 from .formats.nd4j import read_array as read_array
 from .formats.nd4j import write_array as write_array
 from .formats.normalizers import load_normalizer as load_normalizer

@@ -2,6 +2,7 @@
 
 import struct
 import zipfile
+from contextlib import nullcontext
 
 import openpyxl
 import pytest
@@ -10,6 +11,7 @@ import xlwt
 import flatgrad as fg
 from flatgrad.data.tables.options import TableOptions
 from flatgrad.data.tables.table import Table
+from flatgrad.data.tables.workbooks.book import Workbook
 
 ROWS = [["a", "b", "y"], *([n * 7 % 13, f"k{n % 5}", n + 0.5] for n in range(40))]
 TABLE = {(row, column): value for row, cells in enumerate(ROWS) for column, value in enumerate(cells)}
@@ -139,6 +141,44 @@ def test_scattered_cells_are_refused(saved):
     path = saved(data={(n * (saved.last[0] // 255), n * (saved.last[1] // 255)): n for n in range(256)})
     with pytest.raises(fg.FormatError, match=r"fills 256\..*cells_per_value"):
         Table(path)
+
+
+@pytest.mark.parametrize("place", [(20, 4), (30, 25), (500, 30)])
+def test_a_cell_to_the_right_of_the_table_is_no_column(tmp_path, place):
+    xlsx(path := tmp_path / "t.xlsx", {"data": TABLE | {place: 7}})
+    with pytest.warns(fg.FlatgradWarning, match=f"right of the table in row {place[0] + 1}"):
+        assert content(path)[0] == ROWS
+
+
+def test_a_named_column_beyond_a_gap_is_kept(tmp_path):
+    xlsx(path := tmp_path / "t.xlsx", {"data": TABLE | {(0, 4): "remark", (20, 4): "late"}})
+    assert Table(path).names[-1] == "remark"
+
+
+def test_a_lone_far_cell_on_another_sheet_is_no_obstacle(saved):
+    assert content(saved(notes={saved.last: "x"}, data=TABLE))[0] == ROWS
+
+
+@pytest.mark.parametrize("write", [xlsx, xls])
+def test_a_shared_text_counts_for_each_cell_that_shows_it(tmp_path, write):
+    """The texts before it are long enough to be cut over several records of an xls file."""
+    before, limits = ["é" * 9000, "Ж" * 9000, "short"], fg.Limits(unpacked_bytes=10**6)
+    for repeated, is_refused in (("x" * 30_000, True), ("y", False)):
+        texts = [*before, *[repeated] * 2000, "z" * 30_000]
+        write(path := tmp_path / f"t.{write.__name__}", {"data": {(row, 0): text for row, text in enumerate(texts)}})
+        with pytest.raises(fg.FormatError, match="compression_ratio") if is_refused else nullcontext():
+            Workbook(path, None, limits)
+
+
+@pytest.mark.parametrize(
+    ("repeats", "text"), [(1, '<text:s text:c="2000000000"/>'), (16000, "x" * 10**5)], ids=range(2)
+)
+def test_text_that_an_ods_file_only_counts_is_bounded(tmp_path, repeats, text):
+    start = f'<table:table-cell table:number-columns-repeated="{repeats}" office:value-type="string">'
+    row = f"<table:table-row>{start}<text:p>{text}</text:p></table:table-cell></table:table-row>"
+    ods_of(tmp_path / "t.ods", f'<table:table table:name="s">{row}</table:table>')
+    with pytest.raises(fg.FormatError, match="compression_ratio"):
+        Table(tmp_path / "t.ods")
 
 
 def test_a_cut_workbook_is_refused(saved):

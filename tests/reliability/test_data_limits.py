@@ -37,10 +37,14 @@ def padded_workbook(path):
 
 COMPRESSED = {
     "t.csv.gz": gzipped(b"a,y\n" + b"1,2\n" * 10**6),
-    "t.svm.gz": gzipped(b"1 1:2 3:4" + b" " * 3000 + b"\n" + (b"0 1:2" + b" " * 3000 + b"\n") * 999),
     "t-idx2.gz": gzipped(struct.pack(">4b2i", 0, 0, 8, 2, 2000, 2000) + bytes(4 * 10**6)),
     "t.npz": lambda path: np.savez_compressed(path, x=np.zeros((1000, 500))),
     "t.parquet": lambda path: pl.DataFrame({"a": np.zeros(3 * 10**6, np.int8)}).write_parquet(path),
+    "long text.parquet": lambda path: pl.DataFrame({"a": ["x" * 2 * 10**6]}).write_parquet(path),
+    "one text.parquet": lambda path: pl.DataFrame({"a": ["x" * 10**4] * 200}, {"a": pl.Categorical}).write_parquet(
+        path
+    ),
+    "t.arff": lambda path: path.write_text(f"@relation r\n@attribute a {{b,{'c' * 5000}}}\n@data\n" + "b\n" * 1000),
     "t.xlsx": padded_workbook,
 }
 

@@ -22,10 +22,9 @@ def check_gzip(path: Path, limits: Limits) -> None:
     """A gzip file does not tell its size, so it is unpacked for a trial, unless it is too small to matter."""
     if path.suffix.lower() != ".gz" or path.stat().st_size * _BEST_DEFLATE_RATIO <= limits.unpacked_bytes:
         return
-    packed = path.stat().st_size
-    with gzip.open(path) as file:
+    with path.open("rb") as packed, gzip.open(packed) as file:
         while file.read(_BLOCK):
-            limits.check_unpacked(f"{path}, as far as it was read,", file.tell(), packed)
+            limits.check_unpacked(f"{path}, as far as it was read,", file.tell(), packed.tell())
 
 
 def check_zip(archive: zipfile.ZipFile, path: Path, limits: Limits) -> None:

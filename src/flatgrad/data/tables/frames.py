@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +12,7 @@ import polars as pl
 
 from flatgrad.core.limits import Limits
 from flatgrad.data.tables.forks import require_polars_threads
+from flatgrad.data.tables.parquet import check_parquet
 from flatgrad.errors import FlatgradError, FormatError
 
 
@@ -35,12 +35,13 @@ class Frames:
     """
 
     def __init__(self, title: str, source: Any, limits: Limits) -> None:
-        self.title = title
+        self.title, self._limits, self._packed = title, limits, 0
         try:
             if isinstance(source, Path):
                 files = sorted(source.rglob("*.parquet")) if source.is_dir() else [source]
+                check_parquet(title, files, limits)
+                self._packed = sum(file.stat().st_size for file in files)
                 self._parts = [pl.scan_parquet(file, glob=False) for file in files]
-                _check_parquet(title, self._parts, sum(file.stat().st_size for file in files), limits)
             else:
                 self._parts = [as_polars(source).lazy()]
             self._parts = [_with_vectors_spread(title, part, limits) for part in self._parts]
@@ -52,6 +53,7 @@ class Frames:
         if not schemas or not schemas[0] or any(schema.names() != schemas[0].names() for schema in schemas):
             raise FormatError(f"{title} must hold at least one column, and the same columns in all of its parts.")
         self.names = schemas[0].names()
+        limits.check("columns", f"The number of columns in {title}", len(self.names))
         self.numeric = {index for index, kind in enumerate(schemas[0].dtypes()) if kind.is_numeric()}
         self.nominal = {index for index, kind in enumerate(schemas[0].dtypes()) if kind == pl.Enum}
 
@@ -61,6 +63,10 @@ class Frames:
             for part in self._parts:
                 for start in range(0, part.select(pl.len()).collect().item(), size):
                     frame = part.slice(start, size).collect()
+                    if self._packed:  # a text that is stored once may stand in every row
+                        texts = (cells.cast(pl.String) for cells in frame if cells.dtype in (pl.String, pl.Categorical))
+                        length = sum(int(cells.str.len_bytes().cast(pl.Int64).sum()) for cells in texts)
+                        self._limits.check_unpacked(self.title, length, self._packed)
                     columns = [_as_text(values.alias("cells")) for values in frame.get_columns()]
                     yield Chunk(np.arange(frame.height) + done + 1, columns)
                     done += frame.height
@@ -92,17 +98,6 @@ def _from_pandas(name: Any, column: Any) -> pl.Series:
     if isinstance(column.dtype, np.dtype) and column.dtype.kind == "m":
         return pl.Series(str(name), column.to_numpy().astype("timedelta64[us]"))
     return pl.Series(str(name), column.astype(object).where(column.notna(), None).tolist(), strict=False)
-
-
-def _check_parquet(title: str, parts: Sequence[pl.LazyFrame], packed: int, limits: Limits) -> None:
-    """A run of equal values takes a few bytes, however long it is. Each cell counts as one byte unpacked."""
-    cells = 0
-    for part in parts:
-        kinds = part.collect_schema().dtypes()
-        width = sum(math.prod(kind.shape) if isinstance(kind, pl.Array) else 1 for kind in kinds)
-        limits.check("columns", f"The number of columns in {title}", width)
-        cells += width * part.select(pl.len()).collect().item()
-    limits.check_unpacked(title, cells, packed)
 
 
 def _with_vectors_spread(title: str, frame: pl.LazyFrame, limits: Limits) -> pl.LazyFrame:

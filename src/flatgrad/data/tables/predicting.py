@@ -29,7 +29,7 @@ def predict_table(
         table: A path, a Polars or pandas frame, a pandas row, a dict of columns or a list of dicts.
         probabilities: Add a column "p(name)" for each class, or "score(name)" if the model gives no probabilities.
         interval: Add the columns "<target> low" and "<target> high", which hold this share of new rows.
-        options: `header_row`, `separator`, `decimal`, `encoding`, `sheet` or `missing`, as on the command line.
+        options: `header_row`, `separator`, `decimal`, `encoding`, `sheet`, `missing` or `limits`, as in the commands.
     """
     outputs, targets = table_outputs(net, table, **options), net.metadata["table"]["targets"]
     if class_names := net.metadata.get("class_names"):

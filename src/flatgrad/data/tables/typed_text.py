@@ -31,6 +31,9 @@ def _read_arff(file: TextFile) -> pl.DataFrame:
 
     with file.open() as stream:  # SciPy holds categories as ASCII
         text = stream.read().encode("ascii", "xmlcharrefreplace").decode()
+    # SciPy gives each row the room for the longest value of each attribute.
+    widths = (max(map(len, line.split(","))) for line in re.findall(r"(?im)^[ \t]*@attribute[^{\n]*\{(.*)", text))
+    file.limits.check_unpacked(str(file.path), sum(widths) * text.count("\n"), file.path.stat().st_size)
     try:
         records, about = arff.loadarff(io.StringIO(text, newline=None))
     except (arff.ArffError, NotImplementedError, ValueError, IndexError, StopIteration) as error:

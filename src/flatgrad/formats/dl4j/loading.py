@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 
 from flatgrad.backends import make_backend
 from flatgrad.core.checks import check_count
+from flatgrad.core.limits import DEFAULT_LIMITS, Limits
 from flatgrad.errors import ConfigurationError, FlatgradWarning, FormatError, UnsupportedError, look_up
 from flatgrad.formats import normalizers
 from flatgrad.formats.dl4j import legacy, sidecar
@@ -20,7 +21,6 @@ from flatgrad.formats.dl4j.reader import Structure, read_structure
 from flatgrad.formats.dl4j.schema import Reading, get
 from flatgrad.formats.dl4j.stand_ins import stand_in_wiring, take_back
 from flatgrad.formats.dl4j.vectors import in_other_block_order, in_other_layout
-from flatgrad.formats.limits import DEFAULT_LIMITS, Limits
 from flatgrad.formats.streams import Source
 from flatgrad.layers.base import Shape
 from flatgrad.network.network import Network

@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any
 from xml.parsers.expat import ExpatError
 
+import numpy as np
 import polars as pl
 
 from flatgrad.core.limits import Limits
 from flatgrad.data.notices import notify, some_of
 from flatgrad.data.tables.files import Row
+from flatgrad.data.tables.workbooks.strays import FEW
 from flatgrad.errors import ConfigurationError, FlatgradError, FormatError
 
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
@@ -58,6 +60,22 @@ class Workbook:
         if strays := copy.strays.get(name):
             notify(f"{path}: cell {some_of(strays)} is skipped, as it lies far from the table.")
         self._cells = pl.DataFrame([_exact(*pair) for pair in zip(text, numbers, strict=True)])
+        self._drop_margin(path)
+
+    def _drop_margin(self, path: Path) -> None:
+        """Leave out a few cells to the right of the table, beyond an empty column and below where names would be."""
+        if self._cells.is_empty():
+            return
+        filled = self._cells.select(pl.all() != "").to_numpy()
+        per_row, per_column = filled.sum(axis=1), filled.sum(axis=0)
+        wide = np.flatnonzero(per_row > per_row.max() / 2)
+        beyond = np.cumsum(per_column[::-1])[::-1]
+        for edge in np.flatnonzero((per_column == 0) & (beyond > 0) & (beyond <= min(FEW, len(wide) // 10))):
+            rows = np.flatnonzero(filled[:, edge:].any(axis=1))
+            if rows[0] > wide[1]:
+                notify(f"{path}: what stands to the right of the table in row {some_of((rows + 1).tolist())} is skipped.")
+                self._cells = self._cells[:, : int(edge)]
+                return
 
     def rows(self) -> Iterator[Row]:
         return (Row(number, cells) for number, cells in enumerate(self._cells.iter_rows(), 1))

@@ -27,7 +27,8 @@ class VettedCopy:
     def __init__(self, path: Path, limits: Limits) -> None:
         self.path, self.limits = path, limits
         self.strays: dict[str, list[str]] = {}
-        self._spanned = self._filled = 0
+        self._spanned = self._filled = self._characters = 0
+        self._text_lengths: list[int] = []
         original = path.read_bytes()
         self.content = self._of_xls(original) if original.startswith(olefile.MAGIC) else self._of_zip(original)
 
@@ -38,6 +39,7 @@ class VettedCopy:
             if container.get_size(names[0]) > len(original):
                 raise ValueError("it is cut short")
             stream = bytearray(container.openstream(names[0]).read())
+            self._text_lengths = binary_sheets.xls_text_lengths(stream)
             sheets = binary_sheets.xls_cells(stream)
             container.write_stream(names[0], self._cleared(bytes(stream), sheets, binary_sheets.xls_without_cells))
             return copy.getvalue()
@@ -64,9 +66,16 @@ class VettedCopy:
 
         if not (xlsx or xlsb or ods):
             raise ValueError("it holds no sheets")
-        for sheet, part in xml_sheets.xlsx_sheets(archive, xlsx) if xlsx else ():
+        if texts := xml_sheets.entry_named(archive, "sharedStrings.bin" if xlsb else "sharedStrings.xml"):
+            measure = binary_sheets.xlsb_text_lengths if xlsb else xml_sheets.xlsx_text_lengths
+            self._text_lengths = measure(archive.read(texts))
+        # So many cells are within the limits even if each shows the longest text.
+        allowed = max(self.limits.unpacked_bytes, self.limits.compression_ratio * self.path.stat().st_size)
+        sheets = list(xml_sheets.xlsx_sheets(archive, xlsx)) if xlsx else []
+        most_cells = allowed // max([1, *self._text_lengths]) // max(len(sheets), 1)
+        for sheet, part in sheets:
             parts[part] = xml = read(part)
-            if not xml_sheets.is_compact(xml):
+            if not xml_sheets.is_compact(xml, most_cells):
                 cells = xml_sheets.xlsx_cells(xml, Cells(sheet))
                 parts[part] = self._cleared(xml, [cells], xml_sheets.without_cells)
         for sheet, part in binary_sheets.xlsb_sheets(archive, xlsb) if xlsb else ():
@@ -78,7 +87,8 @@ class VettedCopy:
         return parts
 
     def _cleared(self, part: bytes, sheets: list[Cells], erase: Callable[[bytes, list[int]], bytes]) -> bytes:
-        offsets = []
+        offsets, lengths = [], self._text_lengths
+        longest = max(lengths, default=0)
         for sheet in sheets:
             cells = sheet.as_matrix()
             is_stray = find_strays(cells)
@@ -88,4 +98,8 @@ class VettedCopy:
             self._filled += len(cells) - int(is_stray.sum())
             advice = "Delete the cells that lie far from the table, or save it as CSV."
             self.limits.check_sparse(f"{self.path}, up to sheet {sheet.sheet!r},", self._spanned, self._filled, advice)
+            # Each cell gets its own copy of a text that the file holds once.
+            texts = (lengths[i] if 0 <= i < len(lengths) else longest for i in sheet.shared)
+            self._characters += sheet.characters + sum(texts)
+            self.limits.check_unpacked(str(self.path), self._characters, self.path.stat().st_size)
         return erase(part, offsets) if offsets else part

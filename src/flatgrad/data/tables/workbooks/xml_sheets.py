@@ -14,6 +14,8 @@ Attributes = dict[str, str]
 _CELL_TAG = re.compile(rb"[<:]c[\s/>]")
 _USUAL_CELL = re.compile(rb'<c r="([A-Z]{1,3})\d{1,7}"(?: (?:s|t|cm|vm)="\w+")* ?/?>')
 _ROW_OF_CELL = re.compile(rb'<c r="[A-Z]+(\d+)')
+_INDEX = re.compile(rb"<[^>]*>(\d{1,10})<")
+_TEXT_TAG = re.compile(rb"[<:]si[\s/>]")
 _REFERENCE = re.compile(r"([A-Za-z]{1,6})(\d+)")
 _CELL = re.compile(rb"<([^\s/>]+).*?</\1\s*>", re.DOTALL)
 _START_TAG = re.compile(rb"""<([^\s/>]+)(?:[^>"']|"[^"]*"|'[^']*')*>""")
@@ -72,28 +74,35 @@ def xlsx_sheets(archive: ZipFile, workbook: str) -> Iterator[tuple[str, str]]:
             yield sheet["name"], parts[sheet["id"]]
 
 
+def xlsx_text_lengths(xml: bytes) -> list[int]:
+    """Those of the shared texts, with their markup."""
+    return list(map(len, _TEXT_TAG.split(xml)[1:]))
+
+
 @lru_cache(maxsize=1 << 14)
 def _column(letters: str) -> int:
     return reduce(lambda number, letter: number * 26 + ord(letter) - ord("A") + 1, letters.upper(), 0) - 1
 
 
-def is_compact(xml: bytes) -> bool:
+def is_compact(xml: bytes, most_cells: int) -> bool:
     """Whether an xlsx sheet is plainly without wide gaps. This is far quicker than parsing it."""
     letters = _USUAL_CELL.findall(xml)
-    if not letters or len(letters) != len(_CELL_TAG.findall(xml)):
+    if not 0 < len(letters) <= most_cells or len(letters) != len(_CELL_TAG.findall(xml)):
         return False
     columns, rows = {_column(name.decode()) for name in set(letters)}, set(map(int, set(_ROW_OF_CELL.findall(xml))))
-    height, width = max(rows) - min(rows) + 1, max(columns) - min(columns) + 1
+    height, width = max(rows), max(columns) + 1
     return height - len(rows) < FAR_ROWS and width - len(columns) < FAR_COLUMNS and height * width <= 4 * len(letters)
 
 
 def xlsx_cells(xml: bytes, cells: Cells) -> Cells:
     row = next_row = column = 0
     unfilled: tuple[int, int, int] | None = None
+    is_shared = False
 
     def start(tag: str, named: Attributes, offset: int) -> None:
-        nonlocal row, next_row, column, unfilled
+        nonlocal row, next_row, column, unfilled, is_shared
         if tag == "c":
+            is_shared = named.get("t") == "s"
             if "r" not in named:
                 unfilled = row, column, offset
             elif place := _REFERENCE.fullmatch(named["r"]):
@@ -104,6 +113,8 @@ def xlsx_cells(xml: bytes, cells: Cells) -> Cells:
         elif tag in ("v", "is") and unfilled:
             cells.add(*unfilled)
             unfilled = None
+            if is_shared:
+                cells.shared.append(int(index[1]) if (index := _INDEX.match(xml, offset)) else -1)
         elif tag == "row":
             row = int(named["r"]) - 1 if "r" in named else next_row
             next_row, column = row + 1, 0
@@ -114,14 +125,18 @@ def xlsx_cells(xml: bytes, cells: Cells) -> Cells:
 
 def ods_cells(xml: bytes) -> list[Cells]:
     sheets: list[Cells] = []
-    row = height = column = 0
+    row = height = column = copies = last = 0
 
     def start(tag: str, named: Attributes, offset: int) -> None:
-        nonlocal row, height, column
+        nonlocal row, height, column, copies, last
+        if copies:
+            sheets[-1].characters += copies * (offset - last + max(int(named.get("text:c", 0)), 0))
+        last, copies = offset, 0 if "table" in tag else copies
         if tag in ("table-cell", "covered-table-cell"):
             width = max(int(named.get("table:number-columns-repeated", 1)), 1)
             if any(key.endswith(("value", "value-type", "formula")) for key in named):
                 sheets[-1].add(row, column, offset, height, width)
+                copies = height * width
             column += width
         elif tag == "table-row":
             row, height, column = row + height, max(int(named.get("table:number-rows-repeated", 1)), 1), 0
@@ -130,6 +145,7 @@ def ods_cells(xml: bytes) -> list[Cells]:
             row = height = column = 0
 
     _visit(xml, start)
+    start("end of table", {}, len(xml))
     return sheets
 
 
