@@ -19,7 +19,7 @@ pytest.importorskip("torch", reason="PyTorch is not installed")
 from pyspark import TaskContext
 
 from flatgrad.spark import GradientSharing, NetworkEstimator, sharing
-from flatgrad.spark.cluster import task_slots
+from flatgrad.spark.cluster import require_barrier_mode, task_slots
 from flatgrad.spark.strategies import chosen_training
 
 pytestmark = pytest.mark.xdist_group("spark")
@@ -81,6 +81,9 @@ def test_bad_settings(frame, monkeypatch):
     ("cores", "settings", "slots"),
     [
         (8, {"master": "local[8]", "task.cpus": 3}, 2),
+        (1, {"master": "local[1]", "task.cpus": 0.1}, 10),
+        (6, {"master": "local-cluster[2, 3, 1024]", "task.cpus": 0.4}, 14),
+        (6, {"master": "yarn", "executor.cores": 3, "task.cpus": 0.1}, 60),
         (99, {"master": "local[4, 2]", "default.parallelism": 99}, 4),
         (6, {"master": "local[*]", "executor.cores": 4}, 6),
         (12, {"master": "spark://cluster:7077", "task.cpus": 2}, 6),
@@ -93,6 +96,19 @@ def test_bad_settings(frame, monkeypatch):
 def test_task_slots_follow_from_the_settings(cores, settings, slots):
     conf = {f"spark.{name}": str(value) for name, value in settings.items()}
     assert task_slots(SimpleNamespace(conf=conf, sparkContext=SimpleNamespace(defaultParallelism=cores))) == slots
+
+
+@pytest.mark.parametrize("master", ["yarn", "k8s://cluster", "local-cluster[2,1,1024]", ""])
+def test_dynamic_allocation_is_named_unless_the_master_ignores_it(master):
+    conf = {"spark.master": master, "spark.dynamicAllocation.enabled": "True"}
+    with pytest.raises(fg.ConfigurationError, match=r"spark\.dynamicAllocation\.enabled=false"):
+        require_barrier_mode(SimpleNamespace(conf=conf))
+    for change in (
+        {"spark.master": "local[*]"},
+        {"spark.master": "local"},
+        {"spark.dynamicAllocation.enabled": "false"},
+    ):
+        require_barrier_mode(SimpleNamespace(conf=conf | change))
 
 
 def test_slots_that_never_come_free_are_an_error_in_time(spark, frame, monkeypatch, tmp_path):

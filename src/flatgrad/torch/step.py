@@ -1,7 +1,9 @@
 """`TrainStep`: finds or compiles the program for a batch, and runs it."""
 
+import os
 import threading
 import warnings
+import weakref
 from collections.abc import Callable, Hashable
 from functools import partial
 from types import SimpleNamespace
@@ -28,6 +30,20 @@ from flatgrad.torch.updater import rule_of, updater_for
 
 _MOST_PROGRAMS = 256
 _MANY_TRACES = 50
+_steps: "weakref.WeakSet[TrainStep]" = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    """As for networks: a step that another thread was in the middle of gets a new lock and new programs."""
+    for step in _steps:
+        if step._lock.acquire(blocking=False):
+            step._lock.release()
+        else:
+            step._lock, step._programs = threading.RLock(), {}
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 class TrainStep:
@@ -68,6 +84,7 @@ class TrainStep:
         self._counters: Any = SimpleNamespace(iteration=0, epoch=0, seed=None)
         self._lock, self._traces, self._fixes_numbers = threading.RLock(), 0, False
         self._start_over()
+        _steps.add(self)
 
     def _start_over(self) -> None:
         self._updater = updater_for(self.optimizer)
