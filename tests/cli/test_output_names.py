@@ -59,3 +59,26 @@ def test_a_file_that_hides_its_layout_predicts_only_once_that_is_given(flatgrad,
 
 def test_the_name_of_a_keras_file_is_refused_before_the_data_is_read(flatgrad):
     assert "Keras cannot open" in flatgrad("train absent.csv -o model.keras", code=1).err
+
+
+class Focal(fg.losses.LogitBinaryXENT):
+    def term(self, a, y):
+        return super().term(a, y) * (y - fg.expr.sigmoid(a)) ** 2
+
+
+class Signed(fg.Sgd):
+    def rule(self, grad, rate):
+        return (rate * fg.expr.sign(grad),)
+
+
+def test_the_commands_need_no_class_that_only_trains_and_still_know_logits(flatgrad, tmp_path):
+    net = fg.MultiLayerNetwork([fg.Output(1, "identity", Focal())], (1,), updater=Signed())
+    net.params, net.metadata["class_names"] = [1, 0], ["no", "yes"]
+    (tmp_path / "model.zip").write_bytes(saved(net))
+    np.savez("data.npz", x=[[0.25], [-0.25]], y=[1, 0])
+    rows = flatgrad("predict model.zip data.npz --probabilities --json").json
+    assert [row["prediction"] for row in rows] == ["yes", "no"]
+    assert rows[0]["p(yes)"] == pytest.approx(1 / (1 + np.exp(-0.25)))
+    assert flatgrad("evaluate model.zip data.npz --json").json["accuracy"] == 1
+    assert "Signed(not supplied)" in flatgrad("inspect model.zip").out
+    assert "user-defined" in flatgrad("train data.npz --resume model.zip -o new.zip --validation 0", code=1).err

@@ -84,9 +84,12 @@ def trained(loss="mcxent", **options):
     return net
 
 
+NEW_KEYS = ("ages", "@family", "@slots", "@base")
+
+
 def as_version_1(data):
     text = entries(data)["flatgrad.json"]
-    content = json.loads(text, object_hook=lambda keys: {k: keys[k] for k in keys if k not in ("@family", "@slots")})
+    content = json.loads(text, object_hook=lambda keys: {k: keys[k] for k in keys if k not in NEW_KEYS})
     return zipped(entries(data) | {"flatgrad.json": content | {"format_version": 1}})
 
 

@@ -3,10 +3,13 @@
 Each keeps what the file says of its class, for the next `save`, and refuses as soon as it is asked to compute.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, NoReturn
 
 from flatgrad.errors import ConfigurationError
+from flatgrad.formats.classes import classes
 from flatgrad.functions.initializers import Initializer
 from flatgrad.functions.losses import Loss
 from flatgrad.layers.noise import InputNoise, ParamNoise
@@ -56,7 +59,25 @@ class AbsentSchedule(Absent, Schedule):
 
 @dataclass(frozen=True, repr=False)
 class AbsentLoss(Absent, Loss):
-    term = Absent.refuse
+    term = terms_and_slopes = apply = Absent.refuse
+    label_width = Loss.label_width
+
+    def __post_init__(self) -> None:
+        """It has none of its base class's settings to check."""
+
+    def __reduce__(self) -> tuple[Callable[..., Absent], tuple[object, ...]]:
+        return absent_loss, (self.record,)
+
+
+def absent_loss(record: dict[str, Any]) -> AbsentLoss:
+    """It derives from the real one's "@base", which tells whether the outputs are logits or margins."""
+    base = classes().get(str(record.get("@base")), Loss)
+    return _derived_from(base if issubclass(base, Loss) else Loss)(record=record)
+
+
+@cache
+def _derived_from(base: type) -> type[AbsentLoss]:
+    return type(AbsentLoss.__name__, (AbsentLoss, base), {})
 
 
 @dataclass(frozen=True, repr=False)
@@ -83,10 +104,10 @@ class AbsentParamNoise(Absent, ParamNoise):
     disturb = Absent.refuse
 
 
-PLACEHOLDERS: dict[str, type[Absent]] = {
+PLACEHOLDERS: dict[str, Callable[..., Absent]] = {
     "updater": AbsentUpdater,
     "schedule": AbsentSchedule,
-    "loss": AbsentLoss,
+    "loss": absent_loss,
     "initializer": AbsentInitializer,
     "constraint": AbsentConstraint,
     "dropout": AbsentInputNoise,

@@ -18,7 +18,7 @@ from flatgrad.errors import FormatError, UnsupportedError
 from flatgrad.formats.classes import FAMILIES, classes, names
 from flatgrad.formats.dl4j.absent import PLACEHOLDERS, Absent
 from flatgrad.formats.dl4j.schema import Json, Reading, Row, class_of, construct, get, own_fields
-from flatgrad.functions.losses import FunctionLoss
+from flatgrad.functions.losses import FunctionLoss, Loss
 from flatgrad.updaters.rules import Updater
 
 _FAMILY_OF_SETTING = {
@@ -66,6 +66,8 @@ def _custom_tag(value: object) -> Json:
     """With all that a placeholder must know."""
     families = (name for name, base in FAMILIES.items() if isinstance(value, base))
     tag = {"@custom": type(value).__name__, "@family": next(families, "")}
+    if isinstance(value, Loss):
+        return tag | {"@base": next(names()[kind] for kind in type(value).__mro__ if kind in names())}
     return tag | ({"@slots": list(value.slots)} if isinstance(value, Updater) else {})
 
 

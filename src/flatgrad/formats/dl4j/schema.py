@@ -270,7 +270,7 @@ class Table:
         if self.noun in _FOR_TRAINING:
             reading.java_classes[short_name(name)] = name
             record = {"@custom": short_name(name), "@family": self.noun, "@java": source}
-            return Row(name, PLACEHOLDERS[self.noun], [implied(record=record)])
+            return Row(name, type(PLACEHOLDERS[self.noun](record=record)), [implied(record=record)])
         keys = {k for row in self.rows if name == self.prefix + row.java.split()[0] for k in row.when}
         variant = "".join(f" with {k} {source.get(k)!r:.40}" for k in sorted(keys))
         raise UnsupportedError(
