@@ -134,14 +134,15 @@ class Transfer:
         if wrong := [name for name in options if name in _SHARED_SETTINGS]:
             raise ConfigurationError(f"{wrong[0]} is a setting of the layers. Call configure({wrong[0]}=...) first.")
         source = self._source
-        counts = {
-            name: check_count(name, options.get(name, getattr(source, name)), 0) for name in ("iteration", "epoch")
-        }
-        begun = partial(starting_at, **counts)
+        iteration = check_count("iteration", options.pop("iteration", source.iteration), 0)
+        epoch = check_count("epoch", options.pop("epoch", source.epoch), 0)
+        begun: Callable[[Any], Any] = partial(starting_at, iteration=iteration, epoch=epoch)
         shared = {name: begun(value) for name, value in _reaching_biases(self._shared_settings).items()}
         kept = {name: self._edited(node, shared, begun) for name, node in source.graph.nodes.items()}
         wiring, outputs = self._rewiring.with_new_vertices(begun).apply(kept)
-        options = source.options | self._inferred_settings() | shared | options | counts
+        options = (
+            source.options | self._inferred_settings() | shared | options | {"iteration": iteration, "epoch": epoch}
+        )
         net: Network
         if isinstance(source, MultiLayerNetwork):
             net = MultiLayerNetwork([vertex for vertex, _ in wiring.values()], source.input_shape, **options)
@@ -158,10 +159,9 @@ class Transfer:
             if self._rewiring.keeps(name) and (pairs := _kept_params(source.graph.nodes[name], node)) is not None
         }
         _carry_over(source, net, [pair for pairs in carried.values() for pair in pairs])
-        for name, node in zip(names, list(net.graph.nodes.values()), strict=True):
-            rate = getattr(getattr(node.core, "updater", None), "learning_rate", None)
-            if node.params and name not in carried and isinstance(rate, Schedule) and has_run_out(rate, **counts):
-                net.set_learning_rate(begun(rate), node.name)  # or it would keep its random weights
+        for name, node in zip(names, net.graph.nodes.values(), strict=True):
+            if name not in carried:
+                _revive_rate(net, node)
         self._carry_attributes(net, [name if name in carried else None for name in outputs])
         return net
 
@@ -266,6 +266,13 @@ def _carry_over(source: Network, net: Network, pairs: list[tuple[Param, Param]])
             for slot, view in new_state.items():
                 view[...] = _moved(old_state[slot], net)
     net.updater.ages = ages
+
+
+def _revive_rate(net: Network, node: Node) -> None:
+    """Under an inherited schedule that has run out, a layer would keep its random weights."""
+    rate = getattr(getattr(node.core, "updater", None), "learning_rate", None)
+    if node.params and isinstance(rate, Schedule) and has_run_out(rate, net.iteration, net.epoch):
+        net.set_learning_rate(starting_at(rate, net.iteration, net.epoch), node.name)
 
 
 def _moved(values: np.ndarray, net: Network) -> Any:
