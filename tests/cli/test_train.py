@@ -160,6 +160,25 @@ def test_resuming_equals_not_stopping(flatgrad, homes):
     assert np.array_equal(fg.load("resumed.zip").params, fg.load("whole.zip").params)
 
 
+@pytest.mark.parametrize("flags", ["", "--chunk-rows 50"])
+def test_an_interrupted_command_ends_as_the_unbroken_one(flatgrad, homes, monkeypatch, flags):
+    """Past the best epoch and within another, with a refit in memory or batches from disk."""
+    command = f"{KIND} --layers 32 --lr 0.05 --patience 3 --json {flags}"
+    whole = flatgrad(f"{command} --out whole.zip").json
+    steps = -(-whole["training_rows"] // 32)
+
+    def interrupt(self, net, history):
+        self.step_interval = 1
+        if net.iteration == (whole["epochs"] - 1) * steps + 1:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(fg.UpdateRatios, "on_step", interrupt)
+        resume = flatgrad(command, code=130).err.splitlines()[-1].split()
+    assert flatgrad(shlex.join(resume[1:])).json == whole | {"model": "model.zip"}
+    assert np.array_equal(fg.load("model.zip").params, fg.load("whole.zip").params)
+
+
 def test_resuming_can_change_the_updater(flatgrad, homes):
     flatgrad(f"{KIND} --epochs 1 --layers 8")
     flatgrad("train homes.csv --resume model.zip --epochs 1 --updater sgd --lr 0.5")

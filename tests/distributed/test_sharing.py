@@ -348,3 +348,24 @@ def test_a_process_on_its_own_is_told_how_to_start(monkeypatch):
         fit_shared(classifier(), X, Y)
     with pytest.raises(fg.ConfigurationError, match="threshold must be above 0"):
         fit_shared(classifier(), X, Y, threshold=0)
+
+
+def test_a_checkpoint_keeps_early_stopping_and_knows_its_data(tmp_path):
+    def run(net, x, epochs, *callbacks):
+        stopper = fg.EarlyStopping(2, monitor=lambda net: abs(net.epoch - 2), mode="min")
+        return fit(net, (x, Y), 2, 5, epochs=epochs, callbacks=[*callbacks, stopper])
+
+    whole, checkpoint = classifier(), fg.Checkpoint(tmp_path, every_steps=17, keep=None)
+    run(whole, X, 9, checkpoint)
+    resumed, other = (fg.load(checkpoint.paths[0]) for _ in range(2))
+    assert (resumed.epoch, resumed.position) == (3, (20, 50))
+    assert len(run(resumed, X, 9).scores) == 3
+    np.testing.assert_array_equal(resumed.params, whole.params)
+    assert len(run(other, X[::-1], 1).scores) == 5
+
+
+def test_shared_segments_add_up_to_the_score_of_whole_sequences():
+    x = np.random.default_rng(0).normal(size=(6, 1, 7))
+    layers = [fg.SimpleRnn(3), fg.RnnOutput(1, "identity", "mse")]
+    net = fg.MultiLayerNetwork(layers, (1, None), tbptt_length=3, updater=fg.Sgd(1e-12), l2=0.5)
+    assert fit(net, (x, x), 2, 2).epoch_scores == [pytest.approx(net.score(x, x), rel=1e-5)]

@@ -11,6 +11,7 @@ from flatgrad.distributed.share import Share
 from flatgrad.distributed.sharing import SharingTrainer
 from flatgrad.distributed.team import device_of, listen, meeting
 from flatgrad.distributed.teammate import carry_out
+from flatgrad.network.epochs import Validation
 
 
 def fit(
@@ -19,8 +20,8 @@ def fit(
     """`data` is a tuple of a batch's arrays, or a list of such batches. Blocks are three steps long."""
     preparation, whole = Preparation(net), isinstance(data, list)
     chunks = [preparation.chunk(fg.Batch(*batch), whole=whole) for batch in (data if whole else [data])]
-    items = sum(map(preparation.census, chunks), Census()).items
-    plan = Plan(items, workers, batch_size, 3, shuffle_seed=net.seed if shuffle else None)
+    census = sum(map(preparation.census, chunks), Census())
+    plan = Plan(census.items, workers, batch_size, 3, shuffle_seed=net.seed if shuffle else None)
     pieces = [piece for first, chunk in enumerate(chunks) for piece in plan.deal(chunk, first)]
 
     def work(stint, listener, port, rank):
@@ -37,6 +38,8 @@ def fit(
             return list(pool.map(partial(work, stint, listener, listener.getsockname()[1]), range(workers)))
 
     trainer = SharingTrainer(net, epochs, options.pop("callbacks", ()), threshold=threshold, least_seconds=seconds)
-    trainer.validate = options.pop("validate", None)
+    trainer.checksum = census.checksum
+    if validate := options.pop("validate", None):
+        trainer.validate = Validation(validate, str)
     assert not options
     return trainer.fit_stints(plan, run_stint)

@@ -136,7 +136,7 @@ def test_early_stopping_watches_the_loss_without_the_penalty():
 
 def test_a_monitor_must_give_a_number():
     with pytest.raises(fg.ConfigurationError, match="gave None"):
-        chain().fit(X, CLASSES, callbacks=[fg.EarlyStopping(monitor=lambda net: None)])
+        chain().fit(X, CLASSES, callbacks=[fg.EarlyStopping(monitor=lambda net: None, mode="min")])
 
 
 def test_a_rare_class_is_named_by_its_label():

@@ -41,13 +41,13 @@ def train_here(job: Job) -> dict[str, Any]:
         session = job.begin(wanted, data.sample(), data.training_rows, held_out)
         if before and not options.quiet:
             job.tell(f"Before training, held-out {in_words(before)}")
-        start = job.net.copy() if data.everything and held_out and _refits(job, rows_of(data.everything)) else None
+        refits = bool(data.everything and held_out and _refits(job, rows_of(data.everything)))
         session.fit(data)
         figures = data.validation and held_out_figures(job.net, data.validation)
         summary = job.summary(session, data.training_rows, held_out, figures)
-        if start and data.everything:
-            job.net = session.refit(start, data.everything)
-    return summary | {"refit": start is not None}
+        if refits and data.everything:
+            job.net = session.refit(data.everything)
+    return summary | {"refit": refits}
 
 
 def _open(job: Job, path: Path | None) -> Source:

@@ -68,7 +68,7 @@ def train(
         else:
             summary = train_here(job)
     except KeyboardInterrupt:
-        if (done := job.session.epochs if job.session else job.epochs_done) is not None:
+        if (done := job.session.epochs_of_this_command if job.session else job.epochs_done) is not None:
             _save_checkpoint(context, job, done, out)
         raise typer.Exit(130) from None
     note_training_data(job.net, data)
@@ -110,7 +110,7 @@ def _save_checkpoint(context: typer.Context, job: Job, epochs_done: int, out: Pa
     """Also prints the command that was given, without what the checkpoint now holds."""
     names = (out.with_name(f"{out.stem}.checkpoint{f'-{n}' * (n > 1)}.zip") for n in count(1))
     checkpoint = next(name for name in names if not name.exists())
-    _save(job.net, checkpoint)
+    _save((job.session and job.session.latest) or job.net, checkpoint)
     left = job.training.epochs and max(job.training.epochs - epochs_done, 1)
     values = context.params | {"resume": checkpoint, "epochs": left}
     words = ["flatgrad", "train", *([str(job.data)] if job.data else [])]

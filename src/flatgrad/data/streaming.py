@@ -1,6 +1,7 @@
 """Holds out validation data, and keeps training data that outgrows memory on disk, to be read in shuffled chunks."""
 
 import tempfile
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain, pairwise
@@ -70,6 +71,7 @@ class ShuffledChunks:
     def __init__(self, file: IO[bytes], records: _Records) -> None:
         self._file, self._records = file, records
         self._runs: list[range] = []
+        self.checksum = 0
 
     def __len__(self) -> int:
         return sum(map(len, self._runs))
@@ -77,6 +79,7 @@ class ShuffledChunks:
     def add_run(self, records: np.ndarray) -> None:
         start = self._runs[-1].stop if self._runs else 0
         self._file.write(records.view(np.uint8).data)
+        self.checksum = zlib.crc32(records.view(np.uint8).data, self.checksum)
         self._runs.append(range(start, start + len(records)))
 
     def hold_out(self, fraction: float) -> Batch | None:

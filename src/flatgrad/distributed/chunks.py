@@ -12,6 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from flatgrad.data.batching import Batch
+from flatgrad.data.fingerprints import fingerprint
 from flatgrad.errors import ShapeError
 from flatgrad.layers.embedding import Embedding
 from flatgrad.network.network import Network
@@ -55,6 +56,17 @@ def enlarged(chunks: Iterable[Chunk], min_bytes: int) -> Iterator[Chunk]:
         yield join(waiting)
 
 
+def _hashes(chunk: Chunk) -> np.ndarray:
+    """One for each item: a sum of its 32-bit words, each times a random factor."""
+    if WHOLE_BATCHES in chunk:
+        return np.array([int(fingerprint(examples.values()), 16) for examples in batches_in(chunk)], np.uint64)
+    hashes, rng = np.zeros(count_rows(chunk), np.uint64), np.random.default_rng(0)
+    for array in chunk.values():
+        words = np.ascontiguousarray(array).reshape(len(array), math.prod(array.shape[1:])).view(np.uint32)
+        hashes += np.einsum("ij,j->i", words, rng.integers(2**64, size=words.shape[1], dtype=np.uint64))
+    return hashes
+
+
 @dataclass(frozen=True)
 class Census:
     """The size of some data.
@@ -62,12 +74,16 @@ class Census:
     Attributes:
         multiply_adds: An estimate for one forward pass over all of it.
         row_layout: The shapes of one row, or None if there is none or the items are whole batches.
+        hash_sum, checksum: The sum of the items' hashes, and of each times its number. Neither depends on how the
+            items are cut into chunks, and the second tells their order.
     """
 
     items: int = 0
     nbytes: int = 0
     multiply_adds: int = 0
     row_layout: Layout | None = None
+    hash_sum: int = 0
+    checksum: int = 0
 
     def __add__(self, other: Self) -> Self:
         if self.row_layout and other.row_layout and self.row_layout != other.row_layout:
@@ -81,6 +97,8 @@ class Census:
             self.nbytes + other.nbytes,
             self.multiply_adds + other.multiply_adds,
             self.row_layout or other.row_layout,
+            (self.hash_sum + other.hash_sum) % 2**64,
+            (self.checksum + other.checksum + self.items * other.hash_sum) % 2**64,
         )
 
 
@@ -110,11 +128,14 @@ class Preparation:
         return {WHOLE_BATCHES: np.array([examples], object)} if whole else examples
 
     def census(self, chunk: Chunk) -> Census:
+        hashes = _hashes(chunk)
         return Census(
             items=count_rows(chunk),
             nbytes=count_bytes(chunk),
             multiply_adds=sum(map(self._multiply_adds, batches_in(chunk))),
             row_layout=None if WHOLE_BATCHES in chunk else layout_of(chunk, rows=1),
+            hash_sum=int(hashes.sum()),
+            checksum=int(hashes @ np.arange(1, len(hashes) + 1, dtype=np.uint64)),
         )
 
     def _multiply_adds(self, examples: Examples) -> int:

@@ -67,6 +67,7 @@ def fit_shared(
     if validation_data is not None:
         trainer.validate = validator(net, validation_data, normalize)
     census, batch_size = preparation.census(chunk), check_count("batch_size", batch_size)
+    trainer.checksum = census.checksum
 
     team = Team(world(device_of(net)) if group is None else group, device_of(net))
     _check_agreement(team, net, chunk)

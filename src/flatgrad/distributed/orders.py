@@ -31,6 +31,7 @@ class Ending:
     position: tuple[int, int]
     seed: str
     backlogs: bytes
+    bookmark: bytes
     scores: np.ndarray
     records: dict[str, Setting]
     failure: FlatgradError | None
@@ -39,13 +40,14 @@ class Ending:
     def of(cls, net: Network, history: History, failure: FlatgradError | None) -> Self:
         counters = net.iteration, net.epoch, net.position, str(net.seed)
         records = {name: Setting.of(value) for name, value in vars(history).items() if name != "_scores"}
-        return cls(Snapshot.of(net), *counters, kept_entry(net), history.scores, records, failure)
+        return cls(Snapshot.of(net), *counters, kept_entry(net), net._bookmark, history.scores, records, failure)
 
     def copy_into(self, net: Network, rates: Mapping[str | None, Scheduled]) -> None:
         net.iteration, net.epoch, net.position, net.seed = self.iteration, self.epoch, self.position, int(self.seed)
         set_learning_rates(net, rates)  # they decide the layout of the updater state
         self.snapshot.copy_into(net)
         keep_entry(net, self.backlogs)
+        net._bookmark = self.bookmark
 
     def history(self) -> History:
         history = History()

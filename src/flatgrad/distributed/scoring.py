@@ -18,6 +18,13 @@ def score_sums(net: Network, batches: Iterable[Examples]) -> np.ndarray:
     return sums
 
 
+def mean_score(net: Network, sums: Iterable[float]) -> float:
+    """The mean loss of an example, plus the regularization terms: the scale of a `History`."""
+    *_, rows, _ = sums = list(sums)
+    penalty = engine_of(net).penalty()
+    return total_score(net, sums) if net.updater.minibatch else (total_score(net, sums) - penalty) / rows + penalty
+
+
 def total_score(net: Network, sums: Iterable[float]) -> float:
     """What `net.score` gives for all the batches behind `sums` at once."""
     plain, weighted, rows, batches = sums

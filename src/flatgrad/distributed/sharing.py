@@ -81,8 +81,9 @@ class SharingTrainer(DistributedTrainer):
             with DeferredInterrupts():
                 self._adopt(mark.snapshot, mark.scores, (mark.done, plan.items))
                 keep_backlogs(net, backlogs, self._threshold or 0)
+                rows, examples = int(mark.rows.sum()), int(mark.examples.sum())
+                self.count_scores(float(mark.scores @ mark.rows), rows, len(mark.rows), examples)
             self._expected = self._situation(plan)
-            self.count_scores(float(mark.scores @ mark.rows), int(mark.rows.sum()))
             self._sent_bytes.append(mark.sent_bytes)
             if mark.done == plan.items:
                 metrics.setdefault("message_bytes", []).append(float(np.concatenate(self._sent_bytes).mean()))

@@ -40,13 +40,18 @@ class Stint:
 
 @dataclass(frozen=True)
 class Mark:
-    """The state that all workers have in common, and for each update since the last mark, a score, rows and bytes."""
+    """The state that all workers have in common, and for each update since the last mark, a score, rows and bytes.
+
+    Attributes:
+        examples: Like `rows`, but 0 for the segments of a batch that follow its first.
+    """
 
     snapshot: Snapshot
     done: int
     scores: np.ndarray
     rows: np.ndarray
     sent_bytes: np.ndarray
+    examples: np.ndarray
 
 
 @dataclass

@@ -50,7 +50,7 @@ class _Teammate:
             else EncodedExchange(net, team, stint.backlogs[team.rank])
         )
         self._started = time.perf_counter()
-        self._updates: list[tuple[float, float, int]] = []
+        self._updates: list[tuple[float, float, int, float]] = []
         self._stretches: list[tuple[int, np.ndarray]] = []
         self._marks = self.batches = 0
         self.report = Report()
@@ -82,6 +82,7 @@ class _Teammate:
     def _step(self, batch: Examples | None) -> News:
         """The updates for one batch of every worker. Returns the last news."""
         net, exchange, gradients = self._net, self._exchange, self._gradients(batch)
+        is_first = True
         while True:
             try:
                 own = next(gradients, News())
@@ -92,7 +93,8 @@ class _Teammate:
             news = exchange.share(own._replace(late=time.perf_counter() - self._started >= self._stint.seconds))
             if news.faults:
                 return news
-            self._updates.append((total_score(net, news[:4]), news.rows, exchange.sent_bytes))
+            self._updates.append((total_score(net, news[:4]), news.rows, exchange.sent_bytes, news.rows * is_first))
+            is_first = False
             try:
                 exchange.apply(int(news.rows))
             except TrainingError:  # all have the same sum, so all fail here

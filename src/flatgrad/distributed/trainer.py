@@ -10,7 +10,7 @@ from flatgrad.distributed.plan import Plan
 from flatgrad.distributed.worker import Assignment
 from flatgrad.errors import ConfigurationError, FlatgradWarning
 from flatgrad.network.callback import Callback, History
-from flatgrad.network.fit import Trainer
+from flatgrad.network.epochs import EpochLoop, Validation
 from flatgrad.network.interrupts import DeferredInterrupts
 from flatgrad.network.network import Network
 
@@ -26,8 +26,14 @@ def check_network(net: Network) -> None:
         warnings.warn(net.fit_notice, FlatgradWarning, stacklevel=3)
 
 
-class DistributedTrainer(Trainer):
-    """One distributed `fit`. The network changes only when the workers have all succeeded."""
+class DistributedTrainer(EpochLoop):
+    """One distributed `fit`. The network changes only when the workers have all succeeded.
+
+    Attributes:
+        checksum: Of the data, so that a run goes on only with the same.
+    """
+
+    checksum = 0
 
     def __init__(
         self,
@@ -35,14 +41,13 @@ class DistributedTrainer(Trainer):
         epochs: int,
         callbacks: Iterable[Callback] = (),
         *,
-        validate: Callable[[], float] | None = None,
+        validate: Validation | None = None,
     ) -> None:
         super().__init__(net, epochs, None, callbacks, validate=validate)
 
     def _follow(self, plan: Plan, one_pass: Callable[[], bool]) -> History:
-        done, total = self.net.position
-        done = done if total == plan.items else 0
-        self.net.position = (done, plan.items) if done else (0, 0)
+        self.take_up(plan.items, lambda: f"{plan.items} {self.checksum}", f"{type(self).__name__} {plan}")
+        done = self.state.position[0]
         if self.epochs and not self.net.tbptt_length:
             epoch_steps = plan.steps(plan.items)
             self.history.expected_steps = self.epochs * epoch_steps - done // plan.step_items
@@ -52,7 +57,8 @@ class DistributedTrainer(Trainer):
         """Take on the state after as many updates as there are scores."""
         with DeferredInterrupts():
             snapshot.copy_into(self.net)
-            self.net.iteration, self.net.position = self.net.iteration + len(scores), position
+            self.net.iteration += len(scores)
+            self.move_to(*position)
             self.history.add_scores(scores)
 
     def _tell_callbacks(self, steps: int) -> None:
@@ -78,7 +84,10 @@ class AveragingTrainer(DistributedTrainer):
             if self.is_over:
                 return False
             mean = run_round(Assignment(plan, round_, Snapshot.of(net), net.iteration, net.epoch, net.seed, weighted))
-            self._adopt(mean.snapshot, mean.step_scores, (done, plan.items))
-            self.count_scores(mean.total_score, mean.examples)
+            with DeferredInterrupts():
+                self._adopt(mean.snapshot, mean.step_scores, (done, plan.items))
+                self.history._add_to_epoch(
+                    mean.total_score, mean.examples, float(mean.step_scores.mean()), len(mean.step_scores)
+                )
             self._tell_callbacks(len(mean.step_scores))
         return True

@@ -1,8 +1,10 @@
 """The fit loop. It hands the backend as many steps at a time as fit between two looks at the outside world."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+import copy
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import chain, islice
+from operator import length_hint
 from typing import Any
 
 import numpy as np
@@ -11,33 +13,29 @@ from flatgrad.core.checks import check_count
 from flatgrad.core.program import Feed
 from flatgrad.data import blocks
 from flatgrad.data.batching import Batch
-from flatgrad.errors import ConfigurationError, DataError
+from flatgrad.data.fingerprints import fingerprint, fingerprint_of_batches, is_repeatable
+from flatgrad.errors import DataError
 from flatgrad.layers.context import CarriedState
 from flatgrad.network import segmenting
 from flatgrad.network.callback import Callback
+from flatgrad.network.epochs import EpochLoop, Validation
 from flatgrad.network.history import History
 from flatgrad.network.interrupts import DeferredInterrupts
-from flatgrad.network.model import Model, engine_of
+from flatgrad.network.model import Model
 from flatgrad.runtime.engine import training_error
 from flatgrad.runtime.intake import Examples, Layout, count_rows, layout_of
 from flatgrad.runtime.segments import cut_in_time
 from flatgrad.runtime.statistics import last_batch, values_per_row
 from flatgrad.runtime.updater import BAD_GRADIENT
 
+_NO_BATCHES = "The iterable gave no batches. Give at least one, in every epoch."
+
 Block = Callable[[np.ndarray, int], tuple[Examples, dict[str, Any], np.ndarray]]
 """From the rows to come and a batch size to examples that hold the next batches, also as the backend's, and where."""
 
 
-def listed_callbacks(callbacks: Any) -> list[Callback]:
-    """One callback, several, or None, as a list."""
-    listed = list(callbacks) if isinstance(callbacks, Iterable) else [] if callbacks is None else [callbacks]
-    if not all(isinstance(callback, Callback) for callback in listed):
-        raise ConfigurationError(f"callbacks must be a list of Callback objects, but is {callbacks!r}.")
-    return listed
-
-
-class Trainer:
-    """One call of `fit` or `pretrain`."""
+class Trainer(EpochLoop):
+    """Makes the updates on this machine."""
 
     def __init__(
         self,
@@ -46,21 +44,12 @@ class Trainer:
         max_steps: int | None,
         callbacks: Iterable[Callback],
         *,
-        validate: Callable[[], float] | None = None,
+        validate: Validation | None = None,
         pretrain: str | None = None,
         by_weight: bool = False,
     ) -> None:
-        self.net: Any = net
-        self.engine = engine_of(net)
-        self.state = self.engine.state
-        self.max_steps = None if max_steps is None else check_count("max_steps", max_steps, 0)
-        self.epochs = check_count("epochs", epochs, 0) if epochs is not None else 1 if max_steps is None else None
-        self.callbacks = listed_callbacks(callbacks)
-        self.steppers = [callback for callback in self.callbacks if type(callback).on_step is not Callback.on_step]
-        self.validate, self.pretrain, self.by_weight = validate, pretrain, by_weight
-        self.history = History(net.iteration)
-        self.history.expected_epochs, self.history.expected_steps = self.epochs, self.max_steps
-        self._score_sum, self._score_rows = 0.0, 0
+        super().__init__(net, epochs, max_steps, callbacks, validate=validate, pretrain=pretrain)
+        self.by_weight = by_weight
 
     def fit_data(
         self, data: Batch, prepare: Callable[[Batch], Examples], batch_size: int, shuffle: bool, *, copies: bool = False
@@ -78,14 +67,18 @@ class Trainer:
             examples = prepare(blocks.take(data, chosen))
             return examples, self._resident(examples), np.arange(len(chosen))
 
-        return self._fit_rows(blocks.row_count(data), block, per_row, batch_size, shuffle)
+        identify = partial(fingerprint_of_batches, [data])
+        return self._fit_rows(blocks.row_count(data), block, identify, per_row, batch_size, shuffle)
 
     def fit_arrays(self, examples: Examples, batch_size: int, shuffle: bool) -> History:
         rows, resident = count_rows(examples), self._resident(examples)
         if any(len(array) != rows for array in examples.values()):
             raise DataError("Arrays with different numbers of rows cannot be cut into batches. Pass a list of batches.")
         per_row = self._values_per_row(examples)
-        return self._fit_rows(rows, lambda order, least: (examples, resident, order), per_row, batch_size, shuffle)
+        identify = partial(fingerprint, examples.values())
+        return self._fit_rows(
+            rows, lambda order, _: (examples, resident, order), identify, per_row, batch_size, shuffle
+        )
 
     def _resident(self, examples: Examples) -> dict[str, Any]:
         return {port: self.state.backend.vector(array) for port, array in examples.items()}
@@ -93,12 +86,13 @@ class Trainer:
     def _values_per_row(self, examples: Examples) -> float:
         return np.inf if self.pretrain else values_per_row(self.state.graph, self.engine.intake.shapes(examples))
 
-    def _fit_rows(self, rows: int, block: Block, per_row: float, batch_size: int, shuffle: bool) -> History:
+    def _fit_rows(
+        self, rows: int, block: Block, identify: Callable[[], str], per_row: float, batch_size: int, shuffle: bool
+    ) -> History:
         batch_size = check_count("batch_size", batch_size)
         last = last_batch(rows, batch_size, per_row)
-        done, total = self.state.position
-        self.state.position = (done, rows) if total == rows else (0, 0)
-        if self.epochs is not None and not self._segment_length:
+        self.take_up(rows, identify, "shuffled rows" if shuffle else "rows")
+        if self.epochs is not None and not self.segment_length:
             per_epoch = (rows - last) // batch_size + bool(last)
             steps = max(self.epochs * per_epoch - self.state.position[0] // batch_size, 0)
             self.history.expected_steps = steps if self.max_steps is None else min(steps, self.max_steps)
@@ -114,39 +108,12 @@ class Trainer:
                     f"A generator can be read only once, but epochs is {self.epochs}. "
                     "Pass a list of batches, or an object whose __iter__ starts over."
                 )
-            self.epochs = 1 if self.epochs is None else self.epochs
-        self.state.position = (0, 0)
-        return self.run_epochs(lambda: self._pass_over_batches(batches, prepare, are_plain))
-
-    @property
-    def _segment_length(self) -> int | None:
-        return None if self.pretrain else self.net.tbptt_length
-
-    @property
-    def is_over(self) -> bool:
-        return self.history.stopped or (self.max_steps is not None and len(self.history.scores) == self.max_steps)
-
-    def count_scores(self, total: float, rows: int) -> None:
-        """Add the summed score of so many rows to the epoch's mean."""
-        self._score_sum += total
-        self._score_rows += rows
-
-    def run_epochs(self, one_pass: Callable[[], bool]) -> History:
-        """Call `one_pass`, which says whether it finished its pass, and keep the books and the callbacks around it."""
-        with ExitStack() as endings:
-            for callback in self.callbacks:
-                callback.on_fit_begin(self.net, self.history)
-            for callback in reversed(self.callbacks):
-                endings.callback(callback.on_fit_end, self.net, self.history)
-            while len(self.history.epoch_scores) != self.epochs and not self.is_over and one_pass():
-                self.state.epoch, self.state.position = self.state.epoch + 1, (0, 0)
-                self.history.epoch_scores.append(self._score_sum / self._score_rows if self._score_rows else np.nan)
-                self._score_sum, self._score_rows = 0.0, 0
-                if self.validate:
-                    self.history.validation_scores.append(self.validate())
-                for callback in self.callbacks:
-                    callback.on_epoch_end(self.net, self.history)
-        return self.history
+            self.epochs, self.history.is_single_pass = 1 if self.epochs is None else self.epochs, True
+        count = length_hint(batches) if is_repeatable(batches) else None
+        if not self.state.bookmark:  # then any position counts rows
+            self.state.position = (0, 0)
+        self.take_up(count, partial(fingerprint_of_batches, batches), "batches")
+        return self.run_epochs(lambda: self._pass_over_batches(batches, count, prepare, are_plain))
 
     def _pass_over_arrays(self, rows: int, block: Block, per_row: float, batch_size: int, shuffle: bool) -> bool:
         """Go on from the network's position. Returns whether the pass was finished."""
@@ -164,8 +131,8 @@ class Trainer:
             while len(places):
                 if self.is_over:
                     return False
-                self.state.position = (done, rows)
-                if self._segment_length:
+                self.move_to(done, rows)
+                if self.segment_length:
                     batch = {port: array[places[:size]] for port, array in examples.items()}
                     used = size * self.train_batch(batch, then=(done + size, rows))
                 else:
@@ -174,27 +141,65 @@ class Trainer:
                 done, places = done + used, places[used:]
         return True
 
-    def _pass_over_batches(self, batches: Iterable[Any], prepare: Callable[[Any], Examples], are_plain: bool) -> bool:
-        may_cut_short = are_plain and not (self.by_weight or self._segment_length)
-        remaining, seen = iter(batches), 0
-        for item in remaining:
+    def _pass_over_batches(
+        self, batches: Iterable[Any], count: int | None, prepare: Callable[[Any], Examples], are_plain: bool
+    ) -> bool:
+        """With a `count`, go on from the network's position. Returns whether the pass was finished."""
+        state, may_cut_short = self.state, are_plain and not (self.by_weight or self.segment_length)
+        done, last = state.position[0], None if isinstance(batches, Iterator) else length_hint(batches)
+        if self.segment_length and isinstance(batches, Iterator):
+            return self._pass_over_stream(batches, prepare)
+        for item in islice(batches, done, None):
+            then = (done + 1, count) if count else (0, 0)
+            self.move_to(done if count else 0, count or 0)
             is_pair = may_cut_short and type(item) in (tuple, list) and len(item) == 2
-            if is_pair and (score := self.engine.train_as_they_are(*item)) is not None:
-                self.history.add_scores((score,))
-                self._after_steps(score * len(item[0]), len(item[0]))
-            else:
-                self.train_batch(prepare(item))
-            seen += 1
+            is_done = is_pair and self._train_pair(item[0], item[1], then)
+            if not (is_done or self.train_batch(prepare(item), then if count else None)):
+                return False
+            done += 1
             if self.is_over:  # reading on would take a batch from the caller's generator
-                return isinstance(batches, Sequence) and seen == len(batches)
-        if not seen:
-            raise DataError("The iterable gave no batches. Give at least one, in every epoch.")
+                return done == last
+        if not done:
+            raise DataError(_NO_BATCHES)
         return True
+
+    def _train_pair(self, x: Any, y: Any, then: tuple[int, int]) -> bool:
+        """The short way to one update. Returns whether it could be taken."""
+        state, before = self.state, self.state.iteration
+        try:
+            score = self.engine.train_as_they_are(x, y)
+        finally:  # Ctrl-C may come between the update and this
+            if state.iteration != before:
+                state.position = then
+        if score is None:
+            return False
+        self.history.add_scores((score,))
+        self.count_scores(score * len(x), len(x), 1, len(x))
+        self._tell_of_steps()
+        return True
+
+    def _pass_over_stream(self, batches: Iterator[Any], prepare: Callable[[Any], Examples]) -> bool:
+        """Truncated BPTT on a generator. It cannot give a batch again, so the network holds one that is unfinished."""
+        state, held, self.state.held_batch = self.state, self.state.held_batch, None
+        remaining: Iterator[Examples] = map(prepare, batches)
+        if held and held[0] is batches:
+            remaining, self.net.metadata[segmenting.KEY] = chain([held[1]], remaining), held[2]
+        examples = None
+        try:
+            for examples in remaining:
+                if not self.train_batch(examples, (0, 0)) or self.is_over:
+                    return False
+            if examples is None:
+                raise DataError(_NO_BATCHES)
+            return True
+        finally:
+            if (place := segmenting.forget(self.net)) and examples:
+                state.held_batch = batches, copy.deepcopy(examples), place
 
     def train_batch(self, examples: Examples, then: tuple[int, int] | None = None) -> bool:
         """Returns whether the batch was finished. One with a position for `then` is taken up where it was left."""
         parts, carried, rows, first = [examples], None, count_rows(examples), 0
-        if length := self._segment_length:
+        if length := self.segment_length:
             parts, carried = list(cut_in_time(examples, self.engine.intake, length)), self.engine.segment_state(rows)
             first = segmenting.resume(self.net, rows, carried) if then else 0
 
@@ -209,7 +214,7 @@ class Trainer:
             if self.is_over:
                 return False
             feeds = {port: Feed(array) for port, array in self._resident(part).items()}
-            self._train(layout_of(part), feeds, 1, carried=carried, updated=partial(updated, count))
+            self._train(layout_of(part), feeds, 1, carried=carried, parts=len(parts), updated=partial(updated, count))
         return True
 
     def _train(
@@ -220,6 +225,7 @@ class Trainer:
         *,
         total_rows: int = 0,
         carried: CarriedState | None = None,
+        parts: int = 1,
         updated: Callable[[], None] | None = None,
     ) -> int:
         """Make up to `steps` updates in one call of the backend, and tell the callbacks. Returns how many were made."""
@@ -240,15 +246,16 @@ class Trainer:
                 if total_rows:
                     state.position = (state.position[0] + done * batch_size, total_rows)
                 history.add_scores(scores[:done])
+                if rows := batch_size * done:
+                    self.count_scores(batch_size * float(scores[:done].sum(dtype=np.float64)), rows, done, rows / parts)
                 if updated and done:
                     updated()
         if guard:
             raise training_error(guard, failed_at)
-        self._after_steps(batch_size * float(scores.sum(dtype=np.float64)), batch_size * steps)
+        self._tell_of_steps()
         return steps
 
-    def _after_steps(self, total: float, rows: int) -> None:
-        self.count_scores(total, rows)
+    def _tell_of_steps(self) -> None:
         for callback in self.steppers:
             if self.state.iteration % callback.step_interval == 0:
                 callback.on_step(self.net, self.history)

@@ -13,13 +13,18 @@ class History:
     """What one call of `fit` has done so far.
 
     Attributes:
-        epoch_scores: The mean score of each finished epoch, weighted by examples.
-        validation_scores: The score on the validation data after each finished epoch.
+        epoch_scores: For each finished epoch, the mean loss of a whole example, plus the regularization terms.
+        validation_scores: The same on the validation data: after each epoch, and if `fit` stops within one, there.
         metrics: Further series by name, which callbacks may add to.
         first_iteration: The network's iteration count when `fit` began.
         expected_steps, expected_epochs: How many are planned, where that is known.
+        is_single_pass: Whether the data is a generator, which makes one epoch at most.
         stopped: Whether `stop` was called.
     """
+
+    is_single_pass = _has_new_best = False
+    _score_sum = _score_rows = 0.0  # of the unfinished epoch
+    _step_total = _rescaled_total = 0.0
 
     def __init__(self, first_iteration: int = 0) -> None:
         self.first_iteration = first_iteration
@@ -46,6 +51,27 @@ class History:
         if self._steps > len(self._scores):
             self._scores = np.concatenate([self._scores[:start], np.empty(self._steps)])
         self._scores[start : self._steps] = scores
+
+    @property
+    def running_score(self) -> float:
+        """The score of the unfinished epoch so far, or NaN before its first update."""
+        return self._score_sum / self._score_rows if self._score_rows else np.nan
+
+    @property
+    def step_scale(self) -> float:
+        """About what takes `scores` to the epochs' scale: 1, but for truncated BPTT and `minibatch=False`."""
+        return self._rescaled_total / self._step_total if self._step_total else 1.0
+
+    def _add_to_epoch(self, total: float, examples: float, step_score: float, updates: int) -> None:
+        """`total` is the summed score of so many whole examples. Their updates had a mean score of `step_score`."""
+        self._score_sum += total
+        self._score_rows += examples
+        self._step_total += updates * step_score
+        self._rescaled_total += updates * total / examples
+
+    def mark_best(self) -> None:
+        """In `on_epoch_end` or `on_fit_end`, say that the weights are the best so far. `Checkpoint` saves them."""
+        self._has_new_best = True
 
     def stop(self) -> None:
         """Ask `fit` to return before its next update."""
@@ -75,7 +101,8 @@ def _history_html(history: History) -> str:
     picture = ""
     with suppress(MissingExtraError):
         picture = history_chart(history)
-    series = {"training": history.epoch_scores or list(history.scores), "validation": history.validation_scores}
+    training = history.epoch_scores or list(history.scores * history.step_scale)
+    series = {"training": training, "validation": history.validation_scores}
     rows = [
         [name, *(f"{value:.4g}" for value in (values[0], min(values), max(values), values[-1]))]
         for name, values in (series | history.metrics).items()

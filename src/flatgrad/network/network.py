@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,12 +15,14 @@ from flatgrad.core.checks import check_count
 from flatgrad.data.batching import Batch, as_batch, as_features, as_rows, feature_data, labelled_data
 from flatgrad.data.blocks import block_rows, in_blocks
 from flatgrad.data.columns import has_frames
+from flatgrad.data.fingerprints import fingerprint_of_batches
 from flatgrad.data.normalizers import columns_of
 from flatgrad.errors import ConfigurationError, DataError, FlatgradWarning, ShapeError, TrainingError
 from flatgrad.layers.base import Pretrainable
 from flatgrad.layers.context import CarriedState
 from flatgrad.network.callback import Callback, History
-from flatgrad.network.fit import Trainer, listed_callbacks
+from flatgrad.network.epochs import Validation, listed_callbacks
+from flatgrad.network.fit import Trainer
 from flatgrad.network.scaling import Scaled, is_untrained, record_normalizing, should_normalize
 from flatgrad.network.streaming import StreamCheck, state_shapes
 from flatgrad.runtime.intake import (
@@ -82,12 +85,13 @@ class Network(Scaled):
 
         Args:
             y: Labels in the output's shape, or class indices.
-            epochs: Passes over the data: 1 by default, or as many as `max_steps` needs. An unfinished pass is
-                taken up again and counts as the first.
+            epochs: Passes over the data: 1 by default, or as many as `max_steps` needs. An unfinished pass over
+                the same arrays or list of batches is taken up again, and counts as the first.
             mask, label_mask: 1 for real and 0 for padded steps, as `(N, T)`.
             sample_weight, class_weight: Factors on each example's loss.
             divide_by_weights: Divide by a batch's total weight instead of its size, as scikit-learn does.
-            validation_data: A tuple `(x, y)`, a `Batch` or an iterable of batches, scored after each epoch.
+            validation_data: A tuple `(x, y)`, a `Batch` or an iterable of batches, scored after each epoch,
+                and at the end if `fit` stops within one.
             normalize: Apply `self.normalizer` to all data first. By default, as earlier training did.
         """
         normalize = should_normalize(self, normalize)
@@ -98,7 +102,7 @@ class Network(Scaled):
 
         if self.fit_notice:
             warnings.warn(self.fit_notice, FlatgradWarning, stacklevel=2)
-        validate = None if validation_data is None else validator(self, validation_data, normalize)
+        validate = None if validation_data is None else validator(self, validation_data, normalize, divide_by_weights)
         trainer = Trainer(self, epochs, max_steps, callbacks, validate=validate, by_weight=divide_by_weights)
         data = data_for(self, "fit", Batch(x, y, mask, label_mask, sample_weight))
         if isinstance(data, Batch):
@@ -159,7 +163,7 @@ class Network(Scaled):
             )
         data, callbacks = feature_data(x, mask, len(self.graph.inputs)), listed_callbacks(callbacks)
         if not isinstance(data, Batch):
-            data = list(x) if isinstance(x, Iterator) else x
+            data = _copied(data) if isinstance(x, Iterator) else x
 
         def prepare(item: Any) -> Examples:
             batch = as_features(item)
@@ -270,6 +274,21 @@ class Network(Scaled):
         intake = self._engine.intake
         examples = intake.labelled(batch)
         return with_checked_labels(normalized(examples, intake) if normalize else examples, intake)
+
+    @property
+    def _bookmark(self) -> bytes:
+        """What `fit` needs beside the counters to go on from this moment."""
+        return mark() if callable(mark := self._state.bookmark) else mark
+
+    @_bookmark.setter
+    def _bookmark(self, data: bytes) -> None:
+        self._state.bookmark = data
+
+    def __getstate__(self) -> dict[str, Any]:
+        with self._lock:
+            state = super().__getstate__()
+            state["attributes"]["_bookmark"] = self._bookmark
+            return state
 
     # Inference
 
@@ -433,13 +452,41 @@ def data_for(net: Network, call: str, given: Batch) -> Batch | Iterable[Any]:
     return labelled_data(call, given, [len(shape) for shape in net.graph.inputs.values()])
 
 
-def validator(net: Network, validation_data: Any, normalize: bool) -> Callable[[], float]:
-    data = data_for(net, "validation_data", Batch(validation_data))
-    if isinstance(data, Batch) and block_rows(data, net.dtype, is_copied=normalize) is None:
-        examples = net._labelled(data, normalize)
-        if "column_names" in net.metadata or not (has_frames(data) or columns_of(net.normalizer)):
-            return partial(net._engine.score, examples)  # otherwise training has yet to settle the columns' order
-    return partial(net.score, list(data) if isinstance(data, Iterator) else data, normalize=normalize)
+def validator(net: Network, validation_data: Any, normalize: bool, by_weight: bool = False) -> Validation:
+    """The score is per example, or `by_weight` per unit of weight, as an epoch's is."""
+    data, engine = data_for(net, "validation_data", Batch(validation_data)), net._engine
+
+    def sums(examples: Examples) -> tuple[float, float]:
+        rows = count_labelled(examples)
+        weights = (array for port, array in examples.items() if by_weight and port.startswith("sample_weight/"))
+        return engine.loss(examples) * (rows if engine.state.minibatch else 1), np.sum(next(weights, rows), dtype=float)
+
+    checked = None
+    if isinstance(data, Iterator):
+        data = _copied(map(as_batch, data))
+    elif isinstance(data, Batch) and block_rows(data, net.dtype, is_copied=normalize) is None:
+        checked = net._labelled(data, normalize)
+        if "column_names" not in net.metadata and (has_frames(data) or columns_of(net.normalizer)):
+            checked = None  # training has yet to settle the columns' order
+
+    def work(batch: Batch) -> tuple[float, float]:
+        return sums(net._labelled(batch, normalize))
+
+    def score() -> float:
+        with net._lock:
+            if not (parts := [sums(checked)] if checked else over_blocks(net, data, work, is_copied=normalize)):
+                raise DataError("validation_data gave no batches. Give at least one, after every epoch.")
+            loss, weight = np.sum(parts, axis=0)
+            if not weight:
+                raise DataError("The weights of validation_data are all 0. Give some example a weight.")
+            return float(loss / weight) + engine.penalty()
+
+    return Validation(score, partial(fingerprint_of_batches, [data] if isinstance(data, Batch) else data))
+
+
+def _copied(batches: Iterable[Batch]) -> list[Batch]:
+    """A generator's batches, to be read again. It may refill its buffers."""
+    return [copy.deepcopy(batch) for batch in batches]
 
 
 def over_blocks(

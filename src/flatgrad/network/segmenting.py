@@ -8,7 +8,7 @@ import numpy as np
 from flatgrad.layers.context import CarriedState
 from flatgrad.network.model import Model
 
-_KEY = "unfinished_batch"
+KEY = "unfinished_batch"
 
 
 def remember(net: Model, segments_done: int, rows: int, carried: CarriedState) -> None:
@@ -18,16 +18,18 @@ def remember(net: Model, segments_done: int, rows: int, carried: CarriedState) -
             [layer, slot, list(shape), base64.b64encode(values.astype("<f8").data).decode()]
             for layer, slot, shape, values in states
         ]
-        net.metadata[_KEY] = {"place": _place(net, rows), "segments": segments_done, "states": listed}
+        net.metadata[KEY] = {"place": _place(net, rows), "segments": segments_done, "states": listed}
+    else:
+        forget(net)
 
 
 def forget(net: Model) -> Any:
-    return net.metadata.pop(_KEY, None)
+    return net.metadata.pop(KEY, None)
 
 
 def resume(net: Model, rows: int, carried: CarriedState) -> int:
     """Put the recurrent state back, if this batch was begun. Returns how many of its segments are done."""
-    kept = forget(net)
+    kept = net.metadata.get(KEY)
     if not isinstance(kept, dict) or kept.get("place") != _place(net, rows):
         return 0
     for layer, slot, shape, values in kept["states"]:

@@ -1,7 +1,7 @@
 """The mutable part of a network, which its updater and programs share."""
 
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,7 +21,9 @@ class NetworkState:
     """The structure, two of the three flat vectors, and the counters.
 
     Attributes:
-        position: In an unfinished pass over arrays, the rows done and the rows in all; otherwise (0, 0).
+        position: In an unfinished pass, the rows or listed batches done and those in all; otherwise (0, 0).
+        bookmark: What else `fit` needs to go on, encoded; during `fit`, the function that gives that.
+        held_batch: A generator, the batch of it that truncated BPTT has not finished, and where it stands in that.
         lock: Held while a program runs, as programs share their buffers between calls.
         new_rate: A learning rate for all layers that programs use already, and that `graph` takes when it is read.
     """
@@ -37,6 +39,8 @@ class NetworkState:
     position: tuple[int, int] = (0, 0)
     lock: threading.RLock = field(default_factory=threading.RLock)
     new_rate: float | None = None
+    bookmark: bytes | Callable[[], bytes] = b""
+    held_batch: tuple[Iterator[object], dict[str, np.ndarray], object] | None = None
 
     @property
     def graph(self) -> Graph:

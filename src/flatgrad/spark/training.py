@@ -1,7 +1,7 @@
 """What the two ways of training on Spark have in common: their `fit`, its checked data and its validation."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +13,7 @@ from flatgrad.distributed.chunks import Census, Preparation
 from flatgrad.distributed.trainer import DistributedTrainer, check_network
 from flatgrad.errors import DataError
 from flatgrad.network.callback import Callback, History
+from flatgrad.network.epochs import Validation
 from flatgrad.network.network import Network, validator
 from flatgrad.network.scaling import record_normalizing, should_normalize
 from flatgrad.spark.cluster import session_of, task_slots
@@ -94,6 +95,7 @@ class SparkTraining:
                 trainer.validate = _validator(net, validation_data, columns, unweighted, workers, cleanup)
             counts, total = [census.items for census in censuses], sum(censuses, Census())
             record_normalizing(net, normalize)
+            trainer.checksum = total.checksum
             return self._train(trainer, Setup(chunks, counts, total, division, workers, cleanup, started))
 
     def _trainer(self, net: Network, epochs: int, callbacks: Iterable[Callback]) -> DistributedTrainer:
@@ -109,10 +111,11 @@ class SparkTraining:
 
 def _validator(
     net: Network, data: Any, columns: Columns, preparation: Preparation, workers: Workers, cleanup: ExitStack
-) -> Callable[[], float]:
+) -> Validation:
     if not is_distributed(data):
         return validator(net, data, preparation.normalize)
     chunks = Source.of(data, columns).chunks(preparation, cleanup, StorageLevel.MEMORY_AND_DISK)
-    if not any(census.items for census in take_census(chunks, preparation)):
+    censuses = take_census(chunks, preparation)
+    if not any(census.items for census in censuses):
         raise DataError("validation_data has no rows. Give at least one example, or leave it out.")
-    return partial(workers.score, chunks)
+    return Validation(partial(workers.score, chunks), partial(str, sum(census.hash_sum for census in censuses) % 2**64))

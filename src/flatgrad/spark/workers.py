@@ -9,7 +9,7 @@ from pyspark.sql import SparkSession
 
 from flatgrad.distributed.averaging import Contribution, Snapshot, average
 from flatgrad.distributed.chunks import Chunk, batches_in
-from flatgrad.distributed.scoring import score_sums, total_score
+from flatgrad.distributed.scoring import mean_score, score_sums
 from flatgrad.distributed.worker import Assignment
 from flatgrad.graph.structure import Graph
 from flatgrad.network.network import Network
@@ -42,7 +42,7 @@ class Workers:
         return mean
 
     def score(self, chunks: RDD | Parcels) -> float:
-        """What `net.score` gives for all of these chunks, of which there is at least one."""
+        """The validation score of all of these chunks, of which there is at least one."""
         net, shipped = self._net, self.shipped()
         with closing(Shipment(self._session, (Snapshot.of(net), net.iteration, net.epoch))) as message:
 
@@ -55,7 +55,7 @@ class Workers:
 
             totals = reduce_partitions(chunks, add_up, lambda sums: np.sum(sums, axis=0), tidy=True)
         assert totals is not None
-        return total_score(net, totals)
+        return mean_score(net, totals)
 
     def shipped(self) -> ShippedNetwork:
         # A callback that sets a learning rate gives the network a new graph, which the workers must get.

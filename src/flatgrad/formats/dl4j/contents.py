@@ -27,7 +27,8 @@ CONFIGURATION, PARAMS, STATE, NO_PARAMS = (
     "noParams.marker",
 )
 METADATA, PADDING = "flatgrad-metadata.json", "flatgrad-padding.bin"
-UNDERSTOOD = (CONFIGURATION, PARAMS, STATE, NO_PARAMS, normalizers.ENTRY, sidecar.ENTRY, METADATA, PADDING)
+BOOKMARK = "flatgrad-resume.msgpack"
+UNDERSTOOD = (CONFIGURATION, PARAMS, STATE, NO_PARAMS, normalizers.ENTRY, sidecar.ENTRY, METADATA, PADDING, BOOKMARK)
 SHARING_STATE = "sharingState.bin"
 """What the workers of gradient sharing keep to themselves. It passes through `Origin.entries`."""
 

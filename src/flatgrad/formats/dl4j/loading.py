@@ -16,7 +16,7 @@ from flatgrad.formats import normalizers
 from flatgrad.formats.dl4j import legacy, sidecar
 from flatgrad.formats.dl4j.absent import AbsentNormalizer, hides_its_state
 from flatgrad.formats.dl4j.bounds import claims
-from flatgrad.formats.dl4j.contents import CONFIGURATION, PARAMS, STATE, UNDERSTOOD, Contents, Origin, opened
+from flatgrad.formats.dl4j.contents import BOOKMARK, CONFIGURATION, PARAMS, STATE, UNDERSTOOD, Contents, Origin, opened
 from flatgrad.formats.dl4j.reader import Structure, read_structure
 from flatgrad.formats.dl4j.schema import Reading, get
 from flatgrad.formats.dl4j.stand_ins import stand_in_wiring, take_back
@@ -239,4 +239,6 @@ class _Loader:
                 self.warnings.append(f"{error} Give one as normalizer=, or scale the model's inputs yourself.")
         net.normalizes = contents.sidecar.normalizes if contents.sidecar else None
         net.metadata = contents.sidecar.metadata if contents.sidecar else {}
+        if contents.exact and BOOKMARK in archive.entries:
+            net._bookmark = archive.read(BOOKMARK)
         net.origin = Origin(contents.release, contents.document, foreign, self.reading.java_classes, self.has_old_state)

@@ -14,7 +14,16 @@ from flatgrad.formats import normalizers
 from flatgrad.formats.dl4j import sidecar
 from flatgrad.formats.dl4j.absent import AbsentNormalizer, hides_its_state
 from flatgrad.formats.dl4j.bounds import claims, pad, write_unpacked
-from flatgrad.formats.dl4j.contents import CONFIGURATION, METADATA, NO_PARAMS, PARAMS, SHARING_STATE, STATE, Origin
+from flatgrad.formats.dl4j.contents import (
+    BOOKMARK,
+    CONFIGURATION,
+    METADATA,
+    NO_PARAMS,
+    PARAMS,
+    SHARING_STATE,
+    STATE,
+    Origin,
+)
 from flatgrad.formats.dl4j.disagreements import note_surprises
 from flatgrad.formats.dl4j.document import depth_of, in_java_order, merged
 from flatgrad.formats.dl4j.schema import Json, Writing
@@ -24,6 +33,7 @@ from flatgrad.formats.dl4j.writer import write_document
 from flatgrad.formats.nd4j import put_array, type_name
 from flatgrad.formats.streams import Destination, name_of, writing
 from flatgrad.functions.losses import FunctionLoss
+from flatgrad.network.bookmark import without_callbacks
 from flatgrad.network.model import engine_of
 from flatgrad.network.network import Network
 from flatgrad.runtime.normalizing import normalizer_of
@@ -65,6 +75,8 @@ def save(net: Network, destination: Destination, *, save_updater: bool = True) -
         if STATE in others:  # as it was loaded, for an updater that was not supplied
             is_unread = save_updater and any(hides_its_state(block.updater) for block in net.updater.blocks)
             (vectors if is_unread else others).pop(STATE, None)
+        if bookmark := net._bookmark if save_updater else without_callbacks(net._bookmark):
+            others[BOOKMARK] = bookmark
         if not save_updater:
             others.pop(SHARING_STATE, None)
         if net.normalizer is not None:

@@ -2,30 +2,35 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
 from flatgrad.core.checks import check_count, check_number
-from flatgrad.errors import ConfigurationError, look_up
+from flatgrad.errors import ConfigurationError, FormatError
+from flatgrad.network.bookmark import CallbackState
 from flatgrad.network.callback import Callback, History
-from flatgrad.network.model import engine_of
 from flatgrad.network.network import Network
+from flatgrad.runtime.updater import TrainingSnapshot
+from flatgrad.training.callbacks.monitor import Monitor
 
 
 class EarlyStopping(Callback):
     """Ends `fit` after `patience` epochs without improvement, and goes back to the best epoch's weights.
+
+    A checkpoint holds the best epoch and the wait so far, so a resumed run ends as an unbroken one.
 
     Args:
         min_delta: The least change that counts as an improvement.
         monitor: "validation_loss", "loss", "validation_score", "score", a name in `history.metrics`, or a function of
             the network. By default, the loss on the validation data if `fit` has some, or else in training. A loss is
             the score without the weight penalty, which in training is taken as the mean of before and after the epoch.
-        mode: Whether the "min" or the "max" is best.
+        mode: Whether the "min" or the "max" is best. It is known for the names above and for those of `evaluate`'s
+            figures, such as "accuracy" or "validation_f1". Any other monitor needs it.
         restore_best: However `fit` ends, put the best epoch's parameters and updater state back. Counters stay.
 
     Attributes:
-        best_score, best_epoch: The best value of the last `fit`, and `net.epoch` at that time; None before an epoch.
+        best_score, best_epoch: The best value of the last run, and `net.epoch` at that time; None before an epoch.
         stopped_early: Whether the patience ran out.
     """
 
@@ -35,73 +40,83 @@ class EarlyStopping(Callback):
         *,
         min_delta: float = 0.0,
         monitor: str | Callable[[Network], float] | None = None,
-        mode: Literal["min", "max"] = "min",
+        mode: Literal["min", "max"] | None = None,
         restore_best: bool = True,
     ) -> None:
         self.patience = check_count("patience", patience)
         self.min_delta = check_number("min_delta", min_delta, 0)
         self.monitor, self.restore_best = monitor, restore_best
-        self._sign = look_up("mode", mode, {"min": 1, "max": -1})
+        self._sign = Monitor.of(monitor, mode).sign
         self._forget()
 
     def _forget(self) -> None:
         self.best_score: float | None = None
         self.best_epoch: int | None = None
         self.stopped_early = False
-        self._to_beat, self._waited, self._penalty = math.inf, 0, 0.0
-        self._best_vectors: list[np.ndarray] = []
+        self._monitor = Monitor(self.monitor, self._sign)
+        self._to_beat, self._waited = math.inf, 0
+        self._best: TrainingSnapshot | None = None
 
     def on_fit_begin(self, net: Network, history: History) -> None:
+        if history.is_single_pass and history.expected_steps is not None:
+            raise ConfigurationError(
+                "EarlyStopping compares epochs, but a generator makes only one, so it would never stop this fit. Cut "
+                "the stream into epochs: pass an object whose __iter__ returns itertools.islice(stream, 100)."
+            )
         self._forget()
-        self._penalty = engine_of(net).penalty()
+        self._monitor.begin(net)
 
     def on_epoch_end(self, net: Network, history: History) -> None:
-        score = self._monitored(net, history)
-        cost = self._sign * score
-        if cost < (math.inf if self.best_score is None else self._sign * self.best_score):
-            self.best_score, self.best_epoch = score, net.epoch
-            if self.restore_best:
-                self._best_vectors = [net.to_numpy(vector).copy() for vector in (net.params, net.updater.state)]
+        cost = self._sign * self._compare(net, history)
         if cost < self._to_beat - self.min_delta:
             self._to_beat, self._waited = cost, 0
         else:
             self._waited += 1
+        self._check_patience(history)
+
+    def on_fit_end(self, net: Network, history: History) -> None:
+        try:
+            if self._monitor.reads_within_epoch(history):
+                self._compare(net, history)
+        finally:
+            if self._best:
+                if not _holds(net, self._best):
+                    net.position = (0, 0)  # these weights have not seen the rows of the unfinished epoch
+                net.updater.restore(self._best)
+                history.mark_best()
+                self._best = None
+
+    def on_save(self, net: Network, history: History) -> CallbackState:
+        best = self._best and ("current" if _holds(net, self._best) else vars(self._best))
+        figures = [self.best_score, self.best_epoch, self._to_beat, self._waited, self._monitor.penalty]
+        return {"monitor": self._monitor.key, "figures": figures, "has_best": self.best_epoch is not None, "best": best}
+
+    def on_resume(self, net: Network, history: History, state: CallbackState) -> None:
+        lacks_weights = self.restore_best and state.get("has_best") and not state.get("best")
+        if state.get("monitor") != self._monitor.key or lacks_weights:
+            return
+        try:
+            self.best_score, self.best_epoch, self._to_beat, self._waited, self._monitor.penalty = state["figures"]
+            if self.restore_best and state["best"]:
+                self._best = net.updater.snapshot() if state["best"] == "current" else TrainingSnapshot(**state["best"])
+            self._check_patience(history)
+        except (KeyError, TypeError, ValueError) as error:
+            raise FormatError(f"The model's record of early stopping is damaged: {error!r}.") from None
+
+    def _compare(self, net: Network, history: History) -> float:
+        """The monitored figure, after keeping the network's state if that is the best so far."""
+        score = self._monitor.read(net, history)
+        if self._sign * score < (math.inf if self.best_score is None else self._sign * self.best_score):
+            best = net.updater.snapshot() if self.restore_best else None
+            self.best_score, self.best_epoch, self._best = score, net.epoch, best
+            history.mark_best()
+        return score
+
+    def _check_patience(self, history: History) -> None:
         if self._waited >= self.patience:
             self.stopped_early = True
             history.stop()
 
-    def on_fit_end(self, net: Network, history: History) -> None:
-        if self._best_vectors:
-            with engine_of(net).state.lock:
-                net.params, net.updater.state = self._best_vectors
-            self._best_vectors = []
 
-    def _monitored(self, net: Network, history: History) -> float:
-        if callable(self.monitor):
-            return _number(self.monitor(net))
-        before, self._penalty = self._penalty, engine_of(net).penalty()
-        series = {
-            "validation_loss": [score - self._penalty for score in history.validation_scores[-1:]],
-            "loss": [score - (before + self._penalty) / 2 for score in history.epoch_scores[-1:]],
-            "validation_score": history.validation_scores,
-            "score": history.epoch_scores,
-            **history.metrics,
-        }
-        available = [name for name, values in series.items() if values]
-        name = self.monitor or available[0]
-        if name not in available:
-            raise ConfigurationError(
-                f"EarlyStopping monitors {name!r}, but the history has only {available}. "
-                "Give fit validation_data, or list the callback that adds the metric first."
-            )
-        return _number(series[name][-1])
-
-
-def _number(value: Any) -> float:
-    try:
-        return float(value)
-    except (TypeError, ValueError):
-        raise ConfigurationError(
-            f"The monitor of EarlyStopping must give a number, but gave {value!r:.60}. A metric is None where the "
-            "data leaves it undefined, as roc_auc is for one class; a function needs a return statement."
-        ) from None
+def _holds(net: Network, snapshot: TrainingSnapshot) -> bool:
+    return np.array_equal(net.to_numpy(net.params), snapshot.params)

@@ -35,17 +35,20 @@ class Progress(Callback):
         )
         self._task = self._bar.add_task("starting", total=history.expected_steps or history.expected_epochs)
         self._started = self._shown = time.monotonic()
-        self._epoch_start = 0
+        self._history, self._epoch_start = history, 0
 
     def on_progress(self, net: Network, history: History) -> None:
         if self._console.is_interactive or self.log_seconds:
             self._show(history)
 
     def on_epoch_end(self, net: Network, history: History) -> None:
-        self._epoch_start = len(history.scores)
-        self._show(history)
+        if history is self._history:  # and not that of an epoch from before this run was resumed
+            self._epoch_start = len(history.scores)
+            self._show(history)
 
     def on_fit_end(self, net: Network, history: History) -> None:
+        if not history._score_rows:  # an interrupt may have kept the epoch's end from being told
+            self._epoch_start = len(history.scores)
         if self._bar.live.is_started:
             self._bar.stop()
         if len(history.scores):
@@ -66,7 +69,7 @@ class Progress(Callback):
     def _status(self, history: History) -> str:
         running = history.scores[self._epoch_start :]
         epoch = len(history.epoch_scores) + bool(len(running))
-        values = {"score": running.mean() if len(running) else history.epoch_scores[-1]}
+        values = {"score": history.running_score if len(running) else history.epoch_scores[-1]}
         series = {"validation": history.validation_scores, **history.metrics}
         values |= {name: scores[-1] for name, scores in series.items() if scores}
         counts = [f"epoch {epoch}/{history.expected_epochs}" if history.expected_epochs else f"epoch {epoch}"]

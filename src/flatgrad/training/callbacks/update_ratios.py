@@ -76,5 +76,5 @@ class UpdateRatios(Callback):
     def _add_score(self, net: Network, history: History) -> None:
         if len(history.scores) > self._scored:
             steps = max(len(history.scores) - self._scored, self._gap(net))  # or the last point would be noisier
-            add_point(self.curves.score, net.iteration, history.scores[-steps:].mean())
+            add_point(self.curves.score, net.iteration, history.scores[-steps:].mean() * history.step_scale)
             self._scored = len(history.scores)
