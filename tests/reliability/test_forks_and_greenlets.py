@@ -94,22 +94,26 @@ def test_the_torch_backend_in_a_forked_child():
     assert printed == "0"
 
 
-@pytest.mark.parametrize("before_the_patch", ["", "nets[0].predict(WIDE_X)"])
-def test_greenlets_predict_and_train(before_the_patch):
+def test_greenlets_predict_and_train():
+    """As under `gunicorn --preload -k gevent`, whose workers are forked and then patched."""
     pytest.importorskip("gevent", reason="gevent is not installed")
-    printed = run_python(f"""
+    printed = run_python(f"""{FORKS}
         import gevent, gevent.monkey
         nets, alone = [wide_network(threads=3)], wide_network(threads=1)
-        {before_the_patch}
+        nets[0].predict(WIDE_X)
+        if worker := os.fork():
+            sys.exit(exit_code(worker))
+        signal.alarm(120)
         gevent.monkey.patch_all(ssl=False)
         nets.append(wide_network(threads=4))
         jobs = [gevent.spawn(net.predict, WIDE_X) for net in nets * 3]
         print(all(np.array_equal(job.get(), alone.predict(WIDE_X)) for job in jobs))
         for net in (*nets, alone):
             gevent.spawn(net.fit, WIDE_X, np.zeros(64), batch_size=64).get()
-        print(all(snapshot(net) == snapshot(alone) for net in nets))
+        print(all(snapshot(net) == snapshot(alone) for net in nets), flush=True)
+        print(in_child(lambda: nets[1].predict(WIDE_X[:3])))
     """)
-    assert printed.split() == ["True", "True"]
+    assert printed.split() == ["True", "True", "0"]
 
 
 def test_under_a_ban_on_executable_memory_loaded_kernels_run_and_new_ones_are_refused():
