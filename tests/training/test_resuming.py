@@ -131,6 +131,33 @@ def test_another_run_does_not_inherit_the_best_epoch(tmp_path, change):
     assert stopper.best_epoch > first
 
 
+def test_the_losses_of_two_generators_are_not_compared(tmp_path):
+    network().fit(iter([(X, 0 * Y)] * 50), callbacks=[fg.EarlyStopping(), fg.Checkpoint(tmp_path)])
+    net, stopper = fg.load(fg.Checkpoint.latest(tmp_path)), fg.EarlyStopping()
+    net.fit(iter([(X, 1 + 0 * Y)]), callbacks=[stopper])
+    assert stopper.best_epoch == 2
+
+
+def test_ctrl_c_during_validation_loses_no_epoch_of_the_patience(tmp_path):
+    class HeldOut:
+        def __init__(self, interrupted_epoch=None):
+            self.interrupted_epoch = interrupted_epoch
+
+        def __iter__(self):
+            if net.epoch == self.interrupted_epoch:
+                raise KeyboardInterrupt
+            yield HELD_OUT
+
+    net = whole = network()
+    fit(whole, [stopper := fg.EarlyStopping(3)], validation=HeldOut())
+    net = network()
+    with pytest.raises(KeyboardInterrupt):
+        fit(net, [fg.EarlyStopping(3), fg.Checkpoint(tmp_path)], validation=HeldOut(stopper.best_epoch))
+    net = fg.load(fg.Checkpoint.latest(tmp_path))
+    fit(net, [fg.EarlyStopping(3)], validation=HeldOut())
+    assert_same(net, whole)
+
+
 def test_a_monitor_of_unknown_direction_needs_a_mode():
     for monitor in ("reward", lambda net: 0.0):
         with pytest.raises(fg.ConfigurationError, match='mode="max"'):

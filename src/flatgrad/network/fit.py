@@ -1,6 +1,7 @@
 """The fit loop. It hands the backend as many steps at a time as fit between two looks at the outside world."""
 
 import copy
+import secrets
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain, islice
@@ -112,7 +113,9 @@ class Trainer(EpochLoop):
         count = length_hint(batches) if is_repeatable(batches) else None
         if not self.state.bookmark:  # then any position counts rows
             self.state.position = (0, 0)
-        self.take_up(count, partial(fingerprint_of_batches, batches), "batches")
+        # Nothing tells one generator from another, so only shared validation data makes two runs' scores comparable.
+        is_unknown = self.history.is_single_pass and not self.validate
+        self.take_up(count, secrets.token_hex if is_unknown else partial(fingerprint_of_batches, batches), "batches")
         return self.run_epochs(lambda: self._pass_over_batches(batches, count, prepare, are_plain))
 
     def _pass_over_arrays(self, rows: int, block: Block, per_row: float, batch_size: int, shuffle: bool) -> bool:

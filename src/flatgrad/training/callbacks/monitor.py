@@ -46,7 +46,7 @@ class Monitor:
     @property
     def key(self) -> str:
         """Equal for monitors whose readings can be compared."""
-        name = getattr(self.figure, "__qualname__", "function") if callable(self.figure) else self.figure
+        name = getattr(self.figure, "__name__", "function") if callable(self.figure) else self.figure
         return f"{self.sign} {name or 'validation_loss'}"
 
     def begin(self, net: Network) -> None:

@@ -46,6 +46,8 @@ class TensorBoard(Callback):
     def on_fit_end(self, net: Network, history: History) -> None:
         if len(history.scores) > self._logged:
             self._log_steps(history, len(history.scores))
+        if len(history.validation_scores) > len(history.epoch_scores):
+            self._writer.add_scalar("score/validation", history.validation_scores[-1], net.iteration)
         self._writer.close()
 
     def _log_steps(self, history: History, stop: int) -> None:

@@ -54,6 +54,8 @@ class UpdateRatios(Callback):
 
     def on_fit_end(self, net: Network, history: History) -> None:
         self._add_score(net, history)
+        if len(history.validation_scores) > len(history.epoch_scores):
+            add_point(self.curves.validation, net.iteration, history.validation_scores[-1])
         self._before = None
 
     def _gap(self, net: Network) -> int:
