@@ -33,7 +33,7 @@ def random_twins(jvm, case, folder):
 
 def predict(net, x, mask=None):
     """One array per output, from one per input, as with DL4J."""
-    outputs = net.predict(by_name(net.graph.inputs, x), mask=by_name(net.graph.inputs, mask))
+    outputs = net.predict(by_name(net.graph.inputs, x), mask=by_name(net.graph.inputs, mask), normalize=False)
     return list(outputs.values()) if isinstance(outputs, dict) else [outputs]
 
 

@@ -81,6 +81,6 @@ def test_other_peoples_models_in_both_libraries(path, jvm, tmp_path):
         net, theirs = net.copy(dtype="float64"), JavaNetwork.of(jvm, theirs.model.convertDataType("DOUBLE"))
         x = [features.astype(np.float64) for features in x]
         y = [LABELS["one_hot"](np.random.RandomState(0), outputs.shape) for outputs in predict(net, x)]
-        net.fit([as_batch(net, x, y)])
+        net.fit([as_batch(net, x, y)], normalize=False)
         theirs.fit([(x, y)])
         assert_close(net.params, theirs.params)

@@ -25,7 +25,6 @@ from flatgrad.layers.context import CarriedState
 from flatgrad.network import summary
 from flatgrad.runtime.accumulation import Accumulation
 from flatgrad.runtime.engine import Engine
-from flatgrad.runtime.normalizing import Normalizer
 from flatgrad.runtime.pairing import Pairing
 from flatgrad.runtime.state import NetworkState, ViewTable, aligned_copy, aligned_zeros, flat_vector
 from flatgrad.runtime.updater import NetworkUpdater
@@ -84,7 +83,6 @@ class Model:
         self.defaults = started_by(LayerSettings(**settings), *counts)
         self.channels_last = channels_last
         self.tbptt_length = None if tbptt_length is None else check_count("tbptt_length", tbptt_length)
-        self.normalizer: Normalizer | None = None
         self.origin: Any = None
         self.fit_notice: str | None = None
         self._placement = {"threads": threads, "device": device, "backend": backend, "precision": precision}
@@ -309,7 +307,7 @@ class Model:
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        kept = ("iteration", "epoch", "position", "metadata", "normalizer", "origin", "fit_notice")
+        kept = ("iteration", "epoch", "position", "metadata", "origin", "fit_notice")
         with self._lock:  # another thread may be training
             graph, vectors = self.graph, {"params": self.params, "updater_state": self.updater.state}
             shapes = {name: self.shape_of(name) for name in graph.inputs}

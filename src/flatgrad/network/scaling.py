@@ -23,8 +23,7 @@ class Scaled(Model):
 
     @normalizer.setter
     def normalizer(self, normalizer: Normalizer | None) -> None:
-        if hasattr(self, "_engine"):
-            self._engine.intake.normalizer = normalizer
+        self._engine.intake.normalizer = normalizer
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()

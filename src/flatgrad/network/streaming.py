@@ -77,7 +77,9 @@ class StreamCheck:
             parts = [whole | {port: split[i].copy() for port, split in pieces.items()} for i in range(calls)]
             streamed = zip(*(engine.activations(part, names, stream) for part in parts), strict=True)
         except ShapeError as error:
-            raise ShapeError(f"rnn_time_step cannot take these sequences in parts. {error}") from None
+            raise UnsupportedError(
+                f"This network cannot take such parts of sequences, so call predict. {error}"
+            ) from None
         wrong = {name for name, y, ys in zip(names, wanted, streamed, strict=True) if not _adds_up(ys, y)}
         if wrong.intersection(net.graph.outputs):
             nodes = [net.graph.nodes[name] for name in self._suspects if name in wrong]

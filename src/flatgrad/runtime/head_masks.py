@@ -26,7 +26,7 @@ def head_masks(engine: Engine, features: Examples) -> dict[str, np.ndarray]:
             ctx, (x, *_) = recording.enter(graph.nodes[name], training=False)
             mask, (rows, _, *space) = head.input_mask(ctx, x), recording.values[name].shape
             is_usable = mask is not None and mask.shape[1] == 1 and mask.ndim == 2 + len(space)
-            found[name] = ops.assign(ops.empty((rows, 1, *space)), mask if is_usable else 1)
+            found[name] = ops.assign(ops.empty((rows, 1, *space)), mask if mask is not None and is_usable else 1)
         return found
 
     return dict(zip(graph.heads, engine._results("head masks", record, features), strict=True))

@@ -166,7 +166,7 @@ def _for_task(cases: Cases, task: str) -> Cases:
         return Cases(labels, outputs, weights[:, 0])
     if task != Classification.task:
         return cases
-    own = weights[np.arange(len(labels)), labels.argmax(1)] * (labels.max(1) > 0)
+    own: np.ndarray = weights[np.arange(len(labels)), labels.argmax(1)] * (labels.max(1) > 0)
     return Cases(labels[own > 0], outputs[own > 0], own[own > 0])
 
 

@@ -125,7 +125,7 @@ def test_the_normalizer_inside_a_model_is_applied_on_request():
     net = fg.load(USER_MODELS / "Java-Deep-Learning-Cookbook__model.zip")
     x = net.normalizer.mean + np.random.default_rng(0).normal(size=(4, 11)) * net.normalizer.std
     by_hand = (x - net.normalizer.mean) / net.normalizer.std
-    np.testing.assert_allclose(net.predict(x, normalize=True), net.predict(by_hand), atol=1e-5)
+    np.testing.assert_allclose(net.predict(x, normalize=True), net.predict(by_hand, normalize=False), atol=1e-5)
     assert net.layers[-1].loss.weights == pytest.approx((0.57, 0.75))
 
 

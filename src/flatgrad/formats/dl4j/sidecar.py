@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import fields
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
@@ -61,7 +61,7 @@ class Sidecar(msgspec.Struct, kw_only=True):
     java_classes: dict[str, str] = {}
     ages: dict[str, int] = {}
     normalizes: bool | None = None
-    normalizer_columns: list[tuple[Literal["x", "y"], int, list[str]]] = []
+    normalizer_columns: list[tuple[str, int, list[str]]] = []
 
     def name_columns(self, normalizer: object) -> None:
         name_columns(normalizer, {(role, index): names for role, index, names in self.normalizer_columns})

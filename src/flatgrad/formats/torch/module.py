@@ -81,7 +81,7 @@ class NetworkModule(torch.nn.Module):
         dtype = "float64" if self._like.dtype == torch.float64 else "float32"
         net = object.__new__(self._kind)
         settings = {**self._options, "device": "cpu", "dtype": dtype, **options}
-        attributes = {**copy.deepcopy(self._scaling), "_is_imported": True}
+        attributes = {**copy.deepcopy(self._scaling), "_is_imported": True, "iteration": 0, "epoch": 0}
         net.__setstate__({"structure": self._structure, "options": settings, "attributes": attributes})
         table: Any = net.param_table
         for name, node in net.graph.nodes.items():

@@ -114,10 +114,10 @@ class Conv1D(Convolution):
         return (*super().weight_shape(n_in), 1)
 
     def filtered(self, ctx: Context, x: Expr) -> Tensor:
-        if ctx.step.carried is None or self.padding == "same" or not ctx.streams(x := ctx.ops.compute(x)):
+        if ctx.step.carried is None or self.padding == "same" or not ctx.streams(part := ctx.ops.compute(x)):
             return super().filtered(ctx, x)
-        ((before, after),) = self.window.margins(x.shape[2:])  # in a stream, earlier steps take the padding's place
-        padded = ctx.ops.pad(ctx.with_history(x, before), ((0, after),))
+        ((before, after),) = self.window.margins(part.shape[2:])  # earlier steps take the padding's place
+        padded = ctx.ops.pad(ctx.with_history(part, before), ((0, after),))
         return ctx.ops.convolve(padded, self.filters(ctx.params["W"]), self.window.unpadded, self.groups)
 
     def filters(self, weights: Array) -> Array:
