@@ -154,7 +154,7 @@ def _normalizer_bytes(net: Network) -> bytes:
         return normalizer.data
     if isinstance(normalizer, Scaler) and (own := normalizer.labels) and ImageScaler in (type(normalizer), type(own)):
         normalizer = MultiNormalizer([normalizer] * len(graph.inputs), [own] * len(graph.outputs))
-    if type(normalizer) is MultiNormalizer:
+    if type(normalizer) is MultiNormalizer and ImageScaler in map(type, (*normalizer.inputs, *normalizer.labels)):
         inputs, labels = map(ranged, normalizer.inputs, graph.inputs), map(ranged, normalizer.labels, graph.outputs)
         normalizer = MultiNormalizer(list(inputs), list(labels))
     return normalizers.normalizer_bytes(normalizer)
