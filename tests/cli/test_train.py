@@ -252,6 +252,10 @@ def test_a_configured_output_must_suit_a_regression(flatgrad, homes, tmp_path):
     assert "but the network has 3 outputs" in flatgrad("train homes.csv --target price --config net.toml", 1).err
 
 
-def test_classes_are_refused_for_one_output_with_a_hinge_loss(flatgrad, homes, tmp_path):
+def test_one_output_with_a_hinge_loss_takes_two_classes(flatgrad, homes, tmp_path):
     (tmp_path / "net.toml").write_text('layers = [{ type = "Output", n_out = 1, activation = "tanh", loss = "hinge" }]')
-    assert "needs labels of -1 and 1" in flatgrad("train homes.csv --target city --config net.toml", 1).err
+    (tmp_path / "signs.csv").write_text(
+        "x,side\n" + "".join(f"{x},{'up' if x > 0 else 'down'}\n" for x in range(-200, 200))
+    )
+    flatgrad("train signs.csv --target side --config net.toml --learning-rate 0.1 --out signs.zip")
+    assert fg.predict_table(fg.load(tmp_path / "signs.zip"), {"x": [-150, 150]})["side"].to_list() == ["down", "up"]

@@ -43,7 +43,7 @@ def test_a_few_more_rows_do_not_spoil_a_regression(extra):
 
 
 def test_a_batch_that_is_too_small_is_named():
-    with pytest.warns(fg.FlatgradWarning, match="batch of 1"):
+    with pytest.raises(fg.DataError, match="batch of 1"):
         normalizing().train_batch(X[:1], CLASSES[:1])
 
 
@@ -225,9 +225,9 @@ def test_truncated_bptt_goes_on_in_the_middle_of_a_batch(steps, tmp_path):
     assert resumed.metadata == {}
 
 
-def test_one_hinge_output_refuses_labels_of_zero():
+def test_one_hinge_output_takes_labels_of_zero_for_minus_one():
     net = chain(fg.Output(1, "identity", "hinge"))
-    for train in (net.fit, net.train_batch):
-        with pytest.raises(fg.DataError, match="-1 and 1"):
-            train(X, CLASSES % 2)
+    twin = net.copy()
+    assert net.train_batch(X, CLASSES % 2) == twin.train_batch(X, 2 * (CLASSES % 2) - 1)
+    np.testing.assert_array_equal(net.params, twin.params)
     assert fg.evaluate(net, X, CLASSES % 2).accuracy == ((net.predict(X)[:, 0] > 0) == CLASSES % 2).mean()

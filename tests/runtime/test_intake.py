@@ -18,8 +18,9 @@ def test_a_single_example_needs_a_batch_axis():
         fg.MultiLayerNetwork([fg.Output(2)], (3,)).predict([1, 2, 3])
 
 
-def test_class_weights_leave_a_regression_output_alone():
-    vertices = {"kind": (fg.Output(2), "x"), "size": (fg.Output(1, "identity", "mse"), "x")}
+@pytest.mark.parametrize("loss", ["mse", "huber"])
+def test_class_weights_leave_a_regression_output_alone(loss):
+    vertices = {"kind": (fg.Output(2), "x"), "size": (fg.Output(1, "identity", loss), "x")}
     plain, weighted = (fg.ComputationGraph({"x": 2}, vertices, ["kind", "size"], seed=0) for _ in range(2))
     x, y = np.eye(2), {"kind": [0, 1], "size": [0.25, 3]}
     plain.fit(x, y)

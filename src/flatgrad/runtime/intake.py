@@ -23,7 +23,19 @@ from flatgrad.data.columns import Columns, column_names, in_order
 from flatgrad.data.normalizers import columns_of
 from flatgrad.errors import ConfigurationError, DataError, ShapeError
 from flatgrad.functions.activations import LogSoftmax, Softmax
-from flatgrad.functions.losses import L1, L2, MAPE, MCXENT, MSLE, LogitCrossEntropy, Poisson
+from flatgrad.functions.losses import (
+    L1,
+    L2,
+    MAPE,
+    MCXENT,
+    MSLE,
+    Huber,
+    LogCosh,
+    LogitCrossEntropy,
+    Poisson,
+    Quantile,
+    Tweedie,
+)
 from flatgrad.graph.structure import Graph
 from flatgrad.layers.base import Shape
 from flatgrad.layers.embedding import Embedding
@@ -296,7 +308,9 @@ def with_class_weights(examples: Examples, class_weight: Any, intake: Intake) ->
 
 def _has_classes(examples: Examples, name: str, head: Head) -> bool:
     """A loss for quantities may serve for classes too, and then its labels are 0 or 1."""
-    is_for_quantities = isinstance(head.loss_function, L1 | L2 | MAPE | MSLE | Poisson)
+    is_for_quantities = isinstance(
+        head.loss_function, L1 | L2 | MAPE | MSLE | Poisson | Huber | LogCosh | Quantile | Tweedie
+    )
     return not is_for_quantities or bool(np.isin(examples.get("y/" + name, 0), (0, 1)).all())
 
 

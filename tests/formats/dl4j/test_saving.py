@@ -28,20 +28,20 @@ RULES = [
 
 
 @pytest.mark.parametrize("rule", RULES, ids=lambda rule: type(rule).__name__)
-@pytest.mark.parametrize("stop", [6, 8], ids=["after an epoch", "within an epoch"])
+@pytest.mark.parametrize("stop", [5, 8], ids=["after an epoch", "within an epoch"])
 def test_stopping_saving_and_going_on_changes_no_bit(rule, stop):
     def build():
         layers = [fg.Dense(4, "rrelu", dropout=1 / 3), fg.BatchNormalization(), fg.Output(3)]
         return fg.MultiLayerNetwork(layers, (5,), updater=rule, l2=1e-3, seed=2**64 + 3)
 
     whole, part = build(), build()
-    whole.fit(X, Y, batch_size=4, max_steps=15)
+    whole.fit(X, Y, batch_size=4, max_steps=13)
     part.fit(X, Y, batch_size=4, max_steps=stop)
     resumed = fg.load(saved(part))
-    resumed.fit(X, Y, batch_size=4, max_steps=15 - stop)
+    resumed.fit(X, Y, batch_size=4, max_steps=13 - stop)
     assert resumed.params.tobytes() == whole.params.tobytes()
     assert resumed.updater.state.tobytes() == whole.updater.state.tobytes()
-    assert (resumed.iteration, resumed.epoch, resumed.position) == (15, 2, (12, 22))
+    assert (resumed.iteration, resumed.epoch, resumed.position) == (13, 2, (12, 22))
 
 
 def test_a_changed_learning_rate_keeps_each_parameters_state_in_the_file():
