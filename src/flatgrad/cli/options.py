@@ -11,7 +11,7 @@ from typing import Annotated, Any, get_args
 import typer
 
 from flatgrad.auto.options import Help
-from flatgrad.core.limits import DEFAULT_LIMITS, Limits
+from flatgrad.core.limits import Limits
 from flatgrad.data.sources import ReadOptions
 from flatgrad.data.tables.options import TableOptions
 from flatgrad.errors import ConfigurationError, look_up
@@ -52,7 +52,7 @@ class DataOptions:
     image_size: Annotated[int | None, _data("N", "The longer side to resize images to.", min=1)] = None
     bgr: Annotated[bool, _data(None, "Give colours as blue, green, red, as DL4J's image loader does.", "--bgr")] = False
 
-    def for_reader(self, limits: Limits = DEFAULT_LIMITS) -> ReadOptions:
+    def for_reader(self, limits: Limits) -> ReadOptions:
         table = TableOptions(
             header_row=self.header_row,
             separator={"tab": "\t", "\\t": "\t", "space": " "}.get(self.separator or "", self.separator),

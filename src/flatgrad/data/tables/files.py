@@ -58,12 +58,13 @@ class TextFile:
             reader = split(lines, self.separator, strict=True)
             try:
                 while True:
-                    part, enough = [], lines.characters + _CHARACTERS_AT_ONCE
+                    part, before = list[Row](), lines.characters
                     with _cells_of_any_length():
                         for cells in islice(reader, _ROWS_AT_ONCE):
-                            part.append(Row(lines.row_number, cells))
+                            if cells or not part or part[-1].cells:  # one empty line stands for a run of them
+                                part.append(Row(lines.row_number, cells))
                             lines.row_start, lines.row_number = lines.characters, reader.line_num + 1
-                            if lines.characters > enough:
+                            if lines.characters - before > _CHARACTERS_AT_ONCE:
                                 break
                     if not part:
                         return

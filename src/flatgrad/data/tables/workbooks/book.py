@@ -73,7 +73,9 @@ class Workbook:
         for edge in np.flatnonzero((per_column == 0) & (beyond > 0) & (beyond <= min(FEW, len(wide) // 10))):
             rows = np.flatnonzero(filled[:, edge:].any(axis=1))
             if rows[0] > wide[1]:
-                notify(f"{path}: what stands to the right of the table in row {some_of((rows + 1).tolist())} is skipped.")
+                notify(
+                    f"{path}: what stands to the right of the table in row {some_of((rows + 1).tolist())} is skipped."
+                )
                 self._cells = self._cells[:, : int(edge)]
                 return
 
