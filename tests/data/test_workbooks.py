@@ -187,6 +187,15 @@ def test_a_cut_workbook_is_refused(saved):
         Table(path)
 
 
+def test_a_panic_of_the_reader_is_a_refusal(tmp_path):
+    xlsb(path := tmp_path / "t.xlsb", {"data": TABLE})
+    with zipfile.ZipFile(path) as archive:
+        entries = {name: archive.read(name).replace(b"rId0", b"rId9") for name in archive.namelist()}
+    zipped(path, entries)
+    with pytest.raises(fg.FormatError, match="cannot be read as a workbook"):
+        Table(path)
+
+
 def test_one_value_repeated_over_a_whole_sheet_is_refused(tmp_path):
     cell = '<table:table-cell table:number-columns-repeated="16384" office:value-type="float" office:value="1"/>'
     row = f'<table:table-row table:number-rows-repeated="1048576">{cell}</table:table-row>'

@@ -52,7 +52,10 @@ class Workbook:
             )
         except (FlatgradError, PermissionError):
             raise
-        except (fastexcel.FastExcelError, *_DAMAGE) as error:
+        except BaseException as error:
+            # A panic in Rust is no Exception, and its class cannot be imported.
+            if not isinstance(error, (fastexcel.FastExcelError, *_DAMAGE)) and type(error).__name__ != "PanicException":
+                raise
             reason = str(error).partition("\n")[0]
             raise FormatError(
                 f"{path} cannot be read as a workbook ({reason}). Save it again as .xlsx, without a password."
