@@ -12,7 +12,7 @@ from flatgrad.errors import ConfigurationError
 from flatgrad.functions.initializers import Initializer
 from flatgrad.layers.base import Layer
 from flatgrad.network.network import Network
-from flatgrad.updaters.rules import Sgd
+from flatgrad.updaters.rules import Sgd, Updater
 from flatgrad.updaters.schedules import Schedule, Scheduled
 
 _OPTIONS = ("minibatch", "tbptt_length", "channels_last")
@@ -109,7 +109,7 @@ def _name(kind: type) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
 
 
-def _subclasses(base: type) -> Iterator[tuple[str, type]]:
+def _subclasses(base: type[Schedule]) -> Iterator[tuple[str, type[Schedule]]]:
     for kind in base.__subclasses__():
         yield _name(kind), kind
         yield from _subclasses(kind)
@@ -117,8 +117,10 @@ def _subclasses(base: type) -> Iterator[tuple[str, type]]:
 
 def learning_rates(net: Network) -> dict[str | None, Scheduled]:
     """Those that `set_learning_rate` can change, by layer. That of the network's defaults is under None."""
-    layers = {name: node.vertex.core for name, node in net.graph.nodes.items() if isinstance(node.vertex, Layer)}
-    rules = {name: settings.updater or Sgd() for name, settings in {None: net.defaults, **layers}.items()}
+    rules: dict[str | None, Updater] = {None: net.defaults.updater or Sgd()}
+    for name, node in net.graph.nodes.items():
+        if isinstance(node.vertex, Layer):
+            rules[name] = node.vertex.core.updater or Sgd()
     return {name: rate for name, rule in rules.items() if (rate := getattr(rule, "learning_rate", None)) is not None}
 
 
