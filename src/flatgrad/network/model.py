@@ -279,7 +279,7 @@ class Model:
 
     @property
     def position(self) -> tuple[int, int]:
-        """In an unfinished pass over arrays, the rows done and the rows in all. `fit` on as many rows goes on there."""
+        """In an unfinished epoch, the rows or listed batches done and in all. `fit` on the same data goes on there."""
         return self._state.position
 
     @position.setter
