@@ -108,7 +108,9 @@ class Preparation:
     def __init__(self, net: Network, *, normalize: bool = False, class_weight: Any = None) -> None:
         self._structure = net.graph, net.dtype, net.channels_last
         self.normalize, self._normalizer, self._class_weight = normalize, net.normalizer, class_weight
-        self._metadata = {key: net.metadata[key] for key in ("column_names", "loss_is_assumed") if key in net.metadata}
+        self._metadata: dict[str, Any] = {
+            key: net.metadata[key] for key in ("column_names", "loss_is_assumed") if key in net.metadata
+        }
 
     @cached_property
     def _intake(self) -> Intake:
