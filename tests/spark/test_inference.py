@@ -35,6 +35,16 @@ def test_predict_adds_a_column_from_the_network_as_it_was(make_frame):
         predict(net, result)
 
 
+def test_a_model_that_was_trained_through_its_normalizer_goes_on_applying_it(make_frame):
+    net, raw = single_layer(2), X * 100 + 900
+    net.normalizer, frame = fg.Standardizer().fit(raw), make_frame(features=raw, label=Y)
+    net = NetworkEstimator(net, normalize=True, workers=1).fit(frame).network
+    expected = net.predict((raw - raw.mean(0)) / raw.std(0), normalize=False)
+    np.testing.assert_allclose([row.prediction for row in predict(net, frame).collect()], expected, atol=1e-5)
+    assert evaluate(net, frame).accuracy == (expected.argmax(1) == Y).mean()
+    assert [row.prediction for row in NetworkModel(net).transform(frame).collect()] == expected.argmax(1).tolist()
+
+
 def test_evaluate_gives_the_figures_of_the_whole(spark, make_frame):
     net = single_layer(2)
     net.metadata["class_names"] = ["below", "above"]
