@@ -64,5 +64,5 @@ def random_inputs(net, rows=3, size=6, seed=0):
 
 
 def outputs(net, x):
-    result = net.predict(x)
+    result = net.predict(x, normalize=False)
     return result if isinstance(result, dict) else {net.graph.outputs[0]: result}
