@@ -70,7 +70,6 @@ def fitting_inputs(net):
 @pytest.mark.parametrize("path", MODELS, ids=lambda path: path.name)
 def test_models_load_predict_train_and_survive_a_save(path):
     net = quietly_loaded(path)
-    net.normalizes = False
     x, is_finite = fitting_inputs(net), np.isfinite(net.params).all()
     if path.parent.name == "old-releases":  # stored as 1, 2, 3, ..., which saturates everything
         np.testing.assert_array_equal(net.params, np.arange(1, net.n_params + 1))
@@ -95,7 +94,7 @@ def test_models_load_predict_train_and_survive_a_save(path):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", fg.FlatgradWarning)
             for twin in (net, again, through_java):
-                twin.fit(x, labels, shuffle=False)
+                twin.fit(x, labels, shuffle=False, normalize=False)
                 np.testing.assert_array_equal(twin.params, net.params)
         assert (net.params != start).any()
 
