@@ -65,6 +65,10 @@ def test_batches_that_pass_no_gradient_are_refused(rows):
     assert net.iteration == 0
 
 
+def test_a_loaders_last_batch_may_have_two_rows():
+    assert len(network().fit([(X[:32], Y[:32]), (X[:2], Y[:2])], epochs=2).scores) == 4
+
+
 def test_one_row_has_no_gradient_in_training_mode():
     net = network()
     for call in (net.compute_gradients, net.backpropagate):
@@ -93,5 +97,5 @@ def test_no_worker_gets_a_tiny_last_batch(rows, workers, size, frequency, rounds
         assert [later for _, later in share.batches(0, done[0])] == list(done[1:])
         seen += [batch["x/input"][:, 0] for batch in batches]
         share.close()
-    assert min(map(len, seen)) >= 4
+    assert min(map(len, seen)) >= max(size / 2, 3)
     assert sorted(np.concatenate(seen)) == list(range(rows))

@@ -60,6 +60,7 @@ class Engine:
         self._shortcut_shape: tuple[int, ...] | None = None
         self._segmenting: dict[int, CarriedState] = {}
         self._writer: Run | None = None
+        self._largest_sample = 0.0
         self._score = np.empty(1, state.backend.dtype)
         self._has_one_head = len(state.graph.inputs) == len(state.graph.heads) == 1
 
@@ -319,7 +320,11 @@ class Engine:
         ops, step = recording.ops, recording.step
         if pretrain is None:
             recording.forward(training=True)
-            check_sample(smallest_sample(recording.graph, recording.values))
+            check_sample(
+                sample := smallest_sample(recording.graph, recording.values),
+                is_usual=sample >= self._largest_sample and not self.state.position[0],
+            )
+            self._largest_sample = max(self._largest_sample, sample)
         else:
             recording.pretrain(pretrain)
         ops.label = "score"
@@ -361,7 +366,7 @@ def _forward(recording: Pass, names: Sequence[str], training: bool = False) -> d
 def _forward_for_gradient(recording: Pass, training: bool) -> None:
     recording.forward(training=training)
     if training:
-        check_sample(smallest_sample(recording.graph, recording.values), trains=False)
+        check_sample(smallest_sample(recording.graph, recording.values), is_usual=False)
 
 
 def _loss(recording: Pass) -> dict[str, Tensor]:

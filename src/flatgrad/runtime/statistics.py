@@ -1,11 +1,10 @@
 """Batches that are too small for the statistics that batch normalization takes of them."""
 
 import math
-import warnings
 from collections.abc import Mapping
 
 from flatgrad.core.tensor import Tensor
-from flatgrad.errors import DataError, FlatgradWarning
+from flatgrad.errors import DataError
 from flatgrad.graph.structure import Graph
 from flatgrad.layers.base import Shape
 from flatgrad.layers.batch_norm import BatchNormalization
@@ -13,7 +12,6 @@ from flatgrad.layers.batch_norm import BatchNormalization
 _ENOUGH = 16
 """With a last batch of 1, 4, 8 and 12 rows, a small regression reached an R² of 0.66, 0.95, 0.97 and 0.99."""
 
-_TOO_FEW = 4
 _LEAST_TO_LEARN = 3
 """One value is normalized to 0 and two to -1 and 1, whatever they were, so no gradient passes."""
 
@@ -33,15 +31,14 @@ def smallest_sample(graph: Graph, values: Mapping[str, Tensor]) -> float:
 def last_batch(rows: int, batch_size: int, per_row: float) -> int:
     """The rows of a pass's odd last batch, or 0. A few that are left over join the batch before them."""
     rest = rows % batch_size
-    joins = 0 < rest < rows and rest * per_row < (_ENOUGH if rest < batch_size / 2 else _TOO_FEW)
+    joins = 0 < rest < rows and rest * per_row < (_ENOUGH if rest < batch_size / 2 else _LEAST_TO_LEARN)
     return rest + batch_size * joins
 
 
-def check_sample(values: float, *, trains: bool = True) -> None:
-    """Of the smallest sample in a batch. A gradient that no update follows needs only a variance."""
-    problem = f"BatchNormalization would take its statistics from a batch of {values}, which is too few examples"
-    advice = "Use larger batches, leave out a short last one, or use LayerNormalization."
-    if values < (_LEAST_TO_LEARN if trains else 2):
-        raise DataError(f"{problem} to learn from. {advice}")
-    if trains and values < _TOO_FEW:
-        warnings.warn(f"{problem} for steady training. {advice}", FlatgradWarning, stacklevel=2)
+def check_sample(values: float, *, is_usual: bool = True) -> None:
+    """Of the smallest sample in a batch. One of an unusual size, as at the end of a pass, needs only a variance."""
+    if values < (_LEAST_TO_LEARN if is_usual else 2):
+        raise DataError(
+            f"BatchNormalization would take its statistics from a batch of {values}, which is too few examples to "
+            "learn from. Use larger batches, leave out a short last one, or use LayerNormalization."
+        )
