@@ -30,6 +30,10 @@ def gzipped(content):
     return lambda path: path.write_bytes(gzip.compress(content))
 
 
+def parquet(texts, kind):
+    return lambda path: pl.DataFrame({"a": texts}, {"a": kind}).write_parquet(path, statistics=False)
+
+
 def padded_workbook(path):
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("xl/sharedStrings.xml", bytes(3 * 10**6))
@@ -40,10 +44,8 @@ COMPRESSED = {
     "t-idx2.gz": gzipped(struct.pack(">4b2i", 0, 0, 8, 2, 2000, 2000) + bytes(4 * 10**6)),
     "t.npz": lambda path: np.savez_compressed(path, x=np.zeros((1000, 500))),
     "t.parquet": lambda path: pl.DataFrame({"a": np.zeros(3 * 10**6, np.int8)}).write_parquet(path),
-    "long text.parquet": lambda path: pl.DataFrame({"a": ["x" * 2 * 10**6]}).write_parquet(path),
-    "one text.parquet": lambda path: pl.DataFrame({"a": ["x" * 10**4] * 200}, {"a": pl.Categorical}).write_parquet(
-        path
-    ),
+    "long text.parquet": parquet(["x" * 2 * 10**6], pl.String),
+    "one text.parquet": parquet(["x" * 10**4] * 200, pl.Categorical),
     "t.arff": lambda path: path.write_text(f"@relation r\n@attribute a {{b,{'c' * 5000}}}\n@data\n" + "b\n" * 1000),
     "t.xlsx": padded_workbook,
 }
