@@ -102,7 +102,7 @@ def _from_pandas(name: Any, column: Any) -> pl.Series:
 
 def _with_vectors_spread(title: str, frame: pl.LazyFrame, limits: Limits) -> pl.LazyFrame:
     """A column of equally long lists of numbers becomes one column per element."""
-    columns = []
+    columns: list[pl.Expr] = []
     for index, (name, kind) in enumerate(frame.collect_schema().items()):
         column = pl.nth(index)
         if isinstance(kind, pl.List | pl.Array) and kind.inner.is_numeric():
