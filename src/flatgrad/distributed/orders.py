@@ -12,6 +12,7 @@ from flatgrad.distributed.backlogs import keep_entry, kept_entry
 from flatgrad.distributed.stint import Stint
 from flatgrad.errors import FlatgradError
 from flatgrad.network.callback import History
+from flatgrad.network.model import engine_of
 from flatgrad.network.network import Network
 from flatgrad.updaters.schedules import Scheduled
 
@@ -40,14 +41,15 @@ class Ending:
     def of(cls, net: Network, history: History, failure: FlatgradError | None) -> Self:
         counters = net.iteration, net.epoch, net.position, str(net.seed)
         records = {name: Setting.of(value) for name, value in vars(history).items() if name != "_scores"}
-        return cls(Snapshot.of(net), *counters, kept_entry(net), net._bookmark, history.scores, records, failure)
+        bookmark = engine_of(net).state.encoded_bookmark()
+        return cls(Snapshot.of(net), *counters, kept_entry(net), bookmark, history.scores, records, failure)
 
     def copy_into(self, net: Network, rates: Mapping[str | None, Scheduled]) -> None:
         net.iteration, net.epoch, net.position, net.seed = self.iteration, self.epoch, self.position, int(self.seed)
         set_learning_rates(net, rates)  # they decide the layout of the updater state
         self.snapshot.copy_into(net)
         keep_entry(net, self.backlogs)
-        net._bookmark = self.bookmark
+        engine_of(net).state.bookmark = self.bookmark
 
     def history(self) -> History:
         history = History()

@@ -86,8 +86,6 @@ class AveragingTrainer(DistributedTrainer):
             mean = run_round(Assignment(plan, round_, Snapshot.of(net), net.iteration, net.epoch, net.seed, weighted))
             with DeferredInterrupts():
                 self._adopt(mean.snapshot, mean.step_scores, (done, plan.items))
-                self.history._add_to_epoch(
-                    mean.total_score, mean.examples, float(mean.step_scores.mean()), len(mean.step_scores)
-                )
+                self.count_examples(mean.total_score, mean.examples, mean.step_scores)
             self._tell_callbacks(len(mean.step_scores))
         return True

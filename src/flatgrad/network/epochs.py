@@ -163,6 +163,10 @@ class EpochLoop:
             total = (total - penalty * rows) * (1 if self.state.minibatch else updates / rows) + penalty * examples
         self.history._add_to_epoch(total, examples, step_score, updates)
 
+    def count_examples(self, total: float, examples: int, step_scores: np.ndarray) -> None:
+        """`count_scores`, for a `total` that is on the epoch's scale already."""
+        self.history._add_to_epoch(total, examples, float(step_scores.mean()), len(step_scores))
+
     def run_epochs(self, one_pass: Callable[[], bool]) -> History:
         """Call `one_pass`, which says whether it finished its pass, and keep the books and the callbacks around it."""
         net, history = self.net, self.history

@@ -278,7 +278,7 @@ class Network(Scaled):
     @property
     def _bookmark(self) -> bytes:
         """What `fit` needs beside the counters to go on from this moment."""
-        return mark() if callable(mark := self._state.bookmark) else mark
+        return self._state.encoded_bookmark()
 
     @_bookmark.setter
     def _bookmark(self, data: bytes) -> None:

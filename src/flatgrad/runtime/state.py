@@ -42,6 +42,9 @@ class NetworkState:
     bookmark: bytes | Callable[[], bytes] = b""
     held_batch: tuple[Iterator[object], dict[str, np.ndarray], object] | None = None
 
+    def encoded_bookmark(self) -> bytes:
+        return self.bookmark() if callable(self.bookmark) else self.bookmark
+
     @property
     def graph(self) -> Graph:
         if self.new_rate is not None:

@@ -23,6 +23,7 @@ from flatgrad.formats.dl4j.stand_ins import stand_in_wiring, take_back
 from flatgrad.formats.dl4j.vectors import in_other_block_order, in_other_layout
 from flatgrad.formats.streams import Source
 from flatgrad.layers.base import Shape
+from flatgrad.network.model import engine_of
 from flatgrad.network.network import Network
 from flatgrad.runtime.state import aligned_zeros
 
@@ -240,5 +241,5 @@ class _Loader:
         net.normalizes = contents.sidecar.normalizes if contents.sidecar else None
         net.metadata = contents.sidecar.metadata if contents.sidecar else {}
         if contents.exact and BOOKMARK in archive.entries:
-            net._bookmark = archive.read(BOOKMARK)
+            engine_of(net).state.bookmark = archive.read(BOOKMARK)
         net.origin = Origin(contents.release, contents.document, foreign, self.reading.java_classes, self.has_old_state)

@@ -75,7 +75,8 @@ def save(net: Network, destination: Destination, *, save_updater: bool = True) -
         if STATE in others:  # as it was loaded, for an updater that was not supplied
             is_unread = save_updater and any(hides_its_state(block.updater) for block in net.updater.blocks)
             (vectors if is_unread else others).pop(STATE, None)
-        if bookmark := net._bookmark if save_updater else without_callbacks(net._bookmark):
+        bookmark = engine_of(net).state.encoded_bookmark()
+        if bookmark := bookmark if save_updater else without_callbacks(bookmark):
             others[BOOKMARK] = bookmark
         if not save_updater:
             others.pop(SHARING_STATE, None)

@@ -1,5 +1,6 @@
 """Showing how training is getting on."""
 
+import math
 import time
 
 from flatgrad.core.checks import check_number
@@ -47,7 +48,7 @@ class Progress(Callback):
             self._show(history)
 
     def on_fit_end(self, net: Network, history: History) -> None:
-        if not history._score_rows:  # an interrupt may have kept the epoch's end from being told
+        if math.isnan(history.running_score):  # an interrupt may have kept the epoch's end from being told
             self._epoch_start = len(history.scores)
         if self._bar.live.is_started:
             self._bar.stop()
