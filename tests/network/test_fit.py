@@ -131,15 +131,15 @@ def test_programs_for_past_shapes_are_bounded(monkeypatch):
         net.predict(X[:rows])
     assert len(net._engine.runs) == runs.MAX_PROGRAMS
     monkeypatch.setattr(runs, "MAX_IDLE_BYTES", 0)
-    net.predict(X)
-    assert len(net._engine.runs) == 2
+    net.predict(np.tile(X, (3, 1))[:100])
+    assert len(net._engine.runs.programs()) == 2
 
 
 def test_convolution_needs_no_scratch_that_grows_beyond_its_activations():
     def bytes_for(rows):
         net = fg.MultiLayerNetwork([fg.Conv2D(4, 7), fg.Conv2D(4, 7), fg.CnnLoss()], input_shape=(4, 32, 32))
         net.fit(np.zeros((rows, 4, 32, 32)), np.zeros((rows, 4, 20, 20)), batch_size=rows)
-        return sum(run.program.images[0].arena.nbytes for run in net._engine.runs._runs.values())
+        return max(run.program.scratch_bytes for run in net._engine.runs.programs())
 
     image = 4 * 32 * 32 * 4
     assert (bytes_for(200) - bytes_for(20)) / 180 < 6 * image  # the windows alone would be 32 images

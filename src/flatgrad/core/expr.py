@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, NoReturn, TypeAlias
 
+from flatgrad.core.sizes import Symbolic
 from flatgrad.errors import ConfigurationError
 
 __all__ = [
@@ -134,12 +135,14 @@ Operand: TypeAlias = Expr | float
 
 
 class Constant(Expr):
-    """A number in a formula. It takes the network's float type."""
+    """A number in a formula. It takes the type of the tensors that it meets."""
 
     __slots__ = ("value",)
 
-    def __init__(self, value: float) -> None:
-        self.value = float(value)
+    def __init__(self, value: float | Symbolic) -> None:
+        self.value: Any = (
+            value if isinstance(value, Symbolic) else int(value) if isinstance(value, Integral) else float(value)
+        )
 
 
 class Call(Expr):

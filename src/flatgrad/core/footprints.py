@@ -7,6 +7,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from flatgrad.core.program import Instruction, Loop, Map, Product
+from flatgrad.core.sizes import are_static
 from flatgrad.core.tensor import Storage, Tensor
 from flatgrad.errors import ConfigurationError
 
@@ -23,18 +24,40 @@ def collapsed(view: Tensor) -> Tensor:
 
 
 def meet(a: Tensor, b: Tensor) -> bool:
-    """Whether two views have an element in common."""
-    first, second = a.extent, b.extent
-    if (
-        a.storage is not b.storage
-        or not (a.size and b.size)
-        or first.stop <= second.start
-        or second.stop <= first.start
-    ):
+    """Whether two views have an element in common. With symbolic sizes, whether that cannot be ruled out."""
+    if a.storage is not b.storage or not (a.size and b.size):
         return False
+    if _are_apart(_moves(a), _moves(b), b.extent.start - a.extent.start):
+        return False
+    if not all(are_static((view.offset, *view.shape, *view.strides)) for view in (a, b)):
+        return True
     memory = as_strided(np.empty(1, np.int8), (max(a.offset, b.offset) + 1,), (1,))  # never read
     one, other = (as_strided(memory[view.offset :], view.shape, view.strides) for view in (a, b))
     return np.shares_memory(one, other)
+
+
+def _moves(view: Tensor) -> list[tuple[int, int]]:
+    return [(abs(stride), size) for stride, size in zip(view.strides, view.shape, strict=True) if stride and size > 1]
+
+
+def _are_apart(a: list[tuple[int, int]], b: list[tuple[int, int]], shift: int) -> bool:
+    """A proof for views given by strides and sizes, of which `b` starts `shift` elements after `a`.
+
+    Views that interleave are apart if their parts within one longest stride are.
+    """
+
+    def reach(moves: list[tuple[int, int]]) -> int:
+        return 1 + sum(stride * (size - 1) for stride, size in moves)
+
+    if shift >= reach(a) or -shift >= reach(b):
+        return True
+    if not (a or b):
+        return False
+    pitch = max(stride for stride, _ in (*a, *b))
+    a, b = ([move for move in moves if move[0] != pitch] for moves in (a, b))
+    if reach(a) > pitch or reach(b) > pitch:
+        return False
+    return _are_apart(a, b, shift % pitch) and _are_apart(a, b, shift % pitch - pitch)
 
 
 class _Write(NamedTuple):

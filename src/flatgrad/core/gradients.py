@@ -10,6 +10,7 @@ from flatgrad.core.footprints import LaterWrites
 from flatgrad.core.program import Instruction, Lookup, Loop, Map, Product
 from flatgrad.core.recorder import ByHand, Recorder, shape_of
 from flatgrad.core.shadows import Shadows
+from flatgrad.core.sizes import highest
 from flatgrad.core.slopes import pull_back
 from flatgrad.core.tensor import Storage, Tensor
 from flatgrad.errors import ConfigurationError
@@ -32,7 +33,7 @@ def derive(
     for index, x in enumerate(variables):
         if not isinstance(x, Tensor):
             raise ConfigurationError("A gradient is taken by a tensor. Make the formula one first, with ops.compute.")
-        alone = x.storage.array is not None or (ops.rounds is not None and x.storage.rounds == 1)
+        alone = not x.storage.is_scratch or (ops.rounds is not None and x.storage.rounds == 1)
         way.shadows.include(x, alone=alone, into=into[index] if index < len(into) else None)
     way.find_varying(tape)
     for value, gradient in seeds:
@@ -123,8 +124,11 @@ class _WayBack:
         """Of values that tie for a maximum, the first in row-major order gets the whole gradient."""
         kept = (1,) * (len(shape) - peak.ndim) + peak.shape
         sizes = [size if count == 1 else 1 for size, count in zip(shape, kept, strict=True)]
-        priority = self.ops.constant(np.arange(math.prod(sizes), 0, -1).reshape(sizes))
-        return equal(self.ops.max(where(value >= peak, priority, 0), out=self.ops.empty_like(peak)), priority)
+        count = math.prod(sizes)
+        dtype = np.int64 if highest(count) > 2**24 else None
+        priority = self.ops.constant(np.arange(highest(count), 0, -1), dtype)[:count].reshape(*sizes)
+        first = self.ops.max(where(value >= peak, priority, 0), out=self.ops.empty_like(peak, dtype=dtype))
+        return equal(first, priority)
 
     def _product(self, product: Product) -> None:
         out, a, b = product.out, product.a, product.b

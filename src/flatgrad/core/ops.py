@@ -1,10 +1,10 @@
 """The operations that layers, losses and updaters are written against."""
 
+import operator
 from collections.abc import Callable, Sequence
+from functools import reduce
 from itertools import accumulate
 from typing import Any
-
-import numpy as np
 
 from flatgrad.core.expr import Expr, Operand, as_expr, exp, stop_gradient
 from flatgrad.core.gradients import derive
@@ -36,6 +36,7 @@ class Ops(SlidingOps):
 
     Args:
         independent: The promise of `Backend.compile`, that no step depends on another.
+        symbols: Where its symbolic sizes come from, if it has any.
     """
 
     def grad(self, value: Expr, x: Tensor) -> Tensor:
@@ -46,28 +47,30 @@ class Ops(SlidingOps):
     def zeros(self, *shape: int) -> Tensor:
         return self.constant(0).broadcast_to(shape)
 
-    def arange(self, count: int) -> Tensor:
-        return self.constant(np.arange(count))
-
     def arrange(self, value: Expr, order: Sequence[int] | None = None) -> Tensor:
         """The same values with their axes in this order in memory, slowest first: by default with the channels last."""
-        out = self.empty(shape := shape_of(value), channels_last(len(shape)) if order is None else order)
+        out = self.empty(
+            shape := shape_of(value), channels_last(len(shape)) if order is None else order, self.dtype_of(value)
+        )
         return value if isinstance(value, Tensor) and value.lies_like(out) else self.assign(out, value)
 
     def concat(self, values: Sequence[Expr], axis: int = 1) -> Tensor:
         shapes = [shape_of(value) for value in values]
         axis %= len(shapes[0])
-        if len({(*shape[:axis], *shape[axis + 1 :], len(shape)) for shape in shapes}) > 1:
+        others = [(*shape[:axis], *shape[axis + 1 :], len(shape)) for shape in shapes]
+        if any(sizes != others[0] for sizes in others):
             raise ShapeError(f"Arrays of shapes {', '.join(map(str, shapes))} cannot be joined along axis {axis}.")
         ends = list(accumulate(shape[axis] for shape in shapes))
-        y = self.activations((*shapes[0][:axis], ends[-1], *shapes[0][axis + 1 :]))
+        y = self.activations(
+            (*shapes[0][:axis], ends[-1], *shapes[0][axis + 1 :]), dtype=self.dtype_of(reduce(operator.add, values))
+        )
         for value, shape, end in zip(values, shapes, ends, strict=True):
             self.assign(y[(*[slice(None)] * axis, slice(end - shape[axis], end))], value)
         return y
 
     def scatter(self, rows: Tensor, indices: Tensor, count: int) -> Tensor:
         """A table of `count` rows, in which each is the sum of the `rows` that have its index."""
-        table = self.assign(self.empty((count, rows.shape[1])), 0)
+        table = self.assign(self.empty((count, rows.shape[1]), dtype=rows.dtype), 0)
         self.add_at(table, indices, rows)
         return table
 
@@ -88,14 +91,13 @@ class Ops(SlidingOps):
         `state`, `xs` and y_t are each a tensor, a formula or a tuple of them. `step` is called once.
         """
         series = [self.compute(x) for x in as_tuple(xs)]
-        lengths = {x.shape[-1] for x in series}
-        if len(lengths) != 1:
+        if not series or any(x.shape[-1] != series[0].shape[-1] for x in series):
             raise ShapeError(f"scan needs series of one length, but got shapes {[x.shape for x in series]}.")
-        (steps,) = lengths
+        steps = series[0].shape[-1]
 
         def history(value: Expr, count: int) -> Tensor:
             shape = shape_of(value)
-            return self.empty((*shape, count), (len(shape), *channels_last(len(shape))))
+            return self.empty((*shape, count), (len(shape), *channels_last(len(shape))), self.dtype_of(value))
 
         states = [history(as_expr(first), steps + 1) for first in as_tuple(state)]
         for kept, first in zip(states, as_tuple(state), strict=True):

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, Protocol, Self
 import numpy as np
 
 from flatgrad.core.expr import Expr, rewritten, walk
+from flatgrad.core.sizes import Symbols
 from flatgrad.core.tensor import Tensor
 
 
@@ -187,7 +188,7 @@ class Loop(Instruction):
 
 
 class Feed(NamedTuple):
-    """Row-major rows for a port, in the backend's float type. A `Load` visits them in `order`, if that is given."""
+    """Row-major rows for a port, in the type of its tensor. A `Load` visits them in `order`, if that is given."""
 
     rows: Any
     order: np.ndarray | None = None
@@ -202,6 +203,18 @@ class Program(Protocol):
     steps_at_once: int
     """How many steps it works on side by side."""
 
+    def bind(self, sizes: Sequence[int]) -> Program | None:
+        """The same work for other values of its symbolic sizes, or None if a guard fails. Both share their memory."""
+        return None
+
+    def resolve(self, sizes: Sequence[int]) -> tuple[int, ...]:
+        """Their values in this program. Those that are symbolic must have been among `Symbols.wanted`."""
+        return tuple(sizes)
+
+    def call(self, addresses: Sequence[int]) -> int:
+        """One step, given the address of each `Argument`. Nothing is checked."""
+        raise NotImplementedError
+
     def run(self, steps: int = 1, feeds: Mapping[str, Feed] = ...) -> int:
         """Run up to `steps` times, and return how many ran to their end without a `Stop`."""
 
@@ -211,9 +224,13 @@ class Program(Protocol):
 
 
 class Backend(Protocol):
-    """Owns memory of one float type on one device, and turns instructions into programs."""
+    """Owns memory on one device, and turns instructions into programs."""
 
     dtype: np.dtype
+    """The float type of whatever asks for no other."""
+
+    binds_per_call: bool
+    """Whether its programs take symbolic sizes and arguments."""
 
     shares_out_steps: bool
     """Whether threads take whole steps of an `independent` program, so that many small ones run fastest."""
@@ -230,5 +247,10 @@ class Backend(Protocol):
     def to_numpy(self, array: Any) -> np.ndarray:
         """The values of a backend's array on the host, without a copy where possible."""
 
-    def compile(self, instructions: Sequence[Instruction], *, independent: bool = False) -> Program:
-        """`independent` steps leave nothing behind but stores and flags, so they may run in any order, or at once."""
+    def compile(
+        self, instructions: Sequence[Instruction], *, independent: bool = False, symbols: Symbols | None = None
+    ) -> Program:
+        """The program, bound to the sizes with which it was recorded.
+
+        `independent` steps leave nothing behind but stores and flags, so they may run in any order, or at once.
+        """

@@ -13,7 +13,7 @@ def prune(instructions: Sequence[Instruction], needed: set[Storage] | None = Non
     needed = set() if needed is None else needed
 
     def is_needed(tensor: Tensor) -> bool:
-        return tensor.storage.array is not None or tensor.storage in needed
+        return not tensor.storage.is_scratch or tensor.storage in needed
 
     kept = []
     for instruction in reversed(instructions):
@@ -39,12 +39,14 @@ def without_history(instructions: Sequence[Instruction]) -> list[Instruction]:
         storage for each in instructions for storage in {view.storage for view in (*each.reads, *each.writes)}
     )
     single = {
-        storage: Storage(storage.size // storage.rounds) for storage in uses if storage.rounds > 1 == uses[storage]
+        storage: Storage(storage.size // storage.rounds, storage.dtype)
+        for storage in uses
+        if storage.is_scratch and storage.rounds > 1 == uses[storage]
     }
 
     def shared(view: Tensor) -> Tensor:
         if (storage := single.get(view.storage)) is None:
             return view
-        return Tensor(storage, view.shape, view.strides, view.offset % max(storage.size, 1))
+        return Tensor(storage, view.shape, view.strides, view.offset % (storage.size or 1))
 
     return [each.with_views(shared) if isinstance(each, Loop) else each for each in instructions]

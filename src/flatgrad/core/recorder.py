@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
-from flatgrad.core.expr import Expr, Operand, as_expr, walk
+from flatgrad.core.dtypes import INT64, dtype_of
+from flatgrad.core.expr import Constant, Expr, Operand, as_expr, walk
 from flatgrad.core.program import (
     Backend,
     Instruction,
@@ -27,7 +28,8 @@ from flatgrad.core.program import (
     Store,
 )
 from flatgrad.core.pruning import prune, without_history
-from flatgrad.core.tensor import Counter, Storage, Tensor
+from flatgrad.core.sizes import Symbolic, Symbols, highest
+from flatgrad.core.tensor import Argument, Counter, Storage, Tensor, broadcast_shapes, largest
 from flatgrad.errors import ShapeError, UnsupportedError
 
 Axes = int | Sequence[int] | None
@@ -40,10 +42,9 @@ def _tensors(*values: Expr) -> list[Tensor]:
 def shape_of(*values: Expr) -> tuple[int, ...]:
     """The shape that the tensors in the formulas broadcast to."""
     shapes = dict.fromkeys(tensor.shape for tensor in _tensors(*values))
-    try:
-        return np.broadcast_shapes(*shapes)
-    except ValueError:
-        raise ShapeError(f"Arrays of shapes {' and '.join(map(str, shapes))} do not fit together.") from None
+    if (shape := broadcast_shapes(shapes)) is None:
+        raise ShapeError(f"Arrays of shapes {' and '.join(map(str, shapes))} do not fit together.")
+    return shape
 
 
 def channels_last(ndim: int) -> tuple[int, ...]:
@@ -82,8 +83,8 @@ class Recorder:
         rounds: Inside a loop, its count; otherwise None.
     """
 
-    def __init__(self, backend: Backend, *, independent: bool = False) -> None:
-        self.backend, self._independent = backend, independent
+    def __init__(self, backend: Backend, *, independent: bool = False, symbols: Symbols | None = None) -> None:
+        self.backend, self._independent, self.symbols = backend, independent, symbols
         self.instructions: list[Instruction] = []
         self.tape: list[Instruction] = []
         self.label = ""
@@ -91,7 +92,8 @@ class Recorder:
         self._outer: tuple[list[Instruction], list[Instruction], int | None] = ([], [], None)
 
     def compile(self) -> Program:
-        return self.backend.compile(without_history(prune(self.instructions)), independent=self._independent)
+        instructions = without_history(prune(self.instructions))
+        return self.backend.compile(instructions, independent=self._independent, symbols=self.symbols)
 
     def record(self, instruction: Instruction) -> None:
         instruction = replace(instruction, label=self.label)
@@ -108,36 +110,49 @@ class Recorder:
 
     # Memory
 
-    def empty(self, shape: Sequence[int], order: Sequence[int] | None = None) -> Tensor:
+    def empty(self, shape: Sequence[int], order: Sequence[int] | None = None, dtype: DTypeLike | None = None) -> Tensor:
         """Scratch, row-major unless `order` lists the axes from the slowest to the fastest."""
         size, rounds = math.prod(shape), self.rounds or 1
-        scratch = Tensor.dense(Storage(size * rounds, rounds=rounds), shape, order)
+        scratch = Tensor.dense(Storage(size * rounds, self._dtype(dtype), rounds=rounds), shape, order)
         scratch.advance = 0 if self.rounds is None else size  # a backward pass may need what every round computed
         return scratch
 
-    def empty_like(self, value: Expr, shape: Sequence[int] | None = None) -> Tensor:
+    def empty_like(self, value: Expr, shape: Sequence[int] | None = None, dtype: DTypeLike | None = None) -> Tensor:
         """Scratch in the memory order of the formula's largest tensor, and by default of the formula's shape."""
         shape = shape_of(value) if shape is None else shape
-        models = [tensor for tensor in _tensors(value) if tensor.ndim == len(shape) and not tensor.overlaps]
-        return self.empty(
-            shape, max(models, key=lambda tensor: tensor.size).order if models else channels_last(len(shape))
-        )
+        model = largest(tensor for tensor in _tensors(value) if tensor.ndim == len(shape) and not tensor.overlaps)
+        return self.empty(shape, channels_last(len(shape)) if model is None else model.order, dtype)
 
-    def activations(self, shape: Sequence[int], like: Tensor | None = None) -> Tensor:
+    def activations(self, shape: Sequence[int], like: Tensor | None = None, dtype: DTypeLike | None = None) -> Tensor:
         """Scratch for `(N, C, *space)` values, channels together in memory. It is time major if `like` is."""
         is_time_major = like is not None and like.ndim == len(shape) == 3 and like.order == (2, 0, 1)
-        return self.empty(shape, (2, 0, 1) if is_time_major else channels_last(len(shape)))
+        return self.empty(shape, (2, 0, 1) if is_time_major else channels_last(len(shape)), dtype)
 
-    def constant(self, values: ArrayLike) -> Tensor:
+    def constant(self, values: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
         """Values that are set once. Writing to them carries over to the next step."""
-        array = np.array(values, dtype=self.backend.dtype, order="C")
+        if isinstance(values, Symbolic):
+            return self.assign(self.empty((), dtype=dtype), Constant(values))
+        array = np.array(values, dtype=self._dtype(dtype), order="C")
         return Tensor.of(self.backend.vector(array.reshape(-1))).reshape(*array.shape)
+
+    def arange(self, count: int, dtype: DTypeLike | None = None) -> Tensor:
+        return self.constant(np.arange(highest(count)), dtype)[:count]
+
+    def argument(self, number: int, size: int, dtype: DTypeLike | None = None) -> Tensor:
+        """A vector whose address comes with each call. Arguments that a program writes must overlap no others."""
+        return Tensor.dense(Storage(size, self._dtype(dtype), argument=Argument(number)), (size,))
+
+    def dtype_of(self, value: Expr) -> np.dtype:
+        return dtype_of(value, self.backend.dtype)
+
+    def _dtype(self, dtype: DTypeLike | None) -> np.dtype:
+        return self.backend.dtype if dtype is None else np.dtype(dtype)
 
     def reshape(self, x: Expr, *shape: int) -> Tensor:
         """A row-major reshape: a view if there is one, else a copy."""
         x = self.compute(x)
         view = x.try_reshape(*shape)
-        return self.assign(self.empty(x.shape), x).reshape(*shape) if view is None else view
+        return self.assign(self.empty(x.shape, dtype=x.dtype), x).reshape(*shape) if view is None else view
 
     # Element formulas
 
@@ -155,10 +170,12 @@ class Recorder:
         self.map((out, value))
         return out
 
-    def compute(self, value: Expr) -> Tensor:
-        """The formula's values as a tensor. A tensor is returned as it is."""
+    def compute(self, value: Expr, dtype: DTypeLike | None = None) -> Tensor:
+        """The formula's values as a tensor, by default of its own type. Such a tensor is returned as it is."""
         value = as_expr(value)
-        return value if isinstance(value, Tensor) else self.assign(self.empty_like(value), value)
+        if isinstance(value, Tensor) and (dtype is None or value.dtype == dtype):
+            return value
+        return self.assign(self.empty_like(value, dtype=self.dtype_of(value) if dtype is None else dtype), value)
 
     def add_to(self, out: Tensor, value: Expr) -> Tensor:
         """`out += value`, summed over the axes where `out` has size 1. `out` may be overlapping windows."""
@@ -177,7 +194,11 @@ class Recorder:
         if out is None:
             shape = shape_of(value)
             axes = range(len(shape)) if axis is None else np.atleast_1d(axis) % len(shape)
-            out = self.empty_like(value, [1 if i in axes else size for i, size in enumerate(shape)])
+            dtype = self.dtype_of(value)
+            dtype = INT64 if how == "sum" and dtype.kind != "f" else dtype
+            out = self.empty_like(value, [1 if i in axes else size for i, size in enumerate(shape)], dtype)
+        if how == "max" and out.dtype.kind != "f":
+            start = 0 if out.dtype.kind == "b" else np.iinfo(out.dtype).min
         self.map(Statement(self.assign(out, start), value, how))
         return out
 
@@ -189,7 +210,8 @@ class Recorder:
         With `windows` this is convolution. A new result has axis 1 fastest in memory. The product runs fastest when the
         result's fastest axis is long and belongs to the smaller operand.
         """
-        a, b = self.compute(a), self.compute(b)
+        dtype = self.dtype_of(as_expr(a) * b) if out is None else out.dtype
+        a, b = self.compute(a, dtype), self.compute(b, dtype)
         inputs, result = spec.split("->")
         terms = [*inputs.split(","), result]
         hidden = max(
@@ -199,7 +221,7 @@ class Recorder:
         if (len(terms[0]), len(terms[1])) != (a.ndim, b.ndim):
             raise ShapeError(f"Shapes {a.shape} and {b.shape} do not fit the product {spec!r}.")
         sizes = dict(zip(terms[0] + terms[1], a.shape + b.shape, strict=True))
-        out = self.activations([sizes[name] for name in terms[2]], like=a) if out is None else out
+        out = self.activations([sizes[name] for name in terms[2]], a, dtype) if out is None else out
         views = []
         for term, tensor in zip(terms, (a, b, out), strict=True):
             if tensor.shape != tuple(sizes[name] for name in term):
@@ -215,23 +237,23 @@ class Recorder:
 
     def take(self, table: Tensor, indices: Tensor) -> Tensor:
         """`table[indices]`, for a matrix and an array of whole numbers."""
-        table, indices = self._indexable(table), self.compute(indices)
-        rows = self.empty((indices.size, table.shape[1]))
+        indices = self.compute(indices)
+        table = self._indexable(table, indices)
+        rows = self.empty((indices.size, table.shape[1]), dtype=table.dtype)
         self.record(Lookup(rows, table, self.reshape(indices, -1), scatter=False))
         return rows.reshape(*indices.shape, table.shape[1])
 
     def add_at(self, table: Tensor, indices: Tensor, rows: Tensor) -> None:
         """`table[indices] += rows`, where repeated indices add up."""
-        rows = rows.broadcast_to((*indices.shape, table.shape[1]))
-        self.record(Lookup(rows, self._indexable(table), indices, scatter=True))
+        rows = self.compute(rows, table.dtype).broadcast_to((*indices.shape, table.shape[1]))
+        self.record(Lookup(rows, self._indexable(table, indices), indices, scatter=True))
 
-    def _indexable(self, table: Tensor) -> Tensor:
-        """Indices are floats."""
-        table, dtype = self.compute(table), self.backend.dtype
-        if table.shape[0] > (exact := 2 ** (np.finfo(dtype).nmant + 1)):
+    def _indexable(self, table: Tensor, indices: Tensor) -> Tensor:
+        table, dtype = self.compute(table), indices.dtype
+        if dtype.kind == "f" and table.shape[0] > (exact := 2 ** (np.finfo(dtype).nmant + 1)):
             raise UnsupportedError(
                 f"It has {table.shape[0]:,} indices, but {dtype} tells only {exact:,} apart. "
-                'Build the network with dtype="float64".'
+                "Give the indices as integers."
             )
         return table
 
@@ -284,9 +306,9 @@ class Recorder:
             self._outer,
         )
 
-    def load(self, port: str, shape: Sequence[int]) -> Tensor:
+    def load(self, port: str, shape: Sequence[int], dtype: DTypeLike | None = None) -> Tensor:
         """This step's rows of the feed named `port`."""
-        out = self.empty(shape)
+        out = self.empty(shape, dtype=dtype)
         self.record(Load(out, port))
         return out
 
@@ -295,12 +317,12 @@ class Recorder:
         shape = shape_of(value)
         flat = value.try_reshape(-1) if isinstance(value, Tensor) else None
         if flat is None or flat.strides != (1,):
-            flat = self.assign(self.empty(shape), value).reshape(-1)
+            flat = self.assign(self.empty(shape, dtype=self.dtype_of(value)), value).reshape(-1)
         self.record(Store(flat.reshape(*shape), port))
 
     def stop_if(self, flag: Expr) -> None:
         """End the run if the single value `flag` is true."""
-        self.record(Stop(self.compute(flag)))
+        self.record(Stop(self.compute(flag, self.backend.dtype)))
 
 
 def _in_last_round(view: Tensor) -> Tensor:

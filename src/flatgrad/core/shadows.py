@@ -12,6 +12,7 @@ from flatgrad.core.expr import Call, Constant, Expr, rewritten
 from flatgrad.core.footprints import collapsed, meet, spread
 from flatgrad.core.program import Lookup, Loop, Map, Product, Statement
 from flatgrad.core.recorder import Recorder
+from flatgrad.core.sizes import Span
 from flatgrad.core.tensor import Storage, Tensor
 
 Share = tuple[Tensor, Expr]
@@ -50,14 +51,14 @@ class Shadows:
 
     def include(self, tensor: Tensor, *, alone: bool = False, into: Tensor | None = None) -> None:
         """Give a gradient to a tensor's storage, or to its part `alone`: in the vector `into`, or in new scratch."""
-        if self.find(tensor):
+        if tensor.dtype.kind != "f" or self.find(tensor):
             return
         storage, shadows = tensor.storage, self._shadows.setdefault(tensor.storage, [])
-        extent = tensor.extent if alone else range(storage.size)
+        extent = tensor.extent if alone else Span(0, storage.size)
         if self._is_per_round:
-            home = self._ops.empty((len(extent) if alone else storage.size // storage.rounds,))
+            home = self._ops.empty((extent.size if alone else storage.size // storage.rounds,), dtype=storage.dtype)
         else:
-            home = Tensor.dense(Storage(len(extent), rounds=storage.rounds), (len(extent),))
+            home = Tensor.dense(Storage(extent.size, storage.dtype, rounds=storage.rounds), (extent.size,))
         shadow = _Shadow(extent.start, home if into is None else into, may_wait=into is None)
         bisect.insort(shadows, shadow, key=attrgetter("start"))
 
@@ -77,14 +78,16 @@ class Shadows:
             whole, value = shadow.waiting
             if isinstance(value, Constant):
                 return value
-            if isinstance(value, Tensor) and value.lies_like(whole):
+            if isinstance(value, Tensor) and value.lies_like(whole) and value.dtype == whole.dtype:
                 return value.restride(tensor.shape, tensor.strides, tensor.offset - whole.offset)
         self._store(shadow)
         return shadow.view(tensor)
 
     def tensor(self, tensor: Tensor) -> Tensor:
         value = self.formula(tensor)
-        return value if isinstance(value, Tensor) else self._ops.constant(value.value).broadcast_to(tensor.shape)  # type: ignore[attr-defined]
+        if isinstance(value, Constant):
+            return self._ops.constant(value.value, tensor.dtype).broadcast_to(tensor.shape)
+        return self._ops.compute(value)
 
     def start_at_zero(self, tensor: Tensor) -> None:
         """Make sure that there is something to add to."""

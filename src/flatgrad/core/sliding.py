@@ -26,15 +26,15 @@ class SlidingOps(Recorder):
 
     def pad(self, value: Expr, margins: Margins, fill: float = 0) -> Tensor:
         """`value` with so many cells of `fill` before and after it. A negative margin cuts cells off instead."""
-        if np.min(margins) < 0:
+        if any(before < 0 or after < 0 for before, after in margins):
             value = crop(self.compute(value), tuple((max(-before, 0), max(-after, 0)) for before, after in margins))
             margins = tuple((max(before, 0), max(after, 0)) for before, after in margins)
-        if not np.any(margins):
+        if not any(map(any, margins)):
             return self.compute(value)
         shape = shape_of(value)
         lead = len(shape) - len(margins)
         sizes = (size + sum(margin) for size, margin in zip(shape[lead:], margins, strict=True))
-        padded = self.assign(self.activations((*shape[:lead], *sizes)), fill)
+        padded = self.assign(self.activations((*shape[:lead], *sizes), dtype=self.dtype_of(value)), fill)
         self.assign(crop(padded, margins), value)
         return padded
 
@@ -44,7 +44,7 @@ class SlidingOps(Recorder):
         if max(factors) == 1:
             return x
         lead = x.ndim - len(factors)
-        y = self.activations((*x.shape[:lead], *map(operator.mul, x.shape[lead:], factors)))
+        y = self.activations((*x.shape[:lead], *map(operator.mul, x.shape[lead:], factors)), dtype=x.dtype)
         self.assign(Window.blocks(factors).view(y), x.with_rank(x.ndim + len(factors)))
         return y
 
@@ -69,7 +69,7 @@ class SlidingOps(Recorder):
             windows = window.view(self.repeat(padded, (filters.shape[0] // groups, *[1] * window.rank)))
             weights = self._packed(filters)[(None, slice(None), 0, *[None] * window.rank)]
             return self._over_taps(window, "sum", operator.mul, windows, weights)
-        y = self.activations((x.shape[0], filters.shape[0], *sizes))
+        y = self.activations((x.shape[0], filters.shape[0], *sizes), dtype=x.dtype)
         self._correlate(window, groups, window.view(padded), self._packed(filters), y, result=2)
         if groups == 1 == max(window.stride) and window.taps > 1 and not any(window.growth):
             # The derived gradient adds overlapping windows up. Gathering made steps with few channels 9 to 12% faster.
@@ -87,7 +87,7 @@ class SlidingOps(Recorder):
         """The adjoint of `convolve` with the same filters, which are now `(inputs, outputs / groups, *kernel)`."""
         x = self.compute(value)
         sizes = window.unpadded.transposed_sizes(x.shape[2:])
-        whole = self.assign(self.activations((x.shape[0], filters.shape[1] * groups, *sizes)), 0)
+        whole = self.assign(self.activations((x.shape[0], filters.shape[1] * groups, *sizes), dtype=x.dtype), 0)
         self._correlate(window, groups, window.view(whole), self._packed(filters), x, result=0)
         return self.pad(whole, tuple((-before, -after) for before, after in window.transposed_margins))
 
@@ -105,7 +105,7 @@ class SlidingOps(Recorder):
 
     def _like_packed(self, filters: Tensor) -> Tensor:
         """In the order `(*kernel, inputs, outputs)`, which matches channels-last activations."""
-        return self.empty(filters.shape, (*range(2, filters.ndim), 1, 0))
+        return self.empty(filters.shape, (*range(2, filters.ndim), 1, 0), filters.dtype)
 
     def _packed(self, filters: Tensor) -> Tensor:
         return self.assign(self._like_packed(filters), filters)
@@ -114,7 +114,7 @@ class SlidingOps(Recorder):
         self, window: Window, how: str, term: Callable[..., Expr], *arrays: Tensor, factor: float = 1
     ) -> Tensor:
         """The sum or maximum of a formula of arrays whose last axes are the kernel's."""
-        y = self.activations(arrays[0].shape[: -window.rank])
+        y = self.activations(arrays[0].shape[: -window.rank], dtype=arrays[0].dtype)
         out = y.with_rank(arrays[0].ndim)
         if window.taps > MAX_UNROLLED_TAPS:
             getattr(self, how)(term(*arrays) * factor, out=out)

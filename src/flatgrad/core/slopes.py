@@ -26,6 +26,8 @@ _SLOPES: dict[str, Callable[..., Sequence[Operand]]] = {
     "subtract": lambda y, a, b: (1, -1),
     "multiply": lambda y, a, b: (b, a),
     "divide": lambda y, a, b: (1 / b.value if isinstance(b, Constant) and b.value else 1 / b, -y / b),
+    "float32": lambda y, x: (1,),
+    "float64": lambda y, x: (1,),
     "negative": lambda y, x: (-1,),
     "abs": lambda y, x: (sign(x),),
     "sqrt": lambda y, x: (0.5 / y,),

@@ -5,29 +5,37 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from flatgrad.core.expr import Expr
+from flatgrad.core.sizes import Span, are_static, highest, typical
 from flatgrad.errors import ShapeError
 
-_RESHAPE_MAY_REFUSE = np.lib.NumpyVersion(np.__version__) >= "2.1.0"
-"""Before that, the only way to forbid a copy was to assign to `shape`, which later releases deprecate."""
+_ALL = slice(None)
+
+
+class Argument(NamedTuple):
+    """Memory whose address comes with each call: the `number` among its addresses, and `offset` bytes further on."""
+
+    number: int
+    offset: int = 0
 
 
 class Storage:
-    """A run of floats. With an `array`, a backend's flat vector, it outlives a step; without, it is scratch.
+    """A run of numbers of one type: a backend's flat vector `array`, an `argument`, or else scratch.
 
     Scratch that is made in a loop has an equal part for each of its `rounds`.
     """
 
-    __slots__ = ("array", "rounds", "size")
+    __slots__ = ("argument", "array", "dtype", "is_scratch", "rounds", "size")
 
-    def __init__(self, size: int, array: Any = None, rounds: int = 1) -> None:
-        self.size = size
-        self.array = array
-        self.rounds = rounds
+    def __init__(
+        self, size: int, dtype: np.dtype, array: Any = None, rounds: int = 1, argument: Argument | None = None
+    ) -> None:
+        self.size, self.dtype, self.array, self.rounds, self.argument = size, dtype, array, rounds, argument
+        self.is_scratch = array is None and argument is None
 
 
 @dataclass(frozen=True)
@@ -71,10 +79,15 @@ class Tensor(Expr):
     @classmethod
     def of(cls, vector: Any) -> Tensor:
         """The whole of a backend's flat vector."""
-        return cls.dense(Storage(len(vector), vector), (len(vector),))
+        dtype = np.dtype(str(vector.dtype).removeprefix("torch."))
+        return cls.dense(Storage(len(vector), dtype, vector), (len(vector),))
 
     def __repr__(self) -> str:
         return f"Tensor(shape={self.shape}, strides={self.strides}, offset={self.offset})"
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.storage.dtype
 
     @property
     def ndim(self) -> int:
@@ -92,18 +105,18 @@ class Tensor(Expr):
     @property
     def overlaps(self) -> bool:
         """Whether two positions of the view may be the same element, as in sliding windows."""
-        extent = 1
-        for stride, size in sorted((abs(s), n) for s, n in zip(self.strides, self.shape, strict=True) if n > 1):
+        extent, moves = 1, [(abs(s), n) for s, n in zip(self.strides, self.shape, strict=True) if highest(n) > 1]
+        for stride, size in sorted(moves, key=lambda move: typical(move[0])):
             if stride < extent:
                 return True
             extent += stride * (size - 1)
         return False
 
     @property
-    def extent(self) -> range:
+    def extent(self) -> Span:
         """From the first element of the storage that it touches to the last."""
         moves = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
-        return range(self.offset + sum(m for m in moves if m < 0), self.offset + sum(m for m in moves if m > 0) + 1)
+        return Span(self.offset + sum(m for m in moves if m < 0), self.offset + sum(m for m in moves if m > 0) + 1)
 
     @property
     def key(self) -> tuple[Any, ...]:
@@ -141,7 +154,7 @@ class Tensor(Expr):
 
     def broadcast_to(self, shape: Sequence[int]) -> Tensor:
         added = len(shape) - self.ndim
-        if added < 0 or any(n not in (1, m) for n, m in zip(self.shape, shape[added:], strict=True)):
+        if added < 0 or any(n not in (m, 1) for n, m in zip(self.shape, shape[added:], strict=True)):
             raise ShapeError(f"An array of shape {self.shape} does not broadcast to {tuple(shape)}.")
         kept = [s if n == m else 0 for s, n, m in zip(self.strides, self.shape, shape[added:], strict=True)]
         return self.restride(shape, [0] * added + kept)
@@ -149,18 +162,28 @@ class Tensor(Expr):
     def try_reshape(self, *shape: int) -> Tensor | None:
         """A row-major reshape as a view, or None where that needs a copy. One size may be -1."""
         known = math.prod(size for size in shape if size != -1)
-        shape = tuple(self.size // max(known, 1) if size == -1 else size for size in shape)
-        if math.prod(shape) != self.size or min(shape, default=0) < 0:
+        shape = tuple(self.size // (known or 1) if size == -1 else size for size in shape)
+        if math.prod(shape) != self.size or any(size < 0 for size in shape):
             raise ShapeError(f"An array of shape {self.shape} cannot be reshaped to {shape}.")
-        # NumPy works out the strides on a stand-in whose memory is never read.
-        stand_in = np.lib.stride_tricks.as_strided(np.empty(1, np.int8), self.shape, self.strides)
-        try:
-            if _RESHAPE_MAY_REFUSE:
-                return self.restride(shape, stand_in.reshape(shape, copy=False).strides)
-            stand_in.shape = shape
-        except (ValueError, AttributeError):
-            return None
-        return self.restride(shape, stand_in.strides)
+        if shape == self.shape or not self.size:
+            return self.restride(
+                shape, self.strides if shape == self.shape else Tensor.dense(self.storage, shape).strides
+            )
+        # From the fastest axis on, old axes are taken up as new ones need them. Those that merge must leave no gap.
+        old = [(size, stride) for size, stride in zip(self.shape, self.strides, strict=True) if size != 1]
+        strides, stride, taken, used = [], old[-1][1] if old else 1, 1, 1
+        end = stride
+        for size in reversed(shape):
+            while taken < used * size:
+                count, step = old.pop()
+                if taken == used:
+                    stride = step
+                elif step != end:
+                    return None
+                taken, end = taken * count, step * count
+            strides.append(stride)
+            stride, used = stride * size, used * size
+        return self.restride(shape, strides[::-1])
 
     def reshape(self, *shape: int) -> Tensor:
         """A row-major reshape as a view. `Ops.reshape` also copies where it must."""
@@ -175,7 +198,7 @@ class Tensor(Expr):
         sizes, steps = self.shape[lead:], self.strides[lead:]
         spans = [(k - 1) * d + 1 for k, d in zip(kernel, dilation, strict=True)]
         positions = [(n - span) // s + 1 for n, span, s in zip(sizes, spans, stride, strict=True)]
-        if min(positions) < 1:
+        if any(count < 1 for count in positions):
             raise ShapeError(f"A window that spans {tuple(spans)} does not fit into an input of size {sizes}.")
         moves = [step * factor for factors in (stride, dilation) for step, factor in zip(steps, factors, strict=True)]
         return self.restride((*self.shape[:lead], *positions, *kernel), (*self.strides[:lead], *moves))
@@ -186,16 +209,16 @@ class Tensor(Expr):
         if ... not in items:
             items.append(...)
         at = items.index(...)
-        items[at : at + 1] = [slice(None)] * (self.ndim - sum(item is not None for item in items) + 1)
+        items[at : at + 1] = [_ALL] * (self.ndim - sum(item is not None for item in items) + 1)
         axes = zip(self.shape, self.strides, strict=True)
         shape, strides, offset, advance = [], [], self.offset, self.advance
         for item in items:
             size, stride = (1, 0) if item is None else next(axes)
             if item is None or isinstance(item, slice):
-                chosen = range(size)[item or slice(None)]
-                shape.append(len(chosen))
-                strides.append(stride * chosen.step)
-                offset += stride * chosen.start
+                first, step, count = (0, 1, size) if item is None or item is _ALL else _sliced(size, item)
+                shape.append(count)
+                strides.append(stride * step)
+                offset += stride * first
             elif isinstance(item, Counter):
                 ends = (item.first, item.first + item.increment * (item.count - 1))
                 if item.count and not all(0 <= end < size for end in ends):
@@ -203,5 +226,38 @@ class Tensor(Expr):
                 offset += stride * item.first
                 advance += stride * item.increment
             else:
-                offset += stride * range(size)[item]
+                if not -size <= item < size:
+                    raise IndexError(f"The index {item} leaves an axis of size {size}.")
+                offset += stride * (item + size if item < 0 else item)
         return Tensor(self.storage, shape, strides, offset, advance)
+
+
+def _sliced(size: int, part: slice) -> tuple[int, int, int]:
+    """The first index, the step and the count of `range(size)[part]`."""
+    if are_static((size, part.start, part.stop, part.step)):
+        chosen = range(size)[part]
+        return chosen.start, chosen.step, len(chosen)
+    step = 1 if part.step is None else part.step
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+    first, stop = (
+        default if end is None else max(end + size, low) if end < 0 else high if end > high else end
+        for end, default in zip((part.start, part.stop), (low, high) if step > 0 else (high, low), strict=True)
+    )
+    return first, step, max(-((first - stop) // step), 0)
+
+
+def broadcast_shapes(shapes: Iterable[Sequence[int]]) -> tuple[int, ...] | None:
+    """As in NumPy, or None if they do not fit together."""
+    result: list[int] = []
+    for shape in shapes:
+        result[:0] = [1] * (len(shape) - len(result))
+        for axis, size in enumerate(shape, len(result) - len(shape)):
+            if result[axis] == 1:
+                result[axis] = size
+            elif size not in (1, result[axis]):
+                return None
+    return tuple(result)
+
+
+def largest(tensors: Iterable[Tensor]) -> Tensor | None:
+    return max(tensors, key=lambda tensor: typical(tensor.size), default=None)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
 from flatgrad.core.checks import check_count
+from flatgrad.core.sizes import Size
 from flatgrad.core.tensor import Tensor
 from flatgrad.errors import ConfigurationError, ShapeError, look_up
 
@@ -30,7 +31,7 @@ def larger(a: Any, b: Any) -> Any:
 
 def known(shape: Shape) -> Shape:
     """With None for the sizes that an export leaves open."""
-    return tuple(size if isinstance(size, int) else None for size in shape)
+    return tuple(size if isinstance(size, int | Size) else None for size in shape)
 
 
 def crop(x: Tensor, margins: Margins) -> Tensor:

@@ -5,6 +5,7 @@ from itertools import product
 
 from flatgrad.core.expr import Expr
 from flatgrad.core.recorder import Recorder
+from flatgrad.core.sizes import typical
 from flatgrad.core.tensor import Tensor
 from flatgrad.core.window import Window
 
@@ -17,19 +18,22 @@ def pays(images: int, sizes: Sequence[int], filters: Tensor, window: Window) -> 
     if filters.shape[2:] != (3, 3) or max(*window.stride, *window.dilation) > 1:
         return False
     is_wide = min(filters.shape[:2]) >= _LEAST_CHANNELS
-    return is_wide and min(sizes) >= _LEAST_SIDE and images * sizes[0] * sizes[1] >= 4 * _LEAST_TILES
+    is_large = min(map(typical, sizes)) >= _LEAST_SIDE and typical(images * sizes[0] * sizes[1]) >= 4 * _LEAST_TILES
+    return is_wide and is_large
 
 
 def correlate(ops: Recorder, padded: Tensor, filters: Tensor) -> Tensor:
     """The unpadded cross-correlation of images whose sides are even."""
     tiles = padded.windows((4, 4), (2, 2), (1, 1))
     # Each of the 16 has a buffer of its own. As planes of one, they would fall on the same cache sets.
-    inputs = [ops.activations(tiles.shape[:4]) for _ in range(16)]
-    weights = [ops.empty(filters.shape[:2], (1, 0)) for _ in range(16)]
+    inputs = [ops.activations(tiles.shape[:4], dtype=padded.dtype) for _ in range(16)]
+    weights = [ops.empty(filters.shape[:2], (1, 0), padded.dtype) for _ in range(16)]
     ops.map(*zip(inputs, _both_ways(_of_inputs, _cells(tiles)), strict=True))
     ops.map(*zip(weights, _both_ways(_of_filters, _cells(filters)), strict=True))
     products = [ops.einsum("nixy,oi->noxy", *pair) for pair in zip(inputs, weights, strict=True)]
-    y = ops.activations((padded.shape[0], filters.shape[0], *(size - 2 for size in padded.shape[2:])))
+    y = ops.activations(
+        (padded.shape[0], filters.shape[0], *(size - 2 for size in padded.shape[2:])), dtype=padded.dtype
+    )
     ops.map(*zip(_cells(Window.blocks((2, 2)).view(y)), _both_ways(_of_products, products), strict=True))
     return y
 

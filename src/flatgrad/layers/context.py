@@ -54,7 +54,7 @@ class CarriedState:
     def tensor(self, layer: str, slot: str, shape: Sequence[int]) -> Tensor:
         if (layer, slot) not in self.tensors:
             zeros = self.backend.vector(np.zeros(math.prod(shape), self.backend.dtype))
-            self.tensors[layer, slot] = Tensor.of(zeros).reshape(*shape)
+            self.tensors[layer, slot] = Tensor.of(zeros).reshape(*map(int, shape))
         if (held := self.tensors[layer, slot]).shape != tuple(shape):
             raise ShapeError(f"Its state {slot!r} must have shape {tuple(shape)}, but the stored one has {held.shape}.")
         return held

@@ -9,6 +9,7 @@ import numpy as np
 
 from flatgrad.core.checks import check_count
 from flatgrad.core.program import Feed, Instruction, Map, Product
+from flatgrad.core.sizes import current
 from flatgrad.data.batching import Batch
 from flatgrad.errors import UnsupportedError
 from flatgrad.network.model import engine_of
@@ -76,9 +77,9 @@ def profile(net: Network, x: Any, y: Any, *, mask: Any = None, label_mask: Any =
 
 def _describe(instruction: Instruction) -> str:
     if isinstance(instruction, Product):
-        out, a, b = (np.array(view.shape) for view in (instruction.out, instruction.a, instruction.b))
+        out, a, b = (np.array([*map(current, view.shape)]) for view in (instruction.out, instruction.a, instruction.b))
         rows, depth = math.prod(np.minimum(out, a)), math.prod(np.maximum(a, b)[out == 1])
-        return f"product {rows} x {depth} x {instruction.out.size // rows}"
+        return f"product {rows} x {depth} x {math.prod(out) // rows}"
     if isinstance(instruction, Map):
         kinds = sorted({statement.combine for statement in instruction.statements} - {"set", "flag"})
         return f"{' and '.join(kinds) or 'map'} {' x '.join(map(str, instruction.shape))}"

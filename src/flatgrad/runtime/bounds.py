@@ -7,6 +7,7 @@ import numpy as np
 
 from flatgrad.core.ops import Ops
 from flatgrad.core.program import Instruction, Loop, Program
+from flatgrad.core.sizes import current
 from flatgrad.core.tensor import Tensor
 from flatgrad.errors import ShapeError, UnsupportedError
 
@@ -16,7 +17,9 @@ _BEYOND_ANY_MEMORY = 2**58
 def compile_checked(ops: Ops) -> Program:
     _check_bounds(ops.instructions)
     buffers = (
-        (view.storage.size, instruction.label) for instruction in ops.instructions for view in instruction.writes
+        (current(view.storage.size), instruction.label)
+        for instruction in ops.instructions
+        for view in instruction.writes
     )
     size, label = max(buffers, key=itemgetter(0), default=(0, ""))
     try:

@@ -1,5 +1,6 @@
 """The programs of a network: what each kind records, and how its results are fetched."""
 
+import contextlib
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 
 from flatgrad.core.expr import is_finite, where
 from flatgrad.core.ops import Ops
+from flatgrad.core.sizes import Symbols
 from flatgrad.core.tensor import Tensor
 from flatgrad.data.batching import Batch, blanked, hidden_by
 from flatgrad.errors import ConfigurationError, DataError, TrainingError, UnsupportedError
@@ -22,6 +24,7 @@ from flatgrad.runtime.intake import (
     layout_of,
 )
 from flatgrad.runtime.labels import check_assumed_loss, with_checked_labels
+from flatgrad.runtime.open_sizes import OpenLayout
 from flatgrad.runtime.pieces import Piece, Pieces, choose_piece
 from flatgrad.runtime.recording import Pass
 from flatgrad.runtime.runs import Run, RunCache
@@ -95,12 +98,38 @@ class Engine:
         if updater._form is not form:
             self.runs.clear()
 
-    def _pass(self, layout: Layout, carried: CarriedState | None = None, *, independent: bool = False) -> Pass:
+    def _pass(
+        self,
+        layout: Layout,
+        carried: CarriedState | None = None,
+        symbols: Symbols | None = None,
+        independent: bool = False,
+    ) -> Pass:
         state, channels_last = self.state, self.intake.channels_last
-        ops = Ops(state.backend, independent=independent)
+        ops = Ops(state.backend, independent=independent, symbols=symbols)
         return Pass(
             ops, state.graph, state.params, state.gradients, layout, channels_last=channels_last, carried=carried
         )
+
+    def _run(
+        self,
+        kind: Hashable,
+        layout: Layout,
+        record: Callable[[Pass], Run],
+        carried: CarriedState | None = None,
+        independent: bool = False,
+    ) -> Run:
+        """Binds a program that was recorded for other sizes, if one holds for these."""
+
+        def record_open(symbolic: Layout, symbols: Symbols) -> Run:
+            return record(self._pass(symbolic, carried, symbols, independent))
+
+        if self.state.backend.binds_per_call:
+            # A user's layer may need plain numbers. Any true error comes again below.
+            with contextlib.suppress(Exception):
+                sizes = OpenLayout.of(layout, self.state.graph.inputs, self.intake.channels_last)
+                return self.runs.bound(kind, sizes, record_open)
+        return record(self._pass(layout, carried, independent=independent))
 
     def _pieces(
         self,
@@ -113,10 +142,9 @@ class Engine:
         piece: Piece | None = None,
     ) -> Pieces:
         def run_for(piece: Piece) -> Run:
-            layout = layout_of(examples, piece.rows)
+            own, layout = (kind, carried, piece.independent), layout_of(examples, piece.rows)
             return self.runs.get(
-                (kind, layout, carried, piece.independent),
-                lambda: _storing(self._pass(layout, carried, independent=piece.independent), record),
+                (own, layout), self._run, own, layout, partial(_storing, record=record), carried, piece.independent
             )
 
         rows, shapes = count_rows(examples), self.intake.shapes(examples)  # also checks the sizes that are left open
@@ -256,10 +284,9 @@ class Engine:
     ) -> Run:
         """One whole iteration, which stores its score in the port "score"."""
         self.updater.train(pretrain)
-        key = ("training", layout, carried, pretrain, by_weight)
-        return self._hand_over(
-            self.runs.get(key, lambda: self._record_training(self._pass(layout, carried), pretrain, by_weight))
-        )
+        kind = "training", carried, pretrain, by_weight
+        record = partial(self._record_training, pretrain=pretrain, by_weight=by_weight)
+        return self._hand_over(self.runs.get((kind, layout), self._run, kind, layout, record, carried))
 
     def train_as_they_are(self, x: Any, y: Any) -> float | None:
         """The short way to one update, and its score. On None nothing has changed: take the long way."""
@@ -284,9 +311,12 @@ class Engine:
     def _record_with_checks(self, x: np.ndarray, y: np.ndarray) -> Run:
         examples = with_checked_labels(self.intake.labelled(Batch(x, y)), self.intake)
         check_assumed_loss(examples, self.intake)
-        recording = self._pass(layout_of(examples))
-        check_in_program(recording, self.intake)
-        return self._record_training(recording, None, False)
+
+        def record(recording: Pass) -> Run:
+            check_in_program(recording, self.intake)
+            return self._record_training(recording, None, False)
+
+        return self._run("as they are", layout_of(examples), record)
 
     def _hand_over(self, run: Run) -> Run:
         """A program clears only those rows of a table's gradient that it wrote itself, so clear another's for it."""
@@ -342,7 +372,7 @@ class Engine:
             total = ops.sum(targets[0].sample_weight).reshape(1)
             share = ops.compute(where(total > 0, 1 / total, 0))
         elif self.state.minibatch:
-            share = ops.constant([1 / recording.rows])
+            share = ops.constant(1 / recording.rows).reshape(1)
         fault, score = ops.constant([0]), ops.assign(ops.empty((1,)), masked(step.loss, share))
         self.updater.recorder(step).apply(share, fault, chosen=chosen, penalty=score, touched=touched)
         ops.store("score", score)

@@ -1,12 +1,17 @@
 """Compiled programs with what they need to run, and a bounded cache of them."""
 
+import copy
 import time
-from collections.abc import Callable, Collection, Hashable
-from typing import Any
+import weakref
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any, Self
 
-from flatgrad.core.program import Feed, Load, Store
+from flatgrad.core.program import Feed, Load, Program, Store
+from flatgrad.core.sizes import Symbols
 from flatgrad.layers.context import Guard, Step
 from flatgrad.runtime.bounds import compile_checked
+from flatgrad.runtime.intake import Layout
+from flatgrad.runtime.open_sizes import OpenLayout
 from flatgrad.runtime.state import NetworkState
 from flatgrad.updaters.touched import TouchedRows
 
@@ -16,9 +21,10 @@ SECONDS_PER_CALL = 0.05
 
 
 class Run:
-    """A finished recording.
+    """A finished recording, bound to sizes.
 
     Attributes:
+        origin: The run that was recorded, if this one only binds it to other sizes.
         outputs: The shape that one step stores in each port.
         steps_per_call: How many steps take `SECONDS_PER_CALL`, going by the last call. Ctrl-C waits for a call to end.
         touched: The tables of which it writes only some rows of the gradient.
@@ -26,16 +32,33 @@ class Run:
 
     def __init__(self, step: Step, outputs: dict[str, tuple[int, ...]] | None = None) -> None:
         step.values.finish()
-        self.values, self.guards, self.outputs = step.values, step.guards, outputs or {}
-        self.program = compile_checked(step.ops)
-        self.steps_per_call = self.program.steps_at_once
+        self.values, self.guards = step.values, step.guards
+        self.origin: Run | None = None
         self.touched: Collection[TouchedRows] = ()
-        self.rows_per_step = {
+        self._outputs = outputs or {}
+        self._rows = {
             instruction.port: view.shape[0]
             for instruction in step.ops.instructions
             if isinstance(instruction, Load | Store)
             for view in (*instruction.reads, *instruction.writes)
         }
+        if symbols := step.ops.symbols:
+            symbols.wanted += [*self._rows.values(), *(size for shape in self._outputs.values() for size in shape)]
+        self._use(compile_checked(step.ops))
+
+    def _use(self, program: Program) -> None:
+        self.program, self.steps_per_call = program, program.steps_at_once
+        self.outputs = {port: program.resolve(shape) for port, shape in self._outputs.items()}
+        self.rows_per_step = dict(zip(self._rows, program.resolve(list(self._rows.values())), strict=True))
+
+    def bind(self, sizes: Sequence[int]) -> Self | None:
+        """The same for other sizes, or None if it does not hold for them."""
+        if (program := self.program.bind(sizes)) is None:
+            return None
+        bound = copy.copy(self)
+        bound.origin = self
+        bound._use(program)
+        return bound
 
     def __call__(
         self, state: NetworkState, steps: int, feeds: dict[str, Feed], ahead: int = 0
@@ -88,25 +111,40 @@ class Run:
 
 
 class RunCache:
-    """Keeps the programs of recent batch layouts. Beside the two latest, they take at most `MAX_IDLE_BYTES`."""
+    """Keeps the runs of recent batch layouts. Beside the two latest, their programs take at most `MAX_IDLE_BYTES`."""
 
     def __init__(self) -> None:
         self._runs: dict[Hashable, Run] = {}
+        self._open = weakref.WeakKeyDictionary[Run, Hashable]()
 
     def __len__(self) -> int:
         return len(self._runs)
+
+    def programs(self) -> list[Run]:
+        """The runs that were recorded, with those used longest ago first."""
+        return list(dict.fromkeys(run.origin or run for run in reversed(self._runs.values())))[::-1]
 
     def get(self, key: Hashable, record: Callable[..., Run], *arguments: Any) -> Run:
         if run := self._runs.pop(key, None):
             self._runs[key] = run
             return run
         run = self._runs[key] = record(*arguments)
-        while (
-            len(self) > MAX_PROGRAMS
-            or sum(old.program.nbytes for old in list(self._runs.values())[:-2]) > MAX_IDLE_BYTES
+        while len(self) > MAX_PROGRAMS or (
+            not run.origin and sum(old.program.nbytes for old in self.programs()[:-2]) > MAX_IDLE_BYTES
         ):
             del self._runs[next(iter(self._runs))]
         return run
 
+    def bound(self, kind: Hashable, layout: OpenLayout, record: Callable[[Layout, Symbols], Run]) -> Run:
+        """A program of this kind that holds for the layout's sizes. It is recorded only if none does."""
+        key = kind, layout.pattern
+        for known, known_key in self._open.items():
+            if known_key == key and (run := known.bind(layout.sizes)):
+                return run
+        run = record(layout.symbolic(symbols := Symbols()), symbols)
+        self._open[run] = key
+        return run
+
     def clear(self) -> None:
         self._runs.clear()
+        self._open.clear()

@@ -14,7 +14,7 @@ def numpy_type(dtype: torch.dtype) -> np.dtype:
 
 def span_of(view: Tensor) -> Tensor:
     """The vector from a view's first element to its last."""
-    return view.restride((len(view.extent),), (1,))
+    return view.restride((view.extent.size,), (1,))
 
 
 class Bindings:
@@ -38,7 +38,7 @@ class Bindings:
         memory = tensor.untyped_storage()
         if memory.data_ptr() not in self._storages:
             array = torch.empty(0, dtype=self.dtype).set_(memory).numpy()
-            self._storages[memory.data_ptr()] = Storage(len(array), array)
+            self._storages[memory.data_ptr()] = Storage(len(array), array.dtype, array)
         return Tensor(self._storages[memory.data_ptr()], tensor.shape, tensor.stride(), tensor.storage_offset())
 
     def read(self) -> None:

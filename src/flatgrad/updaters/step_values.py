@@ -37,7 +37,7 @@ class StepValues:
     def __init__(self, ops: Ops) -> None:
         self._ops, self.width = ops, 0
         self._dtype = ops.backend.dtype
-        self._row = Tensor.dense(Storage(0), (1, 0))
+        self._row = Tensor.dense(Storage(0, self._dtype), (1, 0))
         self._formulas: dict[Hashable, tuple[_SeededFormula, Tensor]] = {}
         self._window: tuple[int, int, int, np.ndarray] | None = None
 

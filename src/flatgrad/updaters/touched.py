@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from flatgrad.core.ops import Ops
 from flatgrad.core.params import Param
 from flatgrad.core.program import Instruction, Lookup
+from flatgrad.core.sizes import highest, typical
 from flatgrad.core.tensor import Tensor
 from flatgrad.updaters.rules import AdaGrad, Sgd
 from flatgrad.updaters.settings import ParamGroup
@@ -62,16 +63,22 @@ def _narrowed(ops: Ops, group: ParamGroup, param: Param, gradient: Tensor) -> To
     is_exact = type(settings.rule_for(param.spec)) in (Sgd, AdaGrad) and not any(
         settings.regularization_for(param.spec)[:3]
     )
-    pays = is_exact and not takes_norms and count * _ROWS_PER_INDEX < table.shape[0]
+    pays = is_exact and not takes_norms and typical(count) * _ROWS_PER_INDEX < table.shape[0]
     if not (pays or getattr(settings, "lazy_updates", False)):
         return None
 
     start, ops.label = len(ops.instructions), f"{param.layer} backward"
-    rows = TouchedRows(table, ops.constant([0] * count))
-    clear = replace(lookups[0], rows=ops.zeros(count, table.shape[1]), indices=rows.indices, overwrites=True)
-    ops.record(clear)
-    ops.assign(rows.indices, ops.concat([each.indices for each in lookups], 0))
-    ops.record(clear)  # the vector is the user's to write to
+    indices = ops.concat([each.indices for each in lookups], 0)
+    earlier = ops.constant([0] * highest(count), indices.dtype)  # the last step may have had more rows than this one
+    rows = TouchedRows(table, earlier[:count])
+
+    def clear(which: Tensor) -> None:
+        zeros = ops.zeros(which.size, table.shape[1])
+        ops.record(replace(lookups[0], rows=zeros, indices=which, overwrites=True))
+
+    clear(earlier)
+    ops.assign(rows.indices, indices)
+    clear(rows.indices)  # the vector is the user's to write to
     added, at = ops.instructions[start:], ops.instructions.index(writers[0])
     del ops.instructions[start:]
     ops.instructions[at : at + (not takes_norms)] = added

@@ -28,11 +28,11 @@ sizes = st.one_of(st.integers(1, 9), st.integers(1, 70))
 def spaced_scratch():
     """Gives every scratch buffer a place of its own between guards, and notes where the guards are."""
 
-    def place(scratch, itemsize):
-        offsets, end = {}, GUARD
+    def place(scratch, start):
+        offsets, end = {}, start + GUARD
         for storage in scratch:
-            offsets[storage], end = end, end + storage.size * itemsize + GUARD
-        Bench.used = [(offset, offset + storage.size * itemsize) for storage, offset in offsets.items()]
+            offsets[storage], end = end, end + storage.size * storage.dtype.itemsize + GUARD
+        Bench.used = [(offset, offset + each.size * each.dtype.itemsize) for each, offset in offsets.items()]
         return offsets, end
 
     with pytest.MonkeyPatch.context() as patch:
@@ -63,14 +63,15 @@ class Bench:
 
     def run(self, steps=1, feeds=None):
         program = self.ops.compile()
-        (image,) = program.images
-        image.arena[:] = 0xFF  # NaN in either float type
+        arena = self.backend.arena
+        arena.reserve(program.scratch_bytes)
+        arena.memory[:] = 0xFF  # NaN in either float type
         done = program.run(steps, feeds or {})
-        untouched = np.ones(len(image.arena), bool)
-        base = -image.arena.ctypes.data % 64
+        untouched = np.ones(len(arena.memory), bool)
+        base = arena.address - arena.memory.ctypes.data
         for start, stop in self.used:
             untouched[base + start : base + stop] = False
-        assert (image.arena[untouched] == 0xFF).all()
+        assert (arena.memory[untouched] == 0xFF).all()
         for buffer in self.buffers:
             assert np.isnan(buffer[:GUARD]).all()
             assert np.isnan(buffer[-GUARD:]).all()
@@ -322,13 +323,13 @@ MIXING = {
 @pytest.mark.parametrize("mixing", MIXING)
 @pytest.mark.parametrize(("batch", "width"), [(8, 40), (33, 21), (13, 300)])
 def test_threads_take_rows_through_a_whole_loop_unless_rows_meet(mixing, batch, width, monkeypatch):
-    results, stages, write_table = [], [], link.write_table
+    results, stages, lifetimes = [], [], link.lifetimes
 
-    def counting(sections, *rest):
+    def counting(sections):
         stages.append(sum(section.rounds * len(section.stages) for section in sections))
-        return write_table(sections, *rest)
+        return lifetimes(sections)
 
-    monkeypatch.setattr(link, "write_table", counting)
+    monkeypatch.setattr(link, "lifetimes", counting)
     for threads in (1, 2, 3):
         bench, (ours, numpys) = Bench(np.float32, threads=threads), MIXING[mixing]
         h, weights = bench.tensor(21, batch, width), bench.tensor(width, width)

@@ -1,17 +1,18 @@
 """The CPU backend and its programs."""
 
+import copy
 import ctypes
 import struct
 import time
-import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from flatgrad.backends.cpu import jit
+from flatgrad.backends.cpu.binding import Arena, Binder, Registers
 from flatgrad.backends.cpu.cores import default_threads
-from flatgrad.backends.cpu.kernels import runtime
+from flatgrad.backends.cpu.kernels import runtime, traffic
 from flatgrad.backends.cpu.kernels.bfloat16 import Rounding
 from flatgrad.backends.cpu.link import Image
 from flatgrad.backends.cpu.plan import Call, Plan, Section, share
@@ -20,6 +21,7 @@ from flatgrad.backends.cpu.pool import ANY_FLOAT, MAX_THREADS, Kernel, shared_po
 from flatgrad.backends.cpu.teamwork import Teamwork
 from flatgrad.backends.cpu.zeros import Densities
 from flatgrad.core.program import Feed, Instruction, Loop
+from flatgrad.core.sizes import Symbols, current
 from flatgrad.core.tensor import Tensor
 
 _first_byte = ctypes.c_char.from_buffer
@@ -30,11 +32,11 @@ _set_progress = struct.Struct("q16x").pack_into  # the steps wanted, and none st
 class CpuBackend:
     """Flat vectors are NumPy arrays. With `timed` set, new programs read the clock after every instruction."""
 
-    shares_out_steps = True
+    shares_out_steps = binds_per_call = True
 
     def __init__(self, dtype: np.dtype, threads: int | None = None, rounding: Rounding | None = None) -> None:
         self.dtype, self.rounding, self.trades_products = dtype, rounding, rounding is None
-        self.arenas = weakref.WeakValueDictionary[int, np.ndarray]()
+        self.arena = Arena()
         self.threads = min(threads or default_threads(), MAX_THREADS)
         self.timed = False
 
@@ -42,19 +44,21 @@ class CpuBackend:
         return values
 
     def view(self, tensor: Tensor) -> np.ndarray:
-        size = self.dtype.itemsize
+        size = tensor.dtype.itemsize
         strides = [stride * size for stride in tensor.strides]
-        return np.ndarray(tensor.shape, self.dtype, tensor.storage.array, tensor.offset * size, strides)
+        return np.ndarray(tensor.shape, tensor.dtype, tensor.storage.array, tensor.offset * size, strides)
 
     def to_numpy(self, array: Any) -> np.ndarray:
         return np.asarray(array)
 
-    def compile(self, instructions: Sequence[Instruction], *, independent: bool = False) -> "CpuProgram":
-        return CpuProgram(self, instructions, independent)
+    def compile(
+        self, instructions: Sequence[Instruction], *, independent: bool = False, symbols: Symbols | None = None
+    ) -> "CpuProgram":
+        return CpuProgram(self, instructions, independent, symbols or Symbols())
 
 
 class CpuProgram:
-    """A table of kernel calls on fixed buffers. A backend's programs share scratch, so they run one at a time.
+    """A table of kernel calls, bound to sizes. A backend's programs share scratch, so they run one at a time.
 
     Threads share each stage of a step or, if steps are independent, take whole steps with buffers of their own.
 
@@ -63,58 +67,100 @@ class CpuProgram:
         clock: In a timed program, the processor's ticks so far for each of `timed_instructions`.
     """
 
-    def __init__(self, backend: CpuBackend, instructions: Sequence[Instruction], independent: bool) -> None:
-        self._dtype = backend.dtype
+    def __init__(
+        self, backend: CpuBackend, instructions: Sequence[Instruction], independent: bool, symbols: Symbols
+    ) -> None:
         flat = [inner for outer in instructions for inner in (outer.body if isinstance(outer, Loop) else [outer])]
         self.timed_instructions = flat if backend.timed else []
         self._ticks = np.zeros(len(flat) + 2 if backend.timed else 0, np.int64)
         self.clock = self._ticks[2:]
 
         written = {tensor.storage for each in flat for tensor in each.writes}
+        storages = written | {tensor.storage for each in flat for tensor in each.reads}
+        registers = Registers(symbols, max((each.argument.number + 1 for each in storages if each.argument), default=0))
         threads, prologue = (1, list[Call]()) if independent else (backend.threads, None)
-        plan = Plan(self._dtype, threads, written, Densities(instructions), prologue, backend.rounding)
-        self._ports = Planner(plan, instructions, self._ticks).ports
-        self._offset_tables = list(plan.tables.values())
-        jit.kernel(runtime.serve, ANY_FLOAT)  # a larger batch may need it, and must not have to compile
+        plan = Plan(backend.dtype, threads, written, Densities(instructions), registers, prologue, backend.rounding)
+        ports = Planner(plan, instructions, self._ticks).ports
+        self._kept = [*plan.tables.values(), *(each.array for each in storages if each.array is not None)]
+        for kernel in (runtime.serve, traffic.skip):  # a larger batch may need them, and must not have to compile
+            jit.kernel(kernel, ANY_FLOAT)
         drive = jit.kernel(runtime.drive, ANY_FLOAT)
         self._drive, self._progress, self._launch = Kernel(drive), _Progress(), _Progress()
         self.steps_at_once = backend.threads if independent else 1
 
         if plan.prologue is None:
-            self.images = [Image(plan.sections, self._dtype, arenas=backend.arenas)]
+            self.images = [Image(plan.sections)]
         else:
             packing = [list(calls) for calls in share(plan.prologue, backend.threads)]
-            first = Image([Section(1, [packing] if packing else [])], self._dtype)
-            copies = [Image(plan.sections, self._dtype, first.addresses) for _ in range(backend.threads)]
-            first.append([[[drive, *copy.drive_arguments(self._progress)]] for copy in copies])
-            self.images = [first, *copies]
+            self.images = [first := Image([Section(1, [packing] if packing else [])])]
+            for _ in range(backend.threads):
+                self.images.append(Image(plan.sections, self.images[-1].end, first.places))
+                self.images[-1].write(registers)
+            first.append([[[drive, *image.drive_arguments(self._progress)]] for image in self.images[1:]])
+        self.images[0].write(registers)
         self._args = (ctypes.c_int64 * 4)(
             *self.images[0].drive_arguments(self._launch if independent else self._progress)
         )
-        self.nbytes = sum(image.nbytes for image in self.images) + sum(table.nbytes for table in self._offset_tables)
         self._threads = self.images[0].threads
         self._pool = shared_pool() if self._threads > 1 else None
-        self._teamwork = Teamwork()
+
+        port_sizes = [size for port in ports.values() for size in (port.batch, port.row_bytes)]
+        self._scratch_bytes = self.images[-1].end
+        self._binder = Binder(registers, [self._scratch_bytes, *port_sizes, *symbols.wanted])
+        self._arena, self._arguments = backend.arena, len(registers.argument_slots)
+        self._feeds = ports
+        arrays = (*(image.table for image in self.images), *plan.tables.values())
+        self.nbytes = self._binder.nbytes + sum(array.nbytes for array in arrays)
+        if not self._take(tuple(map(current, symbols.variables))):
+            raise AssertionError("A guard fails for the sizes that it was recorded with.")
+
+    def bind(self, sizes: Sequence[int]) -> Self | None:
+        bound = copy.copy(self)
+        return bound if bound._take(tuple(sizes)) else None
+
+    def _take(self, sizes: tuple[int, ...]) -> bool:
+        if not self._binder.bind(self._arena.address, sizes):
+            return False
+        self._sizes, self._teamwork = sizes, Teamwork()
+        values = self._values = self._binder.wanted()
+        (self.scratch_bytes,) = self.resolve([self._scratch_bytes])
+        self._ports = [
+            (name, addresses, dtype, values.get(batch, batch), values.get(row_bytes, row_bytes))
+            for name, (addresses, dtype, batch, row_bytes) in self._feeds.items()
+        ]
+        return True
+
+    def resolve(self, sizes: Sequence[int]) -> tuple[int, ...]:
+        return tuple(map(self._values.get, sizes, sizes))
 
     def run(self, steps: int = 1, feeds: Mapping[str, Feed] = {}) -> int:
-        for name, (addresses, batch, row_bytes) in self._ports.items():
+        for name, addresses, dtype, batch, row_bytes in self._ports:
             rows, order = feeds[name]
             # The kernels check nothing. The values in `order` are the caller's promise.
             available = rows.nbytes // row_bytes if order is None else len(order)
-            if available < steps * batch or rows.dtype != self._dtype or not rows.flags.c_contiguous:
+            if available < steps * batch or rows.dtype != dtype or not rows.flags.c_contiguous:
                 raise ValueError(f"The feed {name!r} does not suit {steps} steps of {batch} rows.")
             addresses[0], addresses[1] = _address(rows), 0 if order is None else _address(order)
         return self._start(steps)
 
     def run_once(self, arrays: Mapping[str, Any]) -> int:
-        for name, (addresses, batch, row_bytes) in self._ports.items():
+        for name, addresses, _, batch, row_bytes in self._ports:
             rows = arrays[name]
             if rows.nbytes != batch * row_bytes or not rows.flags.c_contiguous:
                 raise ValueError(f"The array {name!r} does not suit a step of {batch} rows.")
             addresses[0], addresses[1] = _address(rows), 0
         return self._start(1)
 
-    def _start(self, steps: int) -> int:
+    def call(self, addresses: Sequence[int]) -> int:
+        return self._start(1, addresses[: self._arguments])
+
+    def _start(self, steps: int, addresses: Sequence[int] = ()) -> int:
+        binder, arena = self._binder, self._arena
+        if binder.sizes is not self._sizes or binder.arena != arena.address or arena.size < self.scratch_bytes:
+            arena.reserve(self.scratch_bytes)
+            binder.bind(arena.address, self._sizes)
+        if self._arguments:
+            binder.pass_arguments(addresses)
         _set_progress(self._progress, 0, steps)
         if len(self.images) > 1:
             _set_progress(self._launch, 0, 1)

@@ -22,6 +22,18 @@ def _element(kind: Any) -> Any:
     return kind.element if isinstance(kind, ir.VectorType) else kind
 
 
+def suffix(vector: Any) -> str:
+    """A vector type as the names of intrinsics spell it."""
+    return f"v{vector.count}{vector.element.intrinsic_name}"
+
+
+def element_type(dtype: np.dtype) -> Any:
+    """How memory holds a NumPy type."""
+    if dtype.kind == "f":
+        return ir.FloatType() if dtype.itemsize == 4 else ir.DoubleType()
+    return ir.IntType(8 * dtype.itemsize)
+
+
 def _arithmetic(on_ints: str, on_floats: str = "", *, swap: bool = False) -> Callable[[Value, Any], Value]:
     def method(self: Value, other: Any) -> Value:
         operands = [self.ir, self.like(other).ir]
@@ -76,7 +88,7 @@ class Value:
         return self ^ -1
 
     def __neg__(self) -> Value:
-        return Value(self.e, self.e.builder.fneg(self.ir))
+        return Value(self.e, self.e.builder.fneg(self.ir)) if self.is_float else 0 - self
 
     def __getitem__(self, lane: int) -> Value:
         return Value(self.e, self.e.builder.extract_element(self.ir, INT32(lane)))
@@ -155,12 +167,11 @@ class Pointer:
 
     def load(self, count: Value | None = None) -> Value:
         """A vector. With `count`, only so many elements are touched, and the other lanes are 0."""
-        e = self.e
+        e, kind = self.e, self.e.vector_type(self.element)
         if count is None:
-            return Value(e, e.builder.load(self.ir, typ=e.vector, align=1))
-        return e.intrinsic(
-            f"masked.load.{e.vector_name}.p0", e.vector, self, e.constant(1, INT32), e.first_lanes(count), e.zeros
-        )
+            return Value(e, e.builder.load(self.ir, typ=kind, align=1))
+        mask, zeros = e.first_lanes(count), e.constant(0, kind)
+        return e.intrinsic(f"masked.load.{suffix(kind)}.p0", kind, self, e.constant(1, INT32), mask, zeros)
 
     def store(self, vector: Value, count: Value | None = None) -> None:
         """Store a vector, or its first `count` lanes, which must be fewer than all."""
@@ -170,7 +181,7 @@ class Pointer:
             e.spell("store volatile {}, {}, align 1", ir.VoidType(), vector, self)
         elif e.target.vector_bytes == 64:
             e.intrinsic(
-                f"masked.store.{e.vector_name}.p0",
+                f"masked.store.{suffix(vector.type)}.p0",
                 ir.VoidType(),
                 vector,
                 self,
@@ -219,9 +230,8 @@ class Emitter:
     def __init__(self, name: str, dtype: np.dtype, target: Processor) -> None:
         self.dtype, self.target = dtype, target
         self.lanes = target.vector_bytes // dtype.itemsize
-        self.real = ir.FloatType() if dtype.itemsize == 4 else ir.DoubleType()
-        self.vector = ir.VectorType(self.real, self.lanes)
-        self.vector_name = f"v{self.lanes}f{8 * dtype.itemsize}"
+        self.real = element_type(dtype)
+        self.vector = self.vector_type(self.real)
         self.module = ir.Module()
         self.module.triple = target.triple
         self.function = ir.Function(self.module, ir.FunctionType(WORD, [POINTER]), name)
@@ -266,9 +276,12 @@ class Emitter:
         cell.type = POINTER
         return Pointer(self, cell, element)
 
+    def vector_type(self, element: Any) -> Any:
+        return ir.VectorType(element, self.lanes)
+
     def vector_of(self, numbers: Sequence[Value]) -> Value:
         """Lanes beyond the numbers are 0."""
-        vector = self.zeros.ir
+        vector = self.constant(0, self.vector_type(numbers[0].type)).ir
         for lane, number in enumerate(numbers):
             vector = self.builder.insert_element(vector, number.ir, INT32(lane))
         return Value(self, vector)
@@ -287,7 +300,7 @@ class Emitter:
 
     def math(self, name: str, *args: Value) -> Value:
         """A vector intrinsic such as "sqrt", "fabs" or "fmuladd"."""
-        return self.intrinsic(f"{name}.{self.vector_name}", self.vector, *args)
+        return self.intrinsic(f"{name}.{suffix(self.vector)}", self.vector, *args)
 
     def call(self, address: Value, result: Any, *args: Value | Pointer) -> Value:
         function = address.pointer(BYTE).ir.get_reference()

@@ -26,6 +26,9 @@ Generator = Callable[..., None]
 compilations = 0
 """How many kernels this process had to compile."""
 
+_CORE_SOURCES = ("dtypes.py", "program.py")
+"""What kernels import from `core/`. The planners only choose options, which are part of the key."""
+
 _addresses: dict[Hashable, int] = {}
 _lock = threading.Lock()
 if hasattr(os, "register_at_fork"):
@@ -105,7 +108,12 @@ def _engine() -> Any:
 def _source_digest() -> str:
     """Changes with any edit that could change a kernel, so that no release runs another's code."""
     here = Path(__file__).parent
-    sources = [*sorted(here.rglob("*.py")), here.parents[1] / "core/program.py"]
+    writers = [here / f"{name}.py" for name in ("emitter", "host", "jit")]
+    sources = [
+        *writers,
+        *sorted(here.glob("kernels/*.py")),
+        *(here.parents[1] / "core" / name for name in _CORE_SOURCES),
+    ]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 

@@ -1,75 +1,100 @@
-"""Gives a plan's scratch its addresses, and writes the table that the driver walks."""
+"""Gives a plan's scratch its places in the arena, and writes the table that the driver walks."""
 
 import ctypes
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from flatgrad.backends.cpu.binding import ARENA, ZERO, Registers
 from flatgrad.backends.cpu.host import CACHE_LINE
-from flatgrad.backends.cpu.plan import STEP_NUMBER, Section, Stage, task_words
+from flatgrad.backends.cpu.plan import STEP_NUMBER, Section, Stage, Word, task_words
+from flatgrad.core.sizes import Symbolic, highest, opaque, same
 from flatgrad.core.tensor import Storage, Tensor
-from flatgrad.errors import UnsupportedError
 
 Lifetimes = dict[Storage, tuple[int, int]]
 """The first and the last stage that uses each storage. A whole loop counts as one stage."""
 
-_SHARED_BYTES = (1 << 20, 64 << 20)
-"""The least and the most scratch that programs share."""
-
 
 class Image:
-    """A table and the memory that it works on.
+    """A table, and where its scratch lies.
 
     Args:
-        shared: The addresses of storages that another image holds.
-        arenas: Scratch by its size, for images that never run at once. Many batch shapes then cost little memory.
+        start: The first byte of the arena that it may use.
+        shared: The places of storages that another image holds.
 
     Attributes:
+        places: The first byte of each scratch storage in the arena.
+        end: The byte after its last.
         threads: The most tasks in any stage.
     """
 
     def __init__(
-        self,
-        sections: Sequence[Section],
-        dtype: np.dtype,
-        shared: Mapping[Storage, int] = {},
-        arenas: MutableMapping[int, np.ndarray] | None = None,
+        self, sections: Sequence[Section], start: int = 0, shared: Mapping[Storage, int] | None = None
     ) -> None:
-        self._itemsize, self._step_number, spans = dtype.itemsize, ctypes.c_int64(), lifetimes(sections)
-        shared = {**shared, STEP_NUMBER.storage: ctypes.addressof(self._step_number)}
-        own = {storage: span for storage, span in spans.items() if storage.array is None and storage not in shared}
-        offsets, total = place(own, dtype.itemsize)
-        size = max(1 << (total + CACHE_LINE).bit_length(), _SHARED_BYTES[0])
-        try:
-            if arenas is not None and size <= _SHARED_BYTES[1]:
-                self.arena = arenas.setdefault(size, np.empty(size, np.uint8))[: total + CACHE_LINE]
-            else:
-                self.arena = np.empty(total + CACHE_LINE, np.uint8)
-        except MemoryError:
-            raise UnsupportedError(
-                f"One step needs {total / 2**30:.1f} GiB, which is not there. Use smaller batches."
-            ) from None
-        base = -(-self.arena.ctypes.data // CACHE_LINE) * CACHE_LINE
-        self.addresses = {
-            **shared,
-            **{storage: storage.array.ctypes.data for storage in spans if storage.array is not None},
-            **{storage: base + offset for storage, offset in offsets.items()},
-        }
-        self._table = write_table(sections, self.addresses, dtype.itemsize)
-        self.threads = max((len(stage) for section in sections for stage in section.stages), default=1)
-
-    @property
-    def nbytes(self) -> int:
-        return self.arena.nbytes * self.arena.flags.owndata + self._table.nbytes
+        self._sections, self._step_number, shared = list(sections), ctypes.c_int64(), shared or {}
+        spans = lifetimes(sections).items()
+        own = {each: span for each, span in spans if each.is_scratch and each not in shared}
+        own.pop(STEP_NUMBER.storage, None)
+        places, self.end = place(own, start)
+        self.places = {**shared, **places}
 
     def append(self, stage: Stage) -> None:
         """Add a last stage, which uses no new storage."""
-        self._table = np.append(self._table[:-1], write_table([Section(1, [stage])], self.addresses, self._itemsize))
-        self.threads = max(self.threads, len(stage))
+        self._sections.append(Section(1, [stage]))
+
+    def write(self, registers: Registers) -> None:
+        """See `kernels.runtime` for the layout. Loops are written out, with the addresses of each round.
+
+        A loop of symbolic length has room for the most rounds, and starts with a jump over those that it does not need.
+        """
+        sections = [(rounds, _section_words(stages)) for rounds, stages in self._sections]
+        self.threads = max((len(stage) for section in self._sections for stage in section.stages), default=1)
+        lengths = [highest(rounds) * len(words) + 2 * isinstance(rounds, Symbolic) for rounds, words in sections]
+        self.table, at = np.zeros(sum(lengths) + 1, np.int64), 0
+        self._origins: dict[Storage, tuple[int, int]] = {
+            STEP_NUMBER.storage: (ZERO, ctypes.addressof(self._step_number))
+        }
+        for rounds, words in sections:
+            skipped = highest(rounds) - rounds
+            if isinstance(rounds, Symbolic):
+                at = self._write_rounds(registers, at, [-1 - skipped * len(words), 0], 1, 0)
+            at = self._write_rounds(registers, at, words, highest(rounds), skipped)
+        del self._sections, self._origins
+
+    def _write_rounds(self, registers: Registers, at: int, words: Sequence[Word], copies: int, skipped: int) -> int:
+        first, moves, table = [0] * len(words), [0] * len(words), self.table.ctypes.data + 8 * at
+        for i, word in enumerate(words):
+            base, move, relocations = ZERO, 0, registers.relocations
+            if isinstance(word, Tensor):
+                storage, itemsize = word.storage, word.dtype.itemsize
+                base, origin = self._origins.get(storage) or self._origin(registers, storage)
+                move = word.advance * itemsize if copies > 1 else 0
+                word = origin + word.offset * itemsize - skipped * move
+                relocations = registers.per_call if storage.argument else relocations
+            if base or isinstance(word, Symbolic) or isinstance(move, Symbolic):
+                relocations.append((table + 8 * i, copies, len(words), base, registers.of(word), registers.of(move)))
+            else:
+                first[i], moves[i] = word, move
+        end = at + copies * len(words)
+        self.table[at:end] = (
+            np.array(first, np.int64) + np.arange(copies)[:, None] * np.array(moves, np.int64)
+        ).ravel()
+        return end
+
+    def _origin(self, registers: Registers, storage: Storage) -> tuple[int, int]:
+        """Its address, as a register and so many bytes more."""
+        if storage.argument:
+            origin = registers.argument_slots[storage.argument.number], storage.argument.offset
+        elif storage.is_scratch:
+            origin = registers.add(ARENA, registers.of(self.places[storage])), 0
+        else:
+            origin = ZERO, storage.array.ctypes.data
+        self._origins[storage] = origin
+        return origin
 
     def drive_arguments(self, progress: "ctypes.Array[ctypes.c_int64]") -> list[int]:
         """For `runtime.drive`, without a board."""
-        return [0, self._table.ctypes.data, self.addresses[STEP_NUMBER.storage], ctypes.addressof(progress)]
+        return [0, self.table.ctypes.data, ctypes.addressof(self._step_number), ctypes.addressof(progress)]
 
 
 def _storages(stage: Stage) -> Iterator[Storage]:
@@ -83,41 +108,30 @@ def lifetimes(sections: Sequence[Section]) -> Lifetimes:
         for stage in stages:
             for storage in _storages(stage):
                 spans[storage] = spans.get(storage, (time,))[0], time
-            time += rounds == 1
+            time += same(rounds, 1)
         time += 1
     return spans
 
 
-def place(scratch: Lifetimes, itemsize: int) -> tuple[dict[Storage, int], int]:
-    """Offsets in bytes at which storages that are alive together do not meet, and the bytes needed in all.
+def place(scratch: Lifetimes, start: int) -> tuple[dict[Storage, int], int]:
+    """Offsets in bytes from `start` on at which storages that are alive together do not meet, and the end of the last.
 
     Only storages of one size take turns in a place. Threads share them alike, so the memory stays with its core.
     """
     offsets: dict[Storage, int] = {}
     last_users: dict[int, dict[int, int]] = {}
-    total = 0
+    end = start
     for storage, (first, last) in scratch.items():
-        places = last_users.setdefault(storage.size, {})
-        offset = next((offset for offset, busy_until in places.items() if busy_until < first), total)
+        places = last_users.setdefault(size := storage.size * storage.dtype.itemsize, {})
+        offset = next((offset for offset, busy_until in places.items() if busy_until < first), end)
         places[offset], offsets[storage] = last, offset
-        # The extra line keeps equally sized buffers from falling on the same cache sets.
-        total = max(total, offset + (-(-storage.size * itemsize // CACHE_LINE) + 1) * CACHE_LINE)
-    return offsets, total
+        if same(offset, end):  # the extra line keeps equally sized buffers from falling on the same cache sets
+            end = opaque(end + (-(-size // CACHE_LINE) + 1) * CACHE_LINE)
+    return offsets, end
 
 
-def write_table(sections: Sequence[Section], addresses: Mapping[Storage, int], itemsize: int) -> np.ndarray:
-    """See `kernels.runtime` for the layout. Loops are written out, with the addresses of each round."""
-    parts = []
-    for rounds, stages in sections:
-        words = [word for stage in _joined(stages) for word in _stage_words(stage)]
-        first = np.array(
-            [addresses[w.storage] + w.offset * itemsize if isinstance(w, Tensor) else w for w in words], np.int64
-        )
-        if rounds > 1:
-            moves = np.array([w.advance * itemsize if isinstance(w, Tensor) else 0 for w in words], np.int64)
-            first = (first + np.arange(rounds)[:, None] * moves).ravel()
-        parts.append(first)
-    return np.concatenate([*parts, np.zeros(1, np.int64)])
+def _section_words(stages: Sequence[Stage]) -> list[Word]:
+    return [word for stage in _joined(stages) for word in _stage_words(stage)]
 
 
 def _joined(stages: Sequence[Stage]) -> list[Stage]:
@@ -131,6 +145,6 @@ def _joined(stages: Sequence[Stage]) -> list[Stage]:
     return joined
 
 
-def _stage_words(stage: Stage) -> list[int | Tensor]:
+def _stage_words(stage: Stage) -> list[Word]:
     tasks = list(map(task_words, stage))
     return [len(tasks), *map(len, tasks), *(word for task in tasks for word in task)]

@@ -1,35 +1,40 @@
 """A program on its way to the table: stages of tasks of kernel calls, whose buffers have no addresses yet.
 
 How work is cut never changes a result. Cuts that would change the order of a sum depend on shapes alone, and threads
-take whole pieces.
+take whole pieces. With symbolic sizes, the number of calls is fixed and some may turn out to have no work.
 
 Moving data between cores can cost more than computing it. So each thread keeps to the same share of a buffer where it
 can: the same part of its slowest axis, which is the batch for activations and the output unit for weights.
 """
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from flatgrad.backends.cpu import jit
+from flatgrad.backends.cpu.binding import Registers
 from flatgrad.backends.cpu.host import processor
-from flatgrad.backends.cpu.kernels import runtime
+from flatgrad.backends.cpu.kernels import runtime, traffic
 from flatgrad.backends.cpu.kernels.bfloat16 import Rounding
+from flatgrad.backends.cpu.pool import ANY_FLOAT
 from flatgrad.backends.cpu.zeros import Densities
+from flatgrad.core.sizes import Span, Symbolic, highest, lowest, smaller, typical
 from flatgrad.core.tensor import Storage, Tensor
 
 T = TypeVar("T")
 
-Call = list[int | Tensor]
-"""A kernel's address and its arguments. A tensor stands for the address of its first element."""
+Word = int | Symbolic | Tensor
+"""A tensor stands for the address of its first element, and a symbolic float for its bits."""
+Call = list[Word]
+"""A kernel's address and its arguments."""
 Task = list[Call]
 Stage = list[Task]
 """Tasks that may run at the same time."""
 
-STEP_NUMBER = Tensor.dense(Storage(0), ())
+STEP_NUMBER = Tensor.dense(Storage(0, np.dtype(np.int64)), ())
 """Stands for the word in which the driver counts the steps of a run."""
 
 CYCLES_PER_TASK = 6000
@@ -51,6 +56,7 @@ class Plan:
     """Collects the stages of one program.
 
     Attributes:
+        dtype: The float type of the kernels that are being planned.
         written: The storages that the program writes.
         prologue: If steps are independent, the calls to make once before all of them; otherwise None.
         rounding: How the operands of products become bfloat16, if they do.
@@ -64,6 +70,7 @@ class Plan:
     threads: int
     written: set[Storage]
     densities: Densities
+    registers: Registers
     prologue: list[Call] | None = None
     rounding: Rounding | None = None
     sections: list[Section] = field(default_factory=lambda: [Section(1, [])])
@@ -71,11 +78,15 @@ class Plan:
     seams: dict[Storage, set[int]] = field(default_factory=dict)
     holders: dict[Storage, int] = field(default_factory=dict)
     tables: dict[Hashable, np.ndarray] = field(default_factory=dict)
-    _scratch: dict[int, Storage] = field(default_factory=dict)
+    _scratch: dict[tuple[int, np.dtype], Storage] = field(default_factory=dict)
 
     @property
     def lanes(self) -> int:
         return processor().vector_bytes // self.dtype.itemsize
+
+    def in_type(self, dtype: np.dtype) -> "Plan":
+        """The same plan, for kernels of another float type."""
+        return self if dtype == self.dtype else replace(self, dtype=dtype, rounding=None)
 
     def kernel(self, generator: jit.Generator, *options: Hashable) -> int:
         return jit.kernel(generator, self.dtype, *options)
@@ -87,10 +98,10 @@ class Plan:
     def tasks_for(self, cycles: float, operands: Iterable[Tensor] = ()) -> int:
         """How many threads so much work can keep busy, or more if that leaves operands on the cores that wrote them."""
         holders = (
-            min(self.holders.get(operand.storage, 1), operand.size * self.dtype.itemsize // BYTES_PER_TASK)
+            min(self.holders.get(operand.storage, 1), typical(operand.size) * operand.dtype.itemsize // BYTES_PER_TASK)
             for operand in operands
         )
-        return max(1, min(self.threads, int(cycles // CYCLES_PER_TASK)), *holders)
+        return max(1, min(self.threads, int(typical(cycles) // CYCLES_PER_TASK)), *holders)
 
     def note_writes(self, targets: Iterable[Tensor]) -> None:
         """Remember that the last stage wrote these."""
@@ -101,28 +112,44 @@ class Plan:
         """A task that runs `count` times, moving on as it does from its `first` time to its `second`."""
         words, next_words = task_words(first), task_words(second)
         moves = [
-            (other.offset - word.offset) * self.dtype.itemsize if isinstance(word, Tensor) else 0  # type: ignore[union-attr]
+            (other.offset - word.offset) * word.dtype.itemsize if isinstance(word, Tensor) else 0  # type: ignore[union-attr]
             for word, other in zip(words, next_words, strict=True)
         ]
         return [[self.kernel(runtime.repeat), count, len(words), *words, *moves]]
 
     def scratch(self, task: int, size: int) -> Tensor:
         """Memory for use within one task. It is the same for all instructions, so it stays in that core's cache."""
-        storage = self._scratch.setdefault(task, Storage(0))
-        storage.size = max(storage.size, size)
+        storage = self._scratch.setdefault((task, self.dtype), Storage(0, self.dtype))
+        storage.size = max(storage.size, highest(size))
         return Tensor.dense(storage, (size,))
 
 
-def task_words(task: Task) -> list[int | Tensor]:
+def task_words(task: Task) -> list[Word]:
     """See `kernels.runtime` for the layout."""
     return [*(word for call in task for word in (len(call) + 1, *call)), 0]
 
 
-def cut(size: int, parts: int, grain: int = 1) -> list[range]:
-    """At most `parts` ranges of about equal length that cover `size` and start at multiples of `grain`."""
+def unless_empty(kernel: int, *sizes: int) -> int:
+    """The kernel's address or, in a call where one of the sizes is 0, that of one that does nothing."""
+    for size in sizes:
+        if lowest(size) < 1:
+            skip = jit.kernel(traffic.skip, ANY_FLOAT)
+            kernel = skip + (kernel - skip) * smaller(size, 1)
+    return kernel
+
+
+def cut(size: int, parts: int, grain: int = 1) -> list[Span]:
+    """At most `parts` spans of about equal length that cover `size` and start at multiples of `grain`.
+
+    Only with symbolic numbers may some be empty.
+    """
+    if highest(parts) == 1:
+        return [Span(0, size)] if highest(size) else []
     grains = -(-size // grain)
-    edges = [min(size, (grains * i + parts // 2) // parts * grain) for i in range(parts + 1)]
-    return [range(start, stop) for start, stop in pairwise(edges) if stop > start]
+    edges = [0, *(smaller(size, (grains * i + parts // 2) // parts * grain) for i in range(1, highest(parts))), size]
+    longest = -(-highest(grains) // lowest(parts)) * grain
+    spans = [Span(start, stop, smaller(stop - start, longest)) for start, stop in pairwise(edges)]
+    return [span for span in spans if highest(span.size) > 0]
 
 
 def share(pieces: Sequence[T], tasks: int) -> Iterator[Sequence[T]]:
@@ -138,7 +165,7 @@ def shifted(tensor: Tensor, elements: int) -> Tensor:
 def separates(axes: Sequence[tuple[int, int]], index: int) -> bool:
     """Of a view given as (size, stride) pairs: whether positions that differ on one axis are different elements."""
     own, reach = abs(axes[index][1]), 1
-    for stride, size in sorted((abs(stride), size) for size, stride in axes if size > 1):
+    for stride, size in sorted((abs(stride), size) for size, stride in axes if highest(size) > 1):
         if own <= stride < reach:
             return False
         reach += stride * (size - 1)

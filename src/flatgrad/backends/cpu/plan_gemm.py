@@ -4,14 +4,16 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from flatgrad.backends.cpu.host import CACHE_LINE, processor
 from flatgrad.backends.cpu.kernels import product as kernels
 from flatgrad.backends.cpu.kernels import skipping
 from flatgrad.backends.cpu.offsets import Axis, Block, Index, size_of
-from flatgrad.backends.cpu.plan import CYCLES_PER_TASK, Plan, Task, cut, separates, share, shifted
+from flatgrad.backends.cpu.plan import CYCLES_PER_TASK, Plan, Task, cut, separates, share, shifted, unless_empty
 from flatgrad.backends.cpu.plan_map import plan_map
 from flatgrad.core.program import Map, Product, Statement
+from flatgrad.core.sizes import Span, highest, same, typical
 from flatgrad.core.tensor import Storage, Tensor
 
 PANEL_BYTES = 256 << 10
@@ -42,9 +44,9 @@ class _Piece:
     out: Tensor
     a: Tensor
     b: Tensor
-    rows: range
-    columns: range
-    depth: range
+    rows: Span
+    columns: Span
+    depth: Span
     accumulate: bool
     outer: Sequence[Axis]
     seams: Sequence[int] = ()
@@ -52,6 +54,12 @@ class _Piece:
     def moved(self, axis: Axis, steps: int) -> "_Piece":
         out, a, b = (shifted(getattr(self, name), steps * getattr(axis, name)) for name in ("out", "a", "b"))
         return replace(self, out=out, a=a, b=b)
+
+
+class _Sizes(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
 
 
 class Gemm:
@@ -69,21 +77,24 @@ class Gemm:
         self.plan, self.product, self.outer = plan, product, outer
         self.tile = kernels.Tile.of(processor())
         self.width = self.tile.vectors * plan.lanes
-        self.rows = Index(plan, sorted(rows, key=lambda axis: -abs(axis.out)), ("a", "out"))
+        self.rows = Index(plan, sorted(rows, key=lambda axis: -abs(typical(axis.out))), ("a", "out"))
         self.columns = Index(plan, columns, ("b",))
-        self.depth = Index(plan, sorted(depth, key=lambda axis: (-abs(axis.a), -abs(axis.b))), ("a", "b"))
-        padded = -(-self.columns.size // plan.lanes)
-        self.cycles = size_of(outer) * (self.rows.size / 2 + 2) * padded * self.depth.size
+        self.depth = Index(
+            plan, sorted(depth, key=lambda axis: (-abs(typical(axis.a)), -abs(typical(axis.b)))), ("a", "b")
+        )
+        self.typical = _Sizes(*(typical(index.size) for index in (self.rows, self.columns, self.depth)))
+        padded = -(-self.typical.columns // plan.lanes)
+        self.cycles = typical(size_of(outer)) * (self.typical.rows / 2 + 2) * padded * self.typical.depth
         self.tasks = plan.tasks_for(self.cycles, (product.a, product.b))
         # Panels that never change are packed once: before all steps, or else before the loop.
         self.prologue = None if product.b.storage in plan.written else plan.prologue
         is_fixed_in_loop = plan.changing is not None and product.b.storage not in plan.changing
         self.packs_once = not (product.b.advance or outer) and (self.prologue is not None or is_fixed_in_loop)
         # Rounding takes a pass over both operands, which a product with few rows or terms does not repay.
-        is_large = self.rows.size > self.tile.rows and self.depth.size >= _LEAST_ROUNDED_DEPTH
+        is_large = self.typical.rows > self.tile.rows and self.typical.depth >= _LEAST_ROUNDED_DEPTH
         self.rounding = plan.rounding if is_large and not self._suits_dots() else None
 
-    def plan_stages(self, spans: Sequence[range]) -> None:
+    def plan_stages(self, spans: Sequence[Span]) -> None:
         if (out := self.product.out).storage.array is not None and self.tasks > 1:
             self.plan.seams.setdefault(out.storage, set()).update((out.offset, out.offset + out.size))
         if spans:
@@ -105,14 +116,14 @@ class Gemm:
     # Cutting
 
     def _whole(self) -> _Piece:
-        product, (rows, columns, depth) = self.product, (range(i.size) for i in (self.rows, self.columns, self.depth))
+        product, (rows, columns, depth) = self.product, (Span(0, i.size) for i in (self.rows, self.columns, self.depth))
         return _Piece(product.out, product.a, product.b, rows, columns, depth, product.accumulate, self.outer)
 
     def _separate_pieces(self) -> list[Sequence[_Piece]]:
         whole, tasks = self._whole(), self.tasks
         if tasks == 1:
             return [[whole]]
-        if size_of(self.outer) < 2 * tasks:
+        if typical(size_of(self.outer)) < 2 * tasks:
             return [[replace(whole, rows=down, columns=over)] for down, over in self._grid(tasks)]
         pieces = [whole]
         for index, axis in enumerate(self.outer):  # the slowest axes are cut, until there are enough pieces
@@ -120,26 +131,30 @@ class Gemm:
             pieces = [
                 replace(
                     piece.moved(axis, span.start),
-                    outer=[*piece.outer[:index], axis._replace(size=len(span)), *piece.outer[index + 1 :]],
+                    outer=[*piece.outer[:index], axis._replace(size=span.size), *piece.outer[index + 1 :]],
                 )
                 for piece in pieces
                 for span in spans
             ]
         return list(share(pieces, tasks))
 
-    def _grid(self, tasks: int) -> list[tuple[range, range]]:
+    def _grid(self, tasks: int) -> list[tuple[Span, Span]]:
         """The rows and columns of each task."""
-        rows, columns = self.rows.size, self.columns.size
+        rows, columns, depth = self.typical
 
         def cost(across: int) -> float:
             """The slowest task's multiply-adds, with its packing and what it fetches from other cores in that unit."""
             down = tasks // across
-            height, width = max(map(len, cut(rows, down, 2))), max(map(len, cut(columns, across, self.plan.lanes)))
-            work = (height + _PACKING_COST * (not self.packs_once)) * width * self.depth.size
+            height, width = (
+                max((span.size for span in spans), default=0)
+                for spans in (cut(rows, down, 2), cut(columns, across, self.plan.lanes))
+            )
+            work = (height + _PACKING_COST * (not self.packs_once)) * width * depth
             return work + _FETCHING_COST * self._foreign_elements(down, across)
 
         across = min((n for n in range(1, tasks + 1) if tasks % n == 0), key=cost)
-        return list(itertools.product(cut(rows, tasks // across, 2), cut(columns, across, self.plan.lanes)))
+        spans = cut(self.rows.size, tasks // across, 2), cut(self.columns.size, across, self.plan.lanes)
+        return list(itertools.product(*spans))
 
     def _foreign_elements(self, down: int, across: int) -> float:
         """How much of what one task of a grid touches was last written by another."""
@@ -148,22 +163,24 @@ class Gemm:
         for name, indices in operands.items():
             view = getattr(self.product, name)
             if view.storage in self.plan.written and not (name == "b" and self.packs_once):
-                slowest = max(indices, key=lambda index: max(abs(getattr(axis, name)) for axis in index.axes))
-                touched = min(view.size, view.storage.size) / math.prod(parts[index] for index in indices)
+                slowest = max(indices, key=lambda index: max(abs(typical(getattr(axis, name))) for axis in index.axes))
+                touched = min(typical(view.size), typical(view.storage.size)) / math.prod(
+                    parts[index] for index in indices
+                )
                 total += touched * (1 - parts[slowest] / (down * across))
         return total
 
     def _overlapping_pieces(self) -> list[Sequence[_Piece]]:
         """Rows that add to the same elements stay together, in pieces that do not depend on the threads."""
         axes = [*self.rows.axes, *self.columns.axes, *self.outer]
-        spans = [range(self.rows.axes[0].size)]
+        spans = [Span(0, self.rows.axes[0].size)]
         if separates([(axis.size, axis.out) for axis in axes], 0):
-            spans = cut(len(spans[0]), max(1, min(_MAX_OVERLAPPING_PIECES, self.rows.size // 128)))
+            spans = cut(spans[0].size, max(1, min(_MAX_OVERLAPPING_PIECES, self.typical.rows // 128)))
         whole, item = self._whole(), self.rows.item
         return [
             [
                 replace(
-                    whole, rows=range(own[0].start * item, own[-1].stop * item), seams=[s.start * item for s in own[1:]]
+                    whole, rows=Span(own[0].start * item, own[-1].stop * item), seams=[s.start * item for s in own[1:]]
                 )
             ]
             for own in share(spans, self.tasks)
@@ -175,17 +192,17 @@ class Gemm:
         A weight gradient sums over the batch. If it is small beside its operands, threads had better exchange partial
         sums than their examples.
         """
-        rows, columns, out = self.rows.size, self.columns.size, self.product.out
+        (rows, columns, depth), out = self.typical, self.product.out
         dense = Tensor.dense(out.storage, out.shape, out.order)
         is_dense = all(a == b or size == 1 for a, b, size in zip(out.strides, dense.strides, out.shape, strict=True))
         if not is_dense or not self._may_cut_depth() or self.plan.changing is not None:
             return 1
-        if self.depth.size >= max(2048, 4 * rows, 4 * columns) and self.cycles > 1e5:
+        if depth >= max(2048, 4 * rows, 4 * columns) and self.cycles > 1e5:
             return _FIXED_PIECES
         row, column, k = (index.axes[0] for index in (self.rows, self.columns, self.depth))
-        is_over_batch = abs(k.a) > abs(row.a) and abs(k.b) > abs(column.b)
-        is_small = self.depth.size * (rows + columns) >= 3 * rows * columns
-        return 2 if is_over_batch and is_small and self.depth.size > 1 and self.cycles >= 2 * CYCLES_PER_TASK else 1
+        is_over_batch = abs(typical(k.a)) > abs(typical(row.a)) and abs(typical(k.b)) > abs(typical(column.b))
+        is_small = depth * (rows + columns) >= 3 * rows * columns
+        return 2 if is_over_batch and is_small and depth > 1 and self.cycles >= 2 * CYCLES_PER_TASK else 1
 
     def _may_cut_depth(self) -> bool:
         return not self.outer
@@ -193,8 +210,8 @@ class Gemm:
     def _plan_partial_sums(self, layers: int) -> None:
         """The first sum goes into the result. The others get buffers, which a second stage adds to it in order."""
         whole, out = self._whole(), self.product.out
-        first, *spans = cut(self.depth.size, layers)
-        sums = Tensor.dense(Storage(len(spans) * out.size), (len(spans), out.size))
+        first, *spans = (span for span in cut(self.depth.size, layers) if span.size)
+        sums = Tensor.dense(Storage(len(spans) * out.size, out.dtype), (len(spans), out.size))
         parts = [replace(whole, depth=first)]
         parts += [replace(whole, out=sums[i], depth=span, accumulate=False) for i, span in enumerate(spans)]
         grid = self._grid(self.tasks // math.gcd(self.tasks, layers))
@@ -213,32 +230,31 @@ class Gemm:
         if self._suits_dots():
             return [], self._dot_calls(piece)
         plan, early, calls = self.plan, Task(), Task()
-        edges = [piece.rows.start, *piece.seams, piece.rows.stop]
-        strips = [
-            rows
-            for span in itertools.starmap(range, itertools.pairwise(edges))
-            for rows in self.rows.blocks(span, len(span))
-        ]
+        edges = itertools.pairwise([piece.rows.start, *piece.seams, piece.rows.stop])
+        spans = itertools.starmap(Span, edges) if piece.seams else [piece.rows]
+        strips = [rows for span in spans for rows in self.rows.blocks(span)]
         grain = plan.lanes * (2 if self.rounding else 1)
         for layer, ks in enumerate(self.depth.blocks(piece.depth, self._longest_depth(), grain)):
-            widest = max(PANEL_BYTES // plan.dtype.itemsize // self._terms(ks) // self.width, 1) * self.width
+            widest = max(PANEL_BYTES // plan.dtype.itemsize // highest(self._terms(ks)) // self.width, 1) * self.width
             runs = (run := self.depth.run("a"), run - ks.start % run) if self.rounding else ()
             for js in self.columns.blocks(piece.columns, widest, self.width):
                 panels, pitch = self._panels(piece, js, ks, task, early if self.packs_once else calls)
-                multiply, *options = self._kernel(js.size, pitch)
+                multiply, *options = self._kernel(typical(js.size), pitch)
                 adds = int(piece.accumulate or layer > 0)
                 for rows in strips:
                     a = shifted(piece.a, rows.shift["a"] + ks.shift["a"])
                     out = shifted(piece.out, rows.shift["out"] + js.start)
                     tables = (rows.table["a"], ks.table["a"], rows.table["out"])
                     sizes = (rows.size, js.size, ks.size)
-                    calls.append([multiply, *sizes, adds, *options, a, panels, out, *tables, *runs])
+                    calls.append(
+                        [unless_empty(multiply, *sizes), *sizes, adds, *options, a, panels, out, *tables, *runs]
+                    )
         return early, calls
 
     def _longest_depth(self) -> int:
         # A strip that takes a cache line per k, and is used too little to be copied, must be shorter.
-        is_spread = abs(self.depth.axes[-1].a) * self.plan.dtype.itemsize >= CACHE_LINE
-        is_short = is_spread and self.columns.size <= kernels.MANY_PANELS * self.width
+        is_spread = abs(typical(self.depth.axes[-1].a)) * self.plan.dtype.itemsize >= CACHE_LINE
+        is_short = is_spread and self.typical.columns <= kernels.MANY_PANELS * self.width
         return (DEPTH // 2 if is_short else DEPTH) * (2 if self.rounding else 1)
 
     def _kernel(self, columns: int, pitch: int) -> tuple[int, ...]:
@@ -250,9 +266,12 @@ class Gemm:
 
     def _strip_copy(self, columns: int) -> kernels.Copy:
         """A strip is copied if it is used often, and its parts would evict each other from the first-level cache."""
-        per_row, per_k = (abs(index.axes[-1].a) * self.plan.dtype.itemsize for index in (self.rows, self.depth))
+        per_row, per_k = (
+            abs(typical(index.axes[-1].a)) * self.plan.dtype.itemsize for index in (self.rows, self.depth)
+        )
         if self.rounding:
-            is_along = self.depth.run("a") >= min(self.rows.run("a"), self.plan.lanes) and self.depth.run("a") > 1
+            run = typical(self.depth.run("a"))
+            is_along = run >= min(typical(self.rows.run("a")), self.plan.lanes) and run > 1
             return kernels.Copy.ALONG if is_along else kernels.Copy.ACROSS
         if columns > kernels.MANY_PANELS * self.width:
             if self.rows.is_contiguous("a") and per_k >= 512:
@@ -267,12 +286,14 @@ class Gemm:
         is_straight = self.columns.is_contiguous("b")
         if is_straight and not self.rounding and pitch > 0 and self.depth.is_contiguous("b", pitch):
             # Packing does not pay for one strip of rows, or for a few if `b` is compact as it is.
-            is_compact = pitch * plan.dtype.itemsize <= _COMPACT_BYTES and len(piece.rows) <= _FEW_ROWS
+            is_compact = (
+                typical(pitch) * plan.dtype.itemsize <= _COMPACT_BYTES and typical(piece.rows.size) <= _FEW_ROWS
+            )
             first = shifted(piece.b, ks.start * pitch + js.start)
             end = first.offset + (ks.size - 1) * pitch + -(-js.size // plan.lanes) * plan.lanes
             stays_put = not (first.advance or self.outer)
-            stays_inside = js.size % plan.lanes == 0 or (end <= first.storage.size and stays_put)
-            if stays_inside and (is_compact or len(piece.rows) <= self.tile.rows):
+            stays_inside = same(js.size % plan.lanes, 0) or (stays_put and highest(end - first.storage.size) <= 0)
+            if stays_inside and (is_compact or typical(piece.rows.size) <= self.tile.rows):
                 return first, pitch
         return self._pack(piece, js, ks, task, calls), 0
 
@@ -280,28 +301,29 @@ class Gemm:
         plan, is_straight = self.plan, self.columns.is_contiguous("b")
         packing = "straight" if is_straight else "transposed" if self.depth.is_contiguous("b") else "gathered"
         size = -(-js.size // self.width) * self.width * self._terms(ks)
-        panels = Tensor.dense(Storage(size), (size,)) if self.packs_once else plan.scratch(task, size)
+        panels = Tensor.dense(Storage(size, plan.dtype), (size,)) if self.packs_once else plan.scratch(task, size)
         source = shifted(piece.b, ks.shift["b"] + js.shift["b"])
         pack = plan.kernel(kernels.pack, packing, self.rounding)
-        calls.append([pack, js.size, ks.size, source, panels, js.table["b"], ks.table["b"]])
+        calls.append(
+            [unless_empty(pack, js.size, ks.size), js.size, ks.size, source, panels, js.table["b"], ks.table["b"]]
+        )
         return panels
 
     def _suits_dots(self) -> bool:
         """Whether transposing `b` into panels would take longer than adding up the lanes of each result."""
-        rows, depth = self.rows.size, self.depth
-        is_low = rows <= (2 if self.packs_once else min(_MAX_DOT_ROWS, 2 + depth.size // 16))
+        depth = self.depth
+        is_low = self.typical.rows <= (2 if self.packs_once else min(_MAX_DOT_ROWS, 2 + self.typical.depth // 16))
         return is_low and depth.size > 1 and depth.is_contiguous("a") and depth.is_contiguous("b")
 
     def _dot_calls(self, piece: _Piece) -> Task:
-        (rows,) = self.rows.blocks(piece.rows, len(piece.rows))
         calls: Task = []
         first = piece.depth.start
-        for js in self.columns.blocks(piece.columns, len(piece.columns)):
-            views = (shifted(piece.a, first), shifted(piece.b, first + js.shift["b"]), shifted(piece.out, js.start))
-            sizes = (rows.size, js.size, len(piece.depth), int(piece.accumulate))
-            calls.append(
-                [self.plan.kernel(kernels.dots), *sizes, *views, rows.table["a"], js.table["b"], rows.table["out"]]
-            )
+        for rows, js in itertools.product(self.rows.blocks(piece.rows), self.columns.blocks(piece.columns)):
+            a, b = shifted(piece.a, first + rows.shift["a"]), shifted(piece.b, first + js.shift["b"])
+            views = a, b, shifted(piece.out, js.start + rows.shift["out"])
+            sizes = (rows.size, js.size, piece.depth.size, int(piece.accumulate))
+            kernel = unless_empty(self.plan.kernel(kernels.dots), rows.size, js.size)
+            calls.append([kernel, *sizes, *views, rows.table["a"], js.table["b"], rows.table["out"]])
         return calls
 
 
@@ -314,7 +336,7 @@ class SkippingGemm(Gemm):
 
     def can_find_zeros(self) -> bool:
         """The kernel compares whole vectors."""
-        return self.is_across or self.depth.is_contiguous("a") or self.depth.run("a") % self.plan.lanes == 0
+        return self.is_across or self.depth.is_contiguous("a") or same(self.depth.run("a") % self.plan.lanes, 0)
 
     def _may_cut_depth(self) -> bool:
         return self.is_across

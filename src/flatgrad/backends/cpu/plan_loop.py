@@ -8,26 +8,28 @@ from flatgrad.backends.cpu.plan import CYCLES_PER_TASK, Plan, Section, Task, cut
 from flatgrad.backends.cpu.plan_map import plan_map
 from flatgrad.backends.cpu.plan_product import plan_product
 from flatgrad.core.program import Instruction, Loop, Map, Product
+from flatgrad.core.sizes import Span, typical
 from flatgrad.core.tensor import Storage, Tensor
 
 _LEAST_ROWS = 4
 """With fewer, a thread takes longer to read all the weights than to multiply by them."""
 
 
-def shares_of_rows(plan: Plan, loop: Loop) -> list[range]:
+def shares_of_rows(plan: Plan, loop: Loop) -> list[Span]:
     """Each thread's rows, or none if the loop is better shared stage by stage, or must be."""
     rows = next((view.shape[0] for view in loop.writes if view.ndim), 0)
-    if loop.count < 2 or rows < 2 * _LEAST_ROWS or not _keeps_rows_apart(loop, rows):
+    if loop.count < 2 or typical(rows) < 2 * _LEAST_ROWS or not _keeps_rows_apart(loop, rows):
         return []
     cycles = (
-        sum(math.prod(_shape(each)) * (0.5 if isinstance(each, Product) else 16) for each in loop.body) / plan.lanes
+        sum(typical(math.prod(_shape(each))) * (0.5 if isinstance(each, Product) else 16) for each in loop.body)
+        / plan.lanes
     )
-    tasks = min(plan.tasks_for(cycles * loop.count), rows // _LEAST_ROWS)
+    tasks = min(plan.tasks_for(cycles * typical(loop.count)), typical(rows) // _LEAST_ROWS)
     in_stages = cycles / plan.threads + len(loop.body) * CYCLES_PER_TASK
     return cut(rows, tasks, 2) if tasks > 1 and cycles / tasks < in_stages else []
 
 
-def plan_by_rows(plan: Plan, loop: Loop, spans: list[range]) -> None:
+def plan_by_rows(plan: Plan, loop: Loop, spans: list[Span]) -> None:
     plan.sections.append(rounds := Section(loop.count, []))
     alone, tasks = replace(plan, threads=1, holders={}), [Task() for _ in spans]
     for each in loop.body:
@@ -36,7 +38,7 @@ def plan_by_rows(plan: Plan, loop: Loop, spans: list[range]) -> None:
         elif isinstance(each, Map):
             for span in spans:
                 part = each.with_views(partial(_rows_of, rank=len(each.shape), span=span))
-                plan_map(alone, replace(part, shape=(len(span), *each.shape[1:])))
+                plan_map(alone, replace(part, shape=(span.size, *each.shape[1:])))
         for task, calls in zip(tasks, (calls for stage in rounds.stages for calls in stage), strict=True):
             task += calls
         rounds.stages.clear()
@@ -49,8 +51,10 @@ def _next_round(task: Task) -> Task:
     return [[w.restride((), (), w.advance) if isinstance(w, Tensor) else w for w in call] for call in task]
 
 
-def _rows_of(view: Tensor, rank: int, span: range) -> Tensor:
-    return view[span.start : span.stop] if view.ndim == rank and view.shape[0] > 1 else view
+def _rows_of(view: Tensor, rank: int, span: Span) -> Tensor:
+    if view.ndim < rank or view.shape[0] == 1:
+        return view
+    return view.restride((span.size, *view.shape[1:]), view.strides, span.start * view.strides[0])
 
 
 def _shape(instruction: Instruction) -> tuple[int, ...]:
@@ -80,7 +84,7 @@ def _is_plain(instruction: Instruction) -> bool:
         return False
     if not isinstance(instruction, Product):
         return all(view.shape == _shape(instruction) for view in instruction.writes)
-    out, (rows, matrix) = instruction.out, sorted(instruction.reads, key=lambda view: -view.shape[0])
+    out, (rows, matrix) = instruction.out, sorted(instruction.reads, key=lambda view: -typical(view.shape[0]))
     columns = [(out.strides[axis], rows.shape[axis]) for axis in range(1, out.ndim) if out.shape[axis] > 1]
     return matrix.shape[0] == 1 and columns == [(1, 1)]
 

@@ -1,27 +1,41 @@
 """Plans a `Map`: the order of its loops, its kernel, and its division among threads."""
 
 import math
-import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise, starmap
 from typing import NamedTuple
 
+import numpy as np
+
+from flatgrad.backends.cpu.binding import float_bits
 from flatgrad.backends.cpu.host import CACHE_LINE
-from flatgrad.backends.cpu.kernels.elementwise import NESTED_AXES, START, Access, Formula, elementwise
-from flatgrad.backends.cpu.plan import BYTES_PER_TASK, CYCLES_PER_TASK, Call, Plan, Task, cut, separates, share, shifted
+from flatgrad.backends.cpu.kernels.elementwise import NESTED_AXES, Access, Formula, elementwise, neutral
+from flatgrad.backends.cpu.plan import (
+    BYTES_PER_TASK,
+    CYCLES_PER_TASK,
+    Call,
+    Plan,
+    Task,
+    Word,
+    cut,
+    separates,
+    share,
+    shifted,
+)
+from flatgrad.core.dtypes import integer_nodes, widest_float
 from flatgrad.core.expr import Call as Primitive
 from flatgrad.core.expr import Constant, Expr, walk
 from flatgrad.core.program import Map
+from flatgrad.core.sizes import Span, Symbolic, highest, same, typical
 from flatgrad.core.tensor import Storage, Tensor
 
 _MAX_PIECES = 16
 _MAX_COLUMNS = 128
 _CYCLES = {"exp": 8, "log": 12, "tanh": 12, "sigmoid": 12, "softplus": 22, "sin": 12, "cos": 12, "erf": 20}
 _CYCLES |= {"divide": 3, "sqrt": 4, "operand": 1, "constant": 0, "identity": 0}
-_FILL = Formula((("constant", (0,)),), ((0, 0, "set"),))
 
-_accesses_in_use: dict[Formula, list[tuple[Access, ...]]] = {}
+_accesses_in_use: dict[tuple[Formula, np.dtype], list[tuple[Access, ...]]] = {}
 
 
 class Axis(NamedTuple):
@@ -36,13 +50,13 @@ class _Sweep:
 
     formula: Formula
     operands: tuple[Tensor, ...]
-    constants: tuple[float, ...]
+    constants: tuple[Word, ...]
     axes: tuple[Axis, ...]
     uncut_width: int = 0
     """Of a part: the whole's innermost size. That decides the order of sums, so threads cannot change it."""
 
     def call(self, plan: Plan) -> Call:
-        known = _accesses_in_use.setdefault(self.formula, [])
+        known = _accesses_in_use.setdefault((self.formula, plan.dtype), [])
         # Where kernels would do the same, take one that is loaded: a batch of one should not need its own.
         accesses = next(filter(self._is_served_by, known), None) or self._accesses()
         if accesses not in known:
@@ -50,38 +64,38 @@ class _Sweep:
         kernel = plan.kernel(elementwise, self.formula, accesses)
         padding = [Axis(1, (0,) * len(self.operands))] * (NESTED_AXES - len(self.axes))
         far = self.axes[NESTED_AXES:]
-        bits = struct.unpack(f"{len(self.constants)}q", struct.pack(f"{len(self.constants)}d", *self.constants))
         loops = [word for axis in (*self.axes, *padding) for word in (axis.size, *axis.strides)]
-        return [kernel, *self.operands, *bits, len(far), math.prod(axis.size for axis in far), *loops]
+        return [kernel, *self.operands, *self.constants, len(far), math.prod(axis.size for axis in far), *loops]
 
     def _is_served_by(self, accesses: tuple[Access, ...]) -> bool:
         if len(self.axes) > 1:
             return False
         plain = [access.replace("column", "contiguous") for access in accesses]
-        return self.axes[0].size == 1 or plain == [_access(stride) for stride in self.axes[0].strides]
+        return same(self.axes[0].size, 1) or plain == [_access(stride) for stride in self.axes[0].strides]
 
     def _accesses(self) -> tuple[Access, ...]:
         inner, *outer = self.axes
         accesses = [_access(stride) for stride in inner.strides]
         totals = {target for target, _, how in self.formula.results if how != "set"}
         is_down = all(inner.strides[i] == 1 and not (outer and outer[0].strides[i]) for i in totals)
-        if is_down and max(inner.size, self.uncut_width) <= _MAX_COLUMNS:
+        if is_down and max(typical(inner.size), self.uncut_width) <= _MAX_COLUMNS:
             return tuple("column" if i in totals else access for i, access in enumerate(accesses))
         return tuple(accesses)
 
-    def part(self, index: int, span: range) -> "_Sweep":
+    def part(self, index: int, span: Span) -> "_Sweep":
         """The same over a part of one axis."""
         axis = self.axes[index]
         operands = tuple(
             shifted(operand, span.start * stride) for operand, stride in zip(self.operands, axis.strides, strict=True)
         )
-        axes = (*self.axes[:index], Axis(len(span), axis.strides), *self.axes[index + 1 :])
-        return replace(self, operands=operands, axes=axes, uncut_width=self.axes[0].size)
+        axes = (*self.axes[:index], Axis(span.size, axis.strides), *self.axes[index + 1 :])
+        return replace(self, operands=operands, axes=axes, uncut_width=typical(self.axes[0].size))
 
     def cycles(self, lanes: int) -> float:
         per_vector = sum(_CYCLES.get(name, 0.5) for name, _ in self.formula.steps) + 2 * len(self.formula.results)
         per_vector += lanes * sum(_access(stride) == "strided" for stride in self.axes[0].strides)
-        return math.prod(axis.size for axis in self.axes[1:]) * (4 + per_vector * -(-self.axes[0].size // lanes))
+        width, *others = (typical(axis.size) for axis in self.axes)
+        return math.prod(others) * (4 + per_vector * -(-width // lanes))
 
     def separates(self, index: int, operand: int) -> bool:
         """Whether different positions along an axis never touch the same element of the operand."""
@@ -89,29 +103,31 @@ class _Sweep:
 
 
 def plan_map(plan: Plan, instruction: Map) -> None:
-    sweep = _sweep(instruction)
+    sweep, dtype = _sweep(instruction, plan.dtype)
+    plan = plan.in_type(dtype)
     cycles = sweep.cycles(plan.lanes)
     threads = plan.tasks_for(cycles, instruction.reads)
     # A shared flag needs no care: it is only ever raised.
     written = {
         target: how for target, _, how in sweep.formula.results if how != "flag" or sweep.operands[target].size > 1
     }
-    for how in set(written.values()) - {"set"}:
-        prepare_partial_results(plan, how)
+    for target, how in written.items():
+        if how != "set":
+            prepare_partial_results(plan, how, sweep.operands[target].dtype)
     # The outermost long axis is usually the batch. Cutting it keeps each example on one core from stage to stage.
-    for index in sorted(range(len(sweep.axes)), key=lambda i: (sweep.axes[i].size < 8, -i)):
+    for index in sorted(range(len(sweep.axes)), key=lambda i: (typical(sweep.axes[i].size) < 8, -i)):
         axis = sweep.axes[index]
         grain = CACHE_LINE // plan.dtype.itemsize if index == 0 else 1
         shared = [target for target in written if not sweep.separates(index, target)]
         if not shared:
             tasks: list[Task] = [[] for _ in range(threads)]
-            for run in _runs(plan, sweep, index) if len(tasks) > 1 else [range(axis.size)]:
-                for task, span in zip(tasks, cut(len(run), len(tasks), grain), strict=False):
-                    task.append(sweep.part(index, run[span.start : span.stop]).call(plan))
+            for run in _runs(plan, sweep, index) if len(tasks) > 1 else [Span(0, axis.size)]:
+                for task, span in zip(tasks, cut(run.size, len(tasks), grain), strict=False):
+                    task.append(sweep.part(index, span + run.start).call(plan))
             plan.add(tasks)
             return
-        largest = max(sweep.operands[target].size for target in shared)
-        is_bulky = math.prod(instruction.shape) * plan.dtype.itemsize >= 4 * BYTES_PER_TASK
+        largest = max(typical(sweep.operands[target].size) for target in shared)
+        is_bulky = typical(math.prod(instruction.shape)) * plan.dtype.itemsize >= 4 * BYTES_PER_TASK
         pieces = min(_MAX_PIECES, max(cycles // (2 * CYCLES_PER_TASK), 2 * is_bulky), cycles // (2 * largest))
         if pieces >= 2 and all(axis.strides[target] == 0 and _is_only_combined(sweep, target) for target in shared):
             spans = cut(axis.size, 1 << int(math.log2(pieces)), grain)
@@ -120,24 +136,33 @@ def plan_map(plan: Plan, instruction: Map) -> None:
     plan.add([[sweep.call(plan)]])
 
 
-def _runs(plan: Plan, sweep: _Sweep, index: int) -> list[range]:
+def _runs(plan: Plan, sweep: _Sweep, index: int) -> list[Span]:
     """An axis in runs to share out one by one. The update then finds each gradient on the core that computed it."""
     size = sweep.axes[index].size
-    seams = {0, size}
-    if len(sweep.axes) == 1:
-        seams |= {seam - operand.offset for operand in sweep.operands for seam in plan.seams.get(operand.storage, ())}
-    return list(starmap(range, pairwise(sorted(seam for seam in seams if 0 <= seam <= size))))
+    operands = sweep.operands if len(sweep.axes) == 1 else ()
+    seams = {seam - operand.offset for operand in operands for seam in plan.seams.get(operand.storage, ())}
+    return list(starmap(Span, pairwise([0, *sorted(seam for seam in seams if 0 < seam < size), size])))
 
 
-def prepare_partial_results(plan: Plan, how: str) -> None:
+def prepare_partial_results(plan: Plan, how: str, dtype: np.dtype) -> None:
     """Load the kernels that large reductions need, so that a larger batch never has to compile."""
-    plan.kernel(elementwise, _FILL, ("contiguous",))
+    plan.kernel(elementwise, _filling(dtype), ("contiguous",))
     for access in ("contiguous", "broadcast", "column"):
-        plan.kernel(elementwise, _combining(how), (access, "contiguous"))
+        plan.kernel(elementwise, _combining(how, dtype), (access, "contiguous"))
 
 
-def _combining(how: str) -> Formula:
-    return Formula((("operand", (1,)),), ((0, 0, how),))
+def _filling(dtype: np.dtype) -> Formula:
+    return Formula((("constant", (0,)),), ((0, 0, "set"),), (dtype,), () if dtype.kind == "f" else (0,))
+
+
+def _combining(how: str, dtype: np.dtype) -> Formula:
+    return Formula((("operand", (1,)),), ((0, 0, how),), (dtype, dtype))
+
+
+def _word(constant: float | Symbolic, is_integer: bool) -> Word:
+    if is_integer:
+        return constant  # type: ignore[return-value]
+    return constant * 1.0 if isinstance(constant, Symbolic) else float_bits(constant)
 
 
 def _is_only_combined(sweep: _Sweep, target: int) -> bool:
@@ -145,30 +170,30 @@ def _is_only_combined(sweep: _Sweep, target: int) -> bool:
 
 
 def _plan_partial_results(
-    plan: Plan, sweep: _Sweep, index: int, spans: Sequence[range], targets: dict[int, str], threads: int
+    plan: Plan, sweep: _Sweep, index: int, spans: Sequence[Span], targets: dict[int, str], threads: int
 ) -> None:
     """Each piece of a reduced axis gets results of its own, which a second stage combines in order."""
     line = CACHE_LINE // plan.dtype.itemsize
     axes, partials, combinations = list(sweep.axes), {}, []
     for target, how in targets.items():
         kept = [(i, axis) for i, axis in enumerate(axes) if axis.strides[target]]
-        size, pairs = 1, []
+        size, pairs, dtype = 1, [], sweep.operands[target].dtype
         for i, axis in kept:
             pairs.append(Axis(axis.size, (axis.strides[target], size)))
             axes[i] = Axis(axis.size, (*axis.strides[:target], size, *axis.strides[target + 1 :]))
             size *= axis.size
         pitch = -(-size // line) * line
-        partials[target] = Tensor.dense(Storage(len(spans) * pitch), (len(spans), pitch))
+        partials[target] = Tensor.dense(Storage(len(spans) * pitch, dtype), (len(spans), pitch))
         # The padding of a single result holds the neutral value, so whole lines can be combined.
         inner = pairs or [Axis(line, (0, 1))]
         operands = (sweep.operands[target], partials[target])
-        combinations.append(_Sweep(_combining(how), operands, (), (*inner, Axis(len(spans), (0, pitch)))).call(plan))
+        combinations.append(
+            _Sweep(_combining(how, dtype), operands, (), (*inner, Axis(len(spans), (0, pitch)))).call(plan)
+        )
 
     def piece(number: int) -> Task:
         own = {target: partial[number] for target, partial in partials.items()}
-        fills = [
-            _Sweep(_FILL, (row,), (START[targets[target]],), (Axis(row.size, (1,)),)) for target, row in own.items()
-        ]
+        fills = [_fill(row, neutral(targets[target], row.dtype)) for target, row in own.items()]
         operands = tuple(own.get(i, operand) for i, operand in enumerate(sweep.operands))
         work = replace(sweep, operands=operands, axes=tuple(axes)).part(index, spans[number])
         return [each.call(plan) for each in (*fills, work)]
@@ -177,14 +202,19 @@ def _plan_partial_results(
     plan.add([combinations])
 
 
+def _fill(row: Tensor, value: float) -> _Sweep:
+    return _Sweep(_filling(row.dtype), (row,), (_word(value, row.dtype.kind != "f"),), (Axis(row.size, (1,)),))
+
+
 def _access(stride: int) -> Access:
     return "contiguous" if stride == 1 else "broadcast" if stride == 0 else "strided"
 
 
-def _sweep(instruction: Map) -> _Sweep:
+def _sweep(instruction: Map, default: np.dtype) -> tuple[_Sweep, np.dtype]:
+    """With the float type that it computes in."""
     slots: dict[tuple, int] = {}
     operands: list[Tensor] = []
-    constants: list[float] = []
+    constants: list[Word] = []
 
     def slot(tensor: Tensor) -> int:
         if (number := slots.setdefault(tensor.key, len(operands))) == len(operands):
@@ -194,37 +224,40 @@ def _sweep(instruction: Map) -> _Sweep:
     targets = [slot(statement.target) for statement in instruction.statements]
     numbers: dict[Expr, int] = {}
     steps: list[tuple[str, tuple[int, ...]]] = []
-    for node in walk(statement.value for statement in instruction.statements):
+    nodes = list(walk(statement.value for statement in instruction.statements))
+    integers = integer_nodes(nodes, (statement[:2] for statement in instruction.statements), default)
+    for node in nodes:
         numbers[node] = len(steps)
         if isinstance(node, Primitive):
             steps.append((node.name, tuple(numbers[arg] for arg in node.args)))
         elif isinstance(node, Constant):
             steps.append(("constant", (len(constants),)))
-            constants.append(node.value)
+            constants.append(_word(node.value, node in integers))
         elif isinstance(node, Tensor):
             steps.append(("operand", (slot(node),)))
     results = tuple(
         (target, numbers[s.value], s.combine) for target, s in zip(targets, instruction.statements, strict=True)
     )
-    return _Sweep(
-        Formula(tuple(steps), results), tuple(operands), tuple(constants), _loop_order(instruction.shape, operands)
-    )
+    dtypes, on_integers = tuple(x.dtype for x in operands), tuple(sorted(map(numbers.__getitem__, integers)))
+    formula = Formula(tuple(steps), results, dtypes, on_integers)
+    sweep = _Sweep(formula, tuple(operands), tuple(constants), _loop_order(instruction.shape, operands))
+    return sweep, widest_float((*nodes, *instruction.writes), default)
 
 
 def _loop_order(shape: Sequence[int], operands: Sequence[Tensor]) -> tuple[Axis, ...]:
     """The axes from the innermost out: first the one with the fewest gathers, then as the largest operand lies."""
     strides = zip(*(operand.broadcast_to(shape).strides for operand in operands), strict=True)
-    axes = [Axis(size, steps) for size, steps in zip(shape, strides, strict=True) if size > 1]
+    axes = [Axis(size, steps) for size, steps in zip(shape, strides, strict=True) if highest(size) > 1]
     if not axes:
         return (Axis(1, tuple(int(operand.ndim == len(shape) > 0) for operand in operands)),)
-    lead = max(range(len(operands)), key=lambda i: (operands[i].size, not operands[i].overlaps))
-    axes.sort(key=lambda axis: abs(axis.strides[lead]) or math.inf)
+    lead = max(range(len(operands)), key=lambda i: (typical(operands[i].size), not operands[i].overlaps))
+    axes.sort(key=lambda axis: abs(typical(axis.strides[lead])) or math.inf)
     inner = min(axes, key=lambda axis: sum(_access(stride) == "strided" for stride in axis.strides))
     axes.remove(inner)
     merged = [inner]
     for axis in axes:
         size, steps = merged[-1]
-        if axis.strides == tuple(size * step for step in steps):
+        if all(same(stride, size * step) for stride, step in zip(axis.strides, steps, strict=True)):
             merged[-1] = Axis(size * axis.size, steps)
         else:
             merged.append(axis)

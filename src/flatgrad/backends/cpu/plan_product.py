@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple, get_args
 
-import numpy as np
-
 from flatgrad.backends.cpu.kernels import product as kernels
 from flatgrad.backends.cpu.kernels import runtime
 from flatgrad.backends.cpu.offsets import Axis, size_of
@@ -15,7 +13,8 @@ from flatgrad.backends.cpu.plan_gemm import Gemm, SkippingGemm
 from flatgrad.backends.cpu.plan_map import plan_map, prepare_partial_results
 from flatgrad.core.expr import Constant, Expr
 from flatgrad.core.program import Map, Product, Statement
-from flatgrad.core.tensor import Storage, Tensor
+from flatgrad.core.sizes import Span, same, typical
+from flatgrad.core.tensor import Storage, Tensor, broadcast_shapes
 
 _SKIPPING_DENSITY, _SKIPPING_VECTORS = 0.27, 4
 """Skipping zeros pays up to this share of other values, if each is multiplied by at least so many vectors."""
@@ -40,17 +39,20 @@ class _Roles(NamedTuple):
         return roles
 
 
-def plan_product(plan: Plan, product: Product, spans: Sequence[range] = ()) -> None:
+def plan_product(plan: Plan, product: Product, spans: Sequence[Span] = ()) -> None:
     """With `spans`, it is one stage with a task for each of these spans of its rows."""
-    _load_kernels(plan)
     out, a, b = product.out, product.a, product.b
-    shape = tuple(np.broadcast_shapes(out.shape, a.shape, b.shape))
+    shape = broadcast_shapes((out.shape, a.shape, b.shape))
+    assert shape is not None
+    has_kernels = out.dtype.kind == "f" and out.dtype == a.dtype == b.dtype
+    if has_kernels:
+        _load_kernels(plan := plan.in_type(out.dtype))
     if not math.prod(shape):
         if not product.accumulate and out.size:
             _assign(plan, out, Constant(0))
         return
     of_a, of_b, batch, depth = _Roles.of(product, shape)
-    if batch and not (of_a and of_b):  # no value is used twice, so tiles would gain nothing
+    if not has_kernels or (batch and not (of_a and of_b)):  # where no value is used twice, tiles gain nothing
         if not product.accumulate:
             _assign(plan, out, Constant(0))
         plan_map(plan, Map(shape, (Statement(out, a * b, "sum"),)))
@@ -59,14 +61,14 @@ def plan_product(plan: Plan, product: Product, spans: Sequence[range] = ()) -> N
     if not (spans or batch) and any(_plans_skipping(plan, each, shape) for each in (product, swapped)):
         return
     from_a, from_b = _contiguous_run(of_a), _contiguous_run(of_b)
-    if from_a and (not from_b or a.size < b.size):
+    if from_a and (not from_b or typical(a.size) < typical(b.size)):
         plan_product(plan, swapped, spans)
     elif from_b or not (of_a or of_b):
         outer = batch + [axis for axis in of_b if axis not in from_b]
         Gemm(plan, product, of_a, from_b, depth, outer).plan_stages(spans)
     else:
         # No axis of the result is contiguous, so compute a copy in which the longer operand's axes are.
-        longer, other = (b, a) if size_of(of_b) >= size_of(of_a) else (a, b)
+        longer, other = (b, a) if typical(size_of(of_b)) >= typical(size_of(of_a)) else (a, b)
         copy = _into_copy(product, sorted(out.order, key=lambda i: longer.shape[i] > 1 == other.shape[i]))
         plan_product(plan, copy)
         _copy_back(plan, product, copy)
@@ -75,10 +77,10 @@ def plan_product(plan: Plan, product: Product, spans: Sequence[range] = ()) -> N
 def _plans_skipping(plan: Plan, product: Product, shape: tuple[int, ...]) -> bool:
     """Plan a product that skips the zeros of `a`, if that pays."""
     out, b, least = product.out, product.b, _SKIPPING_VECTORS * plan.lanes
-    if b.size < least or plan.changing is not None or plan.densities.of(product.a) > _SKIPPING_DENSITY:
+    if typical(b.size) < least or plan.changing is not None or plan.densities.of(product.a) > _SKIPPING_DENSITY:
         return False
     own, of_b = product, _Roles.of(product, shape).of_b
-    if size_of(_contiguous_run(of_b)) < least and not out.overlaps:
+    if typical(size_of(_contiguous_run(of_b))) < least and not out.overlaps:
         # Compute a copy whose columns are those that lie together in `b`. The rows come next, to end their run.
         run = size_of(_contiguous_run(of_b, "b"))
         ranks = [1 if b.shape[i] == 1 else 2 * (0 < b.strides[i] < run) for i in range(out.ndim)]
@@ -86,7 +88,7 @@ def _plans_skipping(plan: Plan, product: Product, shape: tuple[int, ...]) -> boo
     rows, of_b, _, depth = _Roles.of(own, shape)
     columns = _contiguous_run(of_b)
     gemm = SkippingGemm(plan, own, rows, columns, depth, [axis for axis in of_b if axis not in columns])
-    if size_of(columns) < least or not gemm.can_find_zeros():
+    if typical(size_of(columns)) < least or not gemm.can_find_zeros():
         return False
     gemm.plan_stages(())
     if own is not product:
@@ -95,7 +97,11 @@ def _plans_skipping(plan: Plan, product: Product, shape: tuple[int, ...]) -> boo
 
 
 def _into_copy(product: Product, order: Sequence[int]) -> Product:
-    return replace(product, out=Tensor.dense(Storage(product.out.size), product.out.shape, order), accumulate=False)
+    return replace(
+        product,
+        out=Tensor.dense(Storage(product.out.size, product.out.dtype), product.out.shape, order),
+        accumulate=False,
+    )
 
 
 def _copy_back(plan: Plan, product: Product, copy: Product) -> None:
@@ -111,7 +117,7 @@ def _load_kernels(plan: Plan) -> None:
     plan.kernel(kernels.multiply, False, None)
     plan.kernel(runtime.repeat)
     plan.kernel(kernels.dots)
-    prepare_partial_results(plan, "sum")
+    prepare_partial_results(plan, "sum", plan.dtype)
 
 
 def _assign(plan: Plan, target: Tensor, value: Expr) -> None:
@@ -121,6 +127,6 @@ def _assign(plan: Plan, target: Tensor, value: Expr) -> None:
 def _contiguous_run(axes: Sequence[Axis], operand: str = "out") -> list[Axis]:
     """Those of the axes that together are contiguous in an operand, slowest first."""
     run: list[Axis] = []
-    while found := next((axis for axis in axes if getattr(axis, operand) == size_of(run)), None):
+    while found := next((axis for axis in axes if same(getattr(axis, operand), size_of(run))), None):
         run.insert(0, found)
     return run

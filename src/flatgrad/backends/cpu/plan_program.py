@@ -1,6 +1,7 @@
 """Plans a whole program, instruction by instruction. Formulas and products have planners of their own."""
 
 import ctypes
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from flatgrad.backends.cpu.plan_map import plan_map
 from flatgrad.backends.cpu.plan_product import plan_product
 from flatgrad.backends.cpu.pool import ANY_FLOAT
 from flatgrad.core.program import Instruction, Load, Lookup, Loop, Map, Product, Random, Stop, Store
+from flatgrad.core.sizes import typical
 from flatgrad.core.tensor import Tensor
 
 CACHED_TABLE_BYTES = 4 << 20
@@ -24,6 +26,7 @@ class Port(NamedTuple):
     """Where a run puts the addresses of a feed's rows and of their order, and how much one step takes of them."""
 
     addresses: "ctypes.Array[ctypes.c_int64]"
+    dtype: np.dtype
     batch: int
     row_bytes: int
 
@@ -57,9 +60,10 @@ class Planner:
                 self._add_lookup(instruction)
             case Random(out, key, salt):
                 spans = cut(out.size, plan.tasks_for(out.size), CACHE_LINE)
-                plan.add([[[plan.kernel(traffic.random), span.start, span.stop, salt, out, key]] for span in spans])
+                kernel = jit.kernel(traffic.random, out.dtype, key.dtype)
+                plan.add([[[kernel, span.start, span.stop, salt, out, key]] for span in spans])
             case Stop(flag):
-                plan.add([[[plan.kernel(traffic.stop), flag]]])
+                plan.add([[[plan.kernel(traffic.stop, flag.dtype), flag]]])
             case Loop(count, body):
                 plan.changing = {tensor.storage for tensor in instruction.writes}
                 # A profile reads the clock between instructions, so it needs the stages.
@@ -82,7 +86,9 @@ class Planner:
 
     def _add_copy(self, tensor: Tensor, name: str, *, is_store: bool) -> None:
         plan, batch = self._plan, tensor.shape[0]
-        port = self.ports[name] = Port((ctypes.c_int64 * 2)(), batch, tensor.size // batch * plan.dtype.itemsize)
+        port = self.ports[name] = Port(
+            (ctypes.c_int64 * 2)(), tensor.dtype, batch, math.prod(tensor.shape[1:]) * tensor.dtype.itemsize
+        )
         kernel = jit.kernel(traffic.copy_rows, ANY_FLOAT, is_store)
         rest = (batch, port.row_bytes, tensor, STEP_NUMBER, ctypes.addressof(port.addresses))
         plan.add([[[kernel, span.start, span.stop, *rest]] for span in cut(batch, plan.tasks_for(tensor.size))])
@@ -91,15 +97,15 @@ class Planner:
         """Threads share the columns, so repeated indices add up in one order."""
         plan, rows, table, indices = self._plan, lookup.rows, lookup.table, lookup.indices
         kernel, strides = (
-            plan.kernel(traffic.lookup, lookup.scatter, lookup.overwrites),
+            plan.kernel(traffic.lookup, lookup.scatter, lookup.overwrites, indices.dtype, table.dtype),
             (*indices.strides, *rows.strides, *table.strides),
         )
         # Each element of a large column-major table is in a cache line of its own, and a core waits for few at a time.
-        misses = table.strides[1] != 1 and table.size * plan.dtype.itemsize > CACHED_TABLE_BYTES
+        misses = table.strides[1] != 1 and typical(table.size) * table.dtype.itemsize > CACHED_TABLE_BYTES
         stage: Stage = []
         for span in cut(
-            table.shape[1], plan.tasks_for(rows.size * (16 if misses else 2)), CACHE_LINE // plan.dtype.itemsize
+            table.shape[1], plan.tasks_for(rows.size * (16 if misses else 2)), CACHE_LINE // table.dtype.itemsize
         ):
             parts = (shifted(matrix, span.start * matrix.strides[1]) for matrix in (rows, table))
-            stage.append([[kernel, indices.size, len(span), table.shape[0], *strides, indices, *parts]])
+            stage.append([[kernel, indices.size, span.size, table.shape[0], *strides, indices, *parts]])
         plan.add(stage)

@@ -10,6 +10,7 @@ from itertools import combinations
 
 from flatgrad.core.expr import Call, Constant, Expr
 from flatgrad.core.program import Instruction, Map
+from flatgrad.core.sizes import typical
 from flatgrad.core.tensor import Storage, Tensor
 
 _Conditions = dict[Expr, bool]
@@ -26,16 +27,16 @@ class Densities:
             case Tensor(storage=storage):
                 if storage not in self._known:
                     self._known[storage] = 1  # for a formula that reads its own target
-                    self._known[storage] = min(1, self._count(storage) / max(storage.size, 1))
+                    self._known[storage] = min(1, self._count(storage) / max(typical(storage.size), 1))
                 return self._known[storage]
             case Constant():
-                return float(value.value != 0)
+                return float(typical(value.value) != 0)
             case Call(name="multiply"):
                 return min(map(self.of, value.args))
             case Call(name="equal", args=(Tensor() as chosen, Tensor() as table)) if table.storage not in self._writers:
                 # One number against a table of places, as in finding a maximum's position.
                 is_outer = all(1 in sizes for sizes in zip(chosen.shape[::-1], table.shape[::-1], strict=False))
-                return 1 / max(table.size, 1) if is_outer else 1
+                return 1 / max(typical(table.size), 1) if is_outer else 1
         return 1
 
     @cached_property
@@ -47,7 +48,7 @@ class Densities:
         return writers
 
     def _count(self, storage: Storage) -> float:
-        if storage.array is not None or storage not in self._writers:
+        if not storage.is_scratch or storage not in self._writers:
             return math.inf
         choices: dict[tuple[Expr, int], list[_Conditions]] = {}
         for writer in self._writers[storage]:
@@ -56,7 +57,7 @@ class Densities:
             for target, value, _ in writer.statements:
                 if target.storage is storage:
                     source, conditions = _selection(value)
-                    choices.setdefault((source, math.prod(writer.shape)), []).append(conditions)
+                    choices.setdefault((source, typical(math.prod(writer.shape))), []).append(conditions)
         count = 0.0
         for (source, positions), uses in choices.items():
             shares = [min(map(self.of, [source, *(test for test, holds in use.items() if holds)])) for use in uses]
@@ -69,7 +70,7 @@ def _selection(value: Expr) -> tuple[Expr, _Conditions]:
     conditions: _Conditions = {}
     while isinstance(value, Call) and value.name == "where":
         test, *sides = value.args
-        is_zero = [isinstance(side, Constant) and side.value == 0 for side in sides]
+        is_zero = [isinstance(side, Constant) and typical(side.value) == 0 for side in sides]
         if not any(is_zero):
             break
         conditions[test], value = is_zero[1], sides[is_zero[0]]

@@ -11,13 +11,14 @@ from flatgrad.backends.torch.host import HostProgram
 from flatgrad.backends.torch.memory import View, as_tensor
 from flatgrad.backends.torch.replay import ReplayedProgram
 from flatgrad.core.program import Instruction, Program
+from flatgrad.core.sizes import Symbols
 from flatgrad.core.tensor import Tensor
 
 
 class TorchBackend:
     """On the CPU its vectors are NumPy arrays, whose memory PyTorch shares. On a GPU they are tensors there."""
 
-    shares_out_steps = trades_products = False
+    shares_out_steps = trades_products = binds_per_call = False
 
     def __init__(self, dtype: np.dtype, device: str) -> None:
         self.dtype, self.gpu = dtype, find_gpu(device)
@@ -39,7 +40,9 @@ class TorchBackend:
     def to_numpy(self, array: Any) -> np.ndarray:
         return np.asarray(array.numpy(force=True) if isinstance(array, torch.Tensor) else array)
 
-    def compile(self, instructions: Sequence[Instruction], *, independent: bool = False) -> Program:
+    def compile(
+        self, instructions: Sequence[Instruction], *, independent: bool = False, symbols: Symbols | None = None
+    ) -> Program:
         if self.gpu is None:
             return HostProgram(instructions, self.dtype)
         return ReplayedProgram(instructions, self.dtype, self.gpu)

@@ -3,16 +3,18 @@
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
+import numpy as np
+
+from flatgrad.core.dtypes import COMPARISONS, DTYPES, LOGIC, integer_nodes, widest_float
 from flatgrad.core.expr import Call, Constant, Expr, walk
 from flatgrad.core.program import Map
 from flatgrad.core.tensor import Tensor
 
-_LOGICAL = {"logical_and", "logical_or", "logical_not"}
-_TESTS = {"less", "less_equal", "equal"} | _LOGICAL
+Kind = Literal["truth", "number", "integer"]
 
 
 class Operation(NamedTuple):
-    """A primitive of `flatgrad.expr`, or one of the casts "truth" and "number", applied to earlier values."""
+    """A primitive, or a conversion to a `Kind`, applied to earlier values."""
 
     name: str
     args: tuple[int, ...]
@@ -22,35 +24,53 @@ class Code:
     """The values that a `Map` needs, numbered: first `leaves`, then the result of each of `operations`.
 
     Attributes:
-        results: The value of each statement: a truth value for a flag, otherwise a number.
+        dtype: The float type of its numbers.
+        integers: The constants and primitives that compute on integers.
+        results: The value of each statement: a truth value for a flag, otherwise of its target's kind.
     """
 
-    def __init__(self, instruction: Map) -> None:
+    def __init__(self, instruction: Map, default: np.dtype) -> None:
         nodes = list(walk(statement.value for statement in instruction.statements))
+        self.dtype = widest_float((*nodes, *instruction.writes), default)
+        self.integers = integer_nodes(nodes, (statement[:2] for statement in instruction.statements), default)
         self.leaves = [node for node in nodes if isinstance(node, Tensor | Constant)]
         self.operations: list[Operation] = []
-        self._places: dict[tuple[Expr, str], int] = {(leaf, "number"): i for i, leaf in enumerate(self.leaves)}
+        self._places: dict[Expr, dict[Kind | None, int]] = {
+            leaf: {self._kind(leaf): i} for i, leaf in enumerate(self.leaves)
+        }
         for node in nodes:
             if isinstance(node, Call):
-                args = [
-                    self._place(arg, "truth" if node.name in _LOGICAL or (node.name, i) == ("where", 0) else "number")
-                    for i, arg in enumerate(node.args)
-                ]
-                self._places[node, "truth" if node.name in _TESTS else "number"] = self._append(node.name, args)
+                kind: Kind = "integer" if node in self.integers else "number"
+                kinds = ["truth" if node.name in LOGIC or (node.name, i) == ("where", 0) else kind for i in range(3)]
+                if node.name in DTYPES:
+                    args = [next(iter(self._places[node.args[0]].values()))]
+                else:
+                    args = [self._place(arg, own) for arg, own in zip(node.args, kinds, strict=False)]
+                own = None if node.name in DTYPES else "truth" if node.name in COMPARISONS | LOGIC else kind
+                self._places[node] = {own: self._append(node.name, args)}
         self.results = [
-            self._place(value, "truth" if combine == "flag" else "number")
-            for _, value, combine in instruction.statements
+            self._place(value, "truth" if combine == "flag" else _kind_of(target.dtype))
+            for target, value, combine in instruction.statements
         ]
+
+    def _kind(self, leaf: Tensor | Constant) -> Kind | None:
+        """None for a type that must be widened first."""
+        if isinstance(leaf, Constant):
+            return "integer" if leaf in self.integers else "number"
+        return _kind_of(leaf.dtype) if leaf.dtype in (self.dtype, np.int64, np.bool_) else None
 
     def _append(self, name: str, args: Iterable[int]) -> int:
         self.operations.append(Operation(name, tuple(args)))
         return len(self.leaves) + len(self.operations) - 1
 
-    def _place(self, node: Expr, kind: Literal["truth", "number"]) -> int:
-        if (node, kind) not in self._places:
-            other = self._places[node, "truth" if kind == "number" else "number"]
-            self._places[node, kind] = self._append(kind, [other])
-        return self._places[node, kind]
+    def _place(self, node: Expr, kind: Kind) -> int:
+        if kind not in (places := self._places[node]):
+            places[kind] = self._append(kind, [next(iter(places.values()))])
+        return places[kind]
+
+
+def _kind_of(dtype: np.dtype) -> Kind:
+    return "number" if dtype.kind == "f" else "truth" if dtype.kind == "b" else "integer"
 
 
 def padded(tensor: Tensor, ndim: int) -> Tensor:

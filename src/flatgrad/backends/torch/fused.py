@@ -26,15 +26,11 @@ def jit(source: str) -> Any:
 
 class FusedKernels(Kernels):
     def map(self, instruction: Map) -> Plan:
-        launches = map_launches(instruction, self._float_type)
+        launches = map_launches(instruction, self.memory.dtype)
         return super().map(instruction) if launches is None else partial(self._bind, launches)
 
     def random(self, instruction: Random) -> Plan:
-        return partial(self._bind, [random_launch(instruction, self._float_type)])
-
-    @property
-    def _float_type(self) -> str:
-        return f"tl.float{8 * self.memory.dtype.itemsize}"
+        return partial(self._bind, [random_launch(instruction)])
 
     def _bind(self, launches: list[Launch], turn: int) -> Kernel:
         calls: list[Callable[[], Any]] = [

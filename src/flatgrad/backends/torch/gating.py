@@ -9,7 +9,7 @@ from flatgrad.core.expr import equal, where
 from flatgrad.core.program import Instruction, Load, Lookup, Loop, Map, Product, Random, Statement, Stop
 from flatgrad.core.tensor import Tensor
 
-_NEUTRAL = {"sum": 0.0, "max": -math.inf, "flag": 0.0}
+_NEUTRAL = {"sum": 0, "max": -math.inf, "flag": 0}
 
 
 class Gate:
@@ -35,12 +35,12 @@ class Gate:
         elif isinstance(instruction, Stop):
             note = where(self._running, where(instruction.flag, place + 1, 0), self._stopped_at)
             yield Map(instruction.flag.shape, (Statement(self._stopped_at, note),))
-        elif all(target.storage.array is None for target in instruction.writes):
+        elif all(target.storage.is_scratch for target in instruction.writes):
             yield instruction
         elif isinstance(instruction, Map):
             yield replace(instruction, statements=tuple(map(self._statement, instruction.statements)))
         elif isinstance(instruction, Lookup) and instruction.scatter:
-            rows = self._workspace.take(instruction.rows.shape)
+            rows = self._workspace.take(instruction.rows)
             if instruction.overwrites:
                 yield replace(instruction, rows=rows, scatter=False, overwrites=False)
             unchanged = rows if instruction.overwrites else 0
@@ -48,14 +48,14 @@ class Gate:
             yield replace(instruction, rows=rows)
         else:
             (target,) = instruction.writes
-            result = self._workspace.take(target.shape, target.order)
+            result = self._workspace.take(target, target.order)
             yield _redirected(instruction, result)
             accumulates = isinstance(instruction, Product) and instruction.accumulate
             yield Map(target.shape, (self._statement(Statement(target, result, "sum" if accumulates else "set")),))
 
     def _statement(self, statement: Statement) -> Statement:
         target, value, combine = statement
-        if target.storage.array is None:
+        if target.storage.is_scratch:
             return statement
         return statement._replace(value=where(self._running, value, _NEUTRAL.get(combine, target)))
 

@@ -8,7 +8,8 @@ import torch
 
 from flatgrad.backends.torch.formulas import Code, padded, reduced_axes
 from flatgrad.backends.torch.lowering import Matmul
-from flatgrad.backends.torch.memory import Memory, View
+from flatgrad.backends.torch.memory import Memory, View, torch_type
+from flatgrad.core.dtypes import DTYPES
 from flatgrad.core.expr import Constant
 from flatgrad.core.program import Instruction, Lookup, Loop, Map, Random
 from flatgrad.core.tensor import Tensor
@@ -28,6 +29,13 @@ PRIMITIVES: dict[str, Callable[..., torch.Tensor]] = {
     "logical_and": torch.logical_and,
     "logical_or": torch.logical_or,
     "logical_not": torch.logical_not,
+    **{name: getattr(torch, name) for name in ("bitwise_and", "bitwise_or", "bitwise_xor")},
+    "left_shift": torch.bitwise_left_shift,
+    "right_shift": torch.bitwise_right_shift,
+    "floor_divide": lambda a, b: torch.where(b == 0, 0, a // torch.where(b == 0, 1, b)),
+    **{name: partial(torch.Tensor.to, dtype=torch_type(dtype), copy=True) for name, dtype in DTYPES.items()},
+    "truth": torch.Tensor.bool,
+    "integer": torch.Tensor.long,
 }
 
 
@@ -61,11 +69,17 @@ class Kernels:
         return lambda turn: self.traffic(instruction, turn)
 
     def map(self, instruction: Map) -> Plan:
-        memory, code, shape = self.memory, Code(instruction), instruction.shape
-        primitives = PRIMITIVES | {"truth": torch.Tensor.bool, "number": lambda test: test.to(memory.dtype)}
+        memory, code, shape = self.memory, Code(instruction, self.memory.dtype), instruction.shape
+        floats = torch_type(code.dtype)
+        primitives = PRIMITIVES | {"number": lambda values: values.to(floats)}
         operations = [(primitives[name], args) for name, args in code.operations]
         constants = {
-            leaf: View(torch.full((), leaf.value, dtype=memory.dtype, device=memory.device), ())
+            leaf: View(
+                torch.full(
+                    (), leaf.value, dtype=torch.int64 if leaf in code.integers else floats, device=memory.device
+                ),
+                (),
+            )
             for leaf in code.leaves
             if isinstance(leaf, Constant)
         }
@@ -130,7 +144,7 @@ def _store(combine: str, shape: tuple[int, ...], axes: tuple[int, ...], target: 
     if combine == "set":
         target.data.copy_(value)
     elif combine == "sum":
-        target.data.add_(value.sum(axes, keepdim=True) if axes else value)
+        target.data.add_((value.sum(axes, keepdim=True) if axes else value).to(target.data.dtype))
     elif combine == "max":
         target.data.copy_(torch.maximum(target.data, value.amax(axes, keepdim=True) if axes else value))
     else:

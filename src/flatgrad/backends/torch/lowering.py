@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
+
 from flatgrad.backends.torch.formulas import padded
 from flatgrad.core.program import Instruction, Loop, Map, Product, Statement
 from flatgrad.core.tensor import Storage, Tensor
@@ -31,11 +33,12 @@ class Workspace:
     """Scratch that instructions use one after another. It grows to the largest request."""
 
     def __init__(self) -> None:
-        self._storage = Storage(0)
+        self._storages: dict[np.dtype, Storage] = {}
 
-    def take(self, shape: Sequence[int], order: Sequence[int] | None = None) -> Tensor:
-        self._storage.size = max(self._storage.size, math.prod(shape))
-        return Tensor.dense(self._storage, shape, order)
+    def take(self, like: Tensor, order: Sequence[int] | None = None) -> Tensor:
+        storage = self._storages.setdefault(like.dtype, Storage(0, like.dtype))
+        storage.size = max(storage.size, like.size)
+        return Tensor.dense(storage, like.shape, order)
 
 
 def lower(instructions: Sequence[Instruction]) -> list[Instruction]:
@@ -150,7 +153,7 @@ def _packed(view: Tensor, groups: Groups, workspace: Workspace) -> Tensor:
     batch, rows, columns = groups
     fastest = next((axis for axis in reversed(view.order) if axis in (*rows, *columns)), None)
     order = [*batch, *columns, *rows] if fastest in rows else [*batch, *rows, *columns]
-    return workspace.take(view.shape, [*(axis for axis in range(view.ndim) if axis not in order), *order])
+    return workspace.take(view, [*(axis for axis in range(view.ndim) if axis not in order), *order])
 
 
 def _pieces(product: Product, largest: Tensor) -> Iterator[Product]:

@@ -10,6 +10,10 @@ from flatgrad.core.tensor import Storage, Tensor
 from flatgrad.errors import ConfigurationError
 
 
+def torch_type(dtype: np.dtype) -> torch.dtype:
+    return getattr(torch, dtype.name)
+
+
 def as_tensor(array: Any) -> torch.Tensor:
     """A tensor on the memory of a NumPy array, or a tensor as it is."""
     if not isinstance(array, np.ndarray):
@@ -45,19 +49,19 @@ class Memory:
     """Allocates each scratch storage when it is first used. `nbytes` counts what was allocated."""
 
     def __init__(self, dtype: np.dtype, device: torch.device) -> None:
-        self.dtype, self.device = getattr(torch, dtype.name), device
+        self.dtype, self.device = dtype, device
         self.nbytes = 0
         self._flats: dict[Storage, torch.Tensor] = {}
 
-    def allocate(self, *shape: int) -> torch.Tensor:
-        """Filled with NaN, so that reading before writing shows."""
-        tensor = torch.full(shape, torch.nan, dtype=self.dtype, device=self.device)
+    def allocate(self, dtype: np.dtype, *shape: int) -> torch.Tensor:
+        """Floats start as NaN, so that reading before writing shows."""
+        tensor = torch.full(shape, torch.nan if dtype.kind == "f" else 1, dtype=torch_type(dtype), device=self.device)
         self.nbytes += tensor.nbytes
         return tensor
 
     def flat(self, storage: Storage) -> torch.Tensor:
         if storage not in self._flats:
-            flat = self.allocate(storage.size) if storage.array is None else as_tensor(storage.array)
+            flat = self.allocate(storage.dtype, storage.size) if storage.is_scratch else as_tensor(storage.array)
             if flat.device != self.device:
                 raise ConfigurationError(
                     f"A vector of {flat.nbytes / 2**20:,.0f} MiB does not fit on {self.device}. "

@@ -1,6 +1,5 @@
 """Programs on a GPU. A step touches fixed addresses only, so it is captured once and replayed without the host."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
@@ -33,12 +32,13 @@ class ReplayedProgram(Program):
         self._loads = {load.port: load.out.shape for load in instructions if isinstance(load, Load)}
         stores = {place: store for place, store in enumerate(instructions) if isinstance(store, Store)}
         self._store_places = {store.port: place for place, store in stores.items()}
-        shapes = self._loads | {store.port: store.value.shape for store in stores.values()}
-        step_bytes = sum(map(math.prod, shapes.values())) * dtype.itemsize
+        ports = {load.port: load.out for load in instructions if isinstance(load, Load)}
+        ports |= {store.port: store.value for store in stores.values()}
+        step_bytes = sum(view.size * view.dtype.itemsize for view in ports.values())
         self._burst = min(MAX_STEPS, max(1, MAX_STAGED_BYTES // max(step_bytes, 1)))
-        self._staged = {port: memory.allocate(self._burst, *shape) for port, shape in shapes.items()}
+        self._staged = {port: memory.allocate(view.dtype, self._burst, *view.shape) for port, view in ports.items()}
         self._slot = torch.zeros(1, dtype=torch.int64, device=gpu.device)
-        self._status = memory.allocate(2)
+        self._status = memory.allocate(dtype, 2)
 
         make_kernels = Kernels
         if gpu.has_triton:

@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from flatgrad.backends.torch.formulas import Code, padded, reduced_axes
 from flatgrad.core.program import Map, Random, Statement
 from flatgrad.core.tensor import Storage, Tensor
@@ -53,20 +55,26 @@ class Launch(NamedTuple):
     views: list[Tensor]
 
 
-def map_launches(instruction: Map, float_type: str) -> list[Launch] | None:
-    """The kernels of a `Map` whose targets do not overlap, or None if its statements reduce along different axes."""
+def map_launches(instruction: Map, dtype: np.dtype) -> list[Launch] | None:
+    """The kernels of a `Map` whose targets do not overlap.
+
+    None if its statements reduce along different axes, or if it has other types than `dtype`.
+    """
+    code, views = Code(instruction, dtype), (*instruction.reads, *instruction.writes)
+    if any(view.dtype != dtype for view in views) or any(name not in _PRIMITIVES for name, _ in code.operations):
+        return None
     patterns = {reduced_axes(s.target, instruction.shape) for s in instruction.statements if s.combine in _COMBINE}
     if len(patterns - {()}) > 1:
         return None
-    writer = _MapWriter(instruction, max(patterns, key=len, default=()), float_type)
+    writer = _MapWriter(instruction, max(patterns, key=len, default=()), code)
     launches = [writer.launch()]
     for remainder in writer.remainders:
-        launches += map_launches(remainder, float_type) or []
+        launches += map_launches(remainder, dtype) or []
     return launches
 
 
-def random_launch(instruction: Random, float_type: str) -> Launch:
-    size = instruction.out.size
+def random_launch(instruction: Random) -> Launch:
+    size, float_type = instruction.out.size, f"tl.{instruction.out.dtype}"
     mix = []
     for shift, factor in Random.MIX_ROUNDS:
         mix.append(f"x = (x ^ (x >> {shift})) * tl.full((1,), {factor}, tl.uint32)")
@@ -100,8 +108,13 @@ class _MapWriter:
         remainders: After `launch`, the maps that combine partial results.
     """
 
-    def __init__(self, instruction: Map, reduced: tuple[int, ...], float_type: str) -> None:
-        self.instruction, self.shape, self.float_type = instruction, instruction.shape, float_type
+    def __init__(self, instruction: Map, reduced: tuple[int, ...], code: Code) -> None:
+        self.instruction, self.shape, self.code, self.float_type = (
+            instruction,
+            instruction.shape,
+            code,
+            f"tl.{code.dtype}",
+        )
         self.views: list[Tensor] = []
         self.remainders: list[Map] = []
         tensors = [padded(tensor, len(self.shape)) for tensor in (*instruction.writes, *instruction.reads)]
@@ -122,7 +135,7 @@ class _MapWriter:
         self.index_type = "tl.int64" if is_huge else "tl.int32"
 
     def launch(self) -> Launch:
-        code, (height, width) = Code(self.instruction), (self.height, self.width)
+        code, (height, width) = self.code, (self.height, self.width)
         before = [
             f"row = tl.program_id(0).to({self.index_type}) * {height} + tl.arange(0, {height})[:, None]",
             f"split = tl.program_id(1).to({self.index_type})",
@@ -173,7 +186,8 @@ class _MapWriter:
             return self._write(self._address(target, "row"), total, combine, mask)
         target = padded(target, len(self.shape))
         parts = Tensor.dense(
-            Storage(self.splits * self.rows), (self.splits, *(self.shape[axis] for axis in self.axes["row"]))
+            Storage(self.splits * self.rows, target.dtype),
+            (self.splits, *(self.shape[axis] for axis in self.axes["row"])),
         )
         self.remainders.append(Map(parts.shape, (Statement(target.transpose(*self.axes["row"]), parts, combine),)))
         return self._write(f"{self._pointer(parts)} + split * {self.rows} + row", total, "set", mask)
@@ -189,7 +203,7 @@ class _MapWriter:
         ]
 
     def _full(self, shape: tuple[int, int], value: float) -> str:
-        literal = repr(value) if math.isfinite(value) else f'float("{value}")'
+        literal = repr(float(value)) if math.isfinite(value) else f'float("{value}")'
         return f"tl.full({shape}, {literal}, {self.float_type})"
 
     def _pointer(self, view: Tensor) -> str:

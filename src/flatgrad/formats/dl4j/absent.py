@@ -72,7 +72,7 @@ class AbsentLoss(Absent, Loss):
 def absent_loss(record: dict[str, Any]) -> AbsentLoss:
     """It derives from the real one's "@base", which tells whether the outputs are logits or margins."""
     base = classes().get(str(record.get("@base")), Loss)
-    return _derived_from(base if issubclass(base, Loss) else Loss)(record=record)
+    return _derived_from(base if issubclass(base, Loss) else Loss)(record=record)  # type: ignore[arg-type]
 
 
 @cache

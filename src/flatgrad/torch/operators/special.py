@@ -55,7 +55,7 @@ def logaddexp(a: Expr, b: Expr) -> Expr:
 
 def power(base: Expr, exponent: Expr, orders: int = 2) -> Expr:
     """With exact slopes up to so many `orders`, also at a base of 0."""
-    if isinstance(exponent, Constant) and (exponent.value == 0.5 or exponent.value.is_integer()):
+    if isinstance(exponent, Constant) and (exponent.value == 0.5 or float(exponent.value).is_integer()):
         return base**exponent.value
     size = where(exponent == 0, 1, exp(exponent * log(abs(base))))
     is_odd, is_whole = exponent != 2 * floor(exponent / 2), exponent == floor(exponent)

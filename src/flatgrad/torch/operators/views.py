@@ -122,7 +122,7 @@ def padded(cx: Lowering, x: Tensor, pad: Sequence[int], value: float = 0) -> Ten
 def _laid_out(cx: Lowering, base: Geometry, *views: Geometry) -> list[Tensor]:
     """Views on new memory that lies as PyTorch's does."""
     size = 1 + sum((n - 1) * stride for n, stride in zip(base.shape, base.strides, strict=True))
-    storage = Storage(size)
+    storage = Storage(size, cx.ops.backend.dtype)
     return [Tensor(storage, view.shape, view.strides, view.offset - base.offset) for view in (base, *views)]
 
 

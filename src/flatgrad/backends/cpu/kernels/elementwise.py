@@ -5,10 +5,11 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
+import numpy as np
 from llvmlite import ir
 
-from flatgrad.backends.cpu.emitter import Emitter, Pointer, Value
-from flatgrad.backends.cpu.kernels.vector_math import PRIMITIVES, as_number, as_truth
+from flatgrad.backends.cpu.emitter import WORD, Emitter, Pointer, Value, element_type
+from flatgrad.backends.cpu.kernels.primitives import apply, as_integer, as_number, as_truth, from_memory, to_memory
 
 Access = Literal["contiguous", "broadcast", "strided", "column"]
 """How an operand moves along the innermost axis. A "column" is contiguous, and is reduced along the next axis."""
@@ -19,12 +20,18 @@ _PREFETCH_BYTES = 1024
 NESTED_AXES = 3
 """The axes that have a loop of their own. Further ones cost a division each."""
 
-START = {"sum": 0.0, "max": -math.inf, "flag": 0.0}
 _COMBINE: dict[str, Callable[[Value, Value], Value]] = {
     "sum": operator.add,
     "max": Value.at_least,
     "flag": Value.at_least,
 }
+
+
+def neutral(how: str, dtype: np.dtype) -> float:
+    """What a total starts from."""
+    if how != "max" or dtype.kind == "b":
+        return 0
+    return -math.inf if dtype.kind == "f" else np.iinfo(dtype).min
 
 
 class Formula(NamedTuple):
@@ -33,10 +40,14 @@ class Formula(NamedTuple):
     Attributes:
         steps: Each is ("operand", index), ("constant", index), or a primitive's name with the steps that it uses.
         results: For each statement, its target operand, its step, and how they combine.
+        dtypes: Those of the operands.
+        integers: The steps that compute on integers.
     """
 
     steps: tuple[tuple[str, tuple[int, ...]], ...]
     results: tuple[tuple[int, int, str], ...]
+    dtypes: tuple[np.dtype, ...]
+    integers: tuple[int, ...] = ()
 
 
 class _Row(NamedTuple):
@@ -46,6 +57,7 @@ class _Row(NamedTuple):
     access: Access
     stride: Value
     pitch: Value
+    dtype: np.dtype
 
     def down(self, rows: Value) -> "_Row":
         return self._replace(start=self.start + rows * self.pitch)
@@ -57,10 +69,22 @@ class _Row(NamedTuple):
 
     def load(self, at: Value, count: Value | None) -> Value:
         if self.access == "broadcast":
-            return self.start[0].splat()
-        return self.start.gather(self.offsets(at, count)) if self.access == "strided" else (self.start + at).load(count)
+            vector = self.start[0].splat()
+        elif self.access == "strided":
+            vector = self.start.gather(self.offsets(at, count))
+        else:
+            vector = (self.start + at).load(count)
+        return from_memory(vector, self.dtype)
+
+    def widened(self, vector: Value) -> Value:
+        """In the class in which values are combined with this operand."""
+        return as_number(vector) if self.dtype.kind == "f" else as_integer(vector)
+
+    def combine(self, how: str, vector: Value, at: Value, count: Value | None) -> None:
+        self.store(_COMBINE[how](self.widened(self.load(at, count)), self.widened(vector)), at, count)
 
     def store(self, vector: Value, at: Value, count: Value | None) -> None:
+        vector = to_memory(vector, self.dtype)
         if self.access in ("contiguous", "column"):
             (self.start + at).store(vector, count)
             return
@@ -69,17 +93,20 @@ class _Row(NamedTuple):
 
 
 def elementwise(e: Emitter, formula: Formula, accesses: Sequence[Access]) -> None:
-    """Arguments: the operands; the constants, as bits of doubles; the number of axes and the product of the sizes
-    beyond `NESTED_AXES`; then for each axis, innermost first, its size and every operand's stride.
+    """Arguments: the operands; the constants, as integers or bits of doubles; the number of axes and the product of
+    the sizes beyond `NESTED_AXES`; then for each axis, innermost first, its size and every operand's stride.
     """
-    operands = e.arrays(len(accesses))
-    n_constants = sum(name == "constant" for name, _ in formula.steps)
-    constants = [word.cast("bitcast", ir.DoubleType()).cast("fptrunc", e.real).splat() for word in e.words(n_constants)]
+    operands = [e.arrays(1, element_type(dtype))[0] for dtype in formula.dtypes]
+    are_integers = [i in formula.integers for i, (name, _) in enumerate(formula.steps) if name == "constant"]
+    constants = [
+        (word if is_integer else word.cast("bitcast", ir.DoubleType()).cast("fptrunc", e.real)).splat()
+        for word, is_integer in zip(e.words(len(are_integers)), are_integers, strict=True)
+    ]
     far_axes, far_count = e.words(2)
     (size, *strides), (height, *pitches), *outer = (e.words(1 + len(operands)) for _ in range(NESTED_AXES))
 
     for starts in _planes(e, operands, outer[::-1], far_axes, far_count):
-        plane = [_Row(*row) for row in zip(starts, accesses, strides, pitches, strict=True)]
+        plane = [_Row(*row) for row in zip(starts, accesses, strides, pitches, formula.dtypes, strict=True)]
         if "column" in accesses:  # go down a band of rows, so that each column's total stays in a register
             for top in e.range(height, step=_BAND_ROWS):
                 for at, count in e.vectors(size):
@@ -98,10 +125,10 @@ def elementwise(e: Emitter, formula: Formula, accesses: Sequence[Access]) -> Non
 
 def _prefetch(rows: Sequence[_Row], at: Value) -> None:
     """The processor follows a few streams well by itself, but falls behind with as many as an update has."""
-    streams = [row.start for row in rows if row.access == "contiguous"]
+    streams = [row for row in rows if row.access == "contiguous"]
     if len(streams) > 3:
-        for start in streams:
-            (start + at + _PREFETCH_BYTES // at.e.dtype.itemsize).prefetch()
+        for row in streams:
+            (row.start + at + _PREFETCH_BYTES // row.dtype.itemsize).prefetch()
 
 
 def _planes(
@@ -140,43 +167,52 @@ class _Evaluation:
     ) -> None:
         self.e, self.formula, self.constants, self.rows, self.columns = e, formula, constants, rows, columns
         self.totals = {
-            i: e.variable(e.zeros.differs(0) if how == "flag" else e.constant(START[how], e.vector))
+            i: e.variable(self._start(how, rows[target].dtype))
             for i, (target, _, how) in enumerate(formula.results)
             if how != "set" and rows[target].access in ("broadcast", "column")
         }
         read = [] if columns else [args[0] for name, args in formula.steps if name == "operand"]
         self.hoisted = {i: rows[i].load(e.word(0), None) for i in read if rows[i].access == "broadcast"}
 
+    def _start(self, how: str, dtype: np.dtype) -> Value:
+        e = self.e
+        if how == "flag":
+            return e.zeros.differs(0)
+        return e.constant(neutral(how, dtype), e.vector if dtype.kind == "f" else e.vector_type(WORD))
+
     def __enter__(self) -> "_Evaluation":
         return self
 
     def run(self, rows: Sequence[_Row], at: Value, count: Value | None) -> None:
         values: list[Value] = []
-        for name, args in self.formula.steps:
+        for step, (name, args) in enumerate(self.formula.steps):
             if name == "operand":
                 values.append(self.hoisted.get(args[0]) or rows[args[0]].load(at, count))
             elif name == "constant":
                 values.append(self.constants[args[0]])
             else:
-                values.append(PRIMITIVES[name](*(values[i] for i in args)))
+                values.append(apply(name, [values[i] for i in args], step in self.formula.integers))
         for i, (target, step, how) in enumerate(self.formula.results):
-            row, value = rows[target], as_truth(values[step]) if how == "flag" else as_number(values[step])
+            row, value = rows[target], as_truth(values[step]) if how == "flag" else values[step]
             if total := self.totals.get(i):
-                new = total.value | value if how == "flag" else _COMBINE[how](total.value, value)
+                new = total.value | value if how == "flag" else _COMBINE[how](total.value, row.widened(value))
                 total.value = (
                     new if count is None or self.columns else self.e.first_lanes(count).select(new, total.value)
                 )
+            elif how == "set":
+                row.store(value, at, count)
             else:
-                row.store(value if how == "set" else _COMBINE[how](row.load(at, count), as_number(value)), at, count)
+                row.combine(how, value, at, count)
 
     def __exit__(self, *_: object) -> None:
         for i, total in self.totals.items():
             target, _step, how = self.formula.results[i]
             row = self.rows[target]
             if self.columns:
-                row.store(_COMBINE[how](row.load(*self.columns), as_number(total.value)), *self.columns)
+                row.combine(how, total.value, *self.columns)
             elif how == "flag":  # written only when raised, so that threads can share a flag
                 with self.e.when(total.value.cast("bitcast", ir.IntType(self.e.lanes)).differs(0)):
                     row.start[0] = 1
             else:
-                row.start[0] = _COMBINE[how](row.start[0], total.value.fold(_COMBINE[how]))
+                old = row.widened(row.load(self.e.word(0), None))
+                row.start[0] = to_memory(_COMBINE[how](old, total.value.fold(_COMBINE[how]).splat()), row.dtype)[0]

@@ -1,7 +1,8 @@
 """The loops that walk a program's table and share its stages among threads.
 
 A table is a run of stages that ends with 0. A stage is its number of tasks, their lengths, and the tasks. A task is a
-run of calls that ends with 0. A call is its length, a kernel's address, and the arguments.
+run of calls that ends with 0. A call is its length, a kernel's address, and the arguments. A negative
+number of tasks skips so many words.
 
 Threads meet on a board with one slot each. The driver offers task i of a stage by writing its address into slot i,
 runs task 0, and then takes back whatever no worker has claimed. So a worker that is asleep or has lost its core holds
@@ -97,7 +98,7 @@ def _tasks(
     e: Emitter, stage: Pointer, board: Value, first: int, position: Variable | None = None
 ) -> Iterator[tuple[Pointer, Pointer]]:
     """Each task from `first` on, with its slot. Afterwards `position` has moved past the stage."""
-    start = e.variable(1 + stage[0] + (stage[1] if first else 0))
+    start = e.variable(1 + stage[0].at_least(-stage[0]) + (stage[1] if first else 0))
     for i in e.range(stage[0], start=first):
         yield board.pointer(WORD) + i * SLOT_WORDS, stage + start.value
         start.value += stage[1 + i]

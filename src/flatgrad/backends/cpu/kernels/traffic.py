@@ -1,8 +1,11 @@
 """Kernels that move or make numbers: batches in and out, table lookups, random draws and the stop test."""
 
+import operator
+
+import numpy as np
 from llvmlite import ir
 
-from flatgrad.backends.cpu.emitter import BIT, BYTE, INT32, WORD, Emitter, Pointer, Value
+from flatgrad.backends.cpu.emitter import BIT, BYTE, INT32, WORD, Emitter, Pointer, Value, element_type
 from flatgrad.core.program import Random
 
 _PREFETCH_ROWS = 4
@@ -38,15 +41,19 @@ def copy_rows(e: Emitter, is_store: bool) -> None:
                 copy(row, chosen[row], 1)
 
 
-def lookup(e: Emitter, scatters: bool, overwrites: bool) -> None:
+def lookup(e: Emitter, scatters: bool, overwrites: bool, index_type: np.dtype, dtype: np.dtype) -> None:
     """Arguments: the numbers of indices, columns and entries; the strides of indices, rows and table; those three."""
     count, columns, limit, index_stride, row_stride, row_step, table_stride, table_step = e.words(8)
-    indices, rows, table = e.arrays(3)
+    (indices,), (rows, table) = e.arrays(1, element_type(index_type)), e.arrays(2, element_type(dtype))
+    add = operator.or_ if dtype.kind == "b" else operator.add
     adds = scatters and not overwrites
 
     def entry_of(i: Value) -> Value:
         index = indices[i * index_stride]
-        return (index > 0).select(index, 0).at_most(2.0**62).cast("fptosi", WORD).at_most(limit - 1) * table_stride
+        if index.is_float:
+            index = (index > 0).select(index, 0).at_most(2.0**62).cast("fptosi", WORD)
+        index = index.cast("sext" if index_type.kind == "i" else "zext", WORD)
+        return index.at_least(0).at_most(limit - 1) * table_stride
 
     def ends(row: Pointer, entry: Pointer) -> tuple[Pointer, Pointer]:
         return (row, entry) if scatters else (entry, row)
@@ -58,7 +65,7 @@ def lookup(e: Emitter, scatters: bool, overwrites: bool) -> None:
                 source, target = ends(rows + i * row_stride, table + entry_of(i))
                 for at, lanes in e.vectors(columns):
                     found = (source + at).load(lanes)
-                    (target + at).store(found + (target + at).load(lanes) if adds else found, lanes)
+                    (target + at).store(add(found, (target + at).load(lanes)) if adds else found, lanes)
             continue
         for first in e.range(count, step=_INDICES_AT_ONCE):
             size = (count - first).at_most(_INDICES_AT_ONCE)
@@ -70,14 +77,15 @@ def lookup(e: Emitter, scatters: bool, overwrites: bool) -> None:
                 for i in e.range(size):
                     source, target = ends(own_rows + i * row_stride, entry := column + entries[i])
                     (entry + ahead).prefetch()
-                    target[0] = source[0] + target[0] if adds else source[0]
+                    target[0] = add(source[0], target[0]) if adds else source[0]
 
 
-def random(e: Emitter) -> None:
+def random(e: Emitter, key_type: np.dtype) -> None:
     """Arguments: the first and the end element, the salt; the output, the key. See `Random` for the formula."""
     first, end, salt = e.words(3)
-    out, key = e.arrays(2)
-    shift, mask = ((key[i].cast("fptosi", WORD) * 256 + salt * i).cast("trunc", INT32).splat() for i in range(2))
+    (out,), (key,) = e.arrays(1), e.arrays(1, element_type(key_type))
+    whole = "fptosi" if key_type.kind == "f" else "sext"
+    shift, mask = ((key[i].cast(whole, WORD) * 256 + salt * i).cast("trunc", INT32).splat() for i in range(2))
 
     def mix(x: Value) -> Value:
         for distance, factor in Random.MIX_ROUNDS:
@@ -89,9 +97,13 @@ def random(e: Emitter) -> None:
         (out + first + at).store(((bits >> 9).cast("sitofp", e.vector) + 0.5) * 2.0**-23, count)
 
 
-def stop(e: Emitter) -> None:
-    """Argument: the flag. The only kernel that returns anything but 0, which ends the run."""
-    (flag,) = e.arrays(1)
+def skip(e: Emitter) -> None:
+    """Stands in for a call that has no work at the sizes that are bound."""
+
+
+def stop(e: Emitter, dtype: np.dtype) -> None:
+    """Argument: the flag. A kernel that returns anything but 0 ends the run."""
+    (flag,) = e.arrays(1, element_type(dtype))
     with e.when(flag[0].differs(0)):
         e.leave(1)
 

@@ -1,10 +1,8 @@
-"""The primitives of formulas on whole vectors. Functions are polynomials, good to a few units in the last place."""
+"""Elementary functions on whole vectors. They are polynomials, good to a few units in the last place."""
 
 import math
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,14 +14,6 @@ from flatgrad.backends.cpu.emitter import Value
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.121944400546905827679e-4
 
 _PI = Fraction("3.14159265358979323846264338327950288419716939937510")
-
-
-def as_number(x: Value) -> Value:
-    return x if x.is_float else x.select(1, x.e.zeros)
-
-
-def as_truth(x: Value) -> Value:
-    return x.differs(0) if x.is_float else x
 
 
 def _fma(a: Value, b: Value | float, c: Value | float) -> Value:
@@ -80,7 +70,7 @@ def log(x: Value) -> Value:
     return ((x > 0) & (x < math.inf)).select(result, special)
 
 
-def _sine(x: Value, *, shift: float) -> Value:
+def sine(x: Value, *, shift: float) -> Value:
     """sin(x + shift * pi), from the distance of x to the nearest zero. Digits are lost where |x| exceeds 6,000."""
     is_single = x.e.dtype.itemsize == 4
     n = x.e.math("floor", _fma(x, 1 / math.pi, shift + 0.5))
@@ -90,8 +80,8 @@ def _sine(x: Value, *, shift: float) -> Value:
         rest, left = _fma(n - shift, -float(part), rest), left - part
     rest = rest.at_least(-2).at_most(2)  # which only matters where no digit is left
     terms = [(-1) ** k / math.factorial(2 * k + 1) for k in range(1, 7 if is_single else 12)]
-    sine = _fma(rest * rest * rest, _polynomial(rest * rest, terms), rest)
-    return (2 * x.e.math("floor", n * 0.5)).equals(n).select(sine, -sine)
+    result = _fma(rest * rest * rest, _polynomial(rest * rest, terms), rest)
+    return (2 * x.e.math("floor", n * 0.5)).equals(n).select(result, -result)
 
 
 def erf(x: Value) -> Value:
@@ -110,45 +100,3 @@ def erf(x: Value) -> Value:
     position = _fma(x.like(1 / half) / (size + 1), 1, -middle / half)
     tail = exp(-size * size) * _polynomial(position, np.polynomial.chebyshev.cheb2poly(fitted).tolist())
     return (size < 1).select(x * _polynomial(x * x, terms), (x < 0).select(tail - 1, 1 - tail))
-
-
-def _on_numbers(function: Callable[..., Value]) -> Callable[..., Value]:
-    return lambda *args: function(*map(as_number, args))
-
-
-def _on_truths(function: Callable[..., Value]) -> Callable[..., Value]:
-    return lambda *args: function(*map(as_truth, args))
-
-
-_NUMERIC: dict[str, Callable[..., Value]] = {
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
-    "divide": operator.truediv,
-    "negative": operator.neg,
-    "abs": lambda x: x.e.math("fabs", x),
-    "sqrt": lambda x: x.e.math("sqrt", x),
-    "exp": exp,
-    "log": log,
-    "tanh": tanh,
-    "sigmoid": lambda x: x.like(1) / (1 + exp(-x)),
-    "softplus": lambda x: x.at_least(0) + log(1 + exp(-x.e.math("fabs", x))),
-    "sin": partial(_sine, shift=0),
-    "cos": partial(_sine, shift=0.5),
-    "erf": erf,
-    "floor": lambda x: x.e.math("floor", x),
-    "identity": lambda x: x,
-    "maximum": Value.at_least,
-    "minimum": Value.at_most,
-    "less": operator.lt,
-    "less_equal": operator.le,
-    "equal": Value.equals,
-}
-
-PRIMITIVES: dict[str, Callable[..., Value]] = {
-    **{name: _on_numbers(function) for name, function in _NUMERIC.items()},
-    "logical_and": _on_truths(operator.and_),
-    "logical_or": _on_truths(operator.or_),
-    "logical_not": _on_truths(operator.invert),
-    "where": lambda test, a, b: as_truth(test).select(as_number(a), as_number(b)),
-}

@@ -1,0 +1,56 @@
+"""Batch sizes and lengths that were never seen only bind numbers."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+import flatgrad as fg
+from flatgrad.network.model import engine_of
+
+RNG = np.random.default_rng(0)
+NETWORKS = {
+    "dense": ([fg.Dense(40, "relu"), fg.BatchNormalization(), fg.Dropout(0.2)], (12,)),
+    "images": ([fg.Conv2D(6, 3, padding="same"), fg.MaxPool2D(2), fg.GlobalPool("max")], (2, 8, 8)),
+    "recurrent": ([fg.Conv1D(5, 3), fg.LSTM(12), fg.GlobalPool("avg")], (3, None)),
+    "attention": ([fg.SelfAttention(8, n_heads=2), fg.GlobalPool("avg")], (3, None)),
+}
+
+
+def batch(shape, rows, steps):
+    return RNG.normal(size=(rows, *(size or steps for size in shape))).astype("f4"), RNG.integers(3, size=rows)
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_one_program_trains_on_a_range_of_shapes_as_one_for_each_shape_does(name, monkeypatch):
+    layers, shape = NETWORKS[name]
+    net = fg.MultiLayerNetwork([*layers, fg.Output(3)], shape, updater=fg.Sgd(0.1), seed=0)
+    batches = [batch(shape, rows, steps) for rows, steps in ((33, 20), (64, 51), (17, 64), (50, 19), (33, 20))]
+    static, backwards = net.copy(), net.copy()
+    monkeypatch.setattr(engine_of(static).state.backend, "binds_per_call", False)
+    for x, y in batches[::-1]:  # what was recorded first has no say in the result
+        backwards.train_batch(x, y)
+    backwards.params[:], backwards.iteration = net.params, 0
+    for x, y in batches:
+        assert net.train_batch(x, y) == backwards.train_batch(x, y) == pytest.approx(static.train_batch(x, y), 1e-5)
+    np.testing.assert_array_equal(net.params, backwards.params)
+    np.testing.assert_allclose(net.params, static.params, atol=1e-5)
+    assert len(engine_of(net).runs.programs()) == 1
+
+
+@dataclass(frozen=True)
+class Ramp(fg.Vertex):
+    """Uses its input's length as only a plain number can be used."""
+
+    use: object
+
+    def forward(self, ctx, x):
+        return x * self.use(x.shape[-1])
+
+
+@pytest.mark.parametrize("use", [math.log, np.log, lambda n: sum(range(n)), lambda n: n.bit_length(), lambda n: 2**n])
+def test_a_users_layer_may_need_the_number_itself(use):
+    net = fg.ComputationGraph({"x": (2, None)}, {"y": (Ramp(use), "x")}, ["y"])
+    for steps in (7, 9):
+        np.testing.assert_allclose(net.predict(np.ones((3, 2, steps))), use(steps), rtol=1e-6)
