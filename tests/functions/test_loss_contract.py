@@ -42,6 +42,12 @@ def test_softmax_cross_entropy_for_advantages_shares_and_empty_rows(y, mask):
     np.testing.assert_allclose(found, expected, atol=1e-12)
 
 
+def test_only_empty_rows_keep_dl4js_gradient_under_its_masks():
+    y = SHARES * (np.arange(6) > 0)[:, None]
+    found = judging("softmax", "mcxent", dl4j_masks=True).input_gradient(Z, y)
+    np.testing.assert_allclose(found, softmax(Z, 1) * np.r_[1, y[1:].sum(1)][:, None] - y, atol=1e-12)
+
+
 def test_a_subclass_of_cross_entropy_follows_its_own_term():
     class Focal(losses.MCXENT):
         def term(self, a, y):

@@ -39,13 +39,15 @@ FLOOR = 1e-5
 class Outputs(NamedTuple):
     """What a loss judges: the activations `a`, the function that made them, and the way back through it.
 
-    `are_classes` says that the labels came as class indices, so that each row of them adds up to 1.
+    `are_classes` says that the labels came as class indices, so that each row of them adds up to 1. With
+    `dl4j_masks`, padding can reach the result as in DL4J, where a row of labels that is all 0 has a gradient.
     """
 
     a: Tensor
     activation: Activation
     pullback: Pullback
     are_classes: bool = False
+    dl4j_masks: bool = False
 
 
 def _weighted(value: Expr, *weights: Expr | None) -> Expr:
@@ -184,7 +186,11 @@ class MCXENT(Loss):
         mask = None if mask is None else ops.compute(mask)
         per_row, per_output = (mask, None) if mask is None or mask.shape[1] == 1 else (None, mask)
         counted = _weighted(y, weights, per_output)
-        delta = a - y if outputs.are_classes and counted is y else a * ops.sum(counted, 1) - counted
+        if outputs.are_classes and counted is y:
+            delta = a - y
+        else:
+            total = ops.sum(counted, 1)
+            delta = a * (where(equal(total, 0), 1, total) if outputs.dl4j_masks and counted is y else total) - counted
         return _weighted(terms, weights, mask), _weighted(delta, per_row)
 
 

@@ -30,6 +30,7 @@ class Target(NamedTuple):
     mask: Tensor | None
     sample_weight: Tensor | None
     are_classes: bool = False
+    dl4j_masks: bool = False
 
 
 class Guard(NamedTuple):
@@ -147,7 +148,7 @@ class Context:
         """`activate`, and add the result's loss to the step's. `weight` is a factor on the terms."""
         outputs, start = self._outputs(as_activation(activation), z), len(self.ops.tape)
         if self.target and labels is self.target.labels:
-            outputs = outputs._replace(are_classes=self.target.are_classes)
+            outputs = outputs._replace(are_classes=self.target.are_classes, dl4j_masks=self.target.dl4j_masks)
         terms, delta = loss.apply(self.ops, outputs, labels, weight)
         self.ops.by_hand(start, [self.ops.add_to(self.step.loss, terms)], [z], lambda d_loss: [d_loss * delta])
         return outputs.a

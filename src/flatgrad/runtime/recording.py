@@ -150,4 +150,4 @@ class Pass:
         if labels.shape[0] != x.shape[0]:
             raise ShapeError(f"It computes {x.shape[0]} rows, but the labels have {labels.shape[0]}.")
         mask, weight = (self._factor(f"{role}/{node.name}", x.ndim) for role in ("label_mask", "sample_weight"))
-        return Target(labels, mask, weight, are_classes=classes is not None)
+        return Target(labels, mask, weight, classes is not None, bool(self.graph.heads[node.name].dl4j_masks))
