@@ -21,7 +21,7 @@ TOPICS = {
     "Autoencoders": ("layers.pretraining",),
     "Activations, losses and initializers": ("functions",),
     "Updaters": ("updaters",),
-    "Data": ("data", "auto"),
+    "Data": ("data", "auto", "tables"),
     "Training tools": ("training", "network.callback", "network.profiling", "network.transfer", "network.generating"),
     "Files": ("formats", "distributed"),
     "Writing a layer": ("core", "expr", "layers.base", "layers.context"),

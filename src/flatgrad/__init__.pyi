@@ -8,7 +8,6 @@ from .data.normalizers import ImageScaler as ImageScaler
 from .data.normalizers import MinMaxScaler as MinMaxScaler
 from .data.normalizers import MultiNormalizer as MultiNormalizer
 from .data.normalizers import Standardizer as Standardizer
-from .data.tables.predicting import predict_table as predict_table
 from .distributed.message import ParameterVector as ParameterVector
 from .errors import ClusterError as ClusterError
 from .errors import ConfigurationError as ConfigurationError
@@ -158,6 +157,7 @@ from .network.profiling import profile as profile
 from .network.transfer import Transfer as Transfer
 from .network.updaters import ComputationGraphUpdater as ComputationGraphUpdater
 from .network.updaters import MultiLayerUpdater as MultiLayerUpdater
+from .tables.reading.predicting import predict_table as predict_table
 from .training.callbacks import Checkpoint as Checkpoint
 from .training.callbacks import EarlyStopping as EarlyStopping
 from .training.callbacks import Progress as Progress
@@ -196,6 +196,6 @@ from .updaters.schedules import StepSchedule as StepSchedule
 
 __version__: str
 from .data.augmenting import Augmented as Augmented
-from .data.sequences import read_sequences as read_sequences
 from .network.generating import decode as decode
 from .network.generating import reconstruction_log_probability as reconstruction_log_probability
+from .tables.reading.sequences import read_sequences as read_sequences

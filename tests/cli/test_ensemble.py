@@ -13,9 +13,9 @@ from sklearn.model_selection import cross_val_score
 from sklearn.pipeline import make_pipeline
 
 import flatgrad as fg
-from flatgrad.auto.tables import members
-from flatgrad.data.tables import dates
 from flatgrad.sklearn import TableClassifier, TableRegressor
+from flatgrad.tables.ensemble import members
+from flatgrad.tables.reading import dates
 
 pytestmark = pytest.mark.xdist_group("ensemble")
 

@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 
 import flatgrad as fg
-from flatgrad.data.tables.predicting import predict_table
+from flatgrad.tables.reading.predicting import predict_table
 
 
 @pytest.fixture

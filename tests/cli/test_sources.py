@@ -9,8 +9,8 @@ import pytest
 from PIL import Image
 
 import flatgrad as fg
-from flatgrad.data.sources import ReadOptions, Wanted
-from flatgrad.data.sources.arrays import ArraySource
+from flatgrad.auto.sources import ReadOptions, Wanted
+from flatgrad.auto.sources.arrays import ArraySource
 from flatgrad.formats.datasets import DataSet
 from tests.support import SHARED, needs_shared
 

@@ -11,7 +11,7 @@ POSIX_ONLY = ["fork", "full_disk", "read_only_install"]
 KERNELS = "tests/backends/cpu"
 FILES, CACHE = "tests/reliability/test_platforms.py", "tests/reliability/test_kernel_cache.py"
 THREADS, COMMANDS = "tests/reliability/test_threads_and_processes.py", "tests/cli/test_predict.py"
-CORE = ["tests/core", "tests/network", "tests/data", "tests/sklearn", "tests/cli/test_ensemble.py"]
+CORE = ["tests/core", "tests/network", "tests/data", "tests/tables", "tests/sklearn", "tests/cli/test_ensemble.py"]
 READERS = ["tests/reliability/test_data_limits.py", "tests/cli/test_sources.py", "tests/formats/keras"]
 SAMPLE = [
     f"{CACHE}::test_a_second_process_trains_without_compiling",

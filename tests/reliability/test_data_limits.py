@@ -13,11 +13,11 @@ from typer.testing import CliRunner
 
 import flatgrad as fg
 from flatgrad.auto.config import read_config
+from flatgrad.auto.sources import ReadOptions, open_data
 from flatgrad.cli.app import app
 from flatgrad.data.images import read_image
-from flatgrad.data.sources import ReadOptions, open_data
-from flatgrad.data.tables.options import TableOptions
-from flatgrad.data.tables.table import Table
+from flatgrad.tables.reading.options import TableOptions
+from flatgrad.tables.reading.table import Table
 
 SMALL = fg.Limits(unpacked_bytes=10**6)
 

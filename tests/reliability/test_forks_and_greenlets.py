@@ -20,9 +20,9 @@ FORKS = """
 def test_a_table_model_in_a_forked_child():
     printed = run_python(f"""{FORKS}
         import polars as pl, pytest
-        from flatgrad.data.tables.columns import CategoryColumn, DateColumn, NumberColumn, TextColumn
-        from flatgrad.data.tables.encoder import TableEncoder
-        from flatgrad.data.tables.frames import as_polars
+        from flatgrad.tables.reading.columns import CategoryColumn, DateColumn, NumberColumn, TextColumn
+        from flatgrad.tables.reading.encoder import TableEncoder
+        from flatgrad.tables.reading.frames import as_polars
 
         columns = [NumberColumn("area"), CategoryColumn("town", ["Oslo", "Rome"])]
         columns += [DateColumn("day", ["weekday"], None, 0), TextColumn("note", 4)]

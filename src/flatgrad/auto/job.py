@@ -11,11 +11,11 @@ from flatgrad.auto.config import read_config
 from flatgrad.auto.design import adjusted, new_network
 from flatgrad.auto.fitting import Regimen, Session
 from flatgrad.auto.options import ColumnOptions, NetworkOptions, TableModelOptions, TrainingOptions
+from flatgrad.auto.sources import ReadOptions, Source, Wanted
 from flatgrad.core.checks import check_count
 from flatgrad.data.notices import counted, some_of
-from flatgrad.data.sources import ReadOptions, Source, Wanted
-from flatgrad.data.tables.options import Roles
 from flatgrad.errors import ConfigurationError
+from flatgrad.tables.reading.options import Roles
 from flatgrad.training.evaluation import task_of
 
 

@@ -7,10 +7,10 @@ from typing import Any, cast
 
 from flatgrad.auto.figures import held_out_figures, in_words
 from flatgrad.auto.job import Job
+from flatgrad.auto.sources import Source, Wanted, open_data
+from flatgrad.auto.sources.arrays import ArraySource
 from flatgrad.data.digits import load_digits
 from flatgrad.data.notices import notify
-from flatgrad.data.sources import Source, Wanted, open_data
-from flatgrad.data.sources.arrays import ArraySource
 from flatgrad.data.streaming import Split, rows_of, split
 from flatgrad.errors import ConfigurationError
 from flatgrad.network.network import Network
@@ -23,7 +23,7 @@ def train_here(job: Job) -> dict[str, Any]:
     if options.refit and options.validation_data:
         notify("--refit has no effect with --validation-data, as all of DATA is trained on anyway.")
     if hasattr(source, "surveyed"):
-        from flatgrad.auto.tables.command import metadata_for_ensemble, train_ensemble
+        from flatgrad.auto.table_job import metadata_for_ensemble, train_ensemble
 
         if metadata := metadata_for_ensemble(job, table := cast(Any, source)):
             return train_ensemble(job, table, metadata)

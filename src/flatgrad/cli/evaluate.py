@@ -7,11 +7,11 @@ import typer
 
 import flatgrad as fg
 from flatgrad.auto.provenance import was_trained_on
+from flatgrad.auto.sources import ReadOptions, Wanted, open_data
 from flatgrad.cli import console
 from flatgrad.cli.models import open_model
 from flatgrad.cli.options import DATA_HELP, AsJson, Data, DataOptions, Model, ModelOptions, check_destination
 from flatgrad.data.notices import notify
-from flatgrad.data.sources import ReadOptions, Wanted, open_data
 from flatgrad.network.network import Network
 
 

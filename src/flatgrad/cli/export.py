@@ -48,7 +48,7 @@ def export(
 def _table_features(net: fg.Network) -> list[str] | None:
     if "table" not in net.metadata:
         return None
-    from flatgrad.data.tables.encoder import TableEncoder
+    from flatgrad.tables.reading.encoder import TableEncoder
 
     encoder = TableEncoder.from_metadata(net.metadata)
     return encoder.features if encoder else None

@@ -11,11 +11,11 @@ from typing import Annotated, Any, get_args
 import typer
 
 from flatgrad.auto.options import Help
+from flatgrad.auto.sources import ReadOptions
 from flatgrad.core.limits import Limits
-from flatgrad.data.sources import ReadOptions
-from flatgrad.data.tables.options import TableOptions
 from flatgrad.errors import ConfigurationError, look_up
 from flatgrad.formats.data_files import read_binary
+from flatgrad.tables.reading.options import TableOptions
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="A model file from flatgrad or Deeplearning4j.")]
 DATA_HELP = "A table (CSV, Parquet, xlsx, ARFF, libsvm), arrays (npy, npz, IDX, DL4J's files) or a folder of images."

@@ -17,12 +17,12 @@ from typing import IO, Annotated, Any
 import numpy as np
 import typer
 
+from flatgrad.auto.sources import Wanted, open_data
 from flatgrad.cli import console
 from flatgrad.cli.models import open_model, outputs_by_name
 from flatgrad.cli.options import Data, DataOptions, Model, ModelOptions, check_destination
 from flatgrad.data.notices import counted, notify, shorten
 from flatgrad.data.predictions import ClassScores, Columns, class_columns, joined, score_columns, value_columns
-from flatgrad.data.sources import Wanted, open_data
 from flatgrad.errors import ConfigurationError, DataError
 from flatgrad.formats.streams import writing
 from flatgrad.functions.activations import LogSoftmax, Softmax
@@ -123,7 +123,7 @@ def _columns(
         named = ((key if is_single or key.startswith(name) else f"{name} {key}", own[key]) for key in own)
         columns = joined(columns, named, others)
     if interval is not None:
-        from flatgrad.data.tables.intervals import interval_columns
+        from flatgrad.tables.reading.intervals import interval_columns
 
         columns = joined(columns, interval_columns(columns, net.metadata, interval).items())
     return columns

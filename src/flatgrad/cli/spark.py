@@ -15,10 +15,10 @@ import numpy as np
 from flatgrad.auto.figures import headline_figures
 from flatgrad.auto.job import Job
 from flatgrad.auto.options import SparkOptions
+from flatgrad.auto.sources import ReadOptions, Wanted, open_data
+from flatgrad.auto.sources.tables import TableSource
 from flatgrad.data.batching import Batch
 from flatgrad.data.notices import notify
-from flatgrad.data.sources import ReadOptions, Wanted, open_data
-from flatgrad.data.sources.tables import TableSource
 from flatgrad.data.streaming import cut, rows_of, split, take
 from flatgrad.errors import ConfigurationError, DataError, FlatgradError, FlatgradWarning, UnsupportedError
 from flatgrad.spark import GradientSharing, evaluate

@@ -6,12 +6,12 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
+from flatgrad.auto.sources import ReadOptions, Wanted
+from flatgrad.auto.sources.arrays import ArraySource, read_arrays, read_one_array
 from flatgrad.cli import console
 from flatgrad.cli.models import open_model, outputs_by_name
 from flatgrad.cli.options import AsJson, DataOptions, Model, ModelOptions
 from flatgrad.data.batching import Batch
-from flatgrad.data.sources import ReadOptions, Wanted
-from flatgrad.data.sources.arrays import ArraySource, read_arrays, read_one_array
 from flatgrad.errors import ConfigurationError, ShapeError
 from flatgrad.network.network import Network
 

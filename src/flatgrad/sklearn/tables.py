@@ -12,18 +12,18 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d
 
 from flatgrad.auto.options import TableModelOptions, TrainingOptions
-from flatgrad.auto.tables.run import FINDINGS, train_table_model
 from flatgrad.core.checks import check_count
 from flatgrad.data.columns import column_names
-from flatgrad.data.tables.frames import as_polars
-from flatgrad.data.tables.intervals import half_widths
-from flatgrad.data.tables.options import Roles
-from flatgrad.data.tables.predicting import table_outputs
-from flatgrad.data.tables.survey import survey
-from flatgrad.data.tables.table import Table
 from flatgrad.data.task import Task
 from flatgrad.errors import DataError, ShapeError
 from flatgrad.sklearn.rows import read_weights
+from flatgrad.tables.ensemble.run import FINDINGS, train_table_model
+from flatgrad.tables.reading.frames import as_polars
+from flatgrad.tables.reading.intervals import half_widths
+from flatgrad.tables.reading.options import Roles
+from flatgrad.tables.reading.predicting import table_outputs
+from flatgrad.tables.reading.schema_inference import survey
+from flatgrad.tables.reading.table import Table
 
 _TARGET, _WEIGHT = "the target", "the row's weight"
 

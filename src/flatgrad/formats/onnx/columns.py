@@ -6,10 +6,10 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from flatgrad.data.tables import dates
-from flatgrad.data.tables.columns import CategoryColumn, Column, DateColumn, NumberColumn, TextColumn
-from flatgrad.data.tables.encoder import TableEncoder
 from flatgrad.errors import ConfigurationError, UnsupportedError
+from flatgrad.tables.reading import dates
+from flatgrad.tables.reading.columns import CategoryColumn, Column, DateColumn, NumberColumn, TextColumn
+from flatgrad.tables.reading.encoder import TableEncoder
 
 
 def take_raw_columns(model: onnx.ModelProto, metadata: Any) -> onnx.ModelProto:

@@ -1,0 +1,1 @@
+"""Tables: `reading/` turns them into features and labels, and `ensemble/` trains the default model on those."""

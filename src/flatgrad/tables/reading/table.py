@@ -1,0 +1,255 @@
+"""A table in a file or a data frame, read in chunks of text cells."""
+
+from __future__ import annotations
+
+import difflib
+import os
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import count, filterfalse, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from flatgrad.data.notices import notify, shorten, some_of
+from flatgrad.errors import DataError
+from flatgrad.tables.reading.body import data_rows
+from flatgrad.tables.reading.cells import (
+    ABBREVIATED,
+    MISSING,
+    NO_CLASS,
+    Names,
+    Numbers,
+    NumberStyle,
+    number_styles,
+    read_numbers,
+    tidy,
+)
+from flatgrad.tables.reading.files import Row, TextFile
+from flatgrad.tables.reading.forks import require_polars_threads
+from flatgrad.tables.reading.frames import Chunk, Frames
+from flatgrad.tables.reading.layout import find_layout, is_empty
+from flatgrad.tables.reading.options import TableOptions
+from flatgrad.tables.reading.typed_text import Libsvm, read_typed_text
+from flatgrad.tables.reading.workbooks.book import WORKBOOK_SUFFIXES, Workbook
+
+_HEAD_ROWS = 1000
+_CHUNK_ROWS, _CHUNK_CELLS = 10_000, 2_000_000
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+class NoRowsError(DataError):
+    """A table has its columns, but no examples."""
+
+
+@dataclass(frozen=True)
+class Habits:
+    """What a model's training table was like, so that new data is read in the same way.
+
+    Attributes:
+        names: Its columns.
+        styles: By name, how its columns of numbers wrote them.
+        categories: The values of its other columns, folded.
+    """
+
+    names: Sequence[str] = ()
+    styles: Mapping[str, NumberStyle] = field(default_factory=dict)
+    categories: Collection[str] = ()
+
+
+class Table:
+    """A text, Parquet or workbook file, a folder of Parquet files, or a table in memory that `Frames` takes.
+
+    Args:
+        expected: Names of columns that the table probably has. They help to find its header.
+        title: What messages call a table that has no path.
+        habits: For new data, those of the training table.
+
+    Attributes:
+        names: One per column. A column without a name is "column 1" and so on, and a second "age" is "age (2)".
+        repeated: The names that several columns have in the file.
+        nominal: The columns that the file declares to be categories.
+        missing, no_class: The spellings of a missing value, and the fewer ones of a missing class.
+        file, layout: For text files and workbooks, where the rows come from and which of them are the table.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        options: TableOptions | None = None,
+        expected: Iterable[str] = (),
+        title: str = "The table",
+        habits: Habits | None = None,
+    ) -> None:
+        require_polars_threads()
+        self.options = options = options or TableOptions()
+        path, habits = Path(source) if isinstance(source, str | os.PathLike) else None, habits or Habits()
+        self.title = title if path is None else str(path)
+        if path is not None and not path.exists():
+            raise DataError(f"There is no file or folder {path}.")
+        given = [spelling.strip().lower() for spelling in options.missing]
+        self.missing, self.no_class = (*MISSING, *given), (*NO_CLASS, *given)
+        expected = [*expected, *habits.names]
+        content = self._open(path, source, expected)
+        self.file: TextFile | Workbook | None = None
+        self.nominal: Collection[int] = ()
+        header: list[str] | None
+        if isinstance(content, TextFile | Workbook):
+            self.file = content
+            head = self._head(content)
+            self.layout = find_layout(self.title, head, options.header_row, expected, habits.categories)
+            header, width = self.layout.header, len(self.layout.columns)
+        else:
+            self._frames, self.nominal = content, content.nominal
+            header, width = None if options.header_row == 0 else content.names, len(content.names)
+        self.has_header = header is not None
+        names = [name.strip() or f"column {index + 1}" for index, name in enumerate(header or [""] * width)]
+        self.repeated = {name for name, times in Counter(map(tidy, names)).items() if times > 1}
+        self.names = self._numbered(names)
+        self._names = Names(self.names)
+        self.styles = self._find_styles(habits)
+
+    def _open(self, path: Path | None, source: Any, expected: Sequence[str]) -> Frames | Libsvm | TextFile | Workbook:
+        if path is None or path.is_dir() or path.suffix.lower() in (".parquet", ".pq"):
+            return Frames(self.title, path or source, self.options.limits)
+        if path.suffix.lower() in WORKBOOK_SUFFIXES:
+            return Workbook(path, self.options.sheet, self.options.limits)
+        file = TextFile(path, self.options.encoding, self.options.separator, self.options.limits)
+        return file if self.options.separator else read_typed_text(file, expected) or file
+
+    def _head(self, file: TextFile | Workbook) -> list[Row]:
+        """The first rows that are not empty."""
+        head, cells = [], 0
+        for row in islice(filterfalse(is_empty, file.rows()), _HEAD_ROWS):
+            self.options.limits.check(
+                "columns", f"{self.title}, row {row.number}: the number of fields", len(row.cells)
+            )
+            head.append(row)
+            if (cells := cells + len(row.cells)) > _CHUNK_CELLS:
+                break
+        return head
+
+    def _numbered(self, names: Sequence[str]) -> list[str]:
+        result: list[str] = []
+        taken, seen = set(map(tidy, names)), dict[str, Iterator[int]]()
+        for name in names:
+            if (known := tidy(name)) in seen:
+                name = next(other for number in seen[known] if (other := f"{known} ({number})") not in taken)
+                taken.add(name)
+                notify(
+                    f"{self.title}: column {len(result) + 1} has the name of an earlier one, so it is {name!r} here."
+                )
+            seen.setdefault(known, count(2))
+            result.append(name)
+        return result
+
+    def _find_styles(self, habits: Habits) -> list[NumberStyle]:
+        head = next(self.chunks(_HEAD_ROWS), None)
+        if head is None:
+            raise NoRowsError(f"{self.title} has no rows of data.")
+        trained = [habits.styles.get(name) for name in self._trained_names(habits)]
+        typed = self._frames.numeric if self.file is None else ()
+        columns = [cells.clear() if index in typed else cells for index, cells in enumerate(head.columns)]
+        semicolons = self.file is not None and self.file.separator == ";"
+        styles = number_styles(columns, self.missing, self.options.decimal, trained, semicolons=semicolons)
+        return [NumberStyle() if index in typed else style for index, style in enumerate(styles)]
+
+    def _trained_names(self, habits: Habits) -> list[str]:
+        """What the training table called each column, or "". Without names to go by, they stand in its order."""
+        known = Names(habits.names)
+        places = [known.find(name) for name in self.names]
+        if not (self.has_header and any(place is not None for place in places)):
+            return [*habits.names, *[""] * len(self.names)][: len(self.names)]
+        return ["" if place is None else habits.names[place] for place in places]
+
+    def chunks(self, rows: int | None = None) -> Iterator[Chunk]:
+        """All rows of data, from the start."""
+        require_polars_threads()
+        size = min(rows or _CHUNK_ROWS, _CHUNK_ROWS, max(_CHUNK_CELLS // len(self.names), 1))
+        if self.file is None:
+            yield from self._frames.chunks(size)
+            return
+        remaining = data_rows(self.title, self.file.rows(), self.layout)
+        while part := list(islice(remaining, size)):
+            yield _chunk_of(part)
+
+    def find(self, name: str) -> int | None:
+        """The index of a column, whatever its case and outer spaces."""
+        return self._names.find(name)
+
+    def require_single(self, index: int) -> None:
+        if (name := tidy(self.names[index])) in self.repeated:
+            raise DataError(
+                f"{self.title} has several columns called {name!r}. Rename all but one, or in an option, "
+                f"give the column's position, such as {index + 1}."
+            )
+
+    def index(self, column: str) -> int:
+        """The index of a column that a user gave by its name, by its position from 1, or as "last"."""
+        if (index := self.find(column)) is not None:
+            self.require_single(index)
+            return index
+        if column.lower() == "last":
+            return len(self.names) - 1
+        if column.isdecimal() and 1 <= int(column) <= len(self.names):
+            return int(column) - 1
+        if not self.has_header:
+            raise DataError(
+                f"{self.title} seems to have no header, so there is no column {column!r}. Give a position from 1 to "
+                f'{len(self.names)} or "last", or say where the names are with --header-row.'
+            )
+        guess = "".join(f" Did you mean {name!r}?" for name in difflib.get_close_matches(column, self.names, 1))
+        if len(self.names) == 1:
+            guess = " If its fields were not told apart, give --separator."
+        elif all(self._names.find(part) is not None for part in column.split(",")):
+            guess = " For several columns, repeat the option."
+        raise DataError(f"{self.title} has no column {column!r}.{guess} Its columns are {some_of(self.names, 30)}.")
+
+    def place(self, row: int, index: int) -> str:
+        return f"{self.title}, row {row}, column {shorten(self.names[index])}"
+
+    def try_numbers(self, chunk: Chunk, index: int) -> Numbers:
+        return read_numbers(chunk.columns[index], self.styles[index], self.missing)
+
+    def numbers(self, chunk: Chunk, index: int, advice: str = "") -> np.ndarray:
+        """A column that must hold numbers, with NaN for missing values. `advice` is for a cell that holds none."""
+        numbers = self.try_numbers(chunk, index)
+        if (wrong := numbers.unreadable | (np.abs(numbers.values) > _LARGEST)).any():
+            at = int(wrong.argmax())
+            place, cell = self.place(chunk.rows[at], index), shorten(chunk.columns[index][at].strip())
+            if numbers.ambiguous[at]:
+                raise DataError(
+                    f"{place}: the mark in {cell} could be a decimal mark or separate thousands. "
+                    'Say which is the decimal mark, with --decimal "." or --decimal ",".'
+                )
+            problem = "is not a number" if numbers.unreadable[at] else "is too large to compute with"
+            advice = advice or f"Correct the cell, or treat it as missing: --missing {cell}."
+            raise DataError(f"{place}: {cell} {problem}{why_no_number(chunk.columns[index][at])}. {advice}")
+        if self.styles[index].unit == "%":
+            self._check_percentages(chunk, index, numbers.values)
+        return numbers.values
+
+    def _check_percentages(self, chunk: Chunk, index: int, values: np.ndarray) -> None:
+        """Among percentages, 0.07 is a fraction, but 7 has probably lost its sign."""
+        cells = chunk.columns[index]
+        if (bare := ~cells.str.contains("%").fill_null(True).to_numpy() & (np.abs(values) > 1)).any():
+            at = int(bare.argmax())
+            raise DataError(
+                f"{self.place(chunk.rows[at], index)}: {shorten(cells[at].strip())} has no percent sign, though most "
+                f"cells of the column do, so it would count as {values[at]:.0%}. Add the sign."
+            )
+
+
+def why_no_number(cell: str) -> str:
+    if ABBREVIATED.fullmatch(cell.strip()):
+        return " (suffixes such as K and M count only after a currency sign: write such numbers out)"
+    return ""
+
+
+def _chunk_of(rows: Sequence[Row]) -> Chunk:
+    schema = {str(index): pl.String for index in range(len(rows[0].cells))}
+    frame = pl.DataFrame([row.cells for row in rows], schema=schema, orient="row")
+    return Chunk(np.array([row.number for row in rows]), frame.get_columns())
