@@ -22,7 +22,7 @@ TOPICS = {
     "Activations, losses and initializers": ("functions",),
     "Updaters": ("updaters",),
     "Data": ("data", "auto", "tables"),
-    "Training tools": ("training", "network.callback", "network.profiling", "network.transfer", "network.generating"),
+    "Training tools": ("monitoring", "network.callback", "network.profiling", "network.transfer", "network.generating"),
     "Files": ("formats", "distributed"),
     "Writing a layer": ("core", "expr", "layers.base", "layers.context"),
     "Errors": ("errors",),

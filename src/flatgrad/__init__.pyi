@@ -147,6 +147,13 @@ from .layers.vertices.temporal import LastStep as LastStep
 from .layers.vertices.temporal import ReverseTimeSeries as ReverseTimeSeries
 from .layers.vertices.temporal import RnnToCnn as RnnToCnn
 from .layers.vertices.temporal import RnnToFeedForward as RnnToFeedForward
+from .monitoring.callbacks import Checkpoint as Checkpoint
+from .monitoring.callbacks import EarlyStopping as EarlyStopping
+from .monitoring.callbacks import Progress as Progress
+from .monitoring.callbacks import TensorBoard as TensorBoard
+from .monitoring.callbacks import UpdateRatios as UpdateRatios
+from .monitoring.evaluation import evaluate as evaluate
+from .monitoring.report import write_report as write_report
 from .network.callback import Callback as Callback
 from .network.chain_and_graph import ComputationGraph as ComputationGraph
 from .network.chain_and_graph import MultiLayerNetwork as MultiLayerNetwork
@@ -158,13 +165,6 @@ from .network.transfer import Transfer as Transfer
 from .network.updaters import ComputationGraphUpdater as ComputationGraphUpdater
 from .network.updaters import MultiLayerUpdater as MultiLayerUpdater
 from .tables.reading.predicting import predict_table as predict_table
-from .training.callbacks import Checkpoint as Checkpoint
-from .training.callbacks import EarlyStopping as EarlyStopping
-from .training.callbacks import Progress as Progress
-from .training.callbacks import TensorBoard as TensorBoard
-from .training.callbacks import UpdateRatios as UpdateRatios
-from .training.evaluation import evaluate as evaluate
-from .training.report import write_report as write_report
 from .updaters.constraints import MaxNorm as MaxNorm
 from .updaters.constraints import MinMaxNorm as MinMaxNorm
 from .updaters.constraints import NonNegative as NonNegative

@@ -8,7 +8,7 @@ from sklearn import metrics
 
 from flatgrad.distributed.tallies import tally
 from flatgrad.errors import ConfigurationError
-from flatgrad.training.evaluation import Cases
+from flatgrad.monitoring.evaluation import Cases
 
 
 @pytest.fixture(params=["plain", "weighted"])

@@ -8,9 +8,9 @@ import numpy as np
 
 import flatgrad as fg
 from flatgrad.formats.classes import classes
+from flatgrad.monitoring import metrics
 from flatgrad.network.profiling import Profile, Timing
 from flatgrad.sklearn import FlatClassifier, FlatRegressor, TableClassifier, TableRegressor
-from flatgrad.training import metrics
 from tests.formats.dl4j.support import as_from_java, saved, small_network
 from tests.formats.export.cases import CASES
 from tests.release import stored

@@ -15,8 +15,8 @@ from flatgrad.auto.sources import ReadOptions, Source, Wanted
 from flatgrad.core.checks import check_count
 from flatgrad.data.notices import counted, some_of
 from flatgrad.errors import ConfigurationError
+from flatgrad.monitoring.evaluation import task_of
 from flatgrad.tables.reading.options import Roles
-from flatgrad.training.evaluation import task_of
 
 
 @dataclass

@@ -8,7 +8,7 @@ import numpy as np
 
 import flatgrad as fg
 from flatgrad.data.normalizers import SMALLEST_SPREAD, Scaler
-from flatgrad.training.evaluation import task_of
+from flatgrad.monitoring.evaluation import task_of
 
 
 def normalizer_for(net: fg.Network, sample: fg.Batch, classes: int) -> Any:

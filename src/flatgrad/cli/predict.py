@@ -26,8 +26,8 @@ from flatgrad.data.predictions import ClassScores, Columns, class_columns, joine
 from flatgrad.errors import ConfigurationError, DataError
 from flatgrad.formats.streams import writing
 from flatgrad.functions.activations import LogSoftmax, Softmax
+from flatgrad.monitoring.evaluation import task_of
 from flatgrad.network.network import Network
-from flatgrad.training.evaluation import task_of
 
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20].|[\t\r]", re.DOTALL)
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")

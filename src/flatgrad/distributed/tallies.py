@@ -7,8 +7,8 @@ from typing import Any, Self
 import numpy as np
 from scipy.sparse import coo_array
 
-from flatgrad.training.evaluation import Cases
-from flatgrad.training.metrics import Classification, Evaluation, MultiLabel, Regression
+from flatgrad.monitoring.evaluation import Cases
+from flatgrad.monitoring.metrics import Classification, Evaluation, MultiLabel, Regression
 
 Names = Sequence[Any] | None
 

@@ -10,6 +10,7 @@ from pyspark.sql import DataFrame, types
 from flatgrad.data.batching import as_batch
 from flatgrad.distributed.tallies import tally
 from flatgrad.errors import ConfigurationError, DataError
+from flatgrad.monitoring.evaluation import NOTHING_TO_EVALUATE, Names, cases_of, names_of, task_of, threshold_of
 from flatgrad.network.network import Network
 from flatgrad.network.scaling import should_normalize
 from flatgrad.spark.cluster import session_of
@@ -17,7 +18,6 @@ from flatgrad.spark.columns import ColumnNames, Columns
 from flatgrad.spark.jobs import raising, reduce_partitions
 from flatgrad.spark.replicas import ShippedNetwork
 from flatgrad.spark.source import Source, is_frame
-from flatgrad.training.evaluation import NOTHING_TO_EVALUATE, Names, cases_of, names_of, task_of, threshold_of
 
 Tallies = dict[str, Any]
 

@@ -13,13 +13,13 @@ from pyspark.sql import Column, DataFrame, functions
 
 from flatgrad.data.predictions import ClassScores
 from flatgrad.errors import ConfigurationError, UnsupportedError
+from flatgrad.monitoring.evaluation import task_of
+from flatgrad.monitoring.metrics import Classification
 from flatgrad.network.network import Network
 from flatgrad.spark.cluster import context_of
 from flatgrad.spark.columns import column_named
 from flatgrad.spark.inference import predict
 from flatgrad.spark.strategies import chosen_training
-from flatgrad.training.evaluation import task_of
-from flatgrad.training.metrics import Classification
 
 
 def _param(name: str, doc: str, converter: Any) -> Param:

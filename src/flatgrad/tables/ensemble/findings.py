@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from flatgrad.data.notices import notify, shorten
+from flatgrad.monitoring.metrics import Classification, Regression
 from flatgrad.tables.ensemble.features import spans
 from flatgrad.tables.reading.encoder import TableEncoder
 from flatgrad.tables.reading.intervals import error_quantiles
-from flatgrad.training.metrics import Classification, Regression
 
 _ROWS_FOR_IMPORTANCE = 1000
 _BINS = 10

@@ -7,8 +7,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tensorboardX.proto.event_pb2 import Event
 
 import flatgrad as fg
-from flatgrad.training.curves import MAX_POINTS, Curves, add_point
-from tests.training.support import X, Y, classifier
+from flatgrad.monitoring.curves import MAX_POINTS, Curves, add_point
+from tests.monitoring.support import X, Y, classifier
 
 
 class Interrupt(fg.Callback):
@@ -104,7 +104,7 @@ def test_progress_in_a_log_is_plain_lines_on_standard_error(capsys):
 def test_progress_in_a_terminal_gives_the_cursor_back(capsys, monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setattr("flatgrad.training.callbacks.progress._SECONDS_PER_FRAME", 0)
+    monkeypatch.setattr("flatgrad.monitoring.callbacks.progress._SECONDS_PER_FRAME", 0)
     with pytest.raises(KeyboardInterrupt):
         classifier().fit(X, Y, epochs=9, callbacks=[fg.Progress(), Interrupt()])
     err = capsys.readouterr().err

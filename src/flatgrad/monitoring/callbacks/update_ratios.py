@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from flatgrad.monitoring.curves import Curves, add_point
 from flatgrad.network.callback import Callback, History
 from flatgrad.network.network import Network
-from flatgrad.training.curves import Curves, add_point
 
 _LEAST_GAP = 4
 _SAMPLES_PER_SPAN = 100

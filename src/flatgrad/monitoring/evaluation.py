@@ -9,13 +9,13 @@ from flatgrad.data.batching import Batch
 from flatgrad.data.predictions import ClassScores
 from flatgrad.errors import DataError, ShapeError, UnsupportedError, look_up
 from flatgrad.functions import activations, losses
+from flatgrad.monitoring.metrics import Classification, Evaluation, MultiLabel, Regression
 from flatgrad.network.model import engine_of
 from flatgrad.network.network import Network, data_for, over_blocks
 from flatgrad.network.scaling import should_normalize
 from flatgrad.runtime.head_masks import head_masks, makes_masks
 from flatgrad.runtime.intake import Examples
 from flatgrad.runtime.labels import with_checked_labels
-from flatgrad.training.metrics import Classification, Evaluation, MultiLabel, Regression
 
 NOTHING_TO_EVALUATE = "There is nothing to evaluate: the data has no rows, or all are masked or have weight 0."
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import flatgrad as fg
-from tests.training.support import X, Y, classifier
+from tests.monitoring.support import X, Y, classifier
 
 AWKWARD = ["<script>alert(1)</script>", "=1+1", '_$x$ "猫" {a}']
 

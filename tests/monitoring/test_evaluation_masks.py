@@ -6,7 +6,7 @@ from sklearn import metrics
 
 import flatgrad as fg
 from flatgrad.distributed.tallies import tally
-from flatgrad.training.evaluation import cases_of
+from flatgrad.monitoring.evaluation import cases_of
 
 rng = np.random.default_rng(0)
 X = rng.normal(size=(60, 4))

@@ -13,13 +13,13 @@ from flatgrad.display.charts import GREY, MAX_LINES, Series, chart, draw_lines, 
 from flatgrad.display.tables import html_table
 from flatgrad.errors import ConfigurationError
 from flatgrad.formats.streams import writing
+from flatgrad.monitoring.curves import Curve, Curves
+from flatgrad.monitoring.evaluation import evaluate
+from flatgrad.monitoring.findings import findings_html
+from flatgrad.monitoring.metrics import Classification, Evaluation, Regression, format_number
 from flatgrad.network.history import History, history_chart
 from flatgrad.network.network import Network
 from flatgrad.network.summary import network_html
-from flatgrad.training.curves import Curve, Curves
-from flatgrad.training.evaluation import evaluate
-from flatgrad.training.findings import findings_html
-from flatgrad.training.metrics import Classification, Evaluation, Regression, format_number
 
 _MAX_MATRIX_CLASSES = 30
 _MAX_MISTAKES = 20

@@ -8,11 +8,11 @@ import numpy as np
 
 from flatgrad.core.checks import check_count, check_number
 from flatgrad.errors import ConfigurationError, FormatError
+from flatgrad.monitoring.callbacks.monitor import Monitor
 from flatgrad.network.bookmark import CallbackState
 from flatgrad.network.callback import Callback, History
 from flatgrad.network.network import Network
 from flatgrad.runtime.updater import TrainingSnapshot
-from flatgrad.training.callbacks.monitor import Monitor
 
 
 class EarlyStopping(Callback):
