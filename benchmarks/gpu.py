@@ -18,7 +18,7 @@ from benchmarks.peers import flatgrad_, torch_
 from benchmarks.workloads import LEARNING_RATE, WORKLOADS
 from flatgrad.core.ops import Ops
 from flatgrad.layers.context import Step
-from flatgrad.runtime.runs import Run
+from flatgrad.runtime.program_cache import Run
 
 TARGET_SPEEDUPS = {"tiny": 3, "mnist": 3, "lenet": 3}
 TARGET_BANDWIDTH = 0.8

@@ -4,7 +4,7 @@ import numpy as np
 
 from flatgrad import expr
 from flatgrad.backends.cpu import CpuBackend
-from flatgrad.core.gradients import derive
+from flatgrad.core.autodiff import derive
 from flatgrad.core.ops import Ops
 from flatgrad.core.sizes import Symbols
 from flatgrad.core.splitting import split

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from flatgrad import expr
 from flatgrad.backends.cpu import CpuBackend
 from flatgrad.backends.cpu.binding import Binder, Registers
-from flatgrad.core.footprints import meet
+from flatgrad.core.aliasing import meet
 from flatgrad.core.ops import Ops
 from flatgrad.core.sizes import Symbols, current, highest, larger, lowest, range_of, same, smaller
 from flatgrad.core.tensor import Storage, Tensor

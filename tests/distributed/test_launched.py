@@ -18,8 +18,8 @@ import flatgrad as fg
 torch = pytest.importorskip("torch", reason="PyTorch is not installed")
 
 from flatgrad.distributed import fit_shared, records  # noqa: E402
-from flatgrad.distributed.stint import Report  # noqa: E402
-from flatgrad.distributed.team import listen, meeting, world  # noqa: E402
+from flatgrad.distributed.process_group import listen, meeting, world  # noqa: E402
+from flatgrad.distributed.segment import Report  # noqa: E402
 
 X = np.random.default_rng(0).normal(size=(48, 4)).astype(np.float32)
 Y = X[:, :3].argmax(1)

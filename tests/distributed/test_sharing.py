@@ -18,7 +18,7 @@ torch = pytest.importorskip("torch", reason="PyTorch is not installed")
 
 from flatgrad.distributed import fit_shared, sharing  # noqa: E402
 from flatgrad.distributed.encoding import Encoder  # noqa: E402
-from flatgrad.distributed.team import listen, meeting  # noqa: E402
+from flatgrad.distributed.process_group import listen, meeting  # noqa: E402
 from tests.distributed.threads import fit  # noqa: E402
 
 X = np.random.default_rng(0).normal(size=(50, 4))

@@ -7,10 +7,10 @@ from functools import partial
 import flatgrad as fg
 from flatgrad.distributed.chunks import Census, Preparation
 from flatgrad.distributed.plan import Plan
-from flatgrad.distributed.share import Share
+from flatgrad.distributed.process_group import device_of, listen, meeting
+from flatgrad.distributed.shard import Share
 from flatgrad.distributed.sharing import SharingTrainer
-from flatgrad.distributed.team import device_of, listen, meeting
-from flatgrad.distributed.teammate import carry_out
+from flatgrad.distributed.worker_loop import carry_out
 from flatgrad.network.epochs import Validation
 
 

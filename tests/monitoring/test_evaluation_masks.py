@@ -5,7 +5,7 @@ import pytest
 from sklearn import metrics
 
 import flatgrad as fg
-from flatgrad.distributed.tallies import tally
+from flatgrad.distributed.metric_accumulators import tally
 from flatgrad.monitoring.evaluation import cases_of
 
 rng = np.random.default_rng(0)

@@ -8,7 +8,7 @@ import flatgrad as fg
 from benchmarks.peers.flatgrad_ import build
 from benchmarks.workloads import WORKLOADS, random_workload
 from flatgrad.backends.cpu import jit
-from flatgrad.runtime import runs
+from flatgrad.runtime import program_cache
 
 rng = np.random.default_rng(0)
 X, Y = rng.normal(size=(50, 4)).astype(np.float32), rng.integers(3, size=50)
@@ -126,11 +126,11 @@ def test_other_batch_sizes_and_lengths_compile_nothing(name):
 
 def test_programs_for_past_shapes_are_bounded(monkeypatch):
     net = network()
-    monkeypatch.setattr(runs, "MAX_PROGRAMS", 32)
+    monkeypatch.setattr(program_cache, "MAX_PROGRAMS", 32)
     for rows in range(1, 50):
         net.predict(X[:rows])
-    assert len(net._engine.runs) == runs.MAX_PROGRAMS
-    monkeypatch.setattr(runs, "MAX_IDLE_BYTES", 0)
+    assert len(net._engine.runs) == program_cache.MAX_PROGRAMS
+    monkeypatch.setattr(program_cache, "MAX_IDLE_BYTES", 0)
     net.predict(np.tile(X, (3, 1))[:100])
     assert len(net._engine.runs.programs()) == 2
 

@@ -9,7 +9,7 @@ import pytest
 
 import flatgrad as fg
 from flatgrad.backends.cpu.backend import CpuProgram
-from flatgrad.runtime import runs
+from flatgrad.runtime import program_cache
 from tests.reliability.support import X, Y, network, run_python, snapshot
 
 
@@ -77,7 +77,7 @@ def call_seconds(monkeypatch):
         return run(program, steps, feeds)
 
     monkeypatch.setattr(CpuProgram, "run", timed)
-    monkeypatch.setattr(runs, "time", SimpleNamespace(perf_counter=lambda: sum(lengths)))
+    monkeypatch.setattr(program_cache, "time", SimpleNamespace(perf_counter=lambda: sum(lengths)))
     return lengths
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import flatgrad as fg
 from flatgrad.distributed.chunks import Preparation
-from flatgrad.distributed.share import Share
+from flatgrad.distributed.shard import Share
 from flatgrad.distributed.sizing import make_plan
 
 rng = np.random.default_rng(0)

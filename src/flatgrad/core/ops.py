@@ -6,10 +6,10 @@ from functools import reduce
 from itertools import accumulate
 from typing import Any
 
+from flatgrad.core.autodiff import derive
+from flatgrad.core.convolution import SlidingOps
 from flatgrad.core.expr import Expr, Operand, as_expr, exp, stop_gradient
-from flatgrad.core.gradients import derive
 from flatgrad.core.recorder import channels_last, shape_of
-from flatgrad.core.sliding import SlidingOps
 from flatgrad.core.tensor import Tensor
 from flatgrad.errors import ConfigurationError, ShapeError
 

@@ -11,6 +11,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from flatgrad.core.dead_code import prune, without_history
 from flatgrad.core.dtypes import INT64, dtype_of
 from flatgrad.core.expr import Constant, Expr, Operand, as_expr, walk
 from flatgrad.core.program import (
@@ -27,7 +28,6 @@ from flatgrad.core.program import (
     Stop,
     Store,
 )
-from flatgrad.core.pruning import prune, without_history
 from flatgrad.core.sizes import Symbolic, Symbols, highest
 from flatgrad.core.tensor import Argument, Counter, Storage, Tensor, broadcast_shapes, largest
 from flatgrad.errors import ShapeError, UnsupportedError

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from flatgrad.core.dead_code import prune, without_history
 from flatgrad.core.program import Instruction
-from flatgrad.core.pruning import prune, without_history
 from flatgrad.core.sizes import opaque
 from flatgrad.core.tensor import Argument, Storage, Tensor
 

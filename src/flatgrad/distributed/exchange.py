@@ -4,9 +4,9 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from flatgrad.distributed.backlogs import backlog_of, take_up
 from flatgrad.distributed.encoding import Message, count_words
-from flatgrad.distributed.team import Team, torch
+from flatgrad.distributed.process_group import Team, torch
+from flatgrad.distributed.residuals import backlog_of, take_up
 from flatgrad.network.model import engine_of
 from flatgrad.network.network import Network
 from flatgrad.runtime.accumulation import running_statistics

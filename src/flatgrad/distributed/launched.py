@@ -14,13 +14,13 @@ from flatgrad.distributed.agreement import Setting, learning_rates, set_learning
 from flatgrad.distributed.chunks import Chunk, Preparation
 from flatgrad.distributed.orders import Ending, Order
 from flatgrad.distributed.plan import Plan
-from flatgrad.distributed.share import Share
+from flatgrad.distributed.process_group import Team, device_of, world
+from flatgrad.distributed.segment import Report, Stint
+from flatgrad.distributed.shard import Share
 from flatgrad.distributed.sharing import SharingTrainer
 from flatgrad.distributed.sizing import sharing_plan
-from flatgrad.distributed.stint import Report, Stint
-from flatgrad.distributed.team import Team, device_of, world
-from flatgrad.distributed.teammate import carry_out
 from flatgrad.distributed.trainer import check_network
+from flatgrad.distributed.worker_loop import carry_out
 from flatgrad.errors import ConfigurationError, DataError, FlatgradError, TrainingError
 from flatgrad.network.callback import Callback, History
 from flatgrad.network.network import Network, training_on, validator

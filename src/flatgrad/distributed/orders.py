@@ -8,8 +8,8 @@ import numpy as np
 
 from flatgrad.distributed.agreement import Setting, set_learning_rates
 from flatgrad.distributed.averaging import Snapshot
-from flatgrad.distributed.backlogs import keep_entry, kept_entry
-from flatgrad.distributed.stint import Stint
+from flatgrad.distributed.residuals import keep_entry, kept_entry
+from flatgrad.distributed.segment import Stint
 from flatgrad.errors import FlatgradError
 from flatgrad.network.callback import History
 from flatgrad.network.model import engine_of

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from flatgrad.distributed.chunks import Chunk, join, take
-from flatgrad.runtime.intake import count_rows
+from flatgrad.runtime.validation import count_rows
 
 Piece = tuple[np.ndarray, Chunk]
 """Items on their way to a block, with their slots."""

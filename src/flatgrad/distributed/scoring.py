@@ -6,7 +6,7 @@ import numpy as np
 
 from flatgrad.network.model import engine_of
 from flatgrad.network.network import Network
-from flatgrad.runtime.intake import Examples, count_rows
+from flatgrad.runtime.validation import Examples, count_rows
 
 
 def score_sums(net: Network, batches: Iterable[Examples]) -> np.ndarray:

@@ -15,9 +15,9 @@ import numpy as np
 
 from flatgrad.core.checks import check_number
 from flatgrad.distributed.averaging import Snapshot
-from flatgrad.distributed.backlogs import keep_backlogs, kept_backlogs
 from flatgrad.distributed.plan import Plan
-from flatgrad.distributed.stint import Mark, Report, Stint
+from flatgrad.distributed.residuals import keep_backlogs, kept_backlogs
+from flatgrad.distributed.segment import Mark, Report, Stint
 from flatgrad.distributed.trainer import DistributedTrainer
 from flatgrad.errors import ConfigurationError, FlatgradError
 from flatgrad.network.callback import Callback, History

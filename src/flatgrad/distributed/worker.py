@@ -10,7 +10,7 @@ from flatgrad.distributed.plan import Plan, Round
 from flatgrad.errors import FlatgradError, TrainingError
 from flatgrad.network.fit import Trainer
 from flatgrad.network.network import Network
-from flatgrad.runtime.intake import count_rows
+from flatgrad.runtime.validation import count_rows
 
 
 def seed_of_worker(seed: int, worker: int) -> int:

@@ -9,6 +9,7 @@ from functools import partial
 
 import numpy as np
 
+from flatgrad.core.derivatives import derivative, times
 from flatgrad.core.expr import (
     Expr,
     Operand,
@@ -33,7 +34,6 @@ from flatgrad.core.expr import (
     with_slope,
 )
 from flatgrad.core.ops import Ops, softmax_gradient
-from flatgrad.core.slopes import derivative, times
 from flatgrad.core.tensor import Tensor
 from flatgrad.errors import UnsupportedError, look_up
 

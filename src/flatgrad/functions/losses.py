@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
 from flatgrad.core.checks import check_count, check_number, normalize_fields
+from flatgrad.core.derivatives import derivative
 from flatgrad.core.expr import Expr, clip, equal, exp, log, maximum, softplus, sqrt, stop_gradient, where, with_slope
 from flatgrad.core.ops import Ops
-from flatgrad.core.slopes import derivative
 from flatgrad.core.tensor import Tensor
 from flatgrad.errors import ConfigurationError, ShapeError, look_up
 from flatgrad.functions.activations import (

@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from flatgrad.core.autodiff import derive
 from flatgrad.core.expr import Expr, as_expr
-from flatgrad.core.gradients import derive
 from flatgrad.core.ops import Ops, as_tuple
 from flatgrad.core.program import Instruction
 from flatgrad.core.recorder import ByHand

@@ -14,8 +14,8 @@ from flatgrad.network.model import engine_of
 from flatgrad.network.network import Network, data_for, over_blocks
 from flatgrad.network.scaling import should_normalize
 from flatgrad.runtime.head_masks import head_masks, makes_masks
-from flatgrad.runtime.intake import Examples
 from flatgrad.runtime.labels import with_checked_labels
+from flatgrad.runtime.validation import Examples
 
 NOTHING_TO_EVALUATE = "There is nothing to evaluate: the data has no rows, or all are masked or have weight 0."
 

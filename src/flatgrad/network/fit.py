@@ -24,10 +24,10 @@ from flatgrad.network.history import History
 from flatgrad.network.interrupts import DeferredInterrupts
 from flatgrad.network.model import Model
 from flatgrad.runtime.engine import training_error
-from flatgrad.runtime.intake import Examples, Layout, count_rows, layout_of
 from flatgrad.runtime.segments import cut_in_time
 from flatgrad.runtime.statistics import last_batch, values_per_row
 from flatgrad.runtime.updater import BAD_GRADIENT
+from flatgrad.runtime.validation import Examples, Layout, count_rows, layout_of
 
 _NO_BATCHES = "The iterable gave no batches. Give at least one, in every epoch."
 

@@ -16,8 +16,8 @@ from flatgrad.layers.vertices.flatten import Flatten
 from flatgrad.network.model import engine_of
 from flatgrad.network.scaling import Scaled, should_normalize
 from flatgrad.runtime.normalizing import input_maps, normalized
+from flatgrad.runtime.program_cache import Run
 from flatgrad.runtime.recording import Pass
-from flatgrad.runtime.runs import Run
 
 
 def _find(net: Scaled, layer: int | str | None) -> tuple[Node, VariationalAutoencoder]:

@@ -11,7 +11,7 @@ from flatgrad.errors import ConfigurationError
 from flatgrad.network.model import engine_of
 from flatgrad.network.network import Network
 from flatgrad.network.transfer import Transfer
-from flatgrad.runtime.intake import Examples, count_labelled
+from flatgrad.runtime.validation import Examples, count_labelled
 
 Pairs = dict[str, tuple[np.ndarray, np.ndarray]]
 """By name, some entries of a gradient as the network computes them, and as differences measure them."""

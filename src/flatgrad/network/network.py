@@ -25,15 +25,15 @@ from flatgrad.network.epochs import Validation, listed_callbacks
 from flatgrad.network.fit import Trainer
 from flatgrad.network.scaling import Scaled, is_untrained, record_normalizing, should_normalize
 from flatgrad.network.streaming import StreamCheck, state_shapes
-from flatgrad.runtime.intake import (
+from flatgrad.runtime.labels import check_assumed_loss, with_checked_labels
+from flatgrad.runtime.normalizing import input_maps, normalized, output_maps, pulled_back, restored
+from flatgrad.runtime.validation import (
     Examples,
     by_name,
     count_labelled,
     count_rows,
     with_class_weights,
 )
-from flatgrad.runtime.labels import check_assumed_loss, with_checked_labels
-from flatgrad.runtime.normalizing import input_maps, normalized, output_maps, pulled_back, restored
 
 
 class Network(Scaled):

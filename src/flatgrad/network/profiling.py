@@ -14,7 +14,7 @@ from flatgrad.data.batching import Batch
 from flatgrad.errors import UnsupportedError
 from flatgrad.network.model import engine_of
 from flatgrad.network.network import Network
-from flatgrad.runtime.intake import count_rows, layout_of
+from flatgrad.runtime.validation import count_rows, layout_of
 
 
 class Timing(NamedTuple):

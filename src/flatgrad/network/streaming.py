@@ -28,7 +28,7 @@ from flatgrad.layers.spatial.resize import ZeroPadding1D
 from flatgrad.layers.vertices.combine import Add, Merge
 from flatgrad.layers.vertices.temporal import LastStep
 from flatgrad.network.model import Model, engine_of
-from flatgrad.runtime.intake import Examples
+from flatgrad.runtime.validation import Examples
 
 _STREAMING = {
     *(LSTM, GravesLSTM, GRU, SimpleRnn, LastTimeStep, MaskZero, Frozen, EmbeddingSequence),

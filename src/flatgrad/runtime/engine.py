@@ -14,7 +14,16 @@ from flatgrad.core.tensor import Tensor
 from flatgrad.data.batching import Batch, blanked, hidden_by
 from flatgrad.errors import ConfigurationError, DataError, TrainingError, UnsupportedError
 from flatgrad.layers.context import CarriedState, Guard, Step, masked
-from flatgrad.runtime.intake import (
+from flatgrad.runtime.fast_path import DOUBT, as_it_is, check_in_program
+from flatgrad.runtime.labels import check_assumed_loss, with_checked_labels
+from flatgrad.runtime.micro_batches import Piece, Pieces, choose_piece
+from flatgrad.runtime.open_sizes import OpenLayout
+from flatgrad.runtime.program_cache import Run, RunCache
+from flatgrad.runtime.recording import Pass
+from flatgrad.runtime.state import NetworkState
+from flatgrad.runtime.statistics import check_sample, smallest_sample
+from flatgrad.runtime.updater import BAD_GRADIENT, NetworkUpdater
+from flatgrad.runtime.validation import (
     Examples,
     Intake,
     Layout,
@@ -23,17 +32,8 @@ from flatgrad.runtime.intake import (
     fits,
     layout_of,
 )
-from flatgrad.runtime.labels import check_assumed_loss, with_checked_labels
-from flatgrad.runtime.open_sizes import OpenLayout
-from flatgrad.runtime.pieces import Piece, Pieces, choose_piece
-from flatgrad.runtime.recording import Pass
-from flatgrad.runtime.runs import Run, RunCache
-from flatgrad.runtime.shortcuts import DOUBT, as_it_is, check_in_program
-from flatgrad.runtime.state import NetworkState
-from flatgrad.runtime.statistics import check_sample, smallest_sample
-from flatgrad.runtime.updater import BAD_GRADIENT, NetworkUpdater
 from flatgrad.updaters.schedules import Scheduled
-from flatgrad.updaters.touched import narrow_to_rows
+from flatgrad.updaters.sparse_update import narrow_to_rows
 from flatgrad.updaters.update import is_supervised
 
 BAD_LOSS = "The loss is not finite"

@@ -7,8 +7,8 @@ from flatgrad.layers.base import Vertex, Wrapper
 from flatgrad.layers.sequence.wrappers import MaskZero
 from flatgrad.layers.vertices.tensors import MaskedBy
 from flatgrad.runtime.engine import Engine
-from flatgrad.runtime.intake import Examples
 from flatgrad.runtime.recording import Pass
+from flatgrad.runtime.validation import Examples
 
 
 def makes_masks(vertex: Vertex) -> bool:

@@ -8,7 +8,7 @@ from flatgrad.data.batching import hidden_by
 from flatgrad.errors import ConfigurationError, DataError
 from flatgrad.functions.losses import L2
 from flatgrad.layers.output import Head
-from flatgrad.runtime.intake import Examples, Intake
+from flatgrad.runtime.validation import Examples, Intake
 
 
 def check_range(name: str, head: Head, y: np.ndarray, factors: Iterable[np.ndarray] = (), axis: int = 1) -> None:

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 from flatgrad.data.normalizers import for_columns
 from flatgrad.errors import ConfigurationError, UnsupportedError
 from flatgrad.layers.base import Shape
-from flatgrad.runtime.intake import Examples, Intake
+from flatgrad.runtime.validation import Examples, Intake
 
 
 class Normalizer(Protocol):

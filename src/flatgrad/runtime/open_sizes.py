@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from flatgrad.core.sizes import Symbols, range_of
 from flatgrad.layers.base import Shape
-from flatgrad.runtime.intake import Layout
+from flatgrad.runtime.validation import Layout
 
 
 class _Variable(NamedTuple):

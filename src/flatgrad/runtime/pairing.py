@@ -8,7 +8,7 @@ import numpy as np
 
 from flatgrad.errors import ConfigurationError
 from flatgrad.runtime.engine import Engine
-from flatgrad.runtime.intake import Examples
+from flatgrad.runtime.validation import Examples
 
 
 class Pairing:

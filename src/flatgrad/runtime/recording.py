@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from flatgrad.core.autodiff import derive
 from flatgrad.core.expr import as_expr, equal, where
-from flatgrad.core.gradients import derive
 from flatgrad.core.ops import Ops
 from flatgrad.core.params import Param
 from flatgrad.core.tensor import Tensor
@@ -14,7 +14,7 @@ from flatgrad.errors import FlatgradError, ShapeError
 from flatgrad.graph.structure import Graph, Node, blaming
 from flatgrad.layers.base import Pretrainable
 from flatgrad.layers.context import CarriedState, Context, Step, Target, example_mask
-from flatgrad.runtime.intake import Layout
+from flatgrad.runtime.validation import Layout
 
 
 class Pass:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from flatgrad.errors import ShapeError
-from flatgrad.runtime.intake import Examples, Intake
+from flatgrad.runtime.validation import Examples, Intake
 
 
 def cut_in_time(examples: Examples, intake: Intake, length: int) -> Iterator[Examples]:

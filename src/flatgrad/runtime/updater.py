@@ -16,7 +16,7 @@ from flatgrad.core.program import Feed
 from flatgrad.core.tensor import Tensor
 from flatgrad.errors import ConfigurationError, ShapeError, TrainingError
 from flatgrad.layers.context import Step
-from flatgrad.runtime.runs import Run, RunCache
+from flatgrad.runtime.program_cache import Run, RunCache
 from flatgrad.runtime.state import NetworkState, aligned_zeros, flat_vector
 from flatgrad.updaters.ages import Ages, Clock
 from flatgrad.updaters.blocks import Block, form_blocks, state_ranges

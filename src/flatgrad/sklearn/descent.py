@@ -14,11 +14,11 @@ from flatgrad.core.program import Feed
 from flatgrad.errors import DataError, TrainingError
 from flatgrad.network.chain_and_graph import MultiLayerNetwork
 from flatgrad.network.model import engine_of
-from flatgrad.runtime.intake import Examples, layout_of
-from flatgrad.runtime.runs import Run
+from flatgrad.runtime.program_cache import Run
 from flatgrad.runtime.sparse import stays_sparse
 from flatgrad.runtime.state import NetworkState
 from flatgrad.runtime.statistics import last_batch, values_per_row
+from flatgrad.runtime.validation import Examples, layout_of
 from flatgrad.sklearn.arguments import Arguments
 from flatgrad.sklearn.rows import Rows, pieces
 from flatgrad.updaters.rules import Adam, Nesterovs, Step, Updater

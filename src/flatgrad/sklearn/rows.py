@@ -11,9 +11,9 @@ from sklearn.utils import check_array
 from flatgrad.data.batching import check_weights
 from flatgrad.errors import DataError, ShapeError
 from flatgrad.network.chain_and_graph import MultiLayerNetwork
-from flatgrad.runtime.intake import Examples, check_single_output
 from flatgrad.runtime.labels import check_range
 from flatgrad.runtime.sparse import sparse_ports
+from flatgrad.runtime.validation import Examples, check_single_output
 
 MAX_DENSE_VALUES = 1 << 23
 

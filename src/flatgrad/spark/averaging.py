@@ -11,7 +11,7 @@ from flatgrad.errors import UnsupportedError
 from flatgrad.network.callback import Callback, History
 from flatgrad.network.network import Network
 from flatgrad.spark.cluster import is_connect, session_of
-from flatgrad.spark.parcels import Parcels
+from flatgrad.spark.partitions import Parcels
 from flatgrad.spark.source import Source, deal_out
 from flatgrad.spark.training import Setup, SparkTraining
 

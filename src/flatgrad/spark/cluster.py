@@ -14,7 +14,7 @@ from pyspark import RDD, SparkContext
 from pyspark.sql import SparkSession
 
 from flatgrad.errors import ConfigurationError
-from flatgrad.spark.parcels import Parcels
+from flatgrad.spark.partitions import Parcels
 
 T = TypeVar("T")
 

@@ -12,7 +12,7 @@ from flatgrad.data.batching import Batch
 from flatgrad.errors import ConfigurationError, DataError, ShapeError
 from flatgrad.layers.base import Shape
 from flatgrad.network.network import Network
-from flatgrad.runtime.intake import Intake
+from flatgrad.runtime.validation import Intake
 
 ColumnNames = str | Sequence[str] | Mapping[str, str | Sequence[str]] | None
 """A column, or a list of number columns that form a vector; for a graph, also a dict of those by input or output."""

@@ -8,7 +8,7 @@ import pyarrow as pa
 from pyspark.sql import DataFrame, types
 
 from flatgrad.data.batching import as_batch
-from flatgrad.distributed.tallies import tally
+from flatgrad.distributed.metric_accumulators import tally
 from flatgrad.errors import ConfigurationError, DataError
 from flatgrad.monitoring.evaluation import NOTHING_TO_EVALUATE, Names, cases_of, names_of, task_of, threshold_of
 from flatgrad.network.network import Network

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from pyspark import RDD, StorageLevel
 
 from flatgrad.errors import FlatgradError
-from flatgrad.spark.parcels import Parcels
+from flatgrad.spark.partitions import Parcels
 
 T = TypeVar("T")
 

@@ -13,16 +13,16 @@ from pyspark import BarrierTaskContext, StorageLevel
 
 from flatgrad.core.checks import check_count, check_number
 from flatgrad.distributed.plan import Piece, Plan
-from flatgrad.distributed.share import Share
+from flatgrad.distributed.segment import Report, Stint
+from flatgrad.distributed.shard import Share
 from flatgrad.distributed.sharing import SharingTrainer, check_threshold
 from flatgrad.distributed.sizing import sharing_plan
-from flatgrad.distributed.stint import Report, Stint
 from flatgrad.errors import ClusterError, ConfigurationError, FlatgradError, import_extra
 from flatgrad.network.callback import Callback, History
 from flatgrad.network.network import Network
 from flatgrad.spark.cluster import fixed_slots, require_barrier_mode, session_of, within
 from flatgrad.spark.jobs import forget_zip_importers, raising
-from flatgrad.spark.parcels import Parcels
+from flatgrad.spark.partitions import Parcels
 from flatgrad.spark.replicas import ShippedNetwork
 from flatgrad.spark.source import Source, dealer, persisted
 from flatgrad.spark.training import Setup, SparkTraining
@@ -136,8 +136,8 @@ def _work(
     hosts = [info.address.rpartition(":")[0].strip("[]") for info in context.getTaskInfos()]
     addresses = ["127.0.0.1"] * len(hosts) if len(set(hosts)) == 1 else hosts  # one machine opens no port to others
     try:
-        from flatgrad.distributed.team import device_of, listen, meeting
-        from flatgrad.distributed.teammate import carry_out
+        from flatgrad.distributed.process_group import device_of, listen, meeting
+        from flatgrad.distributed.worker_loop import carry_out
 
         replica = shipped.replica()
     except FlatgradError as error:

@@ -14,11 +14,11 @@ from flatgrad.data.batching import as_batch
 from flatgrad.distributed.chunks import Census, Chunk, Preparation, enlarged
 from flatgrad.distributed.plan import Piece, Plan, assemble
 from flatgrad.errors import DataError, FlatgradError, UnsupportedError
-from flatgrad.runtime.intake import count_rows
+from flatgrad.runtime.validation import count_rows
 from flatgrad.spark.cluster import is_connect
 from flatgrad.spark.columns import Columns
 from flatgrad.spark.jobs import raising, reduce_partitions
-from flatgrad.spark.parcels import Parcels, Task
+from flatgrad.spark.partitions import Parcels, Task
 
 Spread = TypeVar("Spread", RDD, Parcels)
 

@@ -18,7 +18,7 @@ from flatgrad.network.network import Network, validator
 from flatgrad.network.scaling import record_normalizing, should_normalize
 from flatgrad.spark.cluster import session_of, task_slots
 from flatgrad.spark.columns import ColumnNames, Columns
-from flatgrad.spark.parcels import Parcels
+from flatgrad.spark.partitions import Parcels
 from flatgrad.spark.source import Source, is_distributed, take_census
 from flatgrad.spark.workers import Workers
 

@@ -14,7 +14,7 @@ from flatgrad.distributed.worker import Assignment
 from flatgrad.graph.structure import Graph
 from flatgrad.network.network import Network
 from flatgrad.spark.jobs import raising, reduce_partitions, reduce_some
-from flatgrad.spark.parcels import Parcels
+from flatgrad.spark.partitions import Parcels
 from flatgrad.spark.replicas import Shipment, ShippedNetwork
 
 

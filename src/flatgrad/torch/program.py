@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from flatgrad.core.autodiff import derive
 from flatgrad.core.expr import is_finite
-from flatgrad.core.gradients import derive
 from flatgrad.core.ops import Ops
 from flatgrad.core.program import Backend
 from flatgrad.core.tensor import Tensor
 from flatgrad.errors import DataError, FlatgradError, TrainingError, UnsupportedError
 from flatgrad.layers.context import Step
-from flatgrad.runtime.runs import Run
+from flatgrad.runtime.program_cache import Run
 from flatgrad.torch.graph import Graph, Value
 from flatgrad.torch.holders import Holders
 from flatgrad.torch.lowering import Lowering

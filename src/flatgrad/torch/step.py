@@ -18,7 +18,7 @@ from flatgrad.core.program import Feed
 from flatgrad.errors import ConfigurationError, FlatgradWarning, ShapeError, UnsupportedError
 from flatgrad.network.history import History
 from flatgrad.network.interrupts import DeferredInterrupts
-from flatgrad.runtime.runs import MAX_IDLE_BYTES
+from flatgrad.runtime.program_cache import MAX_IDLE_BYTES
 from flatgrad.torch.calls import Call
 from flatgrad.torch.graph import Graph
 from flatgrad.torch.holders import Holders

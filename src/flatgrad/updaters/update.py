@@ -15,8 +15,8 @@ from flatgrad.core.tensor import Tensor
 from flatgrad.updaters.ages import Ages
 from flatgrad.updaters.blocks import Block
 from flatgrad.updaters.settings import ParamGroup, Regularization
+from flatgrad.updaters.sparse_update import TouchedRows
 from flatgrad.updaters.step_values import StepValues
-from flatgrad.updaters.touched import TouchedRows
 
 
 def is_supervised(param: Param) -> bool:

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from flatgrad import expr
 from flatgrad.backends.cpu import CpuBackend, jit, link
 from flatgrad.backends.cpu.host import Processor, bfloat16_rounding, processor
-from flatgrad.backends.cpu.kernels import product, traffic
+from flatgrad.backends.cpu.kernels import data_movement, product
 from flatgrad.core.ops import Ops
 from flatgrad.core.program import Feed, Statement
 from flatgrad.core.tensor import Tensor
@@ -442,5 +442,5 @@ def test_other_vector_widths(bits):
 
 def test_kernels_compile_for_avx512_on_any_x86_host():
     target = Processor(processor().triple, "skylake-avx512", "+avx512f", 64) if processor().is_x86 else processor()
-    for generator, options in ((product.pack, ("transposed", None)), (traffic.random, ())):
+    for generator, options in ((product.pack, ("transposed", None)), (data_movement.random, ())):
         assert b"example" in jit.compile_kernel("example", generator, np.dtype(np.float32), options, target)

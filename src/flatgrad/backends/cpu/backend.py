@@ -10,16 +10,16 @@ from typing import Any, Self
 import numpy as np
 
 from flatgrad.backends.cpu import jit
+from flatgrad.backends.cpu.autotuner import Teamwork
 from flatgrad.backends.cpu.binding import Arena, Binder, Registers
 from flatgrad.backends.cpu.cores import default_threads
-from flatgrad.backends.cpu.kernels import runtime, traffic
+from flatgrad.backends.cpu.kernels import data_movement, runtime
 from flatgrad.backends.cpu.kernels.bfloat16 import Rounding
 from flatgrad.backends.cpu.link import Image
 from flatgrad.backends.cpu.plan import Call, Plan, Section, share
 from flatgrad.backends.cpu.plan_program import Planner
 from flatgrad.backends.cpu.pool import ANY_FLOAT, MAX_THREADS, Kernel, shared_pool
-from flatgrad.backends.cpu.teamwork import Teamwork
-from flatgrad.backends.cpu.zeros import Densities
+from flatgrad.backends.cpu.sparsity import Densities
 from flatgrad.core.program import Feed, Instruction, Loop
 from flatgrad.core.sizes import Symbols, current
 from flatgrad.core.tensor import Tensor
@@ -82,7 +82,7 @@ class CpuProgram:
         plan = Plan(backend.dtype, threads, written, Densities(instructions), registers, prologue, backend.rounding)
         ports = Planner(plan, instructions, self._ticks).ports
         self._kept = [*plan.tables.values(), *(each.array for each in storages if each.array is not None)]
-        for kernel in (runtime.serve, traffic.skip):  # a larger batch may need them, and must not have to compile
+        for kernel in (runtime.serve, data_movement.skip):  # a larger batch may need them, and must not have to compile
             jit.kernel(kernel, ANY_FLOAT)
         drive = jit.kernel(runtime.drive, ANY_FLOAT)
         self._drive, self._progress, self._launch = Kernel(drive), _Progress(), _Progress()

@@ -17,10 +17,10 @@ import numpy as np
 from flatgrad.backends.cpu import jit
 from flatgrad.backends.cpu.binding import Registers
 from flatgrad.backends.cpu.host import processor
-from flatgrad.backends.cpu.kernels import runtime, traffic
+from flatgrad.backends.cpu.kernels import data_movement, runtime
 from flatgrad.backends.cpu.kernels.bfloat16 import Rounding
 from flatgrad.backends.cpu.pool import ANY_FLOAT
-from flatgrad.backends.cpu.zeros import Densities
+from flatgrad.backends.cpu.sparsity import Densities
 from flatgrad.core.sizes import Span, Symbolic, highest, lowest, smaller, typical
 from flatgrad.core.tensor import Storage, Tensor
 
@@ -133,7 +133,7 @@ def unless_empty(kernel: int, *sizes: int) -> int:
     """The kernel's address or, in a call where one of the sizes is 0, that of one that does nothing."""
     for size in sizes:
         if lowest(size) < 1:
-            skip = jit.kernel(traffic.skip, ANY_FLOAT)
+            skip = jit.kernel(data_movement.skip, ANY_FLOAT)
             kernel = skip + (kernel - skip) * smaller(size, 1)
     return kernel
 

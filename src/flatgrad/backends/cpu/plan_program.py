@@ -9,7 +9,7 @@ import numpy as np
 
 from flatgrad.backends.cpu import jit
 from flatgrad.backends.cpu.host import CACHE_LINE
-from flatgrad.backends.cpu.kernels import traffic
+from flatgrad.backends.cpu.kernels import data_movement
 from flatgrad.backends.cpu.plan import STEP_NUMBER, Plan, Section, Stage, cut, shifted
 from flatgrad.backends.cpu.plan_loop import plan_by_rows, shares_of_rows
 from flatgrad.backends.cpu.plan_map import plan_map
@@ -60,10 +60,10 @@ class Planner:
                 self._add_lookup(instruction)
             case Random(out, key, salt):
                 spans = cut(out.size, plan.tasks_for(out.size), CACHE_LINE)
-                kernel = jit.kernel(traffic.random, out.dtype, key.dtype)
+                kernel = jit.kernel(data_movement.random, out.dtype, key.dtype)
                 plan.add([[[kernel, span.start, span.stop, salt, out, key]] for span in spans])
             case Stop(flag):
-                plan.add([[[plan.kernel(traffic.stop, flag.dtype), flag]]])
+                plan.add([[[plan.kernel(data_movement.stop, flag.dtype), flag]]])
             case Loop(count, body):
                 plan.changing = {tensor.storage for tensor in instruction.writes}
                 # A profile reads the clock between instructions, so it needs the stages.
@@ -82,14 +82,14 @@ class Planner:
     def _tick(self) -> None:
         if len(self._ticks):
             last = self._ticks.ctypes.data
-            self._plan.add([[[self._plan.kernel(traffic.tick), last, last + 8 * next(self._tick_slots)]]])
+            self._plan.add([[[self._plan.kernel(data_movement.tick), last, last + 8 * next(self._tick_slots)]]])
 
     def _add_copy(self, tensor: Tensor, name: str, *, is_store: bool) -> None:
         plan, batch = self._plan, tensor.shape[0]
         port = self.ports[name] = Port(
             (ctypes.c_int64 * 2)(), tensor.dtype, batch, math.prod(tensor.shape[1:]) * tensor.dtype.itemsize
         )
-        kernel = jit.kernel(traffic.copy_rows, ANY_FLOAT, is_store)
+        kernel = jit.kernel(data_movement.copy_rows, ANY_FLOAT, is_store)
         rest = (batch, port.row_bytes, tensor, STEP_NUMBER, ctypes.addressof(port.addresses))
         plan.add([[[kernel, span.start, span.stop, *rest]] for span in cut(batch, plan.tasks_for(tensor.size))])
 
@@ -97,7 +97,7 @@ class Planner:
         """Threads share the columns, so repeated indices add up in one order."""
         plan, rows, table, indices = self._plan, lookup.rows, lookup.table, lookup.indices
         kernel, strides = (
-            plan.kernel(traffic.lookup, lookup.scatter, lookup.overwrites, indices.dtype, table.dtype),
+            plan.kernel(data_movement.lookup, lookup.scatter, lookup.overwrites, indices.dtype, table.dtype),
             (*indices.strides, *rows.strides, *table.strides),
         )
         # Each element of a large column-major table is in a cache line of its own, and a core waits for few at a time.

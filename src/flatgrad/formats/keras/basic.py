@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.formats.drafting.draft import Wire, channels_last
+from flatgrad.formats.importing.graph_builder import Wire, channels_last
+from flatgrad.formats.keras.call_context import Seen, Site, converts
 from flatgrad.formats.keras.compiled import layer_settings
 from flatgrad.formats.keras.operations import arithmetic
-from flatgrad.formats.keras.site import Seen, Site, converts
 from flatgrad.formats.keras.specs import as_array
 from flatgrad.functions import activations
 from flatgrad.layers import noise

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from flatgrad.formats.dl4j.schema import Json, get
-from flatgrad.formats.keras.site import Import, Site
+from flatgrad.formats.keras.call_context import Import, Site
 from flatgrad.formats.keras.specs import decoded
 from flatgrad.functions import losses
 from flatgrad.functions.activations import Identity

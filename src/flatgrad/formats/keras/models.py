@@ -9,14 +9,14 @@ import numpy as np
 from flatgrad.core.limits import Limits
 from flatgrad.errors import FlatgradError, FormatError, UnsupportedError
 from flatgrad.formats.dl4j.schema import Json, located
-from flatgrad.formats.drafting.assembly import build, fused, loss_layer, needed, suited, with_loss
-from flatgrad.formats.drafting.draft import Draft, Entry, Wire, channels_first, channels_last
+from flatgrad.formats.importing.assembly import build, fused, loss_layer, needed, suited, with_loss
+from flatgrad.formats.importing.graph_builder import Draft, Entry, Wire, channels_first, channels_last
 from flatgrad.formats.keras import basic, sequences, spatial  # noqa: F401
+from flatgrad.formats.keras.call_context import CONVERTERS, Import, Seen, Site
 from flatgrad.formats.keras.compiled import optimizer_settings, output_loss
 from flatgrad.formats.keras.files import Saved, read_saved
 from flatgrad.formats.keras.legacy import KERAS_1
 from flatgrad.formats.keras.operations import operation_name
-from flatgrad.formats.keras.site import CONVERTERS, Import, Seen, Site
 from flatgrad.formats.keras.specs import Ref, Spec, SpecReader, Topology, refs_in, unused, with_refs
 from flatgrad.formats.keras.weights import attach
 from flatgrad.formats.streams import Source, name_of

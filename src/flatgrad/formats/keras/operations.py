@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from flatgrad.errors import UnsupportedError
-from flatgrad.formats.drafting.draft import Wire, channels_first
+from flatgrad.formats.importing.graph_builder import Wire, channels_first
+from flatgrad.formats.keras.call_context import CONVERTERS, Seen, Site, converts
 from flatgrad.formats.keras.legacy import KERAS_1
-from flatgrad.formats.keras.site import CONVERTERS, Seen, Site, converts
 from flatgrad.formats.keras.specs import as_array
 from flatgrad.functions import activations
 from flatgrad.layers.vertices import combine

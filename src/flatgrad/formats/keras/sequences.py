@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from flatgrad.errors import UnsupportedError
-from flatgrad.formats.drafting.draft import Wire, channels_first, channels_last
+from flatgrad.formats.importing.graph_builder import Wire, channels_first, channels_last
+from flatgrad.formats.keras.call_context import Seen, Site, converts
 from flatgrad.formats.keras.compiled import layer_settings
 from flatgrad.formats.keras.operations import arithmetic, joined
-from flatgrad.formats.keras.site import Seen, Site, converts
 from flatgrad.functions.activations import Softmax, Tanh
 from flatgrad.layers.dense import Dropout
 from flatgrad.layers.sequence.recurrent import GRU, LSTM, SimpleRnn

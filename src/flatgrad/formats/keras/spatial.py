@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from flatgrad.errors import FormatError
-from flatgrad.formats.drafting.draft import Wire, channels_first, channels_last
+from flatgrad.formats.importing.graph_builder import Wire, channels_first, channels_last
+from flatgrad.formats.keras.call_context import Seen, Site, converts
 from flatgrad.formats.keras.compiled import layer_settings
-from flatgrad.formats.keras.site import Seen, Site, converts
 from flatgrad.functions.activations import Identity, LogSoftmax, Softmax
 from flatgrad.layers.sequence.wrappers import RepeatVector
 from flatgrad.layers.spatial import convolution, local, pooling, resize

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from flatgrad.errors import UnsupportedError
-from flatgrad.formats.drafting.draft import BATCH, AxisOrderError, Draft, Wire
+from flatgrad.formats.importing.graph_builder import BATCH, AxisOrderError, Draft, Wire
 from flatgrad.formats.torch.from_modules import MODULES, Converter, FinalStates, Positions, Stored, Zeros
 from flatgrad.formats.torch.from_transformers import with_positions
 from flatgrad.layers.spatial.pooling import GlobalPool

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from flatgrad.errors import UnsupportedError
-from flatgrad.formats.drafting.draft import Draft, Wire
+from flatgrad.formats.importing.graph_builder import Draft, Wire
 from flatgrad.functions import activations
 from flatgrad.layers import noise
 from flatgrad.layers.batch_norm import BatchNormalization

@@ -9,7 +9,7 @@ import numpy as np
 from torch import nn
 
 from flatgrad.errors import UnsupportedError
-from flatgrad.formats.drafting.draft import Draft, Wire
+from flatgrad.formats.importing.graph_builder import Draft, Wire
 from flatgrad.formats.torch.from_modules import (
     ACTIVATIONS,
     MODULES,

@@ -13,8 +13,8 @@ from flatgrad.formats.torch.operators import TorchBuilder
 from flatgrad.graph.structure import Node
 from flatgrad.network.model import engine_of
 from flatgrad.network.network import Network
-from flatgrad.runtime.intake import by_name
 from flatgrad.runtime.normalizing import normalizer_of
+from flatgrad.runtime.validation import by_name
 
 
 class LayerWeights(torch.nn.Module):

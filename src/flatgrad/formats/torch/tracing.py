@@ -14,8 +14,8 @@ from torch import fx, nn
 
 from flatgrad.core.checks import check_count
 from flatgrad.errors import ConfigurationError, FlatgradError, ShapeError, UnsupportedError
-from flatgrad.formats.drafting.assembly import assemble
-from flatgrad.formats.drafting.draft import AxisOrderError, Draft, Wire, channels_first, channels_last
+from flatgrad.formats.importing.assembly import assemble
+from flatgrad.formats.importing.graph_builder import AxisOrderError, Draft, Wire, channels_first, channels_last
 from flatgrad.formats.torch.from_functions import FUNCTIONS
 from flatgrad.formats.torch.from_modules import MODULES, CellStates, FinalStates, Stored
 from flatgrad.formats.torch.module import NetworkModule
@@ -25,7 +25,7 @@ from flatgrad.layers.embedding import Embedding
 from flatgrad.network.chain_and_graph import MultiLayerNetwork
 from flatgrad.network.model import engine_of
 from flatgrad.network.network import Network
-from flatgrad.runtime.intake import fits
+from flatgrad.runtime.validation import fits
 
 _PROBE_SIZES = (8, 32, 128, 256)
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from flatgrad.core.autodiff import derive
 from flatgrad.core.expr import Expr, as_expr, stop_gradient, with_slope
-from flatgrad.core.gradients import derive
 from flatgrad.core.tensor import Tensor
 from flatgrad.errors import FlatgradError
 from flatgrad.torch.graph import Backward

@@ -8,9 +8,9 @@ import numpy as np
 
 from flatgrad.core.program import Feed
 from flatgrad.layers.base import Shape
-from flatgrad.runtime.intake import Examples
-from flatgrad.runtime.runs import Run
+from flatgrad.runtime.program_cache import Run
 from flatgrad.runtime.state import NetworkState
+from flatgrad.runtime.validation import Examples
 
 _MAX_ROWS = 512
 _ROWS_PER_THREAD = 64

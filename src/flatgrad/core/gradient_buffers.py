@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 from operator import attrgetter
 
+from flatgrad.core.aliasing import collapsed, meet, spread
 from flatgrad.core.expr import Call, Constant, Expr, rewritten
-from flatgrad.core.footprints import collapsed, meet, spread
 from flatgrad.core.program import Lookup, Loop, Map, Product, Statement
 from flatgrad.core.recorder import Recorder
 from flatgrad.core.sizes import Span

@@ -10,10 +10,10 @@ from flatgrad.core.program import Feed, Load, Program, Store
 from flatgrad.core.sizes import Symbols
 from flatgrad.layers.context import Guard, Step
 from flatgrad.runtime.bounds import compile_checked
-from flatgrad.runtime.intake import Layout
 from flatgrad.runtime.open_sizes import OpenLayout
 from flatgrad.runtime.state import NetworkState
-from flatgrad.updaters.touched import TouchedRows
+from flatgrad.runtime.validation import Layout
+from flatgrad.updaters.sparse_update import TouchedRows
 
 MAX_PROGRAMS = 1024
 MAX_IDLE_BYTES = 256 << 20

@@ -10,16 +10,16 @@ import numpy as np
 
 from flatgrad.distributed.averaging import Snapshot
 from flatgrad.distributed.exchange import EncodedExchange, ExactExchange, Exchange, News
+from flatgrad.distributed.process_group import Team
 from flatgrad.distributed.scoring import total_score
-from flatgrad.distributed.share import Share
-from flatgrad.distributed.stint import Mark, Report, Stint
-from flatgrad.distributed.team import Team
+from flatgrad.distributed.segment import Mark, Report, Stint
+from flatgrad.distributed.shard import Share
 from flatgrad.distributed.worker import seed_of_worker
 from flatgrad.errors import FlatgradError, TrainingError
 from flatgrad.network.model import engine_of
 from flatgrad.network.network import Network
-from flatgrad.runtime.intake import Examples, count_labelled, count_rows
 from flatgrad.runtime.segments import cut_in_time
+from flatgrad.runtime.validation import Examples, count_labelled, count_rows
 
 
 def carry_out(stint: Stint, replica: Network, team: Team, share: Share) -> Report:

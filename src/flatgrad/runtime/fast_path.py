@@ -6,8 +6,8 @@ import numpy as np
 
 from flatgrad.core.expr import equal, floor, is_finite
 from flatgrad.errors import DataError
-from flatgrad.runtime.intake import Intake
 from flatgrad.runtime.recording import Pass
+from flatgrad.runtime.validation import Intake
 
 DOUBT = "The data needs a closer look."
 """What the checks inside a program say. The long way then names the fault."""

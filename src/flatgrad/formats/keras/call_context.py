@@ -11,7 +11,7 @@ import numpy as np
 from flatgrad.core.limits import Limits
 from flatgrad.errors import FormatError, UnsupportedError
 from flatgrad.formats.dl4j.schema import get
-from flatgrad.formats.drafting.draft import Draft, Wire, channels_first, channels_last
+from flatgrad.formats.importing.graph_builder import Draft, Wire, channels_first, channels_last
 from flatgrad.formats.keras.specs import Spec
 from flatgrad.functions import activations
 from flatgrad.functions.activations import Activation

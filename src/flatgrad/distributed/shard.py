@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from flatgrad.distributed.chunks import Chunk, batches_in, take
 from flatgrad.distributed.plan import Piece, Plan, assemble
-from flatgrad.runtime.intake import Examples, count_rows
+from flatgrad.runtime.validation import Examples, count_rows
 
 _BYTES_IN_MEMORY = 256 << 20
 

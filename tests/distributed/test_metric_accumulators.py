@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from sklearn import metrics
 
-from flatgrad.distributed.tallies import tally
+from flatgrad.distributed.metric_accumulators import tally
 from flatgrad.errors import ConfigurationError
 from flatgrad.monitoring.evaluation import Cases
 

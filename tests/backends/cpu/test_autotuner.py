@@ -1,6 +1,6 @@
 import pytest
 
-from flatgrad.backends.cpu.teamwork import Teamwork
+from flatgrad.backends.cpu.autotuner import Teamwork
 
 
 def share_of_calls(teamwork, shared, alone, calls=640, steps=100):

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from flatgrad.core.aliasing import LaterWrites
+from flatgrad.core.derivatives import pull_back
 from flatgrad.core.expr import Call, Expr, Operand, Sloped, as_expr, equal, rewritten, walk_with_slopes, where
-from flatgrad.core.footprints import LaterWrites
+from flatgrad.core.gradient_buffers import Shadows
 from flatgrad.core.program import Instruction, Lookup, Loop, Map, Product
 from flatgrad.core.recorder import ByHand, Recorder, shape_of
-from flatgrad.core.shadows import Shadows
 from flatgrad.core.sizes import highest
-from flatgrad.core.slopes import pull_back
 from flatgrad.core.tensor import Storage, Tensor
 from flatgrad.errors import ConfigurationError
 

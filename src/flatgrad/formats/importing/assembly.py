@@ -5,7 +5,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from flatgrad.formats.drafting.draft import Entry
+from flatgrad.formats.importing.graph_builder import Entry
 from flatgrad.functions.activations import Identity, LogSoftmax, as_activation
 from flatgrad.functions.losses import MCXENT, BinaryXENT, LogitBinaryXENT, LogitCrossEntropy, Loss, as_loss, usual_loss
 from flatgrad.layers.base import Layer, Shape
