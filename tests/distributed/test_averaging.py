@@ -8,8 +8,8 @@ import pytest
 
 import flatgrad as fg
 from flatgrad.distributed.averaging import Contribution, Snapshot, average
-from flatgrad.distributed.chunks import Census, Preparation
-from flatgrad.distributed.plan import Plan, assemble
+from flatgrad.distributed.chunks import DatasetStatistics, Preparation
+from flatgrad.distributed.plan import WorkPlan, assemble
 from flatgrad.distributed.scoring import score_sums, total_score
 from flatgrad.distributed.trainer import AveragingTrainer
 
@@ -78,7 +78,7 @@ def test_values_that_no_worker_changed_keep_every_bit(dtype):
 def test_one_step_per_round_equals_one_machine_on_the_joined_batch(count, rounds_per_block, updater):
     """It holds for any linear rule. With 49 rows, two of the three workers have no data in the last round."""
     (x, y), net, alone = rows(count), classifier(updater, l2=0.01), classifier(updater, l2=0.01)
-    history = fit(net, [(x[:20], y[:20]), (x[20:], y[20:])], Plan(count, 3, 4, 1, rounds_per_block), epochs=2)
+    history = fit(net, [(x[:20], y[:20]), (x[20:], y[20:])], WorkPlan(count, 3, 4, 1, rounds_per_block), epochs=2)
     expected = alone.fit(x, y, batch_size=12, epochs=2, shuffle=False)
     np.testing.assert_allclose(net.params, alone.params, rtol=1e-11)
     np.testing.assert_allclose(net.updater.state, alone.updater.state, rtol=1e-9)
@@ -95,7 +95,7 @@ def test_a_round_is_the_mean_of_independent_fits(weighted, weights):
     copies = [net.copy(), net.copy()]
     for worker, copy in enumerate(copies):
         copy.fit(batches[worker::2])
-    fit(net, batches, Plan(4, 2, 1, 2), whole=True, weighted=weighted)
+    fit(net, batches, WorkPlan(4, 2, 1, 2), whole=True, weighted=weighted)
     np.testing.assert_allclose(net.params, np.average([copy.params for copy in copies], 0, weights))
     np.testing.assert_allclose(net.updater.state, np.average([copy.updater.state for copy in copies], 0, weights))
     assert net.iteration == 2
@@ -104,15 +104,15 @@ def test_a_round_is_the_mean_of_independent_fits(weighted, weights):
 def test_schedules_move_across_rounds_and_epochs():
     for unit, change in (("iteration", 4), ("epoch", 1)):
         stopping, steady = classifier(fg.Sgd(fg.MapSchedule({0: 0.1, change: 0.0}, by=unit))), classifier()
-        fit(stopping, [rows(32)], Plan(32, 2, 4, 2), epochs=3)
-        fit(steady, [rows(32)], Plan(32, 2, 4, 2), epochs=1)
+        fit(stopping, [rows(32)], WorkPlan(32, 2, 4, 2), epochs=3)
+        fit(steady, [rows(32)], WorkPlan(32, 2, 4, 2), epochs=1)
         np.testing.assert_allclose(stopping.params, steady.params, rtol=1e-12)
         assert stopping.iteration == 12
 
 
 def test_workers_without_data_are_left_out_of_the_plain_mean():
     (x, y), net, alone = rows(2), classifier(), classifier()
-    fit(net, [(x, y)], Plan(2, 5, 4, 1), weighted=False)
+    fit(net, [(x, y)], WorkPlan(2, 5, 4, 1), weighted=False)
     alone.fit(x, y)
     np.testing.assert_allclose(net.params, alone.params, rtol=1e-12)
 
@@ -122,7 +122,7 @@ def test_each_worker_has_its_own_noise_and_a_second_attempt_repeats_it():
 
     def messages(attempts, **options):
         spy = []
-        fit(classifier(**options), [(x, y)], Plan(16, 2, 4, 2), attempts=attempts, spy=spy)
+        fit(classifier(**options), [(x, y)], WorkPlan(16, 2, 4, 2), attempts=attempts, spy=spy)
         return [result.snapshot.params for result in spy[0]]
 
     assert len(set(messages(1))) == 1
@@ -148,14 +148,14 @@ class Recorder(fg.Callback):
 
 def test_callbacks_run_after_the_round_that_passes_their_interval():
     every, sparse = Recorder(), Recorder(step_interval=5)
-    fit(classifier(), [rows(64)], Plan(64, 2, 4, 3), epochs=2, callbacks=[every, sparse])
+    fit(classifier(), [rows(64)], WorkPlan(64, 2, 4, 3), epochs=2, callbacks=[every, sparse])
     assert every.events == [3, 6, 8, "epoch", 11, 14, 16, "epoch", "end"]
     assert sparse.events == [6, "epoch", 11, 16, "epoch", "end"]
 
 
 @pytest.mark.parametrize("stop_at", [2, 8, 12])
 def test_a_stopped_run_goes_on_bit_for_bit(stop_at):
-    plan = Plan(64, 2, 4, 2, rounds_per_block=2, shuffle_seed=1)
+    plan = WorkPlan(64, 2, 4, 2, rounds_per_block=2, shuffle_seed=1)
     whole, stopped = (classifier(fg.Adam(0.01), "float32", dropout=0.2) for _ in range(2))
     fit(whole, [rows(64)], plan, epochs=2)
     fit(stopped, [rows(64)], plan, epochs=2, callbacks=[Recorder(stop_at=stop_at)])
@@ -174,8 +174,8 @@ def test_a_diverging_worker_leaves_the_last_good_model():
     x[21] = 1e30  # in the second worker's share of the third round
     net, good, recorder = regressor(), regressor(), Recorder()
     with pytest.raises(fg.TrainingError, match=r"Worker 1 failed.*iteration 2\b.*not finite"):
-        fit(net, [(x, y)], Plan(32, 2, 4, 1), callbacks=[recorder])
-    fit(good, [(x[:16], y[:16])], Plan(16, 2, 4, 1))
+        fit(net, [(x, y)], WorkPlan(32, 2, 4, 1), callbacks=[recorder])
+    fit(good, [(x[:16], y[:16])], WorkPlan(16, 2, 4, 1))
     np.testing.assert_array_equal(net.params, good.params)
     assert recorder.events == [1, 2, "end"]
 
@@ -185,7 +185,7 @@ def test_truncated_sequences_count_an_iteration_per_segment():
     x, y = rng.normal(size=(8, 2, 6)), rng.integers(2, size=(8, 6))
     layers, options = [fg.SimpleRnn(3), fg.RnnOutput(2)], {"tbptt_length": 2, "seed": 0}
     net, alone = (fg.MultiLayerNetwork(layers, (2, None), **options) for _ in range(2))
-    fit(net, [(x, y)], Plan(8, 1, 4, 1))
+    fit(net, [(x, y)], WorkPlan(8, 1, 4, 1))
     alone.fit(x, y, batch_size=4, shuffle=False)
     np.testing.assert_array_equal(net.params, alone.params)
     assert net.iteration == 6
@@ -194,10 +194,10 @@ def test_truncated_sequences_count_an_iteration_per_segment():
 def test_rows_of_different_shapes_are_refused():
     preparation = Preparation(fg.MultiLayerNetwork([fg.RnnOutput(2)], (2, None)))
     batches = [fg.Batch(np.zeros((3, 2, steps)), np.zeros((3, steps))) for steps in (4, 5)]
-    whole = sum((preparation.census(preparation.chunk(batch, whole=True)) for batch in batches), Census())
+    whole = sum((preparation.census(preparation.chunk(batch, whole=True)) for batch in batches), DatasetStatistics())
     assert (whole.items, whole.multiply_adds) == (2, 6 * 3 * 9)
     with pytest.raises(fg.ShapeError, match="Pad sequences"):
-        sum((preparation.census(preparation.chunk(batch, whole=False)) for batch in batches), Census())
+        sum((preparation.census(preparation.chunk(batch, whole=False)) for batch in batches), DatasetStatistics())
 
 
 @pytest.mark.parametrize("minibatch", [True, False])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import flatgrad as fg
-from flatgrad.distributed.plan import Plan
+from flatgrad.distributed.plan import WorkPlan
 from tests.distributed import test_averaging
 
 X, Y = test_averaging.rows(24)
@@ -12,7 +12,7 @@ X, Y = test_averaging.rows(24)
 
 def averaged(net):
     """Every round is tried twice on one replica, as after a lost task."""
-    test_averaging.fit(net, [(X, Y)], Plan(len(X), 1, 8, 2), epochs=2, attempts=2)
+    test_averaging.fit(net, [(X, Y)], WorkPlan(len(X), 1, 8, 2), epochs=2, attempts=2)
 
 
 def shared(net):

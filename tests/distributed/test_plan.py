@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import flatgrad as fg
-from flatgrad.distributed.chunks import Census, enlarged
-from flatgrad.distributed.plan import Plan, assemble
+from flatgrad.distributed.chunks import DatasetStatistics, enlarged
+from flatgrad.distributed.plan import WorkPlan, assemble
 from flatgrad.distributed.sizing import make_plan
 
 
@@ -29,7 +29,7 @@ def visits(plan, epoch=0, cuts=()):
 small = st.integers(1, 5)
 
 
-@given(st.builds(Plan, st.integers(1, 300), small, small, small, small, st.none() | st.integers(-9, 9)))
+@given(st.builds(WorkPlan, st.integers(1, 300), small, small, small, small, st.none() | st.integers(-9, 9)))
 def test_an_epoch_visits_every_item_once_in_even_shares(plan):
     rounds = visits(plan)
     assert sorted(item for shares in rounds for share in shares for item in share) == list(range(plan.items))
@@ -40,15 +40,15 @@ def test_an_epoch_visits_every_item_once_in_even_shares(plan):
 
 
 def test_the_shuffle_depends_on_seed_and_epoch_but_not_on_the_chunks():
-    plan = Plan(100, 2, 5, 2, 2, shuffle_seed=7)
+    plan = WorkPlan(100, 2, 5, 2, 2, shuffle_seed=7)
     assert visits(plan) == visits(plan, cuts=[1, 40, 77])
     assert visits(plan) != visits(plan, epoch=1)
-    assert visits(plan) != visits(Plan(100, 2, 5, 2, 2, shuffle_seed=8))
+    assert visits(plan) != visits(WorkPlan(100, 2, 5, 2, 2, shuffle_seed=8))
 
 
 @pytest.mark.parametrize("is_marked", [lambda item: item < 4096, lambda item: item % 2], ids=["sorted", "alternating"])
 def test_ordered_classes_are_mixed_into_every_share(is_marked):
-    shares = np.array(visits(Plan(8192, 4, 32, 8, shuffle_seed=0)))
+    shares = np.array(visits(WorkPlan(8192, 4, 32, 8, shuffle_seed=0)))
     assert np.abs(is_marked(shares).mean(-1) - 0.5).max() < 0.125  # four standard deviations
 
 
@@ -59,7 +59,7 @@ def test_small_chunks_are_joined_in_order():
 
 def planned(items, *, row_bytes=4, multiply_adds=100, frequency=None):
     net = fg.MultiLayerNetwork([fg.Output(10)], (9,), seed=0)
-    census = Census(items, items * row_bytes, items * multiply_adds)
+    census = DatasetStatistics(items, items * row_bytes, items * multiply_adds)
     return make_plan(net, census, workers=4, batch_items=32, frequency=frequency, shuffle=True)
 
 

@@ -17,7 +17,7 @@ import flatgrad as fg
 torch = pytest.importorskip("torch", reason="PyTorch is not installed")
 
 from flatgrad.distributed import fit_shared, sharing  # noqa: E402
-from flatgrad.distributed.encoding import Encoder  # noqa: E402
+from flatgrad.distributed.encoding import ThresholdEncoder  # noqa: E402
 from flatgrad.distributed.process_group import listen, meeting  # noqa: E402
 from tests.distributed.threads import fit  # noqa: E402
 
@@ -243,7 +243,7 @@ def test_threshold_encoding_follows_the_rule(start):
 def test_a_message_is_a_list_or_a_bitmap_whichever_is_shorter(count, words):
     update, total = np.zeros(1000, np.float32), np.zeros(1000, np.float32)
     update[np.random.default_rng(0).permutation(1000)[:count]] = np.resize([0.75, -2], count)
-    encoder = Encoder(0.5, np.zeros(1000, np.float32))
+    encoder = ThresholdEncoder(0.5, np.zeros(1000, np.float32))
     message = encoder.encode(update, 0)
     message.add_to(total)
     assert len(message.words) == words

@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import flatgrad as fg
-from flatgrad.distributed.chunks import Census, Preparation
-from flatgrad.distributed.plan import Plan
+from flatgrad.distributed.chunks import DatasetStatistics, Preparation
+from flatgrad.distributed.plan import WorkPlan
 from flatgrad.distributed.process_group import device_of, listen, meeting
-from flatgrad.distributed.shard import Share
+from flatgrad.distributed.shard import Shard
 from flatgrad.distributed.sharing import SharingTrainer
 from flatgrad.distributed.worker_loop import carry_out
 from flatgrad.network.epochs import Validation
@@ -20,13 +20,13 @@ def fit(
     """`data` is a tuple of a batch's arrays, or a list of such batches. Blocks are three steps long."""
     preparation, whole = Preparation(net), isinstance(data, list)
     chunks = [preparation.chunk(fg.Batch(*batch), whole=whole) for batch in (data if whole else [data])]
-    census = sum(map(preparation.census, chunks), Census())
-    plan = Plan(census.items, workers, batch_size, 3, shuffle_seed=net.seed if shuffle else None)
+    census = sum(map(preparation.census, chunks), DatasetStatistics())
+    plan = WorkPlan(census.items, workers, batch_size, 3, shuffle_seed=net.seed if shuffle else None)
     pieces = [piece for first, chunk in enumerate(chunks) for piece in plan.deal(chunk, first)]
 
     def work(stint, listener, port, rank):
         replica = net.copy(threads=1)
-        share = Share(plan, rank, [piece for piece in pieces if piece[0] % workers == rank])
+        share = Shard(plan, rank, [piece for piece in pieces if piece[0] % workers == rank])
         with meeting(rank, ["127.0.0.1"] * workers, port if rank else listener, device_of(replica), 60) as team:
             return pickle.loads(pickle.dumps(carry_out(stint, replica, team, share)))
 

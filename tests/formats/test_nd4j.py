@@ -18,7 +18,7 @@ def buffer(mode, kind, code, values, count=None):
     return header + struct.pack(f">H{len(kind)}s{len(values)}{code}", len(kind), kind.encode(), *values)
 
 
-def by_hand(shape, strides, values, mode="MIXED_DATA_TYPES", kind="FLOAT", code="f", count=None):
+def custom_vjp(shape, strides, values, mode="MIXED_DATA_TYPES", kind="FLOAT", code="f", count=None):
     description = [len(shape), *shape, *strides, 8192, 1, 99]
     head = buffer(mode, "LONG", "q", description) if "_" in mode else buffer(mode, "INT", "i", description)
     return head + buffer(mode, kind, code, values, count)
@@ -26,17 +26,17 @@ def by_hand(shape, strides, values, mode="MIXED_DATA_TYPES", kind="FLOAT", code=
 
 def test_a_row_is_written_as_nd4j_writes_it(tmp_path):
     fg.write_array(np.float32([[1, 2]]), tmp_path / "row.bin")
-    assert (tmp_path / "row.bin").read_bytes() == by_hand([1, 2], [1, 1], [1, 2])
+    assert (tmp_path / "row.bin").read_bytes() == custom_vjp([1, 2], [1, 1], [1, 2])
     assert (tmp_path / "row.bin").stat().st_size == 137
 
 
 @pytest.mark.parametrize("mode", ["MIXED_DATA_TYPES", "LONG_SHAPE", "JAVACPP", "DIRECT", "HEAP"])
 def test_strides_outrank_the_order_in_every_header(mode):
-    assert fg.read_array(by_hand([2, 3], [1, 2], range(6), mode)).tolist() == [[0, 2, 4], [1, 3, 5]]
+    assert fg.read_array(custom_vjp([2, 3], [1, 2], range(6), mode)).tolist() == [[0, 2, 4], [1, 3, 5]]
 
 
 def test_bfloat16_becomes_float32():
-    assert fg.read_array(by_hand([2], [1], [0x3F80, 0xC020], kind="BFLOAT16", code="H")).tolist() == [1, -2.5]
+    assert fg.read_array(custom_vjp([2], [1], [0x3F80, 0xC020], kind="BFLOAT16", code="H")).tolist() == [1, -2.5]
 
 
 @pytest.mark.parametrize("dtype", ["f2", "f4", ">f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "?"])
@@ -55,15 +55,15 @@ def test_arrays_follow_each_other_in_a_stream(dtype):
 @pytest.mark.parametrize(
     ("data", "words"),
     [
-        (by_hand([2, 3], [4, 1], range(6)), "do not fit"),
-        (by_hand([2, 3], [-3, 1], range(6)), "do not fit"),
-        (by_hand([10**4, 10**4], [0, 0], [1]), "do not fit"),
-        (by_hand([-2, 3], [3, 1], range(6)), "shape is"),
-        (by_hand([10**6, 10**6], [1, 1], [1]), "limit"),
-        (by_hand([2], [1], [1, 2], count=2**30), "too early"),
-        (by_hand([2], [1], [1, 2], count=-1), "claims -1"),
-        (by_hand([2], [1], [1, 2], kind="COMPRESSED"), "COMPRESSED"),
-        (by_hand([2], [1], [1, 2]) + b"\0", "more bytes"),
+        (custom_vjp([2, 3], [4, 1], range(6)), "do not fit"),
+        (custom_vjp([2, 3], [-3, 1], range(6)), "do not fit"),
+        (custom_vjp([10**4, 10**4], [0, 0], [1]), "do not fit"),
+        (custom_vjp([-2, 3], [3, 1], range(6)), "shape is"),
+        (custom_vjp([10**6, 10**6], [1, 1], [1]), "limit"),
+        (custom_vjp([2], [1], [1, 2], count=2**30), "too early"),
+        (custom_vjp([2], [1], [1, 2], count=-1), "claims -1"),
+        (custom_vjp([2], [1], [1, 2], kind="COMPRESSED"), "COMPRESSED"),
+        (custom_vjp([2], [1], [1, 2]) + b"\0", "more bytes"),
         (buffer("JAVACPP", "INT", "i", [2, 1]), "shape information"),
         (b"PK\x03\x04", "should start with"),
     ],

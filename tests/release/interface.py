@@ -14,7 +14,7 @@ from flatgrad.core.tensor import Tensor
 from flatgrad.layers.context import Context
 
 FOLDER = Path(__file__).with_name("interface")
-MACHINERY = {"as_flow", "before_loop", "by_hand", "follow", "record", "turn_last_loop"}
+MACHINERY = {"as_flow", "before_loop", "custom_vjp", "follow", "record", "turn_last_loop"}
 MACHINERY |= {"clock", "recount", "serve", "train"}
 """Methods by which the packages work together. The manual does not name them, and they may change."""
 PARTS = (

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import flatgrad as fg
 from flatgrad.distributed.chunks import Preparation
-from flatgrad.distributed.shard import Share
+from flatgrad.distributed.shard import Shard
 from flatgrad.distributed.sizing import make_plan
 
 rng = np.random.default_rng(0)
@@ -91,7 +91,7 @@ def test_no_worker_gets_a_tiny_last_batch(rows, workers, size, frequency, rounds
     plan = dataclasses.replace(make_plan(net, preparation.census(chunk), **options), rounds_per_block=rounds_per_block)
     seen = []
     for worker in range(workers):
-        share = Share(plan, worker, (entry for entry in plan.deal(chunk, 0) if entry[0] % workers == worker))
+        share = Shard(plan, worker, (entry for entry in plan.deal(chunk, 0) if entry[0] % workers == worker))
         batches, done = zip(*share.batches(0, 0), strict=True)
         assert (len(done), done[-1]) == (plan.steps(rows), rows)
         assert [later for _, later in share.batches(0, done[0])] == list(done[1:])

@@ -9,7 +9,7 @@ pytest.importorskip("pyspark", reason="PySpark is not installed")
 
 import pyarrow as pa
 
-from flatgrad.spark.columns import Columns
+from flatgrad.spark.columns import BatchColumns
 
 pytestmark = pytest.mark.xdist_group("spark")
 
@@ -21,7 +21,7 @@ def test_sequences_keep_their_axis_order(channels_last, nested):
     shape = (None, 2) if channels_last else (2, None)
     net = fg.MultiLayerNetwork([fg.RnnOutput(2, loss="mse")], shape, channels_last=channels_last)
     array = pa.array((x if nested else x.reshape(3, -1)).tolist())[1:]
-    batch = Columns(net).batch([array, array])
+    batch = BatchColumns(net).batch([array, array])
     np.testing.assert_array_equal(batch.x["input"], x[1:])
     np.testing.assert_array_equal(batch.y["0"], x[1:])
 
@@ -39,11 +39,11 @@ def test_sequences_keep_their_axis_order(channels_last, nested):
 def test_arrays_that_do_not_fit_are_named(rows, message):
     net = fg.MultiLayerNetwork([fg.RnnOutput(2)], (2, None))
     with pytest.raises(fg.FlatgradError, match=f"'steps'.*{message}"):
-        Columns(net, "steps", labelled=False).batch([pa.array(rows, pa.list_(pa.float64()))])
+        BatchColumns(net, "steps", labelled=False).batch([pa.array(rows, pa.list_(pa.float64()))])
 
 
 def test_several_inputs_need_a_column_each():
     net = fg.ComputationGraph({"a": 2, "b": 2}, {"out": (fg.Output(2), "a", "b")}, ["out"])
     for given in ("features", {"a": "x"}, {"a": "x", "b": "y", "c": "z"}):
         with pytest.raises(fg.ConfigurationError, match=r"keys \['a', 'b'\]"):
-            Columns(net, given)
+            BatchColumns(net, given)

@@ -9,7 +9,7 @@ import pytest
 from flatgrad.errors import FlatgradError
 from flatgrad.tables.reading.encoder import TableEncoder
 from flatgrad.tables.reading.options import Roles
-from flatgrad.tables.reading.schema_inference import survey
+from flatgrad.tables.reading.schema_inference import infer_schema
 from flatgrad.tables.reading.table import Table
 from tests.tables.test_tables import BODY, CLEAN, HEADER, assert_clean, read, with_column
 
@@ -99,7 +99,7 @@ def test_arff_declares_categories_and_explains_what_it_cannot_hold(text):
 
 
 def trained(path, target="label", **roles):
-    encoder, _, *_ = survey(Table(path, expected=[target]), Roles(targets=[target], **roles))
+    encoder, _, *_ = infer_schema(Table(path, expected=[target]), Roles(targets=[target], **roles))
     return TableEncoder.from_metadata(encoder.to_metadata())
 
 

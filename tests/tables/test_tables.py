@@ -15,7 +15,7 @@ from flatgrad.data.task import Task
 from flatgrad.errors import FlatgradError
 from flatgrad.tables.reading.encoder import TableEncoder
 from flatgrad.tables.reading.options import Roles, TableOptions
-from flatgrad.tables.reading.schema_inference import survey
+from flatgrad.tables.reading.schema_inference import infer_schema
 from flatgrad.tables.reading.table import Table
 
 HEADER = "size,city,price,label\n"
@@ -38,7 +38,7 @@ class Read(NamedTuple):
 def read(source, target="label", task=None, rows=None, roles=None, **options):
     with warnings.catch_warnings(record=True, action="always") as notices:
         table = Table(source, TableOptions(**options), [target])
-        encoder, classes, *_ = survey(table, Roles(targets=[target], **roles or {}), task)
+        encoder, classes, *_ = infer_schema(table, Roles(targets=[target], **roles or {}), task)
         batches = list(TableEncoder.from_metadata(encoder.to_metadata()).batches(table, classes, rows))
     x, y = (np.concatenate([batch[part] for batch in batches]).tolist() for part in (0, 1))
     return Read(x, y, encoder.features, classes, "\n".join(str(notice.message) for notice in notices))

@@ -8,7 +8,7 @@ from flatgrad.auto.sources import open_data
 from flatgrad.auto.sources.tables import TableSource
 from flatgrad.data.notices import counted
 from flatgrad.errors import ConfigurationError
-from flatgrad.tables.ensemble.merging import Description
+from flatgrad.tables.ensemble.merging import EnsembleRecord
 from flatgrad.tables.ensemble.run import Interrupted, train_table_model
 
 _MOST_VALUES = 1 << 26
@@ -37,7 +37,7 @@ def train_ensemble(job: Job, source: TableSource, metadata: dict[str, Any]) -> d
             raise ConfigurationError(f"--validation-data must be a table like DATA, but is {plan.validation_data}.")
         validation = other.table
     if job.net:
-        old, names = Description.of(job.net).options, [option.name for option in fields(options)]
+        old, names = EnsembleRecord.of(job.net).options, [option.name for option in fields(options)]
         options = replace(
             options, **{n: old.get(n) for n in names if getattr(options, n) is None and n != "time_limit"}
         )

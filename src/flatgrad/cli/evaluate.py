@@ -10,12 +10,14 @@ from flatgrad.auto.provenance import was_trained_on
 from flatgrad.auto.sources import ReadOptions, Wanted, open_data
 from flatgrad.cli import console
 from flatgrad.cli.models import open_model
-from flatgrad.cli.options import DATA_HELP, AsJson, Data, DataOptions, Model, ModelOptions, check_destination
+from flatgrad.cli.options import DATA_HELP, AsJson, Data, DataOptions, ModelOptions, ModelPath, check_destination
 from flatgrad.data.notices import notify
 from flatgrad.network.network import Network
 
 
-def evaluate(model: Model, data: Data, *, as_json: AsJson = False, reading: DataOptions, running: ModelOptions) -> None:
+def evaluate(
+    model: ModelPath, data: Data, *, as_json: AsJson = False, reading: DataOptions, running: ModelOptions
+) -> None:
     """Compare a model's predictions with the labels in the data."""
     net = open_model(model, running)
     result = _evaluation_on(net, data, reading.for_reader(running.limits))
@@ -28,7 +30,7 @@ def evaluate(model: Model, data: Data, *, as_json: AsJson = False, reading: Data
 
 
 def report(
-    model: Model,
+    model: ModelPath,
     data: Annotated[Path | None, typer.Argument(metavar="DATA", help=DATA_HELP)] = None,
     *,
     out: Annotated[Path, typer.Option("--out", "-o", metavar="FILE", help="The page.")] = Path("report.html"),

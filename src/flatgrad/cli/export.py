@@ -8,13 +8,13 @@ import typer
 import flatgrad as fg
 from flatgrad.cli import console
 from flatgrad.cli.models import open_model
-from flatgrad.cli.options import AsJson, Model, ModelOptions, check_destination
+from flatgrad.cli.options import AsJson, ModelOptions, ModelPath, check_destination
 from flatgrad.data.notices import some_of
 from flatgrad.errors import ConfigurationError
 
 
 def export(
-    model: Model,
+    model: ModelPath,
     destination: Annotated[Path | None, typer.Argument(metavar="FILE", help="By default MODEL, as .onnx.")] = None,
     *,
     out: Annotated[Path | None, typer.Option("--out", "-o", metavar="FILE", help="The same as FILE.")] = None,

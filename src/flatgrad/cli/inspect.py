@@ -8,7 +8,7 @@ from typing import Any
 import flatgrad as fg
 from flatgrad.cli import console
 from flatgrad.cli.models import open_model
-from flatgrad.cli.options import AsJson, Model, ModelOptions
+from flatgrad.cli.options import AsJson, ModelOptions, ModelPath
 from flatgrad.data.notices import some_of
 from flatgrad.display.tables import text_table
 from flatgrad.errors import UnsupportedError
@@ -16,7 +16,7 @@ from flatgrad.formats.keras.files import is_keras
 from flatgrad.network.network import Network
 
 
-def inspect(model: Model, *, as_json: AsJson = False, running: ModelOptions) -> None:
+def inspect(model: ModelPath, *, as_json: AsJson = False, running: ModelOptions) -> None:
     """Show a model's layers, updater blocks and counters, and where flatgrad differs from DL4J on it."""
     from flatgrad.formats.dl4j import describe
 

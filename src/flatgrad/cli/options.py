@@ -17,7 +17,7 @@ from flatgrad.errors import ConfigurationError, look_up
 from flatgrad.formats.data_files import read_binary
 from flatgrad.tables.reading.options import TableOptions
 
-Model = Annotated[Path, typer.Argument(metavar="MODEL", help="A model file from flatgrad or Deeplearning4j.")]
+ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="A model file from flatgrad or Deeplearning4j.")]
 DATA_HELP = "A table (CSV, Parquet, xlsx, ARFF, libsvm), arrays (npy, npz, IDX, DL4J's files) or a folder of images."
 Data = Annotated[Path, typer.Argument(metavar="DATA", help=DATA_HELP)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]

@@ -20,9 +20,9 @@ import typer
 from flatgrad.auto.sources import Wanted, open_data
 from flatgrad.cli import console
 from flatgrad.cli.models import open_model, outputs_by_name
-from flatgrad.cli.options import Data, DataOptions, Model, ModelOptions, check_destination
+from flatgrad.cli.options import Data, DataOptions, ModelOptions, ModelPath, check_destination
 from flatgrad.data.notices import counted, notify, shorten
-from flatgrad.data.predictions import ClassScores, Columns, class_columns, joined, score_columns, value_columns
+from flatgrad.data.predictions import ClassScores, OutputColumns, class_columns, joined, score_columns, value_columns
 from flatgrad.errors import ConfigurationError, DataError
 from flatgrad.formats.streams import writing
 from flatgrad.functions.activations import LogSoftmax, Softmax
@@ -34,7 +34,7 @@ _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
 
 def predict(
-    model: Model,
+    model: ModelPath,
     data: Data,
     *,
     out: Annotated[
@@ -98,13 +98,13 @@ def _finite(outputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
 
 def _columns(
     net: Network, outputs: Mapping[str, np.ndarray], mask: Any, probabilities: bool, interval: float | None
-) -> Columns:
+) -> OutputColumns:
     is_single = len(outputs) == 1
     class_names = Wanted.by(net).class_names if is_single else None
     targets = net.metadata.get("table", {}).get("targets") if is_single else None
     if len({len(values) for values in outputs.values()}) > 1:
         raise ConfigurationError("The model's outputs differ in their number of rows, so --out must end in .npz.")
-    columns: Columns = {}
+    columns: OutputColumns = {}
     for name, values in outputs.items():
         others = outputs.keys() - {name}  # an output's name never heads another's values
         values = np.moveaxis(values, -1, 1) if net.channels_last else values
@@ -129,7 +129,7 @@ def _columns(
     return columns
 
 
-def _without_padding(columns: Columns, outputs: np.ndarray, mask: Any) -> Columns:
+def _without_padding(columns: OutputColumns, outputs: np.ndarray, mask: Any) -> OutputColumns:
     """Empties the cells of masked steps, which would read as 0 or the first class. Columns run through the steps."""
     if not isinstance(mask, np.ndarray) or outputs.ndim != 3 or mask.shape != outputs.shape[::2]:
         return columns
@@ -144,7 +144,7 @@ def _gives_classes(net: Network, output: str) -> bool:
     return task_of(net, output) == "classification"
 
 
-def _beside(kept: Mapping[str, Any], predicted: Columns) -> dict[str, Any]:
+def _beside(kept: Mapping[str, Any], predicted: OutputColumns) -> dict[str, Any]:
     return joined(dict(kept), ((f"predicted {name}" if name in kept else name, predicted[name]) for name in predicted))
 
 

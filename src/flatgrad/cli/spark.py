@@ -23,7 +23,7 @@ from flatgrad.data.streaming import cut, rows_of, split, take
 from flatgrad.errors import ConfigurationError, DataError, FlatgradError, FlatgradWarning, UnsupportedError
 from flatgrad.spark import GradientSharing, evaluate
 from flatgrad.spark.cluster import is_connect, require_barrier_mode, session_of
-from flatgrad.spark.source import Source
+from flatgrad.spark.source import SparkSource
 from flatgrad.spark.strategies import chosen_training
 
 _VALUES_PER_PIECE = 1 << 20
@@ -103,7 +103,7 @@ def _spark_context(master: str) -> Iterator[Any]:
 class _Rows:
     """Encoded rows on the executors."""
 
-    source: Source
+    source: SparkSource
     rows: int
 
     def sample(self, seed: int) -> Batch:
@@ -135,7 +135,9 @@ def _read(
         return [value for key, value in report if key == kind]
 
     def rows(kind: str) -> _Rows:
-        return _Rows(Source(pieces.filter(lambda piece: piece[0] == kind).values(), whole=False), sum(reported(kind)))
+        return _Rows(
+            SparkSource(pieces.filter(lambda piece: piece[0] == kind).values(), whole=False), sum(reported(kind))
+        )
 
     if errors := reported("error"):
         raise errors[0]

@@ -10,7 +10,7 @@ from flatgrad.auto.sources import ReadOptions, Wanted
 from flatgrad.auto.sources.arrays import ArraySource, read_arrays, read_one_array
 from flatgrad.cli import console
 from flatgrad.cli.models import open_model, outputs_by_name
-from flatgrad.cli.options import AsJson, DataOptions, Model, ModelOptions
+from flatgrad.cli.options import AsJson, DataOptions, ModelOptions, ModelPath
 from flatgrad.data.batching import Batch
 from flatgrad.errors import ConfigurationError, ShapeError
 from flatgrad.network.network import Network
@@ -19,7 +19,7 @@ _FORMS = "ND4J's binary format, npy or CSV. Repeat it for each of a graph's"
 
 
 def verify(
-    model: Model,
+    model: ModelPath,
     *,
     inputs: Annotated[list[Path], typer.Option("--input", metavar="FILE", help=f"The features, in {_FORMS} inputs.")],
     expected: Annotated[list[Path], typer.Option(metavar="FILE", help=f"What Java gave, in {_FORMS} outputs.")],

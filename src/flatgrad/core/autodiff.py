@@ -8,9 +8,9 @@ import numpy as np
 from flatgrad.core.aliasing import LaterWrites
 from flatgrad.core.derivatives import pull_back
 from flatgrad.core.expr import Call, Expr, Operand, Sloped, as_expr, equal, rewritten, walk_with_slopes, where
-from flatgrad.core.gradient_buffers import Shadows
+from flatgrad.core.gradient_buffers import GradientBuffers
 from flatgrad.core.program import Instruction, Lookup, Loop, Map, Product
-from flatgrad.core.recorder import ByHand, Recorder, shape_of
+from flatgrad.core.recorder import CustomVjp, Recorder, shape_of
 from flatgrad.core.sizes import highest
 from flatgrad.core.tensor import Storage, Tensor
 from flatgrad.errors import ConfigurationError
@@ -29,7 +29,7 @@ def derive(
         seeds: Pairs of a formula and the gradient at it.
         into: Where the gradients of the first variables go. Those and these are vectors.
     """
-    tape, label, way = list(tape), ops.label, _WayBack(ops)
+    tape, label, way = list(tape), ops.label, _BackwardPass(ops)
     for index, x in enumerate(variables):
         if not isinstance(x, Tensor):
             raise ConfigurationError("A gradient is taken by a tensor. Make the formula one first, with ops.compute.")
@@ -43,9 +43,9 @@ def derive(
     return [way.shadows.tensor(x) if way.shadows.has_gradient(x) else None for x in variables]
 
 
-class _WayBack:
+class _BackwardPass:
     def __init__(self, ops: Recorder) -> None:
-        self.ops, self.shadows, self.later = ops, Shadows(ops), LaterWrites()
+        self.ops, self.shadows, self.later = ops, GradientBuffers(ops), LaterWrites()
         self.varying: set[Instruction] = set()
         self.given_by_hand: frozenset[Storage] = frozenset()
         self.loop: Loop | None = None
@@ -53,14 +53,14 @@ class _WayBack:
     def find_varying(self, tape: Sequence[Instruction]) -> None:
         """Note the instructions that depend on a variable, and give their results shadows."""
         for instruction in tape:
-            if isinstance(instruction, Loop | ByHand):
+            if isinstance(instruction, Loop | CustomVjp):
                 known = -1
                 while known != len(self.varying):  # a round may read what the one before it wrote
                     known = len(self.varying)
                     self.find_varying(instruction.body)
             if isinstance(instruction, Loop) or instruction in self.varying:
                 continue
-            sources: Sequence[Expr] = instruction.inputs if isinstance(instruction, ByHand) else instruction.reads
+            sources: Sequence[Expr] = instruction.inputs if isinstance(instruction, CustomVjp) else instruction.reads
             if isinstance(instruction, Map):
                 sources = [value for _, value, how in instruction.statements if how != "flag"]
             if any(map(self.shadows.find, walk_with_slopes(sources))):
@@ -70,8 +70,8 @@ class _WayBack:
 
     def back_through(self, tape: Sequence[Instruction]) -> None:
         for instruction in reversed(tape):
-            if isinstance(instruction, ByHand):
-                self._by_hand(instruction)
+            if isinstance(instruction, CustomVjp):
+                self._custom_vjp(instruction)
             elif isinstance(instruction, Loop):
                 self._loop(instruction)
             elif instruction not in self.varying or not self._is_reached(*instruction.writes):
@@ -144,7 +144,7 @@ class _WayBack:
             self.shadows.add_product(a, gradient(a, b), b)
 
     def _loop(self, loop: Loop) -> None:
-        body = ByHand.unfolded(loop.body)
+        body = CustomVjp.unfolded(loop.body)
         if not self._is_reached(*loop.writes):
             for instruction in body:
                 self.later.note(instruction, loop)
@@ -162,7 +162,7 @@ class _WayBack:
             self.back_through(loop.body)
             self.loop = None
 
-    def _by_hand(self, given: ByHand) -> None:
+    def _custom_vjp(self, given: CustomVjp) -> None:
         # Other values of the body get a gradient only where an earlier backward pass has read them.
         outer = self.given_by_hand
         self.given_by_hand = outer | {output.storage for output in given.outputs}

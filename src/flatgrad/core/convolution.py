@@ -21,7 +21,7 @@ MAX_UNROLLED_TAPS = 27
 """Up to here a window's taps fuse into one loop over the channels. Larger windows keep their axes, and are reduced."""
 
 
-class SlidingOps(Recorder):
+class ConvolutionOps(Recorder):
     """The operations on the last axes of `(N, C, *space)` values."""
 
     def pad(self, value: Expr, margins: Margins, fill: float = 0) -> Tensor:
@@ -80,7 +80,7 @@ class SlidingOps(Recorder):
                 turned = self.pad(dy, tuple((after, before) for before, after in margins))
                 return self.convolve(turned, mirrored, window.unpadded), d_filters
 
-            self.by_hand(start, [y], [value, filters], backward)
+            self.custom_vjp(start, [y], [value, filters], backward)
         return y
 
     def deconvolve(self, value: Expr, filters: Tensor, window: Window, groups: int = 1) -> Tensor:

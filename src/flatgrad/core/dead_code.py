@@ -8,7 +8,7 @@ from flatgrad.core.program import Instruction, Loop, Map, Stop, Store
 from flatgrad.core.tensor import Storage, Tensor
 
 
-def prune(instructions: Sequence[Instruction], needed: set[Storage] | None = None) -> list[Instruction]:
+def eliminate_dead_code(instructions: Sequence[Instruction], needed: set[Storage] | None = None) -> list[Instruction]:
     """Drop the work whose results nothing reads, so that layers need not ask what is wanted of them."""
     needed = set() if needed is None else needed
 
@@ -20,7 +20,7 @@ def prune(instructions: Sequence[Instruction], needed: set[Storage] | None = Non
         if isinstance(instruction, Loop):
             known = -1
             while known != len(needed):  # a round may read what a later instruction wrote in the round before
-                known, body = len(needed), prune(instruction.body, needed)
+                known, body = len(needed), eliminate_dead_code(instruction.body, needed)
             instruction = replace(instruction, body=tuple(body))
         elif isinstance(instruction, Map) and not all(map(is_needed, instruction.writes)):
             statements = tuple(s for s in instruction.statements if is_needed(s.target))

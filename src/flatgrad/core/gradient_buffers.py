@@ -15,12 +15,12 @@ from flatgrad.core.recorder import Recorder
 from flatgrad.core.sizes import Span
 from flatgrad.core.tensor import Storage, Tensor
 
-Share = tuple[Tensor, Expr]
+Cotangent = tuple[Tensor, Expr]
 """A tensor, and what is to be added to its gradient."""
 
 
 @dataclass(eq=False)
-class _Shadow:
+class _GradientBuffer:
     """The gradient of a storage's elements from `start` on, in the vector `home`.
 
     Attributes:
@@ -32,7 +32,7 @@ class _Shadow:
     home: Tensor
     may_wait: bool
     is_written: bool = False
-    waiting: Share | None = None
+    waiting: Cotangent | None = None
 
     def view(self, tensor: Tensor) -> Tensor:
         home = self.home
@@ -40,12 +40,12 @@ class _Shadow:
         return Tensor(home.storage, tensor.shape, tensor.strides, offset, home.advance or tensor.advance)
 
 
-class Shadows:
+class GradientBuffers:
     """The gradients of one backward pass. The first share that covers a shadow sets it; other shadows start at 0."""
 
     def __init__(self, ops: Recorder) -> None:
         self._ops, self._is_per_round = ops, ops.rounds is not None
-        self._shadows: dict[Storage, list[_Shadow]] = {}
+        self._shadows: dict[Storage, list[_GradientBuffer]] = {}
         self._loop: Loop | None = None
         self._hoisted: list[Map | Product] = []
 
@@ -59,10 +59,10 @@ class Shadows:
             home = self._ops.empty((extent.size if alone else storage.size // storage.rounds,), dtype=storage.dtype)
         else:
             home = Tensor.dense(Storage(extent.size, storage.dtype, rounds=storage.rounds), (extent.size,))
-        shadow = _Shadow(extent.start, home if into is None else into, may_wait=into is None)
+        shadow = _GradientBuffer(extent.start, home if into is None else into, may_wait=into is None)
         bisect.insort(shadows, shadow, key=attrgetter("start"))
 
-    def find(self, node: Expr) -> _Shadow | None:
+    def find(self, node: Expr) -> _GradientBuffer | None:
         if not (isinstance(node, Tensor) and (shadows := self._shadows.get(node.storage))):
             return None
         shadow = shadows[bisect.bisect(shadows, node.offset, key=attrgetter("start")) - 1]
@@ -117,10 +117,10 @@ class Shadows:
 
     # Shares
 
-    def add(self, shape: tuple[int, ...], shares: Sequence[Share]) -> None:
+    def add(self, shape: tuple[int, ...], shares: Sequence[Cotangent]) -> None:
         """Add formulas over `shape` to gradients. A share is summed over the axes that its tensor lacks."""
-        full: list[Share] = []
-        reduced: dict[tuple[tuple[int, ...], bool], list[Share]] = {}
+        full: list[Cotangent] = []
+        reduced: dict[tuple[tuple[int, ...], bool], list[Cotangent]] = {}
         for tensor, value in shares:
             target = collapsed(tensor)
             if target.size == math.prod(shape) and not self._is_hoisted(target):
@@ -163,7 +163,7 @@ class Shadows:
             table = self._of(lookup.table).view(lookup.table)
             self._ops.record(replace(lookup, rows=self.tensor(lookup.rows), table=table, scatter=True))
 
-    def _of(self, tensor: Tensor) -> _Shadow:
+    def _of(self, tensor: Tensor) -> _GradientBuffer:
         shadow = self.find(tensor)
         assert shadow is not None
         return shadow
@@ -186,7 +186,7 @@ class Shadows:
         shadow.waiting = target, value
         return True
 
-    def _store(self, shadow: _Shadow) -> None:
+    def _store(self, shadow: _GradientBuffer) -> None:
         if shadow.waiting is not None:
             (whole, value), shadow.waiting, shadow.is_written = shadow.waiting, None, True
             self._ops.assign(shadow.view(whole), value)
@@ -214,8 +214,8 @@ class Shadows:
             self._ops.assign(shadow.home, 0)
         return False
 
-    def _record(self, shape: tuple[int, ...], shares: Sequence[Share], *, may_set: bool) -> list[Statement]:
-        by_shadow: dict[_Shadow, list[Share]] = {}
+    def _record(self, shape: tuple[int, ...], shares: Sequence[Cotangent], *, may_set: bool) -> list[Statement]:
+        by_shadow: dict[_GradientBuffer, list[Cotangent]] = {}
         for share in shares:
             by_shadow.setdefault(self._of(share[0]), []).append(share)
         statements = []
@@ -226,13 +226,13 @@ class Shadows:
         return statements
 
 
-def _apart(shares: Sequence[Share]) -> list[list[Share]]:
+def _apart(shares: Sequence[Cotangent]) -> list[list[Cotangent]]:
     """Groups whose targets have no element in common, so that one pass can write them."""
 
     def clash(a: Tensor, b: Tensor) -> bool:
         return a.overlaps or b.overlaps or (a.storage is b.storage and (a.advance != b.advance or meet(a, b)))
 
-    groups: list[list[Share]] = []
+    groups: list[list[Cotangent]] = []
     for share in shares:
         group = next((group for group in groups if not any(clash(share[0], other) for other, _ in group)), None)
         if group is None:

@@ -7,7 +7,7 @@ from itertools import accumulate
 from typing import Any
 
 from flatgrad.core.autodiff import derive
-from flatgrad.core.convolution import SlidingOps
+from flatgrad.core.convolution import ConvolutionOps
 from flatgrad.core.expr import Expr, Operand, as_expr, exp, stop_gradient
 from flatgrad.core.recorder import channels_last, shape_of
 from flatgrad.core.tensor import Tensor
@@ -15,7 +15,7 @@ from flatgrad.errors import ConfigurationError, ShapeError
 
 __all__ = ["Ops", "channels_last", "shape_of"]
 
-Step = Callable[[Any, Any], tuple[Any, Any]]
+ScanStep = Callable[[Any, Any], tuple[Any, Any]]
 """From a state and one step of some series to the next state and an output. Each is one array or a tuple of them."""
 
 
@@ -28,7 +28,7 @@ def packed_like(model: Any, arrays: Sequence[Any]) -> Any:
     return tuple(arrays) if isinstance(model, tuple | list) else None if model is None else arrays[0]
 
 
-class Ops(SlidingOps):
+class Ops(ConvolutionOps):
     """Records one program. Calling an operation computes nothing: a backend replays the record for every batch.
 
     Activations are indexed as in DL4J, `(N, C, *space)`, whatever their order in memory. Results are new scratch
@@ -82,10 +82,10 @@ class Ops(SlidingOps):
         start = len(self.tape)
         scaled = self.compute(exp(z - self.max(stop_gradient(z), axis)))
         a = self.compute(scaled / self.sum(scaled, axis))
-        self.by_hand(start, [a], [z], lambda da: [softmax_gradient(self, a, da, axis)])
+        self.custom_vjp(start, [a], [z], lambda da: [softmax_gradient(self, a, da, axis)])
         return a
 
-    def scan(self, step: Step, state: Any, xs: Any) -> tuple[Any, Any]:
+    def scan(self, step: ScanStep, state: Any, xs: Any) -> tuple[Any, Any]:
         """Run `step(state, x_t) -> (state, y_t)` along the last axis of `xs`, and return the last state and all y_t.
 
         `state`, `xs` and y_t are each a tensor, a formula or a tuple of them. `step` is called once.
@@ -120,7 +120,7 @@ class Ops(SlidingOps):
         return packed_like(state, [kept[..., -1] for kept in states]), packed_like(y, ys)
 
 
-def stepped(step: Step, state: Any, x: Any) -> tuple[list[Expr], Any]:
+def stepped(step: ScanStep, state: Any, x: Any) -> tuple[list[Expr], Any]:
     """The next states and the output of one call of a scan's `step`."""
     result = step(state, x)
     if not (isinstance(result, tuple) and len(result) == 2 and len(as_tuple(result[0])) == len(as_tuple(state))):

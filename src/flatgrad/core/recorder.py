@@ -11,7 +11,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from flatgrad.core.dead_code import prune, without_history
+from flatgrad.core.dead_code import eliminate_dead_code, without_history
 from flatgrad.core.dtypes import INT64, dtype_of
 from flatgrad.core.expr import Constant, Expr, Operand, as_expr, walk
 from flatgrad.core.program import (
@@ -53,7 +53,7 @@ def channels_last(ndim: int) -> tuple[int, ...]:
 
 
 @dataclass(frozen=True, eq=False)
-class ByHand(Instruction):
+class CustomVjp(Instruction):
     """On a tape, instructions whose gradient is given.
 
     Attributes:
@@ -71,7 +71,9 @@ class ByHand(Instruction):
 
     @staticmethod
     def unfolded(tape: Sequence[Instruction]) -> list[Instruction]:
-        return [part for each in tape for part in (ByHand.unfolded(each.body) if isinstance(each, ByHand) else [each])]
+        return [
+            part for each in tape for part in (CustomVjp.unfolded(each.body) if isinstance(each, CustomVjp) else [each])
+        ]
 
 
 class Recorder:
@@ -92,7 +94,7 @@ class Recorder:
         self._outer: tuple[list[Instruction], list[Instruction], int | None] = ([], [], None)
 
     def compile(self) -> Program:
-        instructions = without_history(prune(self.instructions))
+        instructions = without_history(eliminate_dead_code(self.instructions))
         return self.backend.compile(instructions, independent=self._independent, symbols=self.symbols)
 
     def record(self, instruction: Instruction) -> None:
@@ -102,11 +104,11 @@ class Recorder:
         self.instructions.append(instruction)
         self.tape.append(instruction)
 
-    def by_hand(
+    def custom_vjp(
         self, start: int, outputs: Sequence[Tensor], inputs: Sequence[Expr], backward: Callable[..., Sequence]
     ) -> None:
         """Give the gradient of the tape from `start` on. If that is nothing, `backward` adds to the derived one."""
-        self.tape[start:] = [ByHand(tuple(self.tape[start:]), outputs, inputs, backward, label=self.label)]
+        self.tape[start:] = [CustomVjp(tuple(self.tape[start:]), outputs, inputs, backward, label=self.label)]
 
     # Memory
 

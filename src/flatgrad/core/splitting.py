@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from flatgrad.core.dead_code import prune, without_history
+from flatgrad.core.dead_code import eliminate_dead_code, without_history
 from flatgrad.core.program import Instruction
 from flatgrad.core.sizes import opaque
 from flatgrad.core.tensor import Argument, Storage, Tensor
@@ -26,8 +26,8 @@ class Halves(NamedTuple):
 def split(instructions: Sequence[Instruction], at: int, saved: int) -> Halves:
     """Cut in front of instruction `at`. The scratch that both halves use moves into the argument numbered `saved`."""
     needed: set[Storage] = set()
-    backward = prune(instructions[at:], needed)
-    forward = prune(instructions[:at], needed)
+    backward = eliminate_dead_code(instructions[at:], needed)
+    forward = eliminate_dead_code(instructions[:at], needed)
     later = {view.storage for each in backward for view in (*each.reads, *each.writes)}
     homes, end = dict[Storage, Storage](), 0
     for storage in (view.storage for each in forward for view in each.writes):

@@ -7,7 +7,7 @@ from typing import Any
 from flatgrad.data.notices import some_of
 from flatgrad.errors import DataError, FlatgradWarning
 
-Columns = dict[tuple[str, int], list[str]]
+ColumnNames = dict[tuple[str, int], list[str]]
 """Column names by role, "x" or "y", and by the index of the input or output."""
 
 

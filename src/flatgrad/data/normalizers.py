@@ -15,7 +15,7 @@ import numpy as np
 from flatgrad.core.checks import check_number
 from flatgrad.data.batching import Batch, as_numbers, blanked, check_finite, feature_data
 from flatgrad.data.blocks import block_rows, in_blocks
-from flatgrad.data.columns import Columns, column_names, in_order, positions
+from flatgrad.data.columns import ColumnNames, column_names, in_order, positions
 from flatgrad.errors import ConfigurationError, DataError, ShapeError
 
 SMALLEST_SPREAD = 1e-5
@@ -259,7 +259,7 @@ class MultiNormalizer:
 
 
 def scalers_of(normalizer: object) -> dict[tuple[str, int], Scaler]:
-    """A normalizer's scalers by role and index, as in `Columns`. One of the user's own kind has none."""
+    """A normalizer's scalers by role and index, as in `ColumnNames`. One of the user's own kind has none."""
     sides: dict[str, Sequence[Scaler | None]] = {}
     if isinstance(normalizer, Scaler):
         sides = {"x": [normalizer], "y": [normalizer.labels]}
@@ -268,18 +268,18 @@ def scalers_of(normalizer: object) -> dict[tuple[str, int], Scaler]:
     return {(role, index): scaler for role, side in sides.items() for index, scaler in enumerate(side) if scaler}
 
 
-def columns_of(normalizer: object) -> Columns:
+def columns_of(normalizer: object) -> ColumnNames:
     """The names of the frames that a normalizer was fitted on."""
     return {place: scaler._columns for place, scaler in scalers_of(normalizer).items() if scaler._columns}
 
 
-def name_columns(normalizer: object, columns: Columns) -> None:
+def name_columns(normalizer: object, columns: ColumnNames) -> None:
     """The inverse of `columns_of`, for a normalizer from a file."""
     for place, scaler in scalers_of(normalizer).items():
         scaler._columns = columns.get(place)
 
 
-def for_columns(normalizer: AnyNormalizer, columns: Columns) -> AnyNormalizer:
+def for_columns(normalizer: AnyNormalizer, columns: ColumnNames) -> AnyNormalizer:
     """The normalizer for arrays with these columns: itself, or a copy with its statistics in their order."""
     orders = {
         place: order

@@ -11,7 +11,7 @@ from flatgrad.functions import losses
 from flatgrad.functions.activations import HardSigmoid, LogSoftmax, Sigmoid, Softmax
 from flatgrad.layers.output import Wiring, core_of, last_activation
 
-Columns = dict[str, np.ndarray]
+OutputColumns = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class ClassScores:
 
 def class_columns(
     heading: str, outputs: np.ndarray, names: Sequence[str] | None, reading: ClassScores, *, probabilities: bool
-) -> Columns:
+) -> OutputColumns:
     """The likeliest class of `(N, classes, ...)` outputs and, with `probabilities`, a column for each class."""
     scores = reading.per_class(outputs)
     labels = np.arange(scores.shape[1]) if names is None else np.array(names, dtype=object)
@@ -73,14 +73,14 @@ def class_columns(
     return joined(columns, score_columns(scores, names, reading).items()) if probabilities else columns
 
 
-def score_columns(scores: np.ndarray, names: Sequence[str] | None, reading: ClassScores) -> Columns:
+def score_columns(scores: np.ndarray, names: Sequence[str] | None, reading: ClassScores) -> OutputColumns:
     """A column "p(name)" for each class or label, or "score(name)" where the scores are no probabilities."""
     kind, labels = "p" if reading.link else "score", range(scores.shape[1]) if names is None else names
     parts = (value_columns(f"{kind}({label})", scores[:, index]) for index, label in enumerate(labels))
     return joined({}, (column for part in parts for column in part.items()))
 
 
-def value_columns(heading: str, values: np.ndarray, names: Sequence[str] | None = None) -> Columns:
+def value_columns(heading: str, values: np.ndarray, names: Sequence[str] | None = None) -> OutputColumns:
     """One column for each value of an example. Without fitting `names`, they are called by their indices."""
     flat = values.reshape(len(values), math.prod(values.shape[1:]))
     if names is None or len(names) != flat.shape[1]:
@@ -89,7 +89,9 @@ def value_columns(heading: str, values: np.ndarray, names: Sequence[str] | None 
     return joined({}, zip(names, flat.T, strict=True))
 
 
-def joined(columns: Columns, more: Iterable[tuple[str, np.ndarray]], reserved: Collection[str] = ()) -> Columns:
+def joined(
+    columns: OutputColumns, more: Iterable[tuple[str, np.ndarray]], reserved: Collection[str] = ()
+) -> OutputColumns:
     """All the columns. One of `more` whose name is taken or `reserved` gets a number, as in "y_1 (2)"."""
     result = dict(columns)
     for name, values in more:

@@ -3,10 +3,10 @@
 from collections.abc import Container, Sequence
 from html import escape
 
-Rows = Sequence[Sequence[str]]
+TextRows = Sequence[Sequence[str]]
 
 
-def text_table(rows: Rows, numeric: Container[int] = ()) -> str:
+def text_table(rows: TextRows, numeric: Container[int] = ()) -> str:
     """The columns whose index is in `numeric` are aligned to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = []
@@ -25,6 +25,6 @@ def html_cells(tag: str, row: Sequence[str], numeric: Container[int] = ()) -> st
     )
 
 
-def html_table(rows: Rows, numeric: Container[int] = ()) -> str:
+def html_table(rows: TextRows, numeric: Container[int] = ()) -> str:
     body = "".join(f"<tr>{html_cells('td', row, numeric)}</tr>" for row in rows[1:])
     return f"<table><thead><tr>{html_cells('th', rows[0], numeric)}</tr></thead><tbody>{body}</tbody></table>"

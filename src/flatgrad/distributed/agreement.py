@@ -48,7 +48,7 @@ def _described(value: Any) -> object:
 
 
 @dataclass(frozen=True)
-class Setting:
+class PlainValue:
     """A learning rate, a part of a schedule, or a record of a history.
 
     Attributes:
@@ -59,7 +59,7 @@ class Setting:
 
     kind: str
     value: bool | int | float | str | None = None
-    parts: tuple["Setting", ...] = ()
+    parts: tuple["PlainValue", ...] = ()
 
     @classmethod
     def of(cls, value: Any) -> Self:

@@ -18,7 +18,7 @@ from flatgrad.layers.embedding import Embedding
 from flatgrad.network.network import Network
 from flatgrad.runtime.labels import check_assumed_loss, with_checked_labels
 from flatgrad.runtime.normalizing import normalized
-from flatgrad.runtime.validation import Examples, Intake, Layout, count_rows, layout_of, with_class_weights
+from flatgrad.runtime.validation import BatchLayout, Examples, InputValidator, count_rows, layout_of, with_class_weights
 
 Chunk = dict[str, np.ndarray]
 """Arrays with one entry per item: `Examples`, or under `WHOLE_BATCHES` an object array of `Examples`."""
@@ -68,7 +68,7 @@ def _hashes(chunk: Chunk) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Census:
+class DatasetStatistics:
     """The size of some data.
 
     Attributes:
@@ -81,7 +81,7 @@ class Census:
     items: int = 0
     nbytes: int = 0
     multiply_adds: int = 0
-    row_layout: Layout | None = None
+    row_layout: BatchLayout | None = None
     hash_sum: int = 0
     checksum: int = 0
 
@@ -113,25 +113,25 @@ class Preparation:
         }
 
     @cached_property
-    def _intake(self) -> Intake:
-        intake = Intake(*self._structure)
-        intake.normalizer, intake.metadata = self._normalizer, dict(self._metadata)
-        return intake
+    def _validator(self) -> InputValidator:
+        validator = InputValidator(*self._structure)
+        validator.normalizer, validator.metadata = self._normalizer, dict(self._metadata)
+        return validator
 
     def chunk(self, batch: Batch, *, whole: bool) -> Chunk:
         """The rows of `batch` as items or, with `whole`, the batch as one."""
-        examples = self._intake.labelled(batch)
-        check_assumed_loss(examples, self._intake)
+        examples = self._validator.labelled(batch)
+        check_assumed_loss(examples, self._validator)
         if self.normalize:
-            examples = normalized(examples, self._intake)
-        examples = with_checked_labels(examples, self._intake)
+            examples = normalized(examples, self._validator)
+        examples = with_checked_labels(examples, self._validator)
         if self._class_weight is not None:
-            examples = with_class_weights(examples, self._class_weight, self._intake)
+            examples = with_class_weights(examples, self._class_weight, self._validator)
         return {WHOLE_BATCHES: np.array([examples], object)} if whole else examples
 
-    def census(self, chunk: Chunk) -> Census:
+    def census(self, chunk: Chunk) -> DatasetStatistics:
         hashes = _hashes(chunk)
-        return Census(
+        return DatasetStatistics(
             items=count_rows(chunk),
             nbytes=count_bytes(chunk),
             multiply_adds=sum(map(self._multiply_adds, batches_in(chunk))),
@@ -142,8 +142,8 @@ class Preparation:
 
     def _multiply_adds(self, examples: Examples) -> int:
         """As if each parameter were used once per pixel or time step, which holds for most layers."""
-        shapes, per_example = self._intake.shapes(examples), 0
-        for name, node in self._intake.graph.nodes.items():
+        shapes, per_example = self._validator.shapes(examples), 0
+        for name, node in self._validator.graph.nodes.items():
             if not isinstance(node.core, Embedding):
                 per_example += sum(param.spec.size for param in node.params) * math.prod(shapes[name][1:])
         return per_example * count_rows(examples)

@@ -43,7 +43,7 @@ def count_words(count: int, size: int) -> int:
 
 
 @dataclass
-class Encoder:
+class ThresholdEncoder:
     """What a worker has not sent yet, and how large an element must be to go."""
 
     threshold: float

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from flatgrad.distributed.encoding import Message, count_words
-from flatgrad.distributed.process_group import Team, torch
+from flatgrad.distributed.process_group import ProcessGroup, torch
 from flatgrad.distributed.residuals import backlog_of, take_up
 from flatgrad.network.model import engine_of
 from flatgrad.network.network import Network
@@ -53,7 +53,7 @@ class Exchange(Protocol):
 class ExactExchange:
     """One all-reduce of the gradient, with the news at its end. Running statistics take the mean, weighted by rows."""
 
-    def __init__(self, net: Network, team: Team) -> None:
+    def __init__(self, net: Network, team: ProcessGroup) -> None:
         self._net, self._team = net, team
         self._gradients = torch.as_tensor(net.gradients)
         self._message = self._gradients.new_zeros(net.n_params + len(News._fields))
@@ -90,7 +90,7 @@ class EncodedExchange:
     Running statistics are few, and could not follow the data by a threshold a step, so they travel as they are.
     """
 
-    def __init__(self, net: Network, team: Team, backlog: np.ndarray) -> None:
+    def __init__(self, net: Network, team: ProcessGroup, backlog: np.ndarray) -> None:
         self._net, self._team, self._encoder = net, team, take_up(net, backlog)
         self._params, self._statistics = torch.as_tensor(net.params), running_statistics(net.graph)
         self._changes = np.zeros(len(self._statistics))

@@ -10,13 +10,13 @@ import numpy as np
 
 from flatgrad.core.checks import check_count
 from flatgrad.data.batching import Batch
-from flatgrad.distributed.agreement import Setting, learning_rates, set_learning_rates, structure_hash
+from flatgrad.distributed.agreement import PlainValue, learning_rates, set_learning_rates, structure_hash
 from flatgrad.distributed.chunks import Chunk, Preparation
-from flatgrad.distributed.orders import Ending, Order
-from flatgrad.distributed.plan import Plan
-from flatgrad.distributed.process_group import Team, device_of, world
-from flatgrad.distributed.segment import Report, Stint
-from flatgrad.distributed.shard import Share
+from flatgrad.distributed.orders import Ending, WorkOrder
+from flatgrad.distributed.plan import WorkPlan
+from flatgrad.distributed.process_group import ProcessGroup, device_of, world
+from flatgrad.distributed.segment import Report, TrainingSegment
+from flatgrad.distributed.shard import Shard
 from flatgrad.distributed.sharing import SharingTrainer
 from flatgrad.distributed.sizing import sharing_plan
 from flatgrad.distributed.trainer import check_network
@@ -69,15 +69,15 @@ def fit_shared(
     census, batch_size = preparation.census(chunk), check_count("batch_size", batch_size)
     trainer.checksum = census.checksum
 
-    team = Team(world(device_of(net)) if group is None else group, device_of(net))
+    team = ProcessGroup(world(device_of(net)) if group is None else group, device_of(net))
     _check_agreement(team, net, chunk)
     plan = sharing_plan(net, census, workers=team.size, batch_items=batch_size, shuffle=shuffle)
-    plan = team.broadcast(Plan, replace(plan, shuffle_seed=net.seed % 2**64 if shuffle else None))
+    plan = team.broadcast(WorkPlan, replace(plan, shuffle_seed=net.seed % 2**64 if shuffle else None))
     with closing(_Process(net, team, plan, chunk)) as process:
         return process.follow() if team.rank else process.lead(trainer, plan)
 
 
-def _check_agreement(team: Team, net: Network, chunk: Chunk) -> None:
+def _check_agreement(team: ProcessGroup, net: Network, chunk: Chunk) -> None:
     checksum = 0
     for array in chunk.values():
         checksum = zlib.crc32(np.ascontiguousarray(array).data, checksum)
@@ -101,14 +101,14 @@ def _check_agreement(team: Team, net: Network, chunk: Chunk) -> None:
 class _Process:
     """Process 0 is the driver as well as a worker. Each process trains a copy of the network that it has built."""
 
-    def __init__(self, net: Network, team: Team, plan: Plan, chunk: Chunk) -> None:
+    def __init__(self, net: Network, team: ProcessGroup, plan: WorkPlan, chunk: Chunk) -> None:
         self._net, self._team, self._replica = net, team, net.copy()
         own = (entry for entry in plan.deal(chunk, 0) if entry[0] % team.size == team.rank)
-        self._share = Share(plan, team.rank, own)
+        self._share = Shard(plan, team.rank, own)
         self._rates = learning_rates(net)  # as of the last order that all could follow
         self._is_first_order, self._is_in_stint = True, False
 
-    def lead(self, trainer: SharingTrainer, plan: Plan) -> History:
+    def lead(self, trainer: SharingTrainer, plan: WorkPlan) -> History:
         failure = None
         try:
             self._order(None)  # the rates before any callback, which the others may have built themselves
@@ -119,27 +119,27 @@ class _Process:
         finally:
             if not self._is_in_stint:  # or else the others are not listening, and learn of it as this process ends
                 self._team.broadcast(
-                    Order, Order(self._changes(), ending=Ending.of(self._net, trainer.history, failure))
+                    WorkOrder, WorkOrder(self._changes(), ending=Ending.of(self._net, trainer.history, failure))
                 )
                 self._team.part()
 
-    def _changes(self) -> list[tuple[str | None, Setting]]:
+    def _changes(self) -> list[tuple[str | None, PlainValue]]:
         rates = learning_rates(self._net).items()
         return [
-            (name, Setting.of(rate)) for name, rate in rates if self._is_first_order or rate is not self._rates[name]
+            (name, PlainValue.of(rate)) for name, rate in rates if self._is_first_order or rate is not self._rates[name]
         ]
 
-    def _order(self, stint: Stint | None) -> list[Report]:
-        order = Order(self._changes(), stint and replace(stint, seed=stint.seed % 2**64))
+    def _order(self, stint: TrainingSegment | None) -> list[Report]:
+        order = WorkOrder(self._changes(), stint and replace(stint, seed=stint.seed % 2**64))
         self._is_in_stint = True
-        reports = self._work(self._team.broadcast(Order, order))
+        reports = self._work(self._team.broadcast(WorkOrder, order))
         self._is_in_stint = False
         if stint is None and (error := next((report.error for report in reports if report.error), None)):
             raise error
         return reports
 
     def follow(self) -> History:
-        while (ending := (order := self._team.broadcast(Order)).ending) is None:
+        while (ending := (order := self._team.broadcast(WorkOrder)).ending) is None:
             self._work(order)
         self._team.part()
         try:
@@ -149,14 +149,14 @@ class _Process:
                 raise ending.failure
         return ending.history()
 
-    def _rates_after(self, order: Order) -> dict[str | None, Scheduled]:
+    def _rates_after(self, order: WorkOrder) -> dict[str | None, Scheduled]:
         """A schedule that holds code cannot be sent, but this process may have started with the same."""
         if self._team.rank == 0:
             return learning_rates(self._net)
-        own = {name: Setting.of(rate) for name, rate in self._rates.items()} if self._is_first_order else {}
+        own = {name: PlainValue.of(rate) for name, rate in self._rates.items()} if self._is_first_order else {}
         return self._rates | {name: rate.built() for name, rate in order.rates if rate != own.get(name)}
 
-    def _work(self, order: Order) -> list[Report]:
+    def _work(self, order: WorkOrder) -> list[Report]:
         team, report = self._team, Report()
         try:
             rates = self._rates_after(order)

@@ -10,11 +10,11 @@ from scipy.sparse import coo_array
 from flatgrad.monitoring.evaluation import Cases
 from flatgrad.monitoring.metrics import Classification, Evaluation, MultiLabel, Regression
 
-Names = Sequence[Any] | None
+ClassNames = Sequence[Any] | None
 
 
 @dataclass(frozen=True)
-class ClassTally:
+class ClassAccumulator:
     """A sparse confusion matrix, with a row per true class."""
 
     count: int
@@ -31,16 +31,16 @@ class ClassTally:
     def __add__(self, other: Self) -> Self:
         return type(self)(self.count + other.count, self.matrix + other.matrix)
 
-    def evaluation(self, names: Names) -> Evaluation:
+    def evaluation(self, names: ClassNames) -> Evaluation:
         result = Classification.from_confusion(self.matrix, names)
         return Classification(self.count, result.metrics, result.details, self.matrix)
 
 
 @dataclass(frozen=True)
-class LabelTally:
+class LabelAccumulator:
     """A tally for each yes-or-no label, the weight of the cases whose known labels are all right, and that of all."""
 
-    labels: list[ClassTally]
+    labels: list[ClassAccumulator]
     all_right: float
     weight: float
 
@@ -49,19 +49,21 @@ class LabelTally:
         labels, outputs, weights = cases.labels, cases.outputs, cases.by_column()
         columns = (Cases(labels[:, [i]], outputs[:, [i]], weights[:, i]) for i in range(labels.shape[1]))
         is_right, of_rows = (((labels > threshold) == (outputs > threshold)) | (weights == 0)).all(1), weights.max(1)
-        return cls([ClassTally.of(column, threshold) for column in columns], of_rows[is_right].sum(), of_rows.sum())
+        return cls(
+            [ClassAccumulator.of(column, threshold) for column in columns], of_rows[is_right].sum(), of_rows.sum()
+        )
 
     def __add__(self, other: Self) -> Self:
         labels = [mine + theirs for mine, theirs in zip(self.labels, other.labels, strict=True)]
         return type(self)(labels, self.all_right + other.all_right, self.weight + other.weight)
 
-    def evaluation(self, names: Names) -> Evaluation:
+    def evaluation(self, names: ClassNames) -> Evaluation:
         matrices = np.array([label.matrix.toarray() for label in self.labels])
         return MultiLabel.from_counts(self.labels[0].count, matrices, self.all_right / self.weight, names)
 
 
 @dataclass(frozen=True)
-class ErrorTally:
+class ErrorAccumulator:
     """Weighted sums per output column. The labels' `spread` is taken around their `mean`, so large offsets are safe."""
 
     count: int
@@ -89,7 +91,7 @@ class ErrorTally:
             self.squared_error + other.squared_error,
         )
 
-    def evaluation(self, names: Names) -> Evaluation:
+    def evaluation(self, names: ClassNames) -> Evaluation:
         weight = np.where(self.weight > 0, self.weight, np.nan)  # a column that is never known has no figures
         mse = self.squared_error / weight
         # For constant labels, r2 is 1 if they are hit and otherwise 0, as in scikit-learn.
@@ -101,9 +103,9 @@ class ErrorTally:
 def tally(task: str, cases: Cases, threshold: float) -> Any:
     """The tally that suits a task, of at least one case."""
     if task == Regression.task:
-        return ErrorTally.of(cases, threshold)
+        return ErrorAccumulator.of(cases, threshold)
     is_multilabel = task == MultiLabel.task and cases.outputs.shape[1] > 1
-    return (LabelTally if is_multilabel else ClassTally).of(cases, threshold)
+    return (LabelAccumulator if is_multilabel else ClassAccumulator).of(cases, threshold)
 
 
 def _ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:

@@ -6,10 +6,10 @@ from typing import Self
 
 import numpy as np
 
-from flatgrad.distributed.agreement import Setting, set_learning_rates
+from flatgrad.distributed.agreement import PlainValue, set_learning_rates
 from flatgrad.distributed.averaging import Snapshot
 from flatgrad.distributed.residuals import keep_entry, kept_entry
-from flatgrad.distributed.segment import Stint
+from flatgrad.distributed.segment import TrainingSegment
 from flatgrad.errors import FlatgradError
 from flatgrad.network.callback import History
 from flatgrad.network.model import engine_of
@@ -34,13 +34,13 @@ class Ending:
     backlogs: bytes
     bookmark: bytes
     scores: np.ndarray
-    records: dict[str, Setting]
+    records: dict[str, PlainValue]
     failure: FlatgradError | None
 
     @classmethod
     def of(cls, net: Network, history: History, failure: FlatgradError | None) -> Self:
         counters = net.iteration, net.epoch, net.position, str(net.seed)
-        records = {name: Setting.of(value) for name, value in vars(history).items() if name != "_scores"}
+        records = {name: PlainValue.of(value) for name, value in vars(history).items() if name != "_scores"}
         bookmark = engine_of(net).state.encoded_bookmark()
         return cls(Snapshot.of(net), *counters, kept_entry(net), bookmark, history.scores, records, failure)
 
@@ -59,9 +59,9 @@ class Ending:
 
 
 @dataclass(frozen=True)
-class Order:
+class WorkOrder:
     """The learning rates that have changed, by layer, and then a stint to carry out, or else the end."""
 
-    rates: list[tuple[str | None, Setting]]
-    stint: Stint | None = None
+    rates: list[tuple[str | None, PlainValue]]
+    stint: TrainingSegment | None = None
     ending: Ending | None = None

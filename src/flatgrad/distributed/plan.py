@@ -13,7 +13,7 @@ import numpy as np
 from flatgrad.distributed.chunks import Chunk, join, take
 from flatgrad.runtime.validation import count_rows
 
-Piece = tuple[np.ndarray, Chunk]
+NumberedChunk = tuple[np.ndarray, Chunk]
 """Items on their way to a block, with their slots."""
 
 
@@ -27,7 +27,7 @@ class Round:
 
 
 @dataclass(frozen=True)
-class Plan:
+class WorkPlan:
     """The division of `items` among workers, blocks and rounds.
 
     Attributes:
@@ -70,7 +70,7 @@ class Plan:
         """A *part* is one worker's share of one block. These are the numbers of a block's parts, in worker order."""
         return range(block * self.workers, (block + 1) * self.workers)
 
-    def deal(self, chunk: Chunk, first: int) -> Iterator[tuple[int, Piece]]:
+    def deal(self, chunk: Chunk, first: int) -> Iterator[tuple[int, NumberedChunk]]:
         """Split a chunk, whose first item is number `first` of the data, by the number of the part it goes to."""
         slots = np.arange(first, first + count_rows(chunk))
         if self.shuffle_seed is not None:
@@ -102,7 +102,7 @@ class Plan:
         return np.random.default_rng(np.random.SeedSequence((self.shuffle_seed or 0) % 2**64, spawn_key=purpose))
 
 
-def assemble(pieces: Sequence[Piece]) -> Chunk:
+def assemble(pieces: Sequence[NumberedChunk]) -> Chunk:
     """A part from its pieces, in whatever order they arrived."""
     slots, chunks = zip(*pieces, strict=True)
     return take(join(chunks), np.argsort(np.concatenate(slots)))

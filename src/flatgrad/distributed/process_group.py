@@ -22,7 +22,7 @@ _LOOPBACK = ("127.0.0.1", "::1", "localhost")
 
 
 @dataclass(frozen=True)
-class Team:
+class ProcessGroup:
     """One worker's end of a process group. Every worker must make the same calls in the same order."""
 
     group: Any
@@ -128,7 +128,9 @@ def _gloo_on_loopback() -> Iterator[None]:
 
 
 @contextmanager
-def meeting(rank: int, hosts: Sequence[str], door: socket.socket | int, device: Any, timeout: float) -> Iterator[Team]:
+def meeting(
+    rank: int, hosts: Sequence[str], door: socket.socket | int, device: Any, timeout: float
+) -> Iterator[ProcessGroup]:
     """A team of its own, which leaves PyTorch's default group alone: with NCCL on GPUs, and otherwise with Gloo.
 
     Args:
@@ -147,7 +149,7 @@ def meeting(rank: int, hosts: Sequence[str], door: socket.socket | int, device: 
             f"Worker {rank} on {hosts[rank]} could not reach the others, which must accept connections on any port: "
             f"{error}"
         ) from error
-    team = Team(group, device)
+    team = ProcessGroup(group, device)
     yield team
     team.part()
 

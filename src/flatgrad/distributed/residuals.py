@@ -10,23 +10,23 @@ from dataclasses import replace
 
 import numpy as np
 
-from flatgrad.distributed.encoding import Encoder
+from flatgrad.distributed.encoding import ThresholdEncoder
 from flatgrad.distributed.message import ParameterVector
 from flatgrad.errors import FormatError
 from flatgrad.formats.dl4j.contents import SHARING_STATE, Origin
 from flatgrad.network.network import Network
 
 
-def backlog_of(net: Network, encoder: Encoder) -> np.ndarray:
+def backlog_of(net: Network, encoder: ThresholdEncoder) -> np.ndarray:
     return np.concatenate([[encoder.threshold], encoder.residual, net.to_numpy(net.updater.state)], dtype=net.dtype)
 
 
-def take_up(net: Network, backlog: np.ndarray) -> Encoder:
+def take_up(net: Network, backlog: np.ndarray) -> ThresholdEncoder:
     """Give a worker's network its updater state, and return its encoder."""
     clock = net.updater.clock  # all workers go by the same ages
     threshold, residual, net.updater.state = np.split(backlog, [1, 1 + net.n_params])
     net.updater.clock = clock
-    return Encoder(float(threshold[0]), residual.copy())
+    return ThresholdEncoder(float(threshold[0]), residual.copy())
 
 
 def keep_backlogs(net: Network, backlogs: Sequence[np.ndarray], threshold: float) -> None:
@@ -52,7 +52,7 @@ def keep_entry(net: Network, entry: bytes) -> None:
 
 def kept_backlogs(net: Network, workers: int, threshold: float) -> np.ndarray:
     """A row per worker: the stored ones if they are from this iteration and these settings, or else fresh ones."""
-    fresh = backlog_of(net, Encoder(threshold, np.zeros(net.n_params, net.dtype)))
+    fresh = backlog_of(net, ThresholdEncoder(threshold, np.zeros(net.n_params, net.dtype)))
     data, header = kept_entry(net), _header(net, workers, threshold)
     if not data.startswith(header):
         return np.tile(fresh, (workers, 1))

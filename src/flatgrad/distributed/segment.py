@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from flatgrad.distributed.averaging import Snapshot
-from flatgrad.distributed.plan import Plan
+from flatgrad.distributed.plan import WorkPlan
 from flatgrad.errors import FlatgradError
 
 
 @dataclass(frozen=True)
-class Stint:
+class TrainingSegment:
     """All that the workers need, beside their data and a network of the right structure.
 
     Attributes:
@@ -25,7 +25,7 @@ class Stint:
         is_watched: Whether anything looks at the states on the way. If not, all marks share the last one.
     """
 
-    plan: Plan
+    plan: WorkPlan
     snapshot: Snapshot
     backlogs: np.ndarray | None
     iteration: int

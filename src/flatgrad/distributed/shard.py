@@ -6,16 +6,16 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from flatgrad.distributed.chunks import Chunk, batches_in, take
-from flatgrad.distributed.plan import Piece, Plan, assemble
+from flatgrad.distributed.plan import NumberedChunk, WorkPlan, assemble
 from flatgrad.runtime.validation import Examples, count_rows
 
 _BYTES_IN_MEMORY = 256 << 20
 
 
-class Share:
+class Shard:
     """A worker's pieces, which arrive in any order. Many go to a temporary file, and come back a block at a time."""
 
-    def __init__(self, plan: Plan, worker: int, pieces: Iterable[tuple[int, Piece]]) -> None:
+    def __init__(self, plan: WorkPlan, worker: int, pieces: Iterable[tuple[int, NumberedChunk]]) -> None:
         self._plan, self._worker = plan, worker
         self._file = tempfile.SpooledTemporaryFile(_BYTES_IN_MEMORY)  # noqa: SIM115
         self._places: dict[int, list[int]] = defaultdict(list)
@@ -48,7 +48,7 @@ class Share:
             self._latest = block, assemble([self._piece_at(place) for place in self._places[block]])
         return self._latest[1]
 
-    def _piece_at(self, place: int) -> Piece:
+    def _piece_at(self, place: int) -> NumberedChunk:
         self._file.seek(place)
         return pickle.load(self._file)
 

@@ -15,16 +15,16 @@ import numpy as np
 
 from flatgrad.core.checks import check_number
 from flatgrad.distributed.averaging import Snapshot
-from flatgrad.distributed.plan import Plan
+from flatgrad.distributed.plan import WorkPlan
 from flatgrad.distributed.residuals import keep_backlogs, kept_backlogs
-from flatgrad.distributed.segment import Mark, Report, Stint
+from flatgrad.distributed.segment import Mark, Report, TrainingSegment
 from flatgrad.distributed.trainer import DistributedTrainer
 from flatgrad.errors import ConfigurationError, FlatgradError
 from flatgrad.network.callback import Callback, History
 from flatgrad.network.interrupts import DeferredInterrupts
 from flatgrad.network.network import Network
 
-RunStint = Callable[[Stint], Sequence[Report]]
+RunStint = Callable[[TrainingSegment], Sequence[Report]]
 """Has all workers carry out the stint together, and returns their reports in order."""
 
 _Stop = tuple[Mark, list[np.ndarray], list[float]]  # with each worker's backlog and threshold
@@ -67,11 +67,11 @@ class SharingTrainer(DistributedTrainer):
         self._sent_bytes: list[np.ndarray] = []
         self._catching_up = ExitStack()
 
-    def fit_stints(self, plan: Plan, run_stint: RunStint) -> History:
+    def fit_stints(self, plan: WorkPlan, run_stint: RunStint) -> History:
         with self._catching_up:
             return self._follow(plan, lambda: self._pass_over_marks(plan, run_stint))
 
-    def _pass_over_marks(self, plan: Plan, run_stint: RunStint) -> bool:
+    def _pass_over_marks(self, plan: WorkPlan, run_stint: RunStint) -> bool:
         """Go on from the network's position. Returns whether the pass was finished."""
         net, metrics = self.net, self.history.metrics
         while net.position[0] < plan.items:
@@ -95,7 +95,7 @@ class SharingTrainer(DistributedTrainer):
                 self._catching_up.close()
         return True
 
-    def _next_mark(self, plan: Plan, run_stint: RunStint) -> _Stop:
+    def _next_mark(self, plan: WorkPlan, run_stint: RunStint) -> _Stop:
         if self._expected and self._expected != self._situation(plan):
             # A callback that has changed the network may well do so again, so less is ventured for a while.
             self._ahead.clear()
@@ -109,17 +109,17 @@ class SharingTrainer(DistributedTrainer):
         self._marks_used += 1
         return self._ahead.popleft()
 
-    def _situation(self, plan: Plan) -> tuple[Any, ...]:
+    def _situation(self, plan: WorkPlan) -> tuple[Any, ...]:
         """All that decides the next steps. It is the same at the end of an epoch as at the start of the next."""
         net = self.net
         return net.graph, net.iteration, net.epoch * plan.items + net.position[0], net.seed, Snapshot.of(net)
 
-    def _run_ahead(self, plan: Plan, run_stint: RunStint) -> None:
+    def _run_ahead(self, plan: WorkPlan, run_stint: RunStint) -> None:
         net, snapshot = self.net, Snapshot.of(self.net)
         backlogs = None if self._threshold is None else kept_backlogs(net, plan.workers, self._threshold)
         mark_bytes = len(snapshot.params) + len(snapshot.state) + (0 if backlogs is None else backlogs.nbytes)
         is_watched = bool(self.callbacks or self.validate)
-        stint = Stint(
+        stint = TrainingSegment(
             plan,
             snapshot,
             backlogs,

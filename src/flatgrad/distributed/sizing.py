@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from flatgrad.distributed.chunks import Census
-from flatgrad.distributed.plan import Plan
+from flatgrad.distributed.chunks import DatasetStatistics
+from flatgrad.distributed.plan import WorkPlan
 from flatgrad.errors import ConfigurationError, DataError
 from flatgrad.network.model import engine_of
 from flatgrad.network.network import Network
@@ -25,8 +25,8 @@ _MAX_PART_BYTES = 1 << 30
 
 
 def make_plan(
-    net: Network, census: Census, *, workers: int, batch_items: int, frequency: int | None, shuffle: bool
-) -> Plan:
+    net: Network, census: DatasetStatistics, *, workers: int, batch_items: int, frequency: int | None, shuffle: bool
+) -> WorkPlan:
     """The plan for batches of `batch_items` items and rounds of `frequency` batches, or of a suitable number."""
     batch_bytes = _batch_bytes(census, batch_items)
     epoch_steps = math.ceil(census.items / (workers * batch_items))
@@ -44,22 +44,22 @@ def make_plan(
     # A round reads a whole part, so parts are small; but not so small that short rounds make a great many.
     rounds_per_block = max(1, int(_SMALL_PART_BYTES / round_bytes))
     seed, spare = net.seed if shuffle else None, _spare(net, census, workers, batch_items)
-    return Plan(census.items, workers, batch_items, frequency, rounds_per_block, seed, spare)
+    return WorkPlan(census.items, workers, batch_items, frequency, rounds_per_block, seed, spare)
 
 
-def sharing_plan(net: Network, census: Census, *, workers: int, batch_items: int, shuffle: bool) -> Plan:
+def sharing_plan(net: Network, census: DatasetStatistics, *, workers: int, batch_items: int, shuffle: bool) -> WorkPlan:
     """The plan for gradient sharing, where a round is no more than the data that a worker holds in memory at once."""
     frequency = max(1, int(_LARGE_PART_BYTES / _batch_bytes(census, batch_items)))
     seed, spare = net.seed if shuffle else None, _spare(net, census, workers, batch_items)
-    return Plan(census.items, workers, batch_items, frequency, shuffle_seed=seed, spare=spare)
+    return WorkPlan(census.items, workers, batch_items, frequency, shuffle_seed=seed, spare=spare)
 
 
-def _spare(net: Network, census: Census, workers: int, batch_items: int) -> int:
+def _spare(net: Network, census: DatasetStatistics, workers: int, batch_items: int) -> int:
     """The rows of an odd last step, if some worker's share of them would join the batch before it in `fit`."""
     if census.row_layout is None:
         return 0
     row = {port: np.empty(shape) for port, shape in census.row_layout}
-    per_row = values_per_row(net.graph, engine_of(net).intake.shapes(row))
+    per_row = values_per_row(net.graph, engine_of(net).validator.shapes(row))
     steps, rest = divmod(census.items, workers * batch_items)
     least = max(rest // workers, 1)
     if not net.graph.changes_batch:
@@ -67,7 +67,7 @@ def _spare(net: Network, census: Census, workers: int, batch_items: int) -> int:
     return rest if last_batch(steps * batch_items + least, batch_items, per_row) > batch_items else 0
 
 
-def _batch_bytes(census: Census, batch_items: int) -> float:
+def _batch_bytes(census: DatasetStatistics, batch_items: int) -> float:
     if not census.items:
         raise DataError("The training data has no rows. Give at least one example.")
     return batch_items * census.nbytes / census.items

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from flatgrad.distributed.averaging import Contribution, Snapshot
-from flatgrad.distributed.plan import Plan
+from flatgrad.distributed.plan import WorkPlan
 from flatgrad.distributed.worker import Assignment
 from flatgrad.errors import ConfigurationError, FlatgradWarning
 from flatgrad.network.callback import Callback, History
@@ -45,7 +45,7 @@ class DistributedTrainer(EpochLoop):
     ) -> None:
         super().__init__(net, epochs, None, callbacks, validate=validate)
 
-    def _follow(self, plan: Plan, one_pass: Callable[[], bool]) -> History:
+    def _follow(self, plan: WorkPlan, one_pass: Callable[[], bool]) -> History:
         self.take_up(plan.items, lambda: f"{plan.items} {self.checksum}", f"{type(self).__name__} {plan}")
         done = self.state.position[0]
         if self.epochs and not self.net.tbptt_length:
@@ -71,10 +71,10 @@ class DistributedTrainer(EpochLoop):
 
 
 class AveragingTrainer(DistributedTrainer):
-    def fit_rounds(self, plan: Plan, run_round: RunRound, *, weighted: bool = True) -> History:
+    def fit_rounds(self, plan: WorkPlan, run_round: RunRound, *, weighted: bool = True) -> History:
         return self._follow(plan, lambda: self._pass_over_rounds(plan, run_round, weighted))
 
-    def _pass_over_rounds(self, plan: Plan, run_round: RunRound, weighted: bool) -> bool:
+    def _pass_over_rounds(self, plan: WorkPlan, run_round: RunRound, weighted: bool) -> bool:
         """Go on from the network's position. Returns whether the pass was finished."""
         net, done = self.net, 0
         for round_ in plan.rounds(net.epoch):

@@ -6,7 +6,7 @@ import numpy as np
 
 from flatgrad.distributed.averaging import Contribution, Snapshot
 from flatgrad.distributed.chunks import WHOLE_BATCHES, Chunk, batches_in
-from flatgrad.distributed.plan import Plan, Round
+from flatgrad.distributed.plan import Round, WorkPlan
 from flatgrad.errors import FlatgradError, TrainingError
 from flatgrad.network.fit import Trainer
 from flatgrad.network.network import Network
@@ -22,7 +22,7 @@ def seed_of_worker(seed: int, worker: int) -> int:
 class Assignment:
     """All that the workers need for one round, beside their data and a network of the right structure."""
 
-    plan: Plan
+    plan: WorkPlan
     round: Round
     snapshot: Snapshot
     iteration: int

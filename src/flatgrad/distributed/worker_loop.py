@@ -10,10 +10,10 @@ import numpy as np
 
 from flatgrad.distributed.averaging import Snapshot
 from flatgrad.distributed.exchange import EncodedExchange, ExactExchange, Exchange, News
-from flatgrad.distributed.process_group import Team
+from flatgrad.distributed.process_group import ProcessGroup
 from flatgrad.distributed.scoring import total_score
-from flatgrad.distributed.segment import Mark, Report, Stint
-from flatgrad.distributed.shard import Share
+from flatgrad.distributed.segment import Mark, Report, TrainingSegment
+from flatgrad.distributed.shard import Shard
 from flatgrad.distributed.worker import seed_of_worker
 from flatgrad.errors import FlatgradError, TrainingError
 from flatgrad.network.model import engine_of
@@ -22,25 +22,25 @@ from flatgrad.runtime.segments import cut_in_time
 from flatgrad.runtime.validation import Examples, count_labelled, count_rows
 
 
-def carry_out(stint: Stint, replica: Network, team: Team, share: Share) -> Report:
+def carry_out(stint: TrainingSegment, replica: Network, team: ProcessGroup, share: Shard) -> Report:
     """Train `replica`, whose earlier state plays no part, so a second attempt gives the same result."""
-    first = _Teammate(stint, replica, team)
+    first = _WorkerLoop(stint, replica, team)
     if first.train(share):
         return first.report
     # The failed step may have left traces. Going the way again is cheaper than a copy of the state at every step.
-    second = _Teammate(replace(stint, seconds=math.inf), replica, team)
+    second = _WorkerLoop(replace(stint, seconds=math.inf), replica, team)
     second.train(share, first.batches)
     return replace(second.report, error=first.report.error)
 
 
-class _Teammate:
+class _WorkerLoop:
     """One attempt at a stint.
 
     Attributes:
         batches: The steps that have succeeded. With truncated sequences, a step has an update for each segment.
     """
 
-    def __init__(self, stint: Stint, net: Network, team: Team) -> None:
+    def __init__(self, stint: TrainingSegment, net: Network, team: ProcessGroup) -> None:
         self._stint, self._net, self._team = stint, net, team
         net.iteration, net.seed = stint.iteration, seed_of_worker(stint.seed, team.rank)
         stint.snapshot.copy_into(net)
@@ -55,7 +55,7 @@ class _Teammate:
         self._marks = self.batches = 0
         self.report = Report()
 
-    def train(self, share: Share, limit: int | None = None) -> bool:
+    def train(self, share: Shard, limit: int | None = None) -> bool:
         """Make the stint's steps, or `limit` of them. Returns False, on every worker, if one has failed."""
         stint, net = self._stint, self._net
         for batch, done in islice(self._batches(share), limit):
@@ -74,7 +74,7 @@ class _Teammate:
         self.report.seconds = time.perf_counter() - self._started
         return True
 
-    def _batches(self, share: Share) -> Iterator[tuple[Examples | None, int]]:
+    def _batches(self, share: Shard) -> Iterator[tuple[Examples | None, int]]:
         for epoch in self._stint.epochs:
             self._net.epoch = epoch
             yield from share.batches(epoch, self._stint.done if epoch == self._stint.epochs[0] else 0)
@@ -109,7 +109,7 @@ class _Teammate:
             return
         engine, segments, carried = engine_of(self._net), [batch], None
         if length := self._net.tbptt_length:
-            segments = list(cut_in_time(batch, engine.intake, length))
+            segments = list(cut_in_time(batch, engine.validator, length))
             carried = engine.segment_state(count_rows(batch))
         for segment in segments:
             score, rows = engine.gradients(segment, training=True, carried=carried), count_labelled(segment)

@@ -10,7 +10,7 @@ from flatgrad.core.limits import DEFAULT_LIMITS, Limits
 from flatgrad.data.batching import Batch
 from flatgrad.formats.nd4j import take_array
 from flatgrad.formats.sniffing import identify
-from flatgrad.formats.streams import FieldReader, Source, name_of, reading_seekable
+from flatgrad.formats.streams import FieldReader, Readable, name_of, reading_seekable
 
 _FEATURES, _LABELS, _LABELS_ARE_FEATURES, _FEATURE_MASK, _LABEL_MASK = 1, 2, 4, 8, 16
 
@@ -53,7 +53,7 @@ def _bare(arrays: Arrays) -> Any:
     return arrays[0] if len(arrays) == 1 else list(arrays)
 
 
-def load_dataset(source: Source, *, limits: Limits = DEFAULT_LIMITS) -> DataSet:
+def load_dataset(source: Readable, *, limits: Limits = DEFAULT_LIMITS) -> DataSet:
     """Read a `DataSet` or `MultiDataSet` from a path, bytes or an open file. Example metadata is left unread."""
     with reading_seekable(source) as file:
         fields = FieldReader(file, f"{name_of(source)} as a DL4J data set")

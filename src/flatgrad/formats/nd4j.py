@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from flatgrad.core.limits import DEFAULT_LIMITS, Limits
 from flatgrad.errors import DataError
-from flatgrad.formats.streams import Destination, FieldReader, Source, name_of, reading, text_field, writing
+from flatgrad.formats.streams import Destination, FieldReader, Readable, name_of, reading, text_field, writing
 
 CURRENT_MODE = "MIXED_DATA_TYPES"
 COUNT_CODES = {CURRENT_MODE: "q", "LONG_SHAPE": "q", "JAVACPP": "i", "DIRECT": "i", "HEAP": "i"}
@@ -43,7 +43,7 @@ _TYPES = {
 }
 
 
-def read_array(source: Source, *, limits: Limits = DEFAULT_LIMITS) -> np.ndarray:
+def read_array(source: Readable, *, limits: Limits = DEFAULT_LIMITS) -> np.ndarray:
     """Read one array from a path, bytes or an open file, as any release of ND4J wrote it.
 
     An open file is left at the end of the array, where another may follow. bfloat16 becomes float32.

@@ -13,7 +13,7 @@ from flatgrad.errors import ConfigurationError, UnsupportedError
 from flatgrad.formats.archive import Archive
 from flatgrad.formats.nd4j import put_array, take_array
 from flatgrad.formats.sniffing import identify
-from flatgrad.formats.streams import FieldReader, Source, name_of, reading_seekable, text_field
+from flatgrad.formats.streams import FieldReader, Readable, name_of, reading_seekable, text_field
 
 ENTRY = "normalizer.bin"
 _MAGIC, _VERSION = "NORMALIZER", 1
@@ -23,7 +23,7 @@ Range = tuple[float, float] | None
 """The target of min-max scaling, or None for standardizing."""
 
 
-def load_normalizer(source: Source, *, limits: Limits = DEFAULT_LIMITS) -> Scaler | MultiNormalizer:
+def load_normalizer(source: Readable, *, limits: Limits = DEFAULT_LIMITS) -> Scaler | MultiNormalizer:
     """Read a normalizer from its own file, or from the model file that holds it."""
     with reading_seekable(source) as file:
         if identify(file).name == "zip":
@@ -37,7 +37,7 @@ def load_normalizer(source: Source, *, limits: Limits = DEFAULT_LIMITS) -> Scale
         return read_normalizer(file, name_of(source), limits)
 
 
-def read_normalizer(source: Source, title: str, limits: Limits) -> Scaler | MultiNormalizer:
+def read_normalizer(source: Readable, title: str, limits: Limits) -> Scaler | MultiNormalizer:
     with reading_seekable(source) as file:
         fields = FieldReader(file, f"the normalizer in {title}")
         if (kind := identify(file)).name == "java":

@@ -12,33 +12,35 @@ _ARRAY = rb"\x00.(%b)" % "|".join(COUNT_CODES).encode()
 _KERAS_ADVICE = "Open it with flatgrad.from_keras"
 
 
-class Kind(NamedTuple):
+class FileKind(NamedTuple):
     name: str
     description: str
 
 
 _BY_START = {
-    rb"\Z": Kind("empty", "empty"),
-    rb"PK(\x03\x04|\x05\x06)": Kind("zip", "a zip archive. If it is a model, open it with flatgrad.load"),
-    _ARRAY: Kind("array", "a single ND4J array, with no network around it. Read it with flatgrad.read_array"),
-    rb"[\x01-\x3f]" + _ARRAY: Kind("dataset", "an ND4J DataSet. Read it with flatgrad.load_dataset"),
-    rb"(\x00\x00..){4}" + _ARRAY: Kind("multi_dataset", "an ND4J MultiDataSet. Read it with flatgrad.load_dataset"),
-    rb"\x00\x0aNORMALIZER": Kind("normalizer", "a DL4J normalizer. Read it with flatgrad.load_normalizer"),
-    JAVA_SERIALIZED + rb".*weka\.": Kind(
+    rb"\Z": FileKind("empty", "empty"),
+    rb"PK(\x03\x04|\x05\x06)": FileKind("zip", "a zip archive. If it is a model, open it with flatgrad.load"),
+    _ARRAY: FileKind("array", "a single ND4J array, with no network around it. Read it with flatgrad.read_array"),
+    rb"[\x01-\x3f]" + _ARRAY: FileKind("dataset", "an ND4J DataSet. Read it with flatgrad.load_dataset"),
+    rb"(\x00\x00..){4}" + _ARRAY: FileKind("multi_dataset", "an ND4J MultiDataSet. Read it with flatgrad.load_dataset"),
+    rb"\x00\x0aNORMALIZER": FileKind("normalizer", "a DL4J normalizer. Read it with flatgrad.load_normalizer"),
+    JAVA_SERIALIZED + rb".*weka\.": FileKind(
         "java", "a Java-serialized Weka classifier. In Java, take its network out and save it with ModelSerializer"
     ),
-    JAVA_SERIALIZED + rb".*org\.deeplearning4j\.nn": Kind(
+    JAVA_SERIALIZED + rb".*org\.deeplearning4j\.nn": FileKind(
         "java", "a Java-serialized DL4J network. In the release that wrote it, save it again with ModelSerializer"
     ),
-    JAVA_SERIALIZED: Kind("java", "a Java-serialized object, which only the Java program that wrote it can read"),
-    rb"version https://git-lfs": Kind("lfs", "a Git LFS pointer, not the file itself. Fetch that with: git lfs pull"),
-    rb"\x89HDF": Kind("hdf5", f"an HDF5 file, probably a Keras model. {_KERAS_ADVICE}"),
-    rb"\x93NUMPY": Kind("numpy", "a NumPy array. Read it with numpy.load"),
-    rb"\x80[\x02-\x05]": Kind("pickle", "a Python pickle, which flatgrad never opens"),
-    rb"\x1f\x8b": Kind("gzip", "compressed with gzip. Unpack it first"),
-    rb"\x08[\x01-\x0f]\x12": Kind("onnx", "probably an ONNX model. Run it with ONNX Runtime"),
-    rb"(?i)\s*<(!doctype|html)": Kind("html", "a web page. Download the raw file instead"),
-    rb"(\xef\xbb\xbf)?\s*\{": Kind(
+    JAVA_SERIALIZED: FileKind("java", "a Java-serialized object, which only the Java program that wrote it can read"),
+    rb"version https://git-lfs": FileKind(
+        "lfs", "a Git LFS pointer, not the file itself. Fetch that with: git lfs pull"
+    ),
+    rb"\x89HDF": FileKind("hdf5", f"an HDF5 file, probably a Keras model. {_KERAS_ADVICE}"),
+    rb"\x93NUMPY": FileKind("numpy", "a NumPy array. Read it with numpy.load"),
+    rb"\x80[\x02-\x05]": FileKind("pickle", "a Python pickle, which flatgrad never opens"),
+    rb"\x1f\x8b": FileKind("gzip", "compressed with gzip. Unpack it first"),
+    rb"\x08[\x01-\x0f]\x12": FileKind("onnx", "probably an ONNX model. Run it with ONNX Runtime"),
+    rb"(?i)\s*<(!doctype|html)": FileKind("html", "a web page. Download the raw file instead"),
+    rb"(\xef\xbb\xbf)?\s*\{": FileKind(
         "json", "JSON text. A configuration alone has no weights: use the zip that ModelSerializer writes"
     ),
 }
@@ -54,13 +56,13 @@ _BY_ENTRY = {
 }
 
 
-def identify(file: IO[bytes]) -> Kind:
+def identify(file: IO[bytes]) -> FileKind:
     """What a seekable file holds from its position on, which stays as it is."""
     position = file.tell()
     start = file.read(512)
     file.seek(position)
     known = (kind for pattern, kind in _BY_START.items() if re.match(pattern, start, re.DOTALL))
-    return next(known, Kind("unknown", f"of an unknown kind, starting with {start[:16]!r}"))
+    return next(known, FileKind("unknown", f"of an unknown kind, starting with {start[:16]!r}"))
 
 
 def identify_zip(entries: Iterable[str]) -> str:

@@ -16,7 +16,7 @@ from typing import IO, Any, TypeAlias
 from flatgrad.errors import ConfigurationError, FlatgradError, FormatError
 
 Destination: TypeAlias = str | os.PathLike[str] | IO[bytes]
-Source: TypeAlias = Destination | bytes | bytearray | memoryview
+Readable: TypeAlias = Destination | bytes | bytearray | memoryview
 
 _CHUNK = 1 << 22
 _PAUSES = (0.01, 0.03, 0.1, 0.3, 0.6, 1)
@@ -42,7 +42,7 @@ def _system_errors(action: str, path: object) -> Iterator[None]:
         raise kind(f"Cannot {action} {path}: {error.strerror or error}.") from error
 
 
-def name_of(place: Source) -> str:
+def name_of(place: Readable) -> str:
     """What to call a source or destination in a message."""
     name = os.fspath(place) if isinstance(place, str | os.PathLike) else getattr(place, "name", None)
     return repr(name) if isinstance(name, str) else "the data"
@@ -55,7 +55,7 @@ def _binary(file: Any, method: str) -> IO[bytes]:
 
 
 @contextmanager
-def reading(source: Source) -> Iterator[IO[bytes]]:
+def reading(source: Readable) -> Iterator[IO[bytes]]:
     """A binary file for `source`. One that was open already stays open."""
     with _system_errors("read", name_of(source)):
         if isinstance(source, bytes | bytearray | memoryview):
@@ -68,7 +68,7 @@ def reading(source: Source) -> Iterator[IO[bytes]]:
 
 
 @contextmanager
-def reading_seekable(source: Source) -> Iterator[IO[bytes]]:
+def reading_seekable(source: Readable) -> Iterator[IO[bytes]]:
     """`reading`, for formats that look ahead. A pipe or a download is read into memory first."""
     with reading(source) as file:
         yield file if hasattr(file, "seekable") and file.seekable() else io.BytesIO(file.read())

@@ -10,7 +10,7 @@ from flatgrad.layers.shared import unshared
 from flatgrad.layers.vertices.combine import Merge
 from flatgrad.layers.vertices.flatten import Flatten
 
-Entry = tuple[Vertex, tuple[str, ...]]
+WiredVertex = tuple[Vertex, tuple[str, ...]]
 """A vertex with the names of its inputs."""
 
 
@@ -19,9 +19,9 @@ class Rewiring:
     """Edits by the names in `graph`. The keys of `inserted` are ("before", name) or ("after", name)."""
 
     graph: Graph
-    replaced: dict[str, Entry] = field(default_factory=dict)
+    replaced: dict[str, WiredVertex] = field(default_factory=dict)
     inserted: dict[tuple[str, str], tuple[Vertex, ...]] = field(default_factory=dict)
-    added: dict[str, Entry] = field(default_factory=dict)
+    added: dict[str, WiredVertex] = field(default_factory=dict)
     removed: set[str] = field(default_factory=set)
 
     def keeps(self, name: str) -> bool:
@@ -41,11 +41,11 @@ class Rewiring:
             added={name: (change(vertex), sources) for name, (vertex, sources) in self.added.items()},
         )
 
-    def apply(self, vertices: Mapping[str, Vertex]) -> tuple[dict[str, Entry], list[str]]:
+    def apply(self, vertices: Mapping[str, Vertex]) -> tuple[dict[str, WiredVertex], list[str]]:
         """The new wiring and outputs, where `vertices` stands in for the graph's own."""
         if both := sorted(self.removed & self.replaced.keys()):
             raise ConfigurationError(f"Layer {both[0]!r} is both replaced and removed. Keep one of these edits.")
-        wiring: dict[str, Entry] = {}
+        wiring: dict[str, WiredVertex] = {}
         ends = {name: self._insert(wiring, "after", name, name) for name in self.graph.inputs}
         ends |= {name: (self._names("after", name) or [name])[-1] for name in self.graph.wiring}
         for name, (_, sources) in self.graph.wiring.items():
@@ -70,7 +70,7 @@ class Rewiring:
         layers = self.inserted.get((side, anchor), ())
         return [getattr(layer, "name", None) or f"{side}-{anchor}-{i}" for i, layer in enumerate(layers, 1)]
 
-    def _insert(self, wiring: dict[str, Entry], side: str, anchor: str, source: str) -> str:
+    def _insert(self, wiring: dict[str, WiredVertex], side: str, anchor: str, source: str) -> str:
         """Connect a row of new layers to `source`, and return the name of its end."""
         for name, layer in zip(self._names(side, anchor), self.inserted.get((side, anchor), ()), strict=True):
             _connect(wiring, name, layer, (source,))
@@ -93,13 +93,13 @@ class Rewiring:
             reshape = reshape if layer.default_preprocessor(shape) else None
         return replace(layer, preprocessor=layer.preprocessor or reshape)
 
-    def _check_sources(self, wiring: Mapping[str, Entry]) -> None:
+    def _check_sources(self, wiring: Mapping[str, WiredVertex]) -> None:
         known = dict.fromkeys([*self.graph.inputs, *wiring])
         for name, (_, sources) in wiring.items():
             if not sources or not all(source in known for source in sources):
                 raise ConfigurationError(f"Vertex {name!r} needs inputs from {[*known]}, but is given {list(sources)}.")
 
-    def _outputs(self, wiring: Mapping[str, Entry], old_outputs: list[str]) -> list[str]:
+    def _outputs(self, wiring: Mapping[str, WiredVertex], old_outputs: list[str]) -> list[str]:
         """The outputs that remain and the new vertices that nothing reads, or else what fed the removed outputs."""
         read = {source for _, sources in wiring.values() for source in sources}
         outputs = [name for name in old_outputs if name not in self.removed]
@@ -109,14 +109,14 @@ class Rewiring:
             raise ConfigurationError("These edits leave no layer between an input and an output. Remove fewer layers.")
         return outputs
 
-    def _survivor(self, wiring: Mapping[str, Entry], name: str) -> str:
+    def _survivor(self, wiring: Mapping[str, WiredVertex], name: str) -> str:
         while name in self.removed:
             name = _only(name, wiring[name][1], "close the gap of")
         return name
 
-    def _bridged(self, wiring: Mapping[str, Entry], outputs: list[str]) -> dict[str, Entry]:
+    def _bridged(self, wiring: Mapping[str, WiredVertex], outputs: list[str]) -> dict[str, WiredVertex]:
         """The vertices that the outputs need, connected past the removed ones."""
-        needed: dict[str, Entry] = {}
+        needed: dict[str, WiredVertex] = {}
         waiting = list(outputs)
         while waiting:
             if (name := waiting.pop()) in wiring and name not in needed:
@@ -128,7 +128,7 @@ class Rewiring:
                 waiting += needed[name][1]
         return {name: needed[name] for name in wiring if name in needed}
 
-    def _refitted(self, wiring: Mapping[str, Entry]) -> dict[str, Entry]:
+    def _refitted(self, wiring: Mapping[str, WiredVertex]) -> dict[str, WiredVertex]:
         """Bring the shapes that `Flatten` states, as it does in loaded models, up to date."""
         shapes, result = dict(self.graph.inputs), dict(wiring)
         order = topological_order(list(shapes), {name: sources for name, (_, sources) in wiring.items()})
@@ -144,7 +144,7 @@ class Rewiring:
         return result
 
 
-def _connect(wiring: dict[str, Entry], name: str, vertex: Vertex, sources: tuple[str, ...]) -> None:
+def _connect(wiring: dict[str, WiredVertex], name: str, vertex: Vertex, sources: tuple[str, ...]) -> None:
     if name in wiring:
         raise ConfigurationError(f"Two layers are named {name!r}. Rename the new one, or use replace.")
     if needs_merge(vertex, sources):

@@ -16,7 +16,7 @@ from flatgrad.updaters.schedules import Scheduled
 from flatgrad.updaters.settings import ParamGroup
 
 
-class Loan(NamedTuple):
+class TiedParameter(NamedTuple):
     """Another vertex's parameter, which a `Shared` layer uses under the same key."""
 
     param: Param
@@ -37,7 +37,7 @@ class Node:
     input_shapes: tuple[Shape, ...]
     shape: Shape
     params: tuple[Param, ...]
-    loans: tuple[Loan, ...] = ()
+    loans: tuple[TiedParameter, ...] = ()
 
     @property
     def core(self) -> Vertex:
@@ -213,7 +213,7 @@ class Graph:
                     self.n_params += spec.size
         return Node(name, vertex, sources, preprocessor, given, shape, tuple(params))
 
-    def _loans(self, node: Node, shared: Shared) -> tuple[Loan, ...]:
+    def _loans(self, node: Node, shared: Shared) -> tuple[TiedParameter, ...]:
         aliases = {getattr(other.vertex, "name", None): other for other in self.nodes.values()}
         if (source := self.nodes.get(shared.source) or aliases.get(shared.source)) is None:
             raise ConfigurationError(f"It shares the parameters of {shared.source!r}, but no layer has that name.")
@@ -229,5 +229,5 @@ class Graph:
                     f"Its {spec.key} has shape {spec.shape}, but that of {shared.source!r} has {shape}, with "
                     f"transposed={shared.transposed}. Give both layers the same sizes."
                 )
-            loans.append(Loan(owned[spec.key], shared.transposed))
+            loans.append(TiedParameter(owned[spec.key], shared.transposed))
         return tuple(loans)

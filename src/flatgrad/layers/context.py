@@ -150,18 +150,18 @@ class Context:
         if self.target and labels is self.target.labels:
             outputs = outputs._replace(are_classes=self.target.are_classes, dl4j_masks=self.target.dl4j_masks)
         terms, delta = loss.apply(self.ops, outputs, labels, weight)
-        self.ops.by_hand(start, [self.ops.add_to(self.step.loss, terms)], [z], lambda d_loss: [d_loss * delta])
+        self.ops.custom_vjp(start, [self.ops.add_to(self.step.loss, terms)], [z], lambda d_loss: [d_loss * delta])
         return outputs.a
 
     def move(self, key: str, change: Expr, output: Tensor) -> None:
         """Add to a `self_updating` parameter, such as a running mean, in each step whose gradient reaches `output`."""
-        self.ops.by_hand(len(self.ops.tape), [output], [self.params[key]], lambda dy: [-change])
+        self.ops.custom_vjp(len(self.ops.tape), [output], [self.params[key]], lambda dy: [-change])
 
     def _outputs(self, activation: Activation, z: Expr) -> Outputs:
         ops, start = self.ops, len(self.ops.tape)
         a, pullback = activation.apply(ops, z := as_expr(z), self.uniform if self.training else None)
         if a is not z:
-            ops.by_hand(start, [a], [z], lambda da: [pullback(da)])
+            ops.custom_vjp(start, [a], [z], lambda da: [pullback(da)])
         return Outputs(a, activation, pullback)
 
     def follow(self, method: Callable[..., Any], vertex: Any, inputs: Sequence[Tensor], gives_tuple: bool) -> Flow:

@@ -10,7 +10,7 @@ from flatgrad.core.autodiff import derive
 from flatgrad.core.expr import Expr, as_expr
 from flatgrad.core.ops import Ops, as_tuple
 from flatgrad.core.program import Instruction
-from flatgrad.core.recorder import ByHand
+from flatgrad.core.recorder import CustomVjp
 from flatgrad.core.tensor import Storage, Tensor
 from flatgrad.errors import ConfigurationError
 
@@ -78,10 +78,10 @@ class Recorded:
         """`flow`, for the tape from `start` on, after noting its gradient there if it gives one by hand."""
         y = self.ops.compute(flow.value)
         if flow.backward is not None and not isinstance(flow.backward, Recorded):
-            y = self._by_hand(start, y, flow.backward, trained())
+            y = self._custom_vjp(start, y, flow.backward, trained())
         return Flow(y, replace(self, tape=self.ops.tape[start:], output=y), flow.mask)
 
-    def _by_hand(self, start: int, y: Tensor, backward: Backward, trained: Collection[str]) -> Tensor:
+    def _custom_vjp(self, start: int, y: Tensor, backward: Backward, trained: Collection[str]) -> Tensor:
         ops, written = self.ops, _written(self.ops.tape[start:])
         if y.storage not in written:  # a view of the input would share its gradient
             y = ops.assign(ops.empty_like(y), y)
@@ -101,9 +101,9 @@ class Recorded:
             return [*(dx or [None] * len(self.inputs)), *(self.grads[key] for key in self.params)]
 
         outputs = [y, self.loss] if self.loss.storage in written else [y]
-        ops.by_hand(start, outputs, [*self.inputs, *self.params.values()], gradients)
+        ops.custom_vjp(start, outputs, [*self.inputs, *self.params.values()], gradients)
         return y
 
 
 def _written(tape: Sequence[Instruction]) -> set[Storage]:
-    return {view.storage for instruction in ByHand.unfolded(tape) for view in instruction.writes}
+    return {view.storage for instruction in CustomVjp.unfolded(tape) for view in instruction.writes}

@@ -19,7 +19,7 @@ from flatgrad.runtime.validation import Examples
 
 NOTHING_TO_EVALUATE = "There is nothing to evaluate: the data has no rows, or all are masked or have weight 0."
 
-Names = Sequence[Any] | Mapping[str, Sequence[Any]] | None
+NamesByOutput = Sequence[Any] | Mapping[str, Sequence[Any]] | None
 
 _TASKS = {kind.task: kind.task for kind in (Classification, MultiLabel, Regression)}
 _MARGIN_LOSSES = (losses.Hinge, losses.SquaredHinge)
@@ -51,7 +51,7 @@ def evaluate(
     sample_weight: Any = None,
     normalize: bool | None = None,
     task: str | None = None,
-    names: Names = None,
+    names: NamesByOutput = None,
 ) -> Any:
     """Compare the network's predictions with labels, given as for `fit`: arrays, or an iterable of batches.
 
@@ -81,9 +81,9 @@ def evaluate(
 
 def cases_of(net: Network, batch: Batch, normalize: bool, task: str | None = None) -> dict[str, Cases]:
     """One batch's labels and predictions, by output."""
-    examples = engine_of(net).intake.labelled(batch)
+    examples = engine_of(net).validator.labelled(batch)
     if not (normalize and getattr(net.normalizer, "labels", None)):
-        with_checked_labels(examples, engine_of(net).intake)
+        with_checked_labels(examples, engine_of(net).validator)
     outputs = net.predict(batch.x, mask=batch.mask, normalize=normalize)
     outputs = outputs if isinstance(outputs, dict) else {net.graph.outputs[0]: outputs}
     arrived = {}
@@ -95,7 +95,7 @@ def cases_of(net: Network, batch: Batch, normalize: bool, task: str | None = Non
     }
 
 
-def names_of(net: Network, output: str, task: str, names: Names) -> Sequence[Any] | None:
+def names_of(net: Network, output: str, task: str, names: NamesByOutput) -> Sequence[Any] | None:
     """The given names of an output's classes or columns, or else those that the model holds."""
     given = names.get(output) if isinstance(names, Mapping) else names
     if given is not None or len(net.graph.heads) > 1:

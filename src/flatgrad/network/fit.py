@@ -27,11 +27,11 @@ from flatgrad.runtime.engine import training_error
 from flatgrad.runtime.segments import cut_in_time
 from flatgrad.runtime.statistics import last_batch, values_per_row
 from flatgrad.runtime.updater import BAD_GRADIENT
-from flatgrad.runtime.validation import Examples, Layout, count_rows, layout_of
+from flatgrad.runtime.validation import BatchLayout, Examples, count_rows, layout_of
 
 _NO_BATCHES = "The iterable gave no batches. Give at least one, in every epoch."
 
-Block = Callable[[np.ndarray, int], tuple[Examples, dict[str, Any], np.ndarray]]
+BlockReader = Callable[[np.ndarray, int], tuple[Examples, dict[str, Any], np.ndarray]]
 """From the rows to come and a batch size to examples that hold the next batches, also as the backend's, and where."""
 
 
@@ -85,10 +85,10 @@ class Trainer(EpochLoop):
         return {port: self.state.backend.vector(array) for port, array in examples.items()}
 
     def _values_per_row(self, examples: Examples) -> float:
-        return np.inf if self.pretrain else values_per_row(self.state.graph, self.engine.intake.shapes(examples))
+        return np.inf if self.pretrain else values_per_row(self.state.graph, self.engine.validator.shapes(examples))
 
     def _fit_rows(
-        self, rows: int, block: Block, identify: Callable[[], str], per_row: float, batch_size: int, shuffle: bool
+        self, rows: int, block: BlockReader, identify: Callable[[], str], per_row: float, batch_size: int, shuffle: bool
     ) -> History:
         batch_size = check_count("batch_size", batch_size)
         last = last_batch(rows, batch_size, per_row)
@@ -118,7 +118,7 @@ class Trainer(EpochLoop):
         self.take_up(count, secrets.token_hex if is_unknown else partial(fingerprint_of_batches, batches), "batches")
         return self.run_epochs(lambda: self._pass_over_batches(batches, count, prepare, are_plain))
 
-    def _pass_over_arrays(self, rows: int, block: Block, per_row: float, batch_size: int, shuffle: bool) -> bool:
+    def _pass_over_arrays(self, rows: int, block: BlockReader, per_row: float, batch_size: int, shuffle: bool) -> bool:
         """Go on from the network's position. Returns whether the pass was finished."""
         # A function of the seed and the epoch alone, so that a saved model can go on in the middle of a pass.
         order = (
@@ -203,7 +203,7 @@ class Trainer(EpochLoop):
         """Returns whether the batch was finished. One with a position for `then` is taken up where it was left."""
         parts, carried, rows, first = [examples], None, count_rows(examples), 0
         if length := self.segment_length:
-            parts, carried = list(cut_in_time(examples, self.engine.intake, length)), self.engine.segment_state(rows)
+            parts, carried = list(cut_in_time(examples, self.engine.validator, length)), self.engine.segment_state(rows)
             first = segmenting.resume(self.net, rows, carried) if then else 0
 
         def updated(count: int) -> None:
@@ -222,7 +222,7 @@ class Trainer(EpochLoop):
 
     def _train(
         self,
-        layout: Layout,
+        layout: BatchLayout,
         feeds: dict[str, Feed],
         steps: int,
         *,

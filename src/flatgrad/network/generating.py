@@ -40,8 +40,8 @@ def reconstruction_log_probability(
         autoencoder.reconstruct(ctx, given, samples)
         return {"loss": recording.step.loss}
 
-    examples = engine.intake.some_features(x)
-    examples = normalized(examples, engine.intake) if should_normalize(net, normalize) else examples
+    examples = engine.validator.some_features(x)
+    examples = normalized(examples, engine.validator) if should_normalize(net, normalize) else examples
     return -engine.row_by_row(("reconstruction", node.name, samples), record, examples)
 
 
@@ -68,7 +68,7 @@ def decode(net: Scaled, codes: Any, layer: int | str | None = None, *, normalize
 
 def _unscaled(net: Scaled, node: Node, rows: np.ndarray) -> np.ndarray:
     """Undo the normalizer on flat rows of the network input that `node` reads, if it reads one."""
-    if (affine := input_maps(engine_of(net).intake, net.dtype).get(node.inputs[0])) is None:
+    if (affine := input_maps(engine_of(net).validator, net.dtype).get(node.inputs[0])) is None:
         return rows
     channels, reshape = affine.scale.size, node.preprocessor
     is_last = isinstance(reshape, Flatten) and reshape.channels_last

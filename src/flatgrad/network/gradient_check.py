@@ -13,7 +13,7 @@ from flatgrad.network.network import Network
 from flatgrad.network.transfer import Transfer
 from flatgrad.runtime.validation import Examples, count_labelled
 
-Pairs = dict[str, tuple[np.ndarray, np.ndarray]]
+GradientPairs = dict[str, tuple[np.ndarray, np.ndarray]]
 """By name, some entries of a gradient as the network computes them, and as differences measure them."""
 
 _NUDGE = 1e-3
@@ -32,7 +32,7 @@ def check_gradients(
     step: float = 1e-6,
     rtol: float = 1e-5,
     atol: float = 1e-7,
-) -> Pairs:
+) -> GradientPairs:
     """Raise unless the gradient of the mean loss on one batch agrees with central differences.
 
     A float64 copy is checked, in training mode and with fixed noise, so `net` stays as it is. A kink, such as ReLU's
@@ -100,7 +100,7 @@ class _Check:
         total = self.engine.gradients(self.examples, training=True) - self.engine.penalty()
         return total if self.engine.state.minibatch else total / self.rows
 
-    def measure(self, inputs: bool) -> Pairs:
+    def measure(self, inputs: bool) -> GradientPairs:
         net, pairs = self.net, {}
         found = self.engine.input_gradients(self.examples, training=True, keep=False) if inputs else []
         for name, dx in zip(net.graph.inputs, found, strict=False):

@@ -124,11 +124,11 @@ class Model:
 
     @property
     def metadata(self) -> dict[str, Any]:
-        return self._engine.intake.metadata
+        return self._engine.validator.metadata
 
     @metadata.setter
     def metadata(self, values: dict[str, Any]) -> None:
-        self._engine.intake.metadata = values
+        self._engine.validator.metadata = values
 
     # Structure
 
@@ -184,7 +184,7 @@ class Model:
     def shape_of(self, name: str) -> Shape:
         """The shape of one example at an input or after a vertex, in this network's axis order."""
         shape = self.graph.inputs[name] if name in self.graph.inputs else self.graph.nodes[self.vertex_name(name)].shape
-        return self._engine.intake.outer(shape)
+        return self._engine.validator.outer(shape)
 
     def summary(self) -> str:
         """A table of the layers."""
@@ -327,7 +327,7 @@ class Model:
 
 
 def engine_of(net: Model) -> Engine:
-    """The way in for flatgrad's other packages: to the network's state and lock, its intake, and its programs."""
+    """The way in for flatgrad's other packages: to the network's state and lock, its validator, and its programs."""
     return net._engine
 
 

@@ -98,7 +98,9 @@ class Network(Scaled):
 
         def prepare(batch: Any) -> Examples:
             examples = self._to_train_on(as_batch(batch), normalize)
-            return examples if class_weight is None else with_class_weights(examples, class_weight, self._engine.intake)
+            return (
+                examples if class_weight is None else with_class_weights(examples, class_weight, self._engine.validator)
+            )
 
         if self.fit_notice:
             warnings.warn(self.fit_notice, FlatgradWarning, stacklevel=2)
@@ -110,11 +112,11 @@ class Network(Scaled):
         return trainer.fit_batches(data, prepare, are_plain=class_weight is None and not normalize)
 
     def _to_train_on(self, batch: Batch, normalize: bool) -> Examples:
-        intake = self._engine.intake
+        validator = self._engine.validator
         with training_on(self, batch, normalize):
-            examples = intake.labelled(batch, keep_sparse=not normalize)
-            check_assumed_loss(examples, intake)
-            return with_checked_labels(normalized(examples, intake) if normalize else examples, intake)
+            examples = validator.labelled(batch, keep_sparse=not normalize)
+            check_assumed_loss(examples, validator)
+            return with_checked_labels(normalized(examples, validator) if normalize else examples, validator)
 
     def train_batch(
         self,
@@ -154,7 +156,7 @@ class Network(Scaled):
         normalize: bool | None = None,
     ) -> History:
         """Train an autoencoder layer without labels, or all of them in turn. Returns the last one's history."""
-        normalize, intake = should_normalize(self, normalize), self._engine.intake
+        normalize, validator = should_normalize(self, normalize), self._engine.validator
         able = [name for name, node in self.graph.nodes.items() if isinstance(node.vertex, Pretrainable)]
         names = able if layer is None else [self.vertex_name(layer)]
         if not names or names[0] not in able:
@@ -168,8 +170,8 @@ class Network(Scaled):
         def prepare(item: Any) -> Examples:
             batch = as_features(item)
             with training_on(self, Batch(batch.x), normalize):
-                examples = intake.some_features(batch.x, batch.mask)
-                return normalized(examples, intake) if normalize else examples
+                examples = validator.some_features(batch.x, batch.mask)
+                return normalized(examples, validator) if normalize else examples
 
         trainers = (Trainer(self, epochs, None, callbacks, pretrain=name) for name in names)
         if isinstance(data, Batch):
@@ -190,7 +192,7 @@ class Network(Scaled):
         """Fill `gradients` with the sum over this one batch, and return its score. Noise is that of the next update."""
         normalize = self._normalized_gradients = should_normalize(self, normalize)
         examples = self._labelled(Batch(x, y, mask, label_mask, sample_weight), normalize)
-        check_assumed_loss(examples, self._engine.intake)
+        check_assumed_loss(examples, self._engine.validator)
         with self._lock:
             score = self._engine.gradients(examples, training=training)
             if training:
@@ -228,20 +230,20 @@ class Network(Scaled):
         The outputs meant are those of `predict` with the same `x`, `mask`, `training` and `normalize`. Without
         `training` it runs in training mode, and refuses an error that can only have come from other outputs.
         """
-        intake, examples = self._engine.intake, self._engine.intake.some_features(x, mask)
+        validator, examples = self._engine.validator, self._engine.validator.some_features(x, mask)
         normalize = self._normalized_gradients = should_normalize(self, normalize)
-        examples = normalized(examples, intake) if normalize else examples
+        examples = normalized(examples, validator) if normalize else examples
         features = dict(examples)
-        restoring = output_maps(intake, self.dtype) if normalize else {}
+        restoring = output_maps(validator, self.dtype) if normalize else {}
         for name, values in by_name("error", error, self.graph.outputs, required=True).items():
             given = as_rows("error", values, self.dtype)
-            if given.shape[1:] != (wanted := intake.outer(intake.shapes(examples)[name])):
+            if given.shape[1:] != (wanted := validator.outer(validator.shapes(examples)[name])):
                 raise ShapeError(
                     f"Output {name!r} has shape {wanted} per example, but its error has shape {given.shape}."
                 )
             if not len(given) or (len(given) != count_rows(examples) and not self.graph.changes_batch):
                 raise ShapeError(f"x has {count_rows(examples)} rows, but the error of {name!r} has {len(given)}.")
-            examples["error/" + name] = pulled_back(given, restoring.get(name), intake)
+            examples["error/" + name] = pulled_back(given, restoring.get(name), validator)
         with self._lock:
             if training is None:
                 self._pairing.check(features)
@@ -261,19 +263,19 @@ class Network(Scaled):
 
     def _by_input(self, gradients: Sequence[np.ndarray], normalize: bool) -> Any:
         """The gradients at the network's inputs, as those of the features that the user gave."""
-        intake, names = self._engine.intake, self.graph.inputs
-        maps = input_maps(intake, self.dtype) if normalize else {}
+        validator, names = self._engine.validator, self.graph.inputs
+        maps = input_maps(validator, self.dtype) if normalize else {}
         pairs = zip(names, gradients, strict=True)
-        return _unwrapped(names, [pulled_back(gradient, maps.get(name), intake) for name, gradient in pairs])
+        return _unwrapped(names, [pulled_back(gradient, maps.get(name), validator) for name, gradient in pairs])
 
     def _features(self, x: Any, mask: Any, normalize: bool) -> Examples:
-        examples = self._engine.intake.features(x, mask)
-        return normalized(examples, self._engine.intake) if normalize else examples
+        examples = self._engine.validator.features(x, mask)
+        return normalized(examples, self._engine.validator) if normalize else examples
 
     def _labelled(self, batch: Batch, normalize: bool) -> Examples:
-        intake = self._engine.intake
-        examples = intake.labelled(batch)
-        return with_checked_labels(normalized(examples, intake) if normalize else examples, intake)
+        validator = self._engine.validator
+        examples = validator.labelled(batch)
+        return with_checked_labels(normalized(examples, validator) if normalize else examples, validator)
 
     @property
     def _bookmark(self) -> bytes:
@@ -306,7 +308,7 @@ class Network(Scaled):
             return y
         names = self._state.graph.outputs
         outputs = self._activations(x, mask, names, normalize, training)
-        return _unwrapped(names, restored(outputs, self._engine.intake) if normalize else outputs)
+        return _unwrapped(names, restored(outputs, self._engine.validator) if normalize else outputs)
 
     def _activations(self, x: Any, mask: Any, names: tuple[str, ...], normalize: bool, training: bool) -> Any:
         def work(batch: Batch) -> list[np.ndarray]:
@@ -376,13 +378,13 @@ class Network(Scaled):
 
         A result without a time axis is that of all steps so far. A network that needs whole sequences is refused.
         """
-        intake, time_axis = self._engine.intake, 1 if self.channels_last else 2
+        validator, time_axis = self._engine.validator, 1 if self.channels_last else 2
         named, normalize = by_name("x", x, self.graph.inputs, required=True), should_normalize(self, normalize)
-        given = {name: intake.numbers("x", "x/" + name, values) for name, values in named.items()}
+        given = {name: validator.numbers("x", "x/" + name, values) for name, values in named.items()}
         single = [name for name, values in given.items() if values.ndim == len(self.graph.inputs[name]) == 2]
         given |= {name: np.expand_dims(given[name], time_axis) for name in single}
-        examples = intake.some_features(given, mask, any_length=True)
-        examples, rows = normalized(examples, intake) if normalize else examples, count_rows(examples)
+        examples = validator.some_features(given, mask, any_length=True)
+        examples, rows = normalized(examples, validator) if normalize else examples, count_rows(examples)
         with self._lock:
             self._stream_check.require(self, examples)
             known_rows, stream = self._stepping or (rows, CarriedState(self._state.backend, is_stream=True))
@@ -392,7 +394,7 @@ class Network(Scaled):
                 )
             outputs = self._engine.activations(examples, self.graph.outputs, stream)
             self._stepping = rows, stream
-        outputs = restored(outputs, intake) if normalize else outputs
+        outputs = restored(outputs, validator) if normalize else outputs
         is_one_step = [single and y.ndim == 3 and y.shape[time_axis] == 1 for y in outputs]
         pairs = zip(outputs, is_one_step, strict=True)
         return _unwrapped(self.graph.outputs, [y.squeeze(time_axis) if is_step else y for y, is_step in pairs])
@@ -443,7 +445,7 @@ class Network(Scaled):
 @contextmanager
 def training_on(net: Network, batch: Batch, normalize: bool) -> Iterator[None]:
     """Around the checks of a training batch. If they pass, the network records its columns and how it is scaled."""
-    with net._engine.intake.learning_columns(batch, normalize=normalize, is_first=is_untrained(net)):
+    with net._engine.validator.learning_columns(batch, normalize=normalize, is_first=is_untrained(net)):
         yield
     record_normalizing(net, normalize)
 

@@ -19,11 +19,11 @@ class Scaled(Model):
 
     @property
     def normalizer(self) -> Normalizer | None:
-        return self._engine.intake.normalizer
+        return self._engine.validator.normalizer
 
     @normalizer.setter
     def normalizer(self, normalizer: Normalizer | None) -> None:
-        self._engine.intake.normalizer = normalizer
+        self._engine.validator.normalizer = normalizer
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()

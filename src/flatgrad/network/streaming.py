@@ -61,7 +61,7 @@ class StreamCheck:
         engine, calls = engine_of(twin), max(3, math.ceil(_reach(net) / min(lengths.values())))
         whole, axes = Examples(), {}
         for name in net.graph.inputs:
-            shape, limit = [_ROWS, *examples["x/" + name].shape[1:]], engine.intake.index_limits.get(name)
+            shape, limit = [_ROWS, *examples["x/" + name].shape[1:]], engine.validator.index_limits.get(name)
             if name in lengths:
                 axes["x/" + name] = 1 if net.channels_last else 2
                 shape[axes["x/" + name]] *= calls

@@ -16,17 +16,17 @@ from flatgrad.errors import ConfigurationError, DataError, TrainingError, Unsupp
 from flatgrad.layers.context import CarriedState, Guard, Step, masked
 from flatgrad.runtime.fast_path import DOUBT, as_it_is, check_in_program
 from flatgrad.runtime.labels import check_assumed_loss, with_checked_labels
-from flatgrad.runtime.micro_batches import Piece, Pieces, choose_piece
+from flatgrad.runtime.micro_batches import MicroBatch, MicroBatches, choose_micro_batch
 from flatgrad.runtime.open_sizes import OpenLayout
-from flatgrad.runtime.program_cache import Run, RunCache
+from flatgrad.runtime.program_cache import ProgramCache, Run
 from flatgrad.runtime.recording import Pass
 from flatgrad.runtime.state import NetworkState
 from flatgrad.runtime.statistics import check_sample, smallest_sample
 from flatgrad.runtime.updater import BAD_GRADIENT, NetworkUpdater
 from flatgrad.runtime.validation import (
+    BatchLayout,
     Examples,
-    Intake,
-    Layout,
+    InputValidator,
     count_labelled,
     count_rows,
     fits,
@@ -42,7 +42,7 @@ _OUTCOMES = {BAD_LOSS: "That update was not made.", BAD_GRADIENT: "The elements 
 _MOST_CONVERTED = 1 << 20
 _NOT_STORED = -np.inf
 
-Recorder = Callable[[Pass], dict[str, Tensor]]
+Recording = Callable[[Pass], dict[str, Tensor]]
 """Records some work, and names the results to fetch."""
 
 
@@ -56,10 +56,10 @@ class Engine:
 
     def __init__(self, state: NetworkState, channels_last: bool) -> None:
         self.state = state
-        self.intake = Intake(state.graph, state.backend.dtype, channels_last)
-        self.runs = RunCache()
+        self.validator = InputValidator(state.graph, state.backend.dtype, channels_last)
+        self.runs = ProgramCache()
         self._input_port = "x/" + next(iter(state.graph.inputs))
-        self._shortcut: Pieces | None = None
+        self._shortcut: MicroBatches | None = None
         self._shortcut_shape: tuple[int, ...] | None = None
         self._segmenting: dict[int, CarriedState] = {}
         self._writer: Run | None = None
@@ -100,12 +100,12 @@ class Engine:
 
     def _pass(
         self,
-        layout: Layout,
+        layout: BatchLayout,
         carried: CarriedState | None = None,
         symbols: Symbols | None = None,
         independent: bool = False,
     ) -> Pass:
-        state, channels_last = self.state, self.intake.channels_last
+        state, channels_last = self.state, self.validator.channels_last
         ops = Ops(state.backend, independent=independent, symbols=symbols)
         return Pass(
             ops, state.graph, state.params, state.gradients, layout, channels_last=channels_last, carried=carried
@@ -114,47 +114,49 @@ class Engine:
     def _run(
         self,
         kind: Hashable,
-        layout: Layout,
+        layout: BatchLayout,
         record: Callable[[Pass], Run],
         carried: CarriedState | None = None,
         independent: bool = False,
     ) -> Run:
         """Binds a program that was recorded for other sizes, if one holds for these."""
 
-        def record_open(symbolic: Layout, symbols: Symbols) -> Run:
+        def record_open(symbolic: BatchLayout, symbols: Symbols) -> Run:
             return record(self._pass(symbolic, carried, symbols, independent))
 
         if self.state.backend.binds_per_call:
             # A user's layer may need plain numbers. Any true error comes again below.
             with contextlib.suppress(Exception):
-                sizes = OpenLayout.of(layout, self.state.graph.inputs, self.intake.channels_last)
+                sizes = OpenLayout.of(layout, self.state.graph.inputs, self.validator.channels_last)
                 return self.runs.bound(kind, sizes, record_open)
         return record(self._pass(layout, carried, independent=independent))
 
     def _pieces(
         self,
         kind: Hashable,
-        record: Recorder,
+        record: Recording,
         examples: Examples,
         carried: CarriedState | None = None,
         *,
         whole: bool = False,
-        piece: Piece | None = None,
-    ) -> Pieces:
-        def run_for(piece: Piece) -> Run:
+        piece: MicroBatch | None = None,
+    ) -> MicroBatches:
+        def run_for(piece: MicroBatch) -> Run:
             own, layout = (kind, carried, piece.independent), layout_of(examples, piece.rows)
             return self.runs.get(
                 (own, layout), self._run, own, layout, partial(_storing, record=record), carried, piece.independent
             )
 
-        rows, shapes = count_rows(examples), self.intake.shapes(examples)  # also checks the sizes that are left open
+        rows, shapes = count_rows(examples), self.validator.shapes(examples)  # also checks the sizes that are left open
         is_whole = whole or carried is not None or self.state.graph.changes_batch
-        return Pieces(rows, piece or (Piece() if is_whole else choose_piece(self.state, shapes, rows)), run_for)
+        return MicroBatches(
+            rows, piece or (MicroBatch() if is_whole else choose_micro_batch(self.state, shapes, rows)), run_for
+        )
 
     def _results(
         self,
         kind: Hashable,
-        record: Recorder,
+        record: Recording,
         examples: Examples,
         carried: CarriedState | None = None,
         *,
@@ -163,10 +165,10 @@ class Engine:
         with self.state.lock:
             return self._pieces(kind, record, examples, carried, whole=whole).results(self.state, examples)
 
-    def row_by_row(self, kind: Hashable, record: Recorder, examples: Examples) -> np.ndarray:
+    def row_by_row(self, kind: Hashable, record: Recording, examples: Examples) -> np.ndarray:
         """The one result of a program that takes each example alone."""
         with self.state.lock:
-            return self._pieces(kind, record, examples, piece=Piece(1)).results(self.state, examples)[0]
+            return self._pieces(kind, record, examples, piece=MicroBatch(1)).results(self.state, examples)[0]
 
     # Inference
 
@@ -175,8 +177,8 @@ class Engine:
     ) -> list[np.ndarray]:
         """In training, the rows are one batch: its statistics and its noise are those of the passes with gradients."""
         if not count_rows(examples):
-            shapes = self.intake.shapes(examples)
-            return [np.empty((0, *self.intake.outer(shapes[name])), self.intake.dtype) for name in names]
+            shapes = self.validator.shapes(examples)
+            return [np.empty((0, *self.validator.outer(shapes[name])), self.validator.dtype) for name in names]
         record = partial(_forward, names=names, training=training)
         return self._results(("activations", names, training), record, examples, carried, whole=training)
 
@@ -189,9 +191,9 @@ class Engine:
 
     def predict_as_it_is(self, x: Any) -> np.ndarray | None:
         """The short way for a plain array. On None, take the long way, which explains faults."""
-        if getattr(x, "size", 0) > _MOST_CONVERTED and getattr(x, "dtype", None) != self.intake.dtype:
+        if getattr(x, "size", 0) > _MOST_CONVERTED and getattr(x, "dtype", None) != self.validator.dtype:
             return None
-        if (x := as_it_is(x, self.intake.dtype)) is None:
+        if (x := as_it_is(x, self.validator.dtype)) is None:
             return None
         examples = {self._input_port: x}
         with self.state.lock:
@@ -202,15 +204,15 @@ class Engine:
             except DataError:
                 return None
 
-    def _find_shortcut(self, examples: Examples) -> Pieces | None:
-        graph, intake, x = self.state.graph, self.intake, examples[self._input_port]
+    def _find_shortcut(self, examples: Examples) -> MicroBatches | None:
+        graph, validator, x = self.state.graph, self.validator, examples[self._input_port]
         shape, *others = graph.inputs.values()
         is_simple = not (others or graph.outputs[1:])
-        if not (is_simple and x.size and fits(x.shape[1:], intake.outer(shape))):
+        if not (is_simple and x.size and fits(x.shape[1:], validator.outer(shape))):
             return None
 
         def record(recording: Pass) -> dict[str, Tensor]:
-            check_in_program(recording, intake)
+            check_in_program(recording, validator)
             return _forward(recording, graph.outputs)
 
         return self._pieces("as it is", record, examples)
@@ -268,7 +270,7 @@ class Engine:
 
         self._writer = None if keep else self._writer
         found = self._results(("input gradients", training, keep), record, examples, whole=True)
-        graph, is_last = self.state.graph, self.intake.channels_last
+        graph, is_last = self.state.graph, self.validator.channels_last
         masks = [None if graph.reads_padding else examples.get("mask/" + name) for name in graph.inputs]
         return [blanked(dx, hidden_by(mask, dx.shape, is_last)) for dx, mask in zip(found, masks, strict=True)]
 
@@ -276,7 +278,7 @@ class Engine:
 
     def training(
         self,
-        layout: Layout,
+        layout: BatchLayout,
         *,
         carried: CarriedState | None = None,
         pretrain: str | None = None,
@@ -309,11 +311,11 @@ class Engine:
         return None if guard else result
 
     def _record_with_checks(self, x: np.ndarray, y: np.ndarray) -> Run:
-        examples = with_checked_labels(self.intake.labelled(Batch(x, y)), self.intake)
-        check_assumed_loss(examples, self.intake)
+        examples = with_checked_labels(self.validator.labelled(Batch(x, y)), self.validator)
+        check_assumed_loss(examples, self.validator)
 
         def record(recording: Pass) -> Run:
-            check_in_program(recording, self.intake)
+            check_in_program(recording, self.validator)
             return self._record_training(recording, None, False)
 
         return self._run("as they are", layout_of(examples), record)
@@ -404,7 +406,7 @@ def _loss(recording: Pass) -> dict[str, Tensor]:
     return {"loss": recording.step.loss}
 
 
-def _storing(recording: Pass, record: Recorder) -> Run:
+def _storing(recording: Pass, record: Recording) -> Run:
     results = {"result/" + name: tensor for name, tensor in record(recording).items()}
     recording.ops.label = "results"
     for port, tensor in results.items():

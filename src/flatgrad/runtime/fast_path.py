@@ -7,7 +7,7 @@ import numpy as np
 from flatgrad.core.expr import equal, floor, is_finite
 from flatgrad.errors import DataError
 from flatgrad.runtime.recording import Pass
-from flatgrad.runtime.validation import Intake
+from flatgrad.runtime.validation import InputValidator
 
 DOUBT = "The data needs a closer look."
 """What the checks inside a program say. The long way then names the fault."""
@@ -27,16 +27,16 @@ def as_it_is(array: Any, dtype: np.dtype) -> np.ndarray | None:
         return array.astype(dtype, "C")
 
 
-def check_in_program(recording: Pass, intake: Intake) -> None:
-    """Record the checks on values that `Intake` makes."""
+def check_in_program(recording: Pass, validator: InputValidator) -> None:
+    """Record the checks on values that `InputValidator` makes."""
     for port, values in recording.loaded.items():
         role, name = port.split("/", 1)
-        limit = intake.index_limits.get(name) if role == "x" else None
+        limit = validator.index_limits.get(name) if role == "x" else None
         if role == "classes":
-            limit = intake.graph.heads[name].loss_function.label_width(intake.graph.nodes[name].shape[0])
+            limit = validator.graph.heads[name].loss_function.label_width(validator.graph.nodes[name].shape[0])
         is_fine = (
             is_finite(values) if limit is None else (values >= 0) & (values < limit) & equal(values, floor(values))
         )
-        if role == "y" and (label_range := intake.graph.heads[name].loss_function.label_range):
+        if role == "y" and (label_range := validator.graph.heads[name].loss_function.label_range):
             is_fine = is_fine & ~label_range.doubtful(values)
         recording.step.forbid(~is_fine, DataError, DOUBT)

@@ -8,7 +8,7 @@ from flatgrad.data.batching import hidden_by
 from flatgrad.errors import ConfigurationError, DataError
 from flatgrad.functions.losses import L2
 from flatgrad.layers.output import Head
-from flatgrad.runtime.validation import Examples, Intake
+from flatgrad.runtime.validation import Examples, InputValidator
 
 
 def check_range(name: str, head: Head, y: np.ndarray, factors: Iterable[np.ndarray] = (), axis: int = 1) -> None:
@@ -28,29 +28,29 @@ def check_range(name: str, head: Head, y: np.ndarray, factors: Iterable[np.ndarr
         )
 
 
-def with_checked_labels(examples: Examples, intake: Intake) -> Examples:
+def with_checked_labels(examples: Examples, validator: InputValidator) -> Examples:
     """The examples, whose labels must be as the losses will see them: after any normalizer."""
-    for name, head in intake.graph.heads.items():
+    for name, head in validator.graph.heads.items():
         if head.loss_function.label_range and (y := examples.get("y/" + name)) is not None:
             masks = (
                 ["label_mask/" + name]
                 if "label_mask/" + name in examples
-                else ["mask/" + x for x in intake.graph.inputs]
+                else ["mask/" + x for x in validator.graph.inputs]
             )
             factors = [examples[port] for port in (*masks, "sample_weight/" + name) if port in examples]
-            check_range(name, head, y, factors, -1 if intake.channels_last else 1)
+            check_range(name, head, y, factors, -1 if validator.channels_last else 1)
     return examples
 
 
-def check_assumed_loss(examples: Examples, intake: Intake) -> None:
+def check_assumed_loss(examples: Examples, validator: InputValidator) -> None:
     """A model that was imported without a loss got the squared error, which would spoil a classifier's logits.
 
     The first labels that are quantities settle it.
     """
-    if not intake.metadata.get("loss_is_assumed"):
+    if not validator.metadata.get("loss_is_assumed"):
         return
     is_settled = True
-    for name in (name for name, head in intake.graph.heads.items() if isinstance(head.loss_function, L2)):
+    for name in (name for name, head in validator.graph.heads.items() if isinstance(head.loss_function, L2)):
         y = examples.get("y/" + name)
         if y is not None and not ((y == 0) | (y == 1)).all():
             continue
@@ -61,4 +61,4 @@ def check_assumed_loss(examples: Examples, intake: Intake) -> None:
             )
         is_settled = False
     if is_settled:
-        del intake.metadata["loss_is_assumed"]
+        del validator.metadata["loss_is_assumed"]

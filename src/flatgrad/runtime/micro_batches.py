@@ -17,14 +17,14 @@ _ROWS_PER_THREAD = 64
 _MAX_VALUES = 1 << 22
 
 
-class Piece(NamedTuple):
+class MicroBatch(NamedTuple):
     """The rows of one step, or None for the arrays as they are, and whether threads take such steps whole."""
 
     rows: int | None = None
     independent: bool = False
 
 
-def choose_piece(state: NetworkState, shapes: Mapping[str, Shape], rows: int) -> Piece:
+def choose_micro_batch(state: NetworkState, shapes: Mapping[str, Shape], rows: int) -> MicroBatch:
     """Given the shapes of all that a network computes for one example.
 
     The number of threads has no say, so that it cannot change a result.
@@ -32,18 +32,18 @@ def choose_piece(state: NetworkState, shapes: Mapping[str, Shape], rows: int) ->
     per_row = sum(map(math.prod, shapes.values()))
     is_small = _ROWS_PER_THREAD * per_row + state.params.size <= _MAX_VALUES
     if is_small and rows >= _MAX_ROWS and state.backend.shares_out_steps:
-        return Piece(_ROWS_PER_THREAD, independent=True)
+        return MicroBatch(_ROWS_PER_THREAD, independent=True)
     size = min(_MAX_ROWS, 1 << max(_MAX_VALUES // per_row, 8).bit_length() - 1)
-    return Piece(size) if size < rows else Piece()
+    return MicroBatch(size) if size < rows else MicroBatch()
 
 
-class Pieces:
+class MicroBatches:
     """One program for the whole pieces and, if rows are left over, another for those."""
 
-    def __init__(self, rows: int, piece: Piece, run_for: Callable[[Piece], Run]) -> None:
+    def __init__(self, rows: int, piece: MicroBatch, run_for: Callable[[MicroBatch], Run]) -> None:
         self._steps, rest = divmod(rows, piece.rows) if piece.rows else (1, 0)
         self._first = run_for(piece)
-        self._last = run_for(Piece(rest)) if rest else None
+        self._last = run_for(MicroBatch(rest)) if rest else None
         self._shapes = {
             port: (self._steps * shape[0] + (self._last.outputs[port][0] if self._last else 0), *shape[1:])
             for port, shape in self._first.outputs.items()

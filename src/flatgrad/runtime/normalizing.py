@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 from flatgrad.data.normalizers import for_columns
 from flatgrad.errors import ConfigurationError, UnsupportedError
 from flatgrad.layers.base import Shape
-from flatgrad.runtime.validation import Examples, Intake
+from flatgrad.runtime.validation import Examples, InputValidator
 
 
 class Normalizer(Protocol):
@@ -33,47 +33,47 @@ class Affine(NamedTuple):
     offset: np.ndarray
 
 
-def normalizer_of(intake: Intake) -> Normalizer:
+def normalizer_of(validator: InputValidator) -> Normalizer:
     """The network's normalizer, for columns in the network's order."""
-    if intake.normalizer is None:
+    if validator.normalizer is None:
         raise ConfigurationError("normalize=True needs a normalizer, but this network has none. Set net.normalizer.")
-    return for_columns(intake.normalizer, intake.trained_columns())
+    return for_columns(validator.normalizer, validator.trained_columns())
 
 
-def normalized(examples: Examples, intake: Intake) -> Examples:
-    normalizer, result = normalizer_of(intake), dict(examples)
+def normalized(examples: Examples, validator: InputValidator) -> Examples:
+    normalizer, result = normalizer_of(validator), dict(examples)
     for role, mask_role, names, convert in (
-        ("x", "mask", intake.graph.inputs, normalizer.normalize_input),
-        ("y", "label_mask", intake.graph.outputs, normalizer.normalize_label),
+        ("x", "mask", validator.graph.inputs, normalizer.normalize_input),
+        ("y", "label_mask", validator.graph.outputs, normalizer.normalize_label),
     ):
         for index, name in enumerate(names):
             if (array := examples.get(f"{role}/{name}")) is not None:
                 mask = examples.get(f"{mask_role}/{name}")
                 if mask is not None and mask.ndim == array.ndim:
-                    mask = _inward(mask, intake)
-                result[f"{role}/{name}"] = _outward(convert(index, _inward(array, intake), mask), intake)
+                    mask = _inward(mask, validator)
+                result[f"{role}/{name}"] = _outward(convert(index, _inward(array, validator), mask), validator)
     return result
 
 
-def restored(outputs: Sequence[np.ndarray], intake: Intake) -> list[np.ndarray]:
-    normalizer = normalizer_of(intake)
-    return [_outward(normalizer.restore_label(i, _inward(y, intake)), intake) for i, y in enumerate(outputs)]
+def restored(outputs: Sequence[np.ndarray], validator: InputValidator) -> list[np.ndarray]:
+    normalizer = normalizer_of(validator)
+    return [_outward(normalizer.restore_label(i, _inward(y, validator)), validator) for i, y in enumerate(outputs)]
 
 
-def input_maps(intake: Intake, dtype: DTypeLike) -> dict[str, Affine]:
+def input_maps(validator: InputValidator, dtype: DTypeLike) -> dict[str, Affine]:
     """What normalizes each input that changes, with the rounding of `dtype`."""
-    return _maps(normalizer_of(intake).normalize_input, intake.graph.inputs, dtype)
+    return _maps(normalizer_of(validator).normalize_input, validator.graph.inputs, dtype)
 
 
-def output_maps(intake: Intake, dtype: DTypeLike) -> dict[str, Affine]:
+def output_maps(validator: InputValidator, dtype: DTypeLike) -> dict[str, Affine]:
     """What takes each output that changes back to the labels' units."""
-    shapes = {name: intake.graph.nodes[name].shape for name in intake.graph.outputs}
-    return _maps(normalizer_of(intake).restore_label, shapes, dtype)
+    shapes = {name: validator.graph.nodes[name].shape for name in validator.graph.outputs}
+    return _maps(normalizer_of(validator).restore_label, shapes, dtype)
 
 
-def pulled_back(gradient: np.ndarray, through: Affine | None, intake: Intake) -> np.ndarray:
+def pulled_back(gradient: np.ndarray, through: Affine | None, validator: InputValidator) -> np.ndarray:
     """The gradient in front of a map, from that behind it."""
-    return gradient if through is None else _outward(_inward(gradient, intake) * through.scale, intake)
+    return gradient if through is None else _outward(_inward(gradient, validator) * through.scale, validator)
 
 
 def _maps(convert: Callable[..., np.ndarray], shapes: dict[str, Shape], dtype: DTypeLike) -> dict[str, Affine]:
@@ -98,9 +98,9 @@ def _measured(function: Callable[[np.ndarray], np.ndarray], shape: Shape, dtype:
     return Affine(root, slope, function(root.astype(dtype)))  # rounded as it is in `predict`
 
 
-def _inward(array: np.ndarray, intake: Intake) -> np.ndarray:
-    return np.moveaxis(array, -1, 1) if intake.channels_last else array
+def _inward(array: np.ndarray, validator: InputValidator) -> np.ndarray:
+    return np.moveaxis(array, -1, 1) if validator.channels_last else array
 
 
-def _outward(array: np.ndarray, intake: Intake) -> np.ndarray:
-    return np.ascontiguousarray(np.moveaxis(array, 1, -1) if intake.channels_last else array, intake.dtype)
+def _outward(array: np.ndarray, validator: InputValidator) -> np.ndarray:
+    return np.ascontiguousarray(np.moveaxis(array, 1, -1) if validator.channels_last else array, validator.dtype)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from flatgrad.core.sizes import Symbols, range_of
 from flatgrad.layers.base import Shape
-from flatgrad.runtime.validation import Layout
+from flatgrad.runtime.validation import BatchLayout
 
 
 class _Variable(NamedTuple):
@@ -21,7 +21,7 @@ class OpenLayout(NamedTuple):
     sizes: tuple[int, ...]
 
     @classmethod
-    def of(cls, layout: Layout, inputs: Mapping[str, Shape], channels_last: bool) -> "OpenLayout":
+    def of(cls, layout: BatchLayout, inputs: Mapping[str, Shape], channels_last: bool) -> "OpenLayout":
         """Rows are open, and so are the lengths that the `inputs` do not fix. Equal ones share a variable."""
         has_lengths = any(None in shape for shape in inputs.values())
         variables: dict[tuple[bool, int], _Variable] = {}
@@ -42,7 +42,7 @@ class OpenLayout(NamedTuple):
         pattern = tuple((port, tuple(entry(port, shape, axis) for axis in range(len(shape)))) for port, shape in layout)
         return cls(pattern, tuple(size for _, size in variables))
 
-    def symbolic(self, symbols: Symbols) -> Layout:
+    def symbolic(self, symbols: Symbols) -> BatchLayout:
         sizes = [symbols.variable(size) for size in self.sizes]
         return tuple(
             (port, tuple(sizes[size.number] if isinstance(size, _Variable) else size for size in shape))

@@ -12,7 +12,7 @@ from flatgrad.layers.context import Guard, Step
 from flatgrad.runtime.bounds import compile_checked
 from flatgrad.runtime.open_sizes import OpenLayout
 from flatgrad.runtime.state import NetworkState
-from flatgrad.runtime.validation import Layout
+from flatgrad.runtime.validation import BatchLayout
 from flatgrad.updaters.sparse_update import TouchedRows
 
 MAX_PROGRAMS = 1024
@@ -110,7 +110,7 @@ class Run:
         return rest
 
 
-class RunCache:
+class ProgramCache:
     """Keeps the runs of recent batch layouts. Beside the two latest, their programs take at most `MAX_IDLE_BYTES`."""
 
     def __init__(self) -> None:
@@ -135,7 +135,7 @@ class RunCache:
             del self._runs[next(iter(self._runs))]
         return run
 
-    def bound(self, kind: Hashable, layout: OpenLayout, record: Callable[[Layout, Symbols], Run]) -> Run:
+    def bound(self, kind: Hashable, layout: OpenLayout, record: Callable[[BatchLayout, Symbols], Run]) -> Run:
         """A program of this kind that holds for the layout's sizes. It is recorded only if none does."""
         key = kind, layout.pattern
         for known, known_key in self._open.items():

@@ -14,7 +14,7 @@ from flatgrad.errors import FlatgradError, ShapeError
 from flatgrad.graph.structure import Graph, Node, blaming
 from flatgrad.layers.base import Pretrainable
 from flatgrad.layers.context import CarriedState, Context, Step, Target, example_mask
-from flatgrad.runtime.validation import Layout
+from flatgrad.runtime.validation import BatchLayout
 
 
 class Pass:
@@ -26,7 +26,7 @@ class Pass:
         graph: Graph,
         params: Tensor,
         gradients: Tensor,
-        layout: Layout,
+        layout: BatchLayout,
         *,
         channels_last: bool,
         carried: CarriedState | None = None,

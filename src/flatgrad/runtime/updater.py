@@ -16,7 +16,7 @@ from flatgrad.core.program import Feed
 from flatgrad.core.tensor import Tensor
 from flatgrad.errors import ConfigurationError, ShapeError, TrainingError
 from flatgrad.layers.context import Step
-from flatgrad.runtime.program_cache import Run, RunCache
+from flatgrad.runtime.program_cache import ProgramCache, Run
 from flatgrad.runtime.state import NetworkState, aligned_zeros, flat_vector
 from flatgrad.updaters.ages import Ages, Clock
 from flatgrad.updaters.blocks import Block, form_blocks, state_ranges
@@ -45,7 +45,7 @@ class NetworkUpdater:
     """Groups a network's parameters into blocks, keeps their state, and turns gradients into steps."""
 
     def __init__(self, network: NetworkState, state: Any = None) -> None:
-        self._network, self._runs = network, RunCache()
+        self._network, self._runs = network, ProgramCache()
         self._graph, self._blocks = network.graph, form_blocks(network.graph.groups)
         size, backend = self._blocks[-1].state_stop if self._blocks else 0, network.backend
         values = (
@@ -59,7 +59,7 @@ class NetworkUpdater:
         self._note_blocks()
         self._ages = Ages(key for key, slots in self._places.items() if slots)
         self._supervised = frozenset(param.key for param in network.graph.params if is_supervised(param))
-        self._programs: RunCache | None = None
+        self._programs: ProgramCache | None = None
         if state is None:
             self.reset()
         else:
@@ -250,7 +250,7 @@ class NetworkUpdater:
     def clock(self, clock: Clock) -> None:
         self._set_clock(clock._replace(running=self._supervised) if clock.running == self._supervised else clock)
 
-    def serve(self, programs: RunCache | None) -> None:
+    def serve(self, programs: ProgramCache | None) -> None:
         """Become the updater of these programs. With None, stand aside: the state no longer ages with the network."""
         self._programs = programs
         self._run_ages_of(frozenset() if programs is None else self._supervised)

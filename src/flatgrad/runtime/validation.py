@@ -19,7 +19,7 @@ from flatgrad.data.batching import (
     checked_sparse,
     hidden_by,
 )
-from flatgrad.data.columns import Columns, column_names, in_order
+from flatgrad.data.columns import ColumnNames, column_names, in_order
 from flatgrad.data.normalizers import columns_of
 from flatgrad.errors import ConfigurationError, DataError, ShapeError
 from flatgrad.functions.activations import LogSoftmax, Softmax
@@ -46,11 +46,11 @@ from flatgrad.runtime.sparse import sparse_ports, stays_sparse
 Examples = dict[str, np.ndarray]
 """Arrays by port, "role/name". The roles are x, mask, y (dense labels), classes, label_mask and sample_weight."""
 
-Layout = tuple[tuple[str, tuple[int, ...]], ...]
+BatchLayout = tuple[tuple[str, tuple[int, ...]], ...]
 """The ports of a batch with their shapes: all that a program depends on."""
 
 
-def layout_of(examples: Examples, rows: int | None = None) -> Layout:
+def layout_of(examples: Examples, rows: int | None = None) -> BatchLayout:
     if rows is None:
         return tuple([(port, array.shape) for port, array in examples.items()])
     return tuple([(port, (rows, *array.shape[1:])) for port, array in examples.items()])
@@ -92,7 +92,7 @@ def by_name(role: str, given: Any, names: Iterable[str], *, required: bool) -> d
     return present
 
 
-class Intake:
+class InputValidator:
     """Turns batches into `Examples` for one graph. Arrays keep the user's axis order.
 
     Attributes:
@@ -127,7 +127,7 @@ class Intake:
         given = [(examples.get("x/" + name), shape) for name, shape in self.graph.inputs.items()]
         return self.shapes_for(tuple([shape if x is None else self.inner(x.shape[1:]) for x, shape in given]))
 
-    def trained_columns(self) -> Columns:
+    def trained_columns(self) -> ColumnNames:
         known = self.metadata.get("column_names", {})
         return {self._places[port]: names for port, names in known.items() if port in self._places}
 
@@ -281,15 +281,15 @@ class Intake:
         )
 
 
-def with_class_weights(examples: Examples, class_weight: Any, intake: Intake) -> Examples:
+def with_class_weights(examples: Examples, class_weight: Any, validator: InputValidator) -> Examples:
     """Fold one weight per class, a sequence or a dict by class index, into the sample weights."""
     if isinstance(class_weight, str) or not isinstance(class_weight, Iterable):
         raise DataError(f"class_weight must be one weight per class, as a list or a dict, but is {class_weight!r}.")
-    if not (names := [name for name, head in intake.graph.heads.items() if _has_classes(examples, name, head)]):
+    if not (names := [name for name, head in validator.graph.heads.items() if _has_classes(examples, name, head)]):
         raise DataError("class_weight needs classes, but the labels are quantities. Use sample_weight.")
     result = dict(examples)
     for name in names:
-        width, axis = intake.graph.nodes[name].shape[0], -1 if intake.channels_last else 1
+        width, axis = validator.graph.nodes[name].shape[0], -1 if validator.channels_last else 1
         if (classes := examples.get("classes/" + name)) is None:
             dense = examples["y/" + name]
             classes = dense.argmax(axis) if width > 1 else dense.squeeze(axis) > 0.5
@@ -297,11 +297,11 @@ def with_class_weights(examples: Examples, class_weight: Any, intake: Intake) ->
         table = dict(class_weight if isinstance(class_weight, Mapping) else enumerate(class_weight))
         if not set(table) <= set(known) or (len(table) < len(known) and not isinstance(class_weight, Mapping)):
             raise DataError(f"class_weight must be for the classes 0 to {known[-1]}, but has {list(table)}.")
-        by_class = as_rows("class_weight", [table.get(i, 1) for i in known], intake.dtype)
+        by_class = as_rows("class_weight", [table.get(i, 1) for i in known], validator.dtype)
         check_weights("class_weight", by_class)
         weights = by_class[classes.astype(np.intp)]
         weights = weights[:, None] if weights.ndim == 1 else weights
-        given = examples.get("sample_weight/" + name, np.ones(1, intake.dtype))
+        given = examples.get("sample_weight/" + name, np.ones(1, validator.dtype))
         result["sample_weight/" + name] = weights * given.reshape(given.shape + (1,) * (weights.ndim - given.ndim))
     return result
 

@@ -25,7 +25,7 @@ from flatgrad.sklearn.architecture import build_network, own_head, weights_and_b
 from flatgrad.sklearn.arguments import Arguments
 from flatgrad.sklearn.descent import DivergedError, epoch_runner, update_rule
 from flatgrad.sklearn.objective import Penalized, is_penalized
-from flatgrad.sklearn.rows import Rows, pieces, read_weights
+from flatgrad.sklearn.rows import TrainingRows, pieces, read_weights
 
 _FEATURES: dict[str, Any] = {"accept_sparse": "csr", "dtype": (np.float64, np.float32)}
 
@@ -99,7 +99,7 @@ class FlatEstimator(Arguments, ClassNamePrefixFeaturesOutMixin, TransformerMixin
         net = self._network()
         if labels.shape[1:] != (needed := (self._fitted_head.loss_function.label_width(self.n_outputs_),)):
             raise ShapeError(f"The output layer takes {needed[0]} label(s) per row, but y gives {labels.shape[1]}.")
-        rows = Rows(net, x, labels, weights)
+        rows = TrainingRows(net, x, labels, weights)
         if self.solver == "lbfgs":
             self._fit_lbfgs(rows)
         else:
@@ -138,7 +138,7 @@ class FlatEstimator(Arguments, ClassNamePrefixFeaturesOutMixin, TransformerMixin
         options |= {"seed": net.seed, "dtype": net.dtype, "threads": self.threads, "params": net.params}
         return MultiLayerNetwork(layers, net.input_shape, **options)
 
-    def _fit_lbfgs(self, rows: Rows) -> None:
+    def _fit_lbfgs(self, rows: TrainingRows) -> None:
         limits = {"maxiter": self.max_iter, "maxfun": self.max_fun, "gtol": self.tol}
         result = lbfgs.minimize(self._twin(0, minibatch=False), rows, self.alpha, **limits)
         self.n_iter_, self.loss_ = min(result.nit, self.max_iter), result.fun
@@ -146,7 +146,7 @@ class FlatEstimator(Arguments, ClassNamePrefixFeaturesOutMixin, TransformerMixin
             self._warn_unconverged(f"lbfgs failed to converge after {result.nit} iterations: {result.message}.")
 
     def _fit_stochastic(
-        self, rows: Rows, targets: np.ndarray, random_state: np.random.RandomState, *, incremental: bool
+        self, rows: TrainingRows, targets: np.ndarray, random_state: np.random.RandomState, *, incremental: bool
     ) -> None:
         learner = self._prepare_learner(resume=incremental)
         order, validate = np.arange(len(rows)), None
@@ -191,7 +191,7 @@ class FlatEstimator(Arguments, ClassNamePrefixFeaturesOutMixin, TransformerMixin
         return learner
 
     def _hold_out(
-        self, rows: Rows, targets: np.ndarray, random_state: np.random.RandomState
+        self, rows: TrainingRows, targets: np.ndarray, random_state: np.random.RandomState
     ) -> tuple[np.ndarray, Callable[[], float]]:
         """The rows to train on, and a function that scores the others."""
         order, held = train_test_split(

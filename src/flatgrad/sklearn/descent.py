@@ -20,8 +20,8 @@ from flatgrad.runtime.state import NetworkState
 from flatgrad.runtime.statistics import last_batch, values_per_row
 from flatgrad.runtime.validation import Examples, layout_of
 from flatgrad.sklearn.arguments import Arguments
-from flatgrad.sklearn.rows import Rows, pieces
-from flatgrad.updaters.rules import Adam, Nesterovs, Step, Updater
+from flatgrad.sklearn.rows import TrainingRows, pieces
+from flatgrad.updaters.rules import Adam, Nesterovs, RuleResult, Updater
 from flatgrad.updaters.schedules import ExponentialSchedule, InverseSchedule, Scheduled
 
 NOT_FINITE = (
@@ -37,7 +37,7 @@ class DivergedError(DataError):
 class Momentum(Nesterovs):
     """Momentum without the look-ahead."""
 
-    def rule(self, grad: Expr, v: Expr, rate: Expr, momentum: Expr) -> Step:
+    def rule(self, grad: Expr, v: Expr, rate: Expr, momentum: Expr) -> RuleResult:
         v = momentum * v - rate * grad
         return -v, v
 
@@ -74,10 +74,10 @@ class _Stretch:
             raise DivergedError(NOT_FINITE) from None
 
 
-def epoch_runner(net: MultiLayerNetwork, rows: Rows, order: np.ndarray, batch_size: int) -> Callable[[], float]:
+def epoch_runner(net: MultiLayerNetwork, rows: TrainingRows, order: np.ndarray, batch_size: int) -> Callable[[], float]:
     """A function that trains on the rows that `order` lists when it is called, and returns their mean score."""
     engine = engine_of(net)
-    per_row = values_per_row(net.graph, engine.intake.shapes({}))
+    per_row = values_per_row(net.graph, engine.validator.shapes({}))
     last = last_batch(len(order), batch_size, per_row)
 
     def stretches(examples: Examples, places: np.ndarray) -> Iterator[_Stretch]:

@@ -10,11 +10,11 @@ from flatgrad.network.chain_and_graph import MultiLayerNetwork
 from flatgrad.network.model import engine_of
 from flatgrad.sklearn.descent import NOT_FINITE
 from flatgrad.sklearn.objective import is_penalized
-from flatgrad.sklearn.rows import Rows, pieces
+from flatgrad.sklearn.rows import TrainingRows, pieces
 from flatgrad.updaters.settings import Regularization
 
 
-def minimize(net: MultiLayerNetwork, rows: Rows, alpha: float, **options: Any) -> optimize.OptimizeResult:
+def minimize(net: MultiLayerNetwork, rows: TrainingRows, alpha: float, **options: Any) -> optimize.OptimizeResult:
     """Leave the best parameters in `net`, whose score must be a sum over examples."""
     _check_smooth(net)
     penalty = np.zeros(net.n_params)

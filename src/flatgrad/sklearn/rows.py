@@ -41,7 +41,7 @@ def read_weights(sample_weight: Any, x: Any) -> np.ndarray:
     return weights
 
 
-class Rows:
+class TrainingRows:
     """Features, dense targets and optional weights for one network.
 
     Attributes:

@@ -22,7 +22,7 @@ from flatgrad.tables.reading.frames import as_polars
 from flatgrad.tables.reading.intervals import half_widths
 from flatgrad.tables.reading.options import Roles
 from flatgrad.tables.reading.predicting import table_outputs
-from flatgrad.tables.reading.schema_inference import survey
+from flatgrad.tables.reading.schema_inference import infer_schema
 from flatgrad.tables.reading.table import Table
 
 _TARGET, _WEIGHT = "the target", "the row's weight"
@@ -80,7 +80,7 @@ class _TableEstimator(BaseEstimator):
             categorical=[*listed[1], *(name for name in typed if name not in listed[2]), *(targets if names else ())],
             numeric=listed[2],
         )
-        metadata = survey(table, roles, Task.CLASSIFICATION if names else Task.REGRESSION).compact.to_metadata()
+        metadata = infer_schema(table, roles, Task.CLASSIFICATION if names else Task.REGRESSION).compact.to_metadata()
         metadata |= {"class_names": [str(number) for number in range(len(names))]} if names else {}
         own = {
             "time_limit": self.time_limit,

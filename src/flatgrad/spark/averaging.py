@@ -11,8 +11,8 @@ from flatgrad.errors import UnsupportedError
 from flatgrad.network.callback import Callback, History
 from flatgrad.network.network import Network
 from flatgrad.spark.cluster import is_connect, session_of
-from flatgrad.spark.partitions import Parcels
-from flatgrad.spark.source import Source, deal_out
+from flatgrad.spark.partitions import SerializedPartitions
+from flatgrad.spark.source import SparkSource, deal_out
 from flatgrad.spark.training import Setup, SparkTraining
 
 
@@ -46,12 +46,16 @@ class ParameterAveraging(SparkTraining):
     def _trainer(self, net: Network, epochs: int, callbacks: Iterable[Callback]) -> AveragingTrainer:
         return AveragingTrainer(net, epochs, callbacks)
 
-    def _suited(self, source: Source) -> Source:
+    def _suited(self, source: SparkSource) -> SparkSource:
         if is_connect(session_of(source.batches)):
             raise UnsupportedError(
                 "ParameterAveraging needs RDDs, which Spark Connect lacks. Use GradientSharing, or classic Spark."
             )
-        return replace(source, batches=source.batches.to_rdd()) if isinstance(source.batches, Parcels) else source
+        return (
+            replace(source, batches=source.batches.to_rdd())
+            if isinstance(source.batches, SerializedPartitions)
+            else source
+        )
 
     def _train(self, trainer: AveragingTrainer, setup: Setup) -> History:
         plan = make_plan(trainer.net, setup.census, frequency=self.averaging_frequency, **setup.division)

@@ -14,7 +14,7 @@ from pyspark import RDD, SparkContext
 from pyspark.sql import SparkSession
 
 from flatgrad.errors import ConfigurationError
-from flatgrad.spark.partitions import Parcels
+from flatgrad.spark.partitions import SerializedPartitions
 
 T = TypeVar("T")
 
@@ -25,8 +25,8 @@ def is_connect(session_or_frame: Any) -> bool:
     return type(session_or_frame).__module__.startswith("pyspark.sql.connect")
 
 
-def session_of(data: RDD | Parcels) -> SparkSession:
-    return data.frame.sparkSession if isinstance(data, Parcels) else SparkSession(data.context)
+def session_of(data: RDD | SerializedPartitions) -> SparkSession:
+    return data.frame.sparkSession if isinstance(data, SerializedPartitions) else SparkSession(data.context)
 
 
 def context_of(session: SparkSession) -> SparkContext | None:

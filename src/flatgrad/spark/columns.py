@@ -12,13 +12,13 @@ from flatgrad.data.batching import Batch
 from flatgrad.errors import ConfigurationError, DataError, ShapeError
 from flatgrad.layers.base import Shape
 from flatgrad.network.network import Network
-from flatgrad.runtime.validation import Intake
+from flatgrad.runtime.validation import InputValidator
 
 ColumnNames = str | Sequence[str] | Mapping[str, str | Sequence[str]] | None
 """A column, or a list of number columns that form a vector; for a graph, also a dict of those by input or output."""
 
 
-class Columns:
+class BatchColumns:
     """The columns that hold each part of a `Batch`.
 
     Features and labels default to "features" and "label" or, where a graph has several, to its own names for them.
@@ -55,15 +55,15 @@ class Columns:
 
     def batch(self, arrays: Sequence[pa.Array]) -> Batch:
         """The selected columns as a batch, with flat arrays in the shapes that the network wants."""
-        intake = Intake(*self._structure)
+        validator = InputValidator(*self._structure)
         fields: dict[str, dict[str, np.ndarray]] = {field: {} for field in Batch._fields}
         for (field, name, source), array in zip(self._sources, arrays, strict=True):
             values = _to_numpy(source, array)
             if field == "x":
-                values = _as_input(source, values, intake.outer(intake.graph.inputs[name]))
+                values = _as_input(source, values, validator.outer(validator.graph.inputs[name]))
             elif field != "mask":
-                shape = intake.shapes(intake.features(fields["x"]))[name]
-                values = _as_first_fitting(values, [intake.outer(shape), shape[1:]])
+                shape = validator.shapes(validator.features(fields["x"]))[name]
+                values = _as_first_fitting(values, [validator.outer(shape), shape[1:]])
             fields[field][name] = values
         return Batch(**{field: named or None for field, named in fields.items()})
 

@@ -10,14 +10,14 @@ from pyspark.sql import DataFrame, types
 from flatgrad.data.batching import as_batch
 from flatgrad.distributed.metric_accumulators import tally
 from flatgrad.errors import ConfigurationError, DataError
-from flatgrad.monitoring.evaluation import NOTHING_TO_EVALUATE, Names, cases_of, names_of, task_of, threshold_of
+from flatgrad.monitoring.evaluation import NOTHING_TO_EVALUATE, NamesByOutput, cases_of, names_of, task_of, threshold_of
 from flatgrad.network.network import Network
 from flatgrad.network.scaling import should_normalize
 from flatgrad.spark.cluster import session_of
-from flatgrad.spark.columns import ColumnNames, Columns
+from flatgrad.spark.columns import BatchColumns, ColumnNames
 from flatgrad.spark.jobs import raising, reduce_partitions
 from flatgrad.spark.replicas import ShippedNetwork
-from flatgrad.spark.source import Source, is_frame
+from flatgrad.spark.source import SparkSource, is_frame
 
 Tallies = dict[str, Any]
 
@@ -42,7 +42,7 @@ def predict(
     added = [output_col] if len(outputs) == 1 else [f"{output_col}_{name}" for name in outputs]
     if taken := [name for name in added if name in frame.columns]:
         raise ConfigurationError(f"The DataFrame already has a column {taken[0]!r}. Choose another output_col.")
-    columns, kept = Columns(net, features_col, mask_col, labelled=False), len(frame.columns)
+    columns, kept = BatchColumns(net, features_col, mask_col, labelled=False), len(frame.columns)
     # mapInArrow looks its input up by name, which fails for names with dots and for repeated ones.
     extended = frame.select("*", *columns.select(frame)).toDF(*(f"c{i}" for i in range(kept + len(columns))))
     shipped, names = ShippedNetwork(frame.sparkSession, net), [*frame.columns, *added]
@@ -74,14 +74,14 @@ def evaluate(
     weight_col: ColumnNames = None,
     normalize: bool | None = None,
     task: str | None = None,
-    names: Names = None,
+    names: NamesByOutput = None,
 ) -> Any:
     """`flatgrad.evaluate` on a DataFrame or an RDD of batches, with columns as for `fit`.
 
     Only sums reach the driver, so the result has no `roc_auc`, `log_loss` or single predictions.
     """
     normalize = should_normalize(net, normalize)
-    source = Source.of(data, Columns(net, features_col, mask_col, label_col, label_mask_col, weight_col))
+    source = SparkSource.of(data, BatchColumns(net, features_col, mask_col, label_col, label_mask_col, weight_col))
     tasks = {output: task_of(net, output, task) for output in net.graph.heads}
     shipped = ShippedNetwork(session_of(source.batches), net)
 

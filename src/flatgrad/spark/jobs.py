@@ -10,19 +10,21 @@ from typing import Any, TypeVar
 from pyspark import RDD, StorageLevel
 
 from flatgrad.errors import FlatgradError
-from flatgrad.spark.partitions import Parcels
+from flatgrad.spark.partitions import SerializedPartitions
 
 T = TypeVar("T")
 
 Reducer = Callable[[int, Iterator[Any]], T | None]
-Merge = Callable[[Sequence[T]], T]
+Combiner = Callable[[Sequence[T]], T]
 
 FAN_IN = 4
 """The most results that are merged at once."""
 _FETCHED_BYTES = 256 << 20
 
 
-def reduce_partitions(data: RDD | Parcels, task: Reducer[T], merge: Merge[T], *, tidy: bool = False) -> T | None:
+def reduce_partitions(
+    data: RDD | SerializedPartitions, task: Reducer[T], merge: Combiner[T], *, tidy: bool = False
+) -> T | None:
     """Run `task(index, items)` on each partition, and merge the results that are not None as a tree.
 
     Unlike in `RDD.treeReduce`, the tree and the order within it are fixed, so the result has the same bits wherever
@@ -38,7 +40,7 @@ def reduce_partitions(data: RDD | Parcels, task: Reducer[T], merge: Merge[T], *,
         return _merged_as_tree(results, merge, len(results))
 
     level = _run_on_each(data, task)
-    if isinstance(data, Parcels):
+    if isinstance(data, SerializedPartitions):
         return merged(level.collect())
     while (count := level.getNumPartitions()) > FAN_IN:
         groups: RDD = level.partitionBy(-(-count // FAN_IN), lambda index: index // FAN_IN)
@@ -49,7 +51,7 @@ def reduce_partitions(data: RDD | Parcels, task: Reducer[T], merge: Merge[T], *,
     return merged(results)
 
 
-def reduce_some(rdd: RDD, indices: range, task: Reducer[T], merge: Merge[T], result_bytes: int) -> T | None:
+def reduce_some(rdd: RDD, indices: range, task: Reducer[T], merge: Combiner[T], result_bytes: int) -> T | None:
     """`reduce_partitions` over some partitions, which leaves the others unread. `task` counts them from 0.
 
     A shuffle takes all partitions of an RDD, so here the driver merges. It fetches large results a few at a time.
@@ -69,7 +71,7 @@ def reduce_some(rdd: RDD, indices: range, task: Reducer[T], merge: Merge[T], res
             results.unpersist()
 
 
-def _merged_as_tree(results: Iterable[Any], merge: Merge[T], count: int) -> T | None:
+def _merged_as_tree(results: Iterable[Any], merge: Combiner[T], count: int) -> T | None:
     """Takes the `count` results as it needs them, so it holds few at a time."""
 
     def merged(level: Iterator[Any]) -> Iterator[T | None]:

@@ -10,7 +10,7 @@ import pyarrow as pa
 from pyspark import RDD, StorageLevel, TaskContext, cloudpickle
 from pyspark.sql import DataFrame, SparkSession, functions
 
-Task = Callable[[int, Iterator[Any]], Iterable[Any]]
+PartitionTask = Callable[[int, Iterator[Any]], Iterable[Any]]
 
 _CELL_BYTES = 32 << 10
 """Arrow takes 10,000 rows at a time, whatever their size, and cannot hold 2 GB. So objects are cut into small cells."""
@@ -22,7 +22,7 @@ _ARROW_SCHEMA = pa.schema(
 
 
 @dataclass(frozen=True)
-class Parcels:
+class SerializedPartitions:
     """A DataFrame of pickles, with as much of an RDD's interface as flatgrad needs.
 
     Attributes:
@@ -33,8 +33,8 @@ class Parcels:
     unpack: Callable[[Iterator[pa.RecordBatch]], Iterator[Any]]
 
     @classmethod
-    def of(cls, data: "RDD | Parcels") -> "Parcels":
-        if isinstance(data, Parcels):
+    def of(cls, data: "RDD | SerializedPartitions") -> "SerializedPartitions":
+        if isinstance(data, SerializedPartitions):
             return data
         cells = data.mapPartitionsWithIndex(lambda index, items: _cells(index, ((0, item) for item in items)))
         return cls(SparkSession(data.context).createDataFrame(cells, _SCHEMA, verifySchema=False), _unpacked)
@@ -46,11 +46,11 @@ class Parcels:
     def map(self, function: Callable[[Any], Any]) -> Self:
         return self.mapPartitionsWithIndex(lambda _, items: map(function, items))
 
-    def mapPartitionsWithIndex(self, task: Task, *, barrier: bool = False) -> Self:
+    def mapPartitionsWithIndex(self, task: PartitionTask, *, barrier: bool = False) -> Self:
         """With `barrier`, all tasks run at the same time, and fail together."""
         return type(self)(self._run(lambda *work: ((0, item) for item in task(*work)), barrier), _unpacked)
 
-    def send(self, task: Task, partitions: int) -> Self:
+    def send(self, task: PartitionTask, partitions: int) -> Self:
         """`task` gives pairs of a partition's number and an object, which goes to that partition."""
         # Spark places a row by the hash of its key, so each partition needs a key with the right hash.
         places = self.frame.sparkSession.range(0, 64 * partitions, 1, 1).selectExpr(
@@ -61,7 +61,7 @@ class Parcels:
         arrived = cells.repartition(partitions, functions.col("address")).sortWithinPartitions("origin", "number")
         return type(self)(arrived, _unpacked)
 
-    def _run(self, task: Task, barrier: bool) -> DataFrame:
+    def _run(self, task: PartitionTask, barrier: bool) -> DataFrame:
         # Spark Connect pickles a function anew for each query, and finds its cached result only if the bytes are equal.
         pickled = cloudpickle.dumps((task, self.unpack))
 

@@ -12,9 +12,9 @@ from typing import Any
 from pyspark import BarrierTaskContext, StorageLevel
 
 from flatgrad.core.checks import check_count, check_number
-from flatgrad.distributed.plan import Piece, Plan
-from flatgrad.distributed.segment import Report, Stint
-from flatgrad.distributed.shard import Share
+from flatgrad.distributed.plan import NumberedChunk, WorkPlan
+from flatgrad.distributed.segment import Report, TrainingSegment
+from flatgrad.distributed.shard import Shard
 from flatgrad.distributed.sharing import SharingTrainer, check_threshold
 from flatgrad.distributed.sizing import sharing_plan
 from flatgrad.errors import ClusterError, ConfigurationError, FlatgradError, import_extra
@@ -22,9 +22,9 @@ from flatgrad.network.callback import Callback, History
 from flatgrad.network.network import Network
 from flatgrad.spark.cluster import fixed_slots, require_barrier_mode, session_of, within
 from flatgrad.spark.jobs import forget_zip_importers, raising
-from flatgrad.spark.partitions import Parcels
+from flatgrad.spark.partitions import SerializedPartitions
 from flatgrad.spark.replicas import ShippedNetwork
-from flatgrad.spark.source import Source, dealer, persisted
+from flatgrad.spark.source import SparkSource, dealer, persisted
 from flatgrad.spark.training import Setup, SparkTraining
 
 _LEAST_SECONDS = 10.0
@@ -64,7 +64,7 @@ class GradientSharing(SparkTraining):
             import_extra("torch", "torch")
         return SharingTrainer(net, epochs, callbacks, threshold=self.threshold, least_seconds=_LEAST_SECONDS)
 
-    def _suited(self, source: Source) -> Source:
+    def _suited(self, source: SparkSource) -> SparkSource:
         require_barrier_mode(session := session_of(source.batches))
         slots = fixed_slots(session)
         if slots and self.workers and self.workers > slots:
@@ -72,23 +72,23 @@ class GradientSharing(SparkTraining):
                 f"Gradient sharing runs all {self.workers} workers at once, but Spark has {slots} task slots. "
                 "Lower workers, give Spark more cores, or use ParameterAveraging."
             )
-        return replace(source, batches=Parcels.of(source.batches))
+        return replace(source, batches=SerializedPartitions.of(source.batches))
 
     def _train(self, trainer: SharingTrainer, setup: Setup) -> History:
         plan = sharing_plan(trainer.net, setup.census, **setup.division)
-        sent = Parcels.of(setup.chunks).send(partial(_addressed, plan, setup.counts), plan.workers)
+        sent = SerializedPartitions.of(setup.chunks).send(partial(_addressed, plan, setup.counts), plan.workers)
         shares = persisted(sent, setup.cleanup, StorageLevel.MEMORY_AND_DISK)
         shares.frame.count()
         # A stint reads its data first, and after the loss of an executor must make some of it again.
         loading = _LOADS_ALLOWED * (time.perf_counter() - setup.started)
 
-        def run_stint(stint: Stint) -> list[Report]:
+        def run_stint(stint: TrainingSegment) -> list[Report]:
             task = partial(_work, stint, setup.workers.shipped(), self.timeout + loading)
             return self._run_together(shares.mapPartitionsWithIndex(task, barrier=True), stint, loading)
 
         return trainer.fit_stints(plan, run_stint)
 
-    def _run_together(self, job: Parcels, stint: Stint, loading: float) -> list[Report]:
+    def _run_together(self, job: SerializedPartitions, stint: TrainingSegment, loading: float) -> list[Report]:
         """Spark does not retry a job whose last stage is in barrier mode."""
         state = f"The network stays as it was at iteration {stint.iteration}, and fit can go on from there."
         seconds = self.timeout + loading + 2 * stint.seconds  # a stint that meets a fault goes its way twice
@@ -123,16 +123,20 @@ def _gist(error: Exception) -> str:
     return (lines[0] if lines else " ".join(text.strip().splitlines()[:2]))[:500].rstrip(".") + "."
 
 
-def _addressed(plan: Plan, counts: list[int], partition: int, chunks: Iterator[Any]) -> Iterator[tuple[int, Any]]:
+def _addressed(plan: WorkPlan, counts: list[int], partition: int, chunks: Iterator[Any]) -> Iterator[tuple[int, Any]]:
     for part, piece in dealer(plan, counts)(partition, chunks):
         yield part % plan.workers, (part, piece)
 
 
 def _work(
-    stint: Stint, shipped: ShippedNetwork, timeout: float, rank: int, pieces: Iterator[tuple[int, Piece]]
+    stint: TrainingSegment,
+    shipped: ShippedNetwork,
+    timeout: float,
+    rank: int,
+    pieces: Iterator[tuple[int, NumberedChunk]],
 ) -> list[Report | FlatgradError | None]:
     """One worker's task. It fails if it loses touch with another, which makes Spark end them all."""
-    context, share = BarrierTaskContext.get(), Share(stint.plan, rank, pieces)
+    context, share = BarrierTaskContext.get(), Shard(stint.plan, rank, pieces)
     hosts = [info.address.rpartition(":")[0].strip("[]") for info in context.getTaskInfos()]
     addresses = ["127.0.0.1"] * len(hosts) if len(set(hosts)) == 1 else hosts  # one machine opens no port to others
     try:

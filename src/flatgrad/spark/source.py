@@ -11,16 +11,16 @@ from pyspark import RDD, StorageLevel, TaskContext
 from pyspark.sql import DataFrame
 
 from flatgrad.data.batching import as_batch
-from flatgrad.distributed.chunks import Census, Chunk, Preparation, enlarged
-from flatgrad.distributed.plan import Piece, Plan, assemble
+from flatgrad.distributed.chunks import Chunk, DatasetStatistics, Preparation, enlarged
+from flatgrad.distributed.plan import NumberedChunk, WorkPlan, assemble
 from flatgrad.errors import DataError, FlatgradError, UnsupportedError
 from flatgrad.runtime.validation import count_rows
 from flatgrad.spark.cluster import is_connect
-from flatgrad.spark.columns import Columns
+from flatgrad.spark.columns import BatchColumns
 from flatgrad.spark.jobs import raising, reduce_partitions
-from flatgrad.spark.partitions import Parcels, Task
+from flatgrad.spark.partitions import PartitionTask, SerializedPartitions
 
-Spread = TypeVar("Spread", RDD, Parcels)
+Spread = TypeVar("Spread", RDD, SerializedPartitions)
 
 _BYTES_PER_DEAL = 32 << 20
 
@@ -31,18 +31,18 @@ def is_frame(data: Any) -> bool:
 
 
 def is_distributed(data: Any) -> bool:
-    return is_frame(data) or isinstance(data, RDD | Source)
+    return is_frame(data) or isinstance(data, RDD | SparkSource)
 
 
 @dataclass(frozen=True)
-class Source:
+class SparkSource:
     """Batches, or the errors met in making them. Unless they are `whole`, their rows may be regrouped."""
 
-    batches: RDD | Parcels
+    batches: RDD | SerializedPartitions
     whole: bool
 
     @classmethod
-    def of(cls, data: Any, columns: Columns) -> Self:
+    def of(cls, data: Any, columns: BatchColumns) -> Self:
         if isinstance(data, cls):
             return data
         if isinstance(data, RDD):
@@ -55,7 +55,7 @@ class Source:
         )
 
     @classmethod
-    def _of_frame(cls, frame: DataFrame, columns: Columns) -> Self:
+    def _of_frame(cls, frame: DataFrame, columns: BatchColumns) -> Self:
         """`frame` has just the columns that `columns` selects. They are converted a record batch at a time."""
 
         def batches(tables: Iterator[pa.RecordBatch]) -> Iterator[Any]:
@@ -63,9 +63,9 @@ class Source:
 
         if frame.isStreaming:
             raise UnsupportedError("This needs a static DataFrame, not a stream. Call it within foreachBatch.")
-        return cls(Parcels(frame, batches), whole=False)
+        return cls(SerializedPartitions(frame, batches), whole=False)
 
-    def chunks(self, preparation: Preparation, cleanup: ExitStack, level: StorageLevel) -> RDD | Parcels:
+    def chunks(self, preparation: Preparation, cleanup: ExitStack, level: StorageLevel) -> RDD | SerializedPartitions:
         """Checked chunks, or the errors found, persisted until `cleanup` ends."""
         whole = self.whole
 
@@ -84,20 +84,20 @@ def _or_error(convert: Callable[[Any], Any], item: Any) -> Any:
         return type(error)(f"In a batch of partition {TaskContext.get().partitionId()}: {error}")
 
 
-def take_census(chunks: RDD | Parcels, preparation: Preparation) -> list[Census]:
+def take_census(chunks: RDD | SerializedPartitions, preparation: Preparation) -> list[DatasetStatistics]:
     """One census for each partition. This raises the first error in the data."""
 
-    def count(_: int, items: Iterator[Any]) -> list[Census]:
-        return [sum((preparation.census(raising(chunk)) for chunk in items), Census())]
+    def count(_: int, items: Iterator[Any]) -> list[DatasetStatistics]:
+        return [sum((preparation.census(raising(chunk)) for chunk in items), DatasetStatistics())]
 
     return reduce_partitions(chunks, count, lambda lists: list(chain.from_iterable(lists))) or []
 
 
-def dealer(plan: Plan, counts: list[int]) -> Task:
+def dealer(plan: WorkPlan, counts: list[int]) -> PartitionTask:
     """A task that cuts a partition's chunks into pieces, each with the number of its part."""
     starts = [0, *accumulate(counts)]
 
-    def deal(partition: int, items: Iterator[Any]) -> Iterator[tuple[int, Piece]]:
+    def deal(partition: int, items: Iterator[Any]) -> Iterator[tuple[int, NumberedChunk]]:
         first, stop = starts[partition : partition + 2]
         for chunk in enlarged(map(raising, items), _BYTES_PER_DEAL):
             if first + count_rows(chunk) <= stop:
@@ -112,10 +112,10 @@ def dealer(plan: Plan, counts: list[int]) -> Task:
     return deal
 
 
-def deal_out(chunks: RDD, counts: list[int], plan: Plan, cleanup: ExitStack) -> RDD:
+def deal_out(chunks: RDD, counts: list[int], plan: WorkPlan, cleanup: ExitStack) -> RDD:
     """An RDD with each of the plan's parts in a partition of its own. The first round that needs one caches it."""
 
-    def gather(numbered: Iterator[tuple[int, Piece]]) -> list[Chunk]:
+    def gather(numbered: Iterator[tuple[int, NumberedChunk]]) -> list[Chunk]:
         pieces = [piece for _, piece in numbered]
         return [assemble(pieces)] if pieces else []
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from pyspark import RDD, StorageLevel
 
-from flatgrad.distributed.chunks import Census, Preparation
+from flatgrad.distributed.chunks import DatasetStatistics, Preparation
 from flatgrad.distributed.trainer import DistributedTrainer, check_network
 from flatgrad.errors import DataError
 from flatgrad.network.callback import Callback, History
@@ -17,9 +17,9 @@ from flatgrad.network.epochs import Validation
 from flatgrad.network.network import Network, validator
 from flatgrad.network.scaling import record_normalizing, should_normalize
 from flatgrad.spark.cluster import session_of, task_slots
-from flatgrad.spark.columns import ColumnNames, Columns
-from flatgrad.spark.partitions import Parcels
-from flatgrad.spark.source import Source, is_distributed, take_census
+from flatgrad.spark.columns import BatchColumns, ColumnNames
+from flatgrad.spark.partitions import SerializedPartitions
+from flatgrad.spark.source import SparkSource, is_distributed, take_census
 from flatgrad.spark.workers import Workers
 
 
@@ -33,9 +33,9 @@ class Setup:
         started: When the loading of the data began, by `time.perf_counter`.
     """
 
-    chunks: RDD | Parcels
+    chunks: RDD | SerializedPartitions
     counts: list[int]
-    census: Census
+    census: DatasetStatistics
     division: dict[str, Any]
     workers: Workers
     cleanup: ExitStack
@@ -77,8 +77,8 @@ class SparkTraining:
         check_network(net)
         normalize = should_normalize(net, normalize)
         trainer = self._trainer(net, epochs, callbacks)
-        columns = Columns(net, features_col, mask_col, label_col, label_mask_col, weight_col)
-        source = self._suited(Source.of(data, columns))
+        columns = BatchColumns(net, features_col, mask_col, label_col, label_mask_col, weight_col)
+        source = self._suited(SparkSource.of(data, columns))
         session, started = session_of(source.batches), time.perf_counter()
         with ExitStack() as cleanup:
             preparation = Preparation(net, normalize=normalize, class_weight=class_weight)
@@ -93,7 +93,7 @@ class SparkTraining:
             if validation_data is not None:
                 unweighted = Preparation(net, normalize=normalize)
                 trainer.validate = _validator(net, validation_data, columns, unweighted, workers, cleanup)
-            counts, total = [census.items for census in censuses], sum(censuses, Census())
+            counts, total = [census.items for census in censuses], sum(censuses, DatasetStatistics())
             record_normalizing(net, normalize)
             trainer.checksum = total.checksum
             return self._train(trainer, Setup(chunks, counts, total, division, workers, cleanup, started))
@@ -101,7 +101,7 @@ class SparkTraining:
     def _trainer(self, net: Network, epochs: int, callbacks: Iterable[Callback]) -> DistributedTrainer:
         raise NotImplementedError
 
-    def _suited(self, source: Source) -> Source:
+    def _suited(self, source: SparkSource) -> SparkSource:
         """The data in the form that `_train` takes. This raises if the cluster will not do, before any job runs."""
         raise NotImplementedError
 
@@ -110,11 +110,11 @@ class SparkTraining:
 
 
 def _validator(
-    net: Network, data: Any, columns: Columns, preparation: Preparation, workers: Workers, cleanup: ExitStack
+    net: Network, data: Any, columns: BatchColumns, preparation: Preparation, workers: Workers, cleanup: ExitStack
 ) -> Validation:
     if not is_distributed(data):
         return validator(net, data, preparation.normalize)
-    chunks = Source.of(data, columns).chunks(preparation, cleanup, StorageLevel.MEMORY_AND_DISK)
+    chunks = SparkSource.of(data, columns).chunks(preparation, cleanup, StorageLevel.MEMORY_AND_DISK)
     censuses = take_census(chunks, preparation)
     if not any(census.items for census in censuses):
         raise DataError("validation_data has no rows. Give at least one example, or leave it out.")

@@ -14,7 +14,7 @@ from flatgrad.distributed.worker import Assignment
 from flatgrad.graph.structure import Graph
 from flatgrad.network.network import Network
 from flatgrad.spark.jobs import raising, reduce_partitions, reduce_some
-from flatgrad.spark.partitions import Parcels
+from flatgrad.spark.partitions import SerializedPartitions
 from flatgrad.spark.replicas import Shipment, ShippedNetwork
 
 
@@ -41,7 +41,7 @@ class Workers:
         assert mean is not None, "a plan has no round without data"
         return mean
 
-    def score(self, chunks: RDD | Parcels) -> float:
+    def score(self, chunks: RDD | SerializedPartitions) -> float:
         """The validation score of all of these chunks, of which there is at least one."""
         net, shipped = self._net, self.shipped()
         with closing(Shipment(self._session, (Snapshot.of(net), net.iteration, net.epoch))) as message:

@@ -11,7 +11,7 @@ import numpy as np
 
 from flatgrad.updaters.rules import Updater
 from flatgrad.updaters.shifting import ShiftedSchedule, map_schedules
-from flatgrad.updaters.step_values import Formula, StepValues
+from flatgrad.updaters.step_values import StepFormula, StepValues
 
 
 class Clock(NamedTuple):
@@ -56,7 +56,7 @@ class Ages:
         has_split, self.cohorts = cohorts != self.cohorts, cohorts
         return has_split
 
-    def coefficients(self, rule: Updater, key: str, table: StepValues) -> Formula:
+    def coefficients(self, rule: Updater, key: str, table: StepValues) -> StepFormula:
         """The rule's coefficients at a running parameter's age, with its schedules at the network's count."""
         self._tables.add(table)
 

@@ -14,7 +14,7 @@ from flatgrad.core.expr import Expr, maximum, sqrt
 from flatgrad.errors import ConfigurationError, ShapeError
 from flatgrad.updaters.schedules import Scheduled, check_scheduled, value_at
 
-Step = tuple[Expr, ...]
+RuleResult = tuple[Expr, ...]
 """The amount to subtract from the parameter, then the new value of each slot."""
 
 
@@ -32,7 +32,7 @@ class Updater:
             elif setting.name in ("beta1", "beta2", "rho", "rms_decay", "epsilon"):
                 check_number(name, value, 0, maximum=math.inf if setting.name == "epsilon" else 1)
 
-    def rule(self, *args: Any, **kwargs: Any) -> Step:
+    def rule(self, *args: Any, **kwargs: Any) -> RuleResult:
         raise NotImplementedError
 
     def coefficients(self, iteration: np.ndarray, epoch: int) -> tuple[np.ndarray, ...]:
@@ -95,7 +95,7 @@ class Sgd(Updater):
 
     learning_rate: Scheduled = 1e-3
 
-    def rule(self, grad: Expr, rate: Expr) -> Step:
+    def rule(self, grad: Expr, rate: Expr) -> RuleResult:
         return (rate * grad,)
 
 
@@ -110,7 +110,7 @@ class NoOp(Updater):
     def coefficients(self, iteration: np.ndarray, epoch: int) -> tuple[np.ndarray, ...]:
         return ()
 
-    def rule(self, grad: Expr) -> Step:
+    def rule(self, grad: Expr) -> RuleResult:
         return (grad,)
 
 
@@ -125,7 +125,7 @@ class Nesterovs(Updater):
     def coefficients(self, iteration: np.ndarray, epoch: int) -> tuple[np.ndarray, ...]:
         return self.rate_at(iteration, epoch), value_at(self.momentum, iteration, epoch)
 
-    def rule(self, grad: Expr, v: Expr, rate: Expr, momentum: Expr) -> Step:
+    def rule(self, grad: Expr, v: Expr, rate: Expr, momentum: Expr) -> RuleResult:
         v = momentum * v - rate * grad
         return rate * grad - momentum * v, v
 
@@ -133,7 +133,7 @@ class Nesterovs(Updater):
 class Momentum(Nesterovs):
     """Momentum without look-ahead: v = momentum * v - rate * g, and the step is -v."""
 
-    def rule(self, grad: Expr, v: Expr, rate: Expr, momentum: Expr) -> Step:
+    def rule(self, grad: Expr, v: Expr, rate: Expr, momentum: Expr) -> RuleResult:
         v = momentum * v - rate * grad
         return -v, v
 
@@ -167,7 +167,7 @@ class _Moments(Updater):
 class Adam(_Moments):
     """Kingma and Ba (2015). Unlike in PyTorch, epsilon is added to the uncorrected sqrt(v)."""
 
-    def rule(self, grad: Expr, m: Expr, v: Expr, alpha: Expr) -> Step:
+    def rule(self, grad: Expr, m: Expr, v: Expr, alpha: Expr) -> RuleResult:
         m, v = _decay(m, grad, self.beta1), _decay(v, grad * grad, self.beta2)
         return alpha * m / (sqrt(v) + self.epsilon), m, v
 
@@ -178,7 +178,7 @@ class AdaMax(_Moments):
     slots = ("m", "w")
     corrects_second_moment = False
 
-    def rule(self, grad: Expr, m: Expr, w: Expr, alpha: Expr) -> Step:
+    def rule(self, grad: Expr, m: Expr, w: Expr, alpha: Expr) -> RuleResult:
         m, w = _decay(m, grad, self.beta1), maximum(abs(grad), self.beta2 * w) + 1e-32
         return alpha * m / w, m, w
 
@@ -189,7 +189,7 @@ class Nadam(_Moments):
     corrects_second_moment = False
     replaces_zero_rate = False
 
-    def rule(self, grad: Expr, m: Expr, v: Expr, alpha: Expr) -> Step:
+    def rule(self, grad: Expr, m: Expr, v: Expr, alpha: Expr) -> RuleResult:
         m, v = _decay(m, grad, self.beta1), _decay(v, grad * grad, self.beta2)
         return alpha * _decay(m, grad, self.beta1) / (sqrt(v) + self.epsilon), m, v
 
@@ -199,7 +199,7 @@ class AMSGrad(_Moments):
 
     slots = ("m", "v", "h")
 
-    def rule(self, grad: Expr, m: Expr, v: Expr, h: Expr, alpha: Expr) -> Step:
+    def rule(self, grad: Expr, m: Expr, v: Expr, h: Expr, alpha: Expr) -> RuleResult:
         m, v = _decay(m, grad, self.beta1), _decay(v, grad * grad, self.beta2)
         h = maximum(v, h)
         return alpha * m / (sqrt(h) + self.epsilon), m, v, h
@@ -212,7 +212,7 @@ class AdaBelief(_Moments):
     epsilon: float = 1e-14
     slots = ("m", "s")
 
-    def rule(self, grad: Expr, m: Expr, s: Expr, alpha: Expr) -> Step:
+    def rule(self, grad: Expr, m: Expr, s: Expr, alpha: Expr) -> RuleResult:
         m = _decay(m, grad, self.beta1)
         s = _decay(s, (grad - m) ** 2, self.beta2) + self.epsilon
         return alpha * m / (sqrt(s) + self.epsilon), m, s
@@ -230,7 +230,7 @@ class AdaGrad(Updater):
     def initial_state(self) -> float:
         return 1e-6
 
-    def rule(self, grad: Expr, h: Expr, rate: Expr) -> Step:
+    def rule(self, grad: Expr, h: Expr, rate: Expr) -> RuleResult:
         h = h + grad * grad
         return rate * grad / (sqrt(h) + self.epsilon), h
 
@@ -247,7 +247,7 @@ class AdaDelta(Updater):
     def coefficients(self, iteration: np.ndarray, epoch: int) -> tuple[np.ndarray, ...]:
         return ()
 
-    def rule(self, grad: Expr, a: Expr, d: Expr) -> Step:
+    def rule(self, grad: Expr, a: Expr, d: Expr) -> RuleResult:
         a = _decay(a, grad * grad, self.rho)
         step = grad * sqrt(d + self.epsilon) / sqrt(a + self.epsilon)
         return step, a, _decay(d, step * step, self.rho)
@@ -266,6 +266,6 @@ class RmsProp(Updater):
     def initial_state(self) -> float:
         return self.epsilon
 
-    def rule(self, grad: Expr, r: Expr, rate: Expr) -> Step:
+    def rule(self, grad: Expr, r: Expr, rate: Expr) -> RuleResult:
         r = _decay(r, grad * grad, self.rms_decay)
         return rate * grad / (sqrt(r) + self.epsilon), r

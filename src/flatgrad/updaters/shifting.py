@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from flatgrad.core.checks import check_count
 from flatgrad.updaters.schedules import FixedSchedule, Schedule
 
-Description = TypeVar("Description")
+Described = TypeVar("Described")
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class ShiftedSchedule(Schedule):
         )
 
 
-def map_schedules(description: Description, change: Callable[[Schedule], Schedule]) -> Description:
+def map_schedules(description: Described, change: Callable[[Schedule], Schedule]) -> Described:
     """A layer, rule or setting with `change` applied to each of its schedules; itself, if none changes."""
     if isinstance(description, Schedule):
         return change(description)  # type: ignore[return-value]
@@ -43,12 +43,12 @@ def map_schedules(description: Description, change: Callable[[Schedule], Schedul
     return replace(description, **changes) if changes else description
 
 
-def starting_at(description: Description, iteration: int, epoch: int) -> Description:
+def starting_at(description: Described, iteration: int, epoch: int) -> Described:
     """With all its schedules at their beginning when a network has these counts."""
     return map_schedules(description, lambda schedule: _shifted(schedule, iteration, epoch))
 
 
-def started_by(description: Description, iteration: int, epoch: int) -> Description:
+def started_by(description: Described, iteration: int, epoch: int) -> Described:
     """With schedules that would begin after these counts beginning at them, as a network that starts over needs."""
 
     def change(schedule: Schedule) -> Schedule:

@@ -9,7 +9,7 @@ from flatgrad.core.program import Load
 from flatgrad.core.tensor import Storage, Tensor
 from flatgrad.updaters.schedules import Schedule, Scheduled
 
-Formula = Callable[[np.ndarray, int], tuple[np.ndarray, ...]]
+StepFormula = Callable[[np.ndarray, int], tuple[np.ndarray, ...]]
 """From an array of iterations and the epoch to some values for each iteration."""
 
 _SeededFormula = Callable[[np.ndarray, int, int], tuple[np.ndarray, ...]]
@@ -41,7 +41,7 @@ class StepValues:
         self._formulas: dict[Hashable, tuple[_SeededFormula, Tensor]] = {}
         self._window: tuple[int, int, int, np.ndarray] | None = None
 
-    def define(self, identity: Hashable, formula: Formula) -> Tensor:
+    def define(self, identity: Hashable, formula: StepFormula) -> Tensor:
         """This step's results of `formula`, as a vector. Equal identities share their columns."""
         return self._define(identity, lambda iteration, epoch, seed: formula(iteration, epoch))
 

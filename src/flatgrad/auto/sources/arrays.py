@@ -15,13 +15,13 @@ from flatgrad.data.task import MOST_NUMBERED_CLASSES, Task
 from flatgrad.errors import ConfigurationError, DataError
 from flatgrad.tables.reading.options import Roles
 
-Arrays = np.ndarray | dict[str, np.ndarray] | Batch
+ArrayData = np.ndarray | dict[str, np.ndarray] | Batch
 
 _FEATURE_KEYS = ("x", "features", "images", "data", "inputs", "input", "x_train", "arr_0")
 _LABEL_KEYS = ("y", "labels", "label", "target", "targets", "y_train", "arr_1")
 
 
-def read_arrays(path: Path, options: ReadOptions) -> Arrays | None:
+def read_arrays(path: Path, options: ReadOptions) -> ArrayData | None:
     """What a file of arrays holds, or None for another kind of file."""
     if path.suffix.lower() in (".npy", ".npz"):
         return read_numpy(path, options.limits)
@@ -54,11 +54,11 @@ def _read_labels(path: Path, options: ReadOptions) -> np.ndarray:
 
 
 class ArraySource:
-    def __init__(self, title: str, arrays: Arrays, options: ReadOptions, labels: np.ndarray | None = None) -> None:
+    def __init__(self, title: str, arrays: ArrayData, options: ReadOptions, labels: np.ndarray | None = None) -> None:
         self.title, self.arrays, self.options, self.labels = title, arrays, options, labels
 
     @classmethod
-    def of_file(cls, path: Path, arrays: Arrays, options: ReadOptions) -> Self:
+    def of_file(cls, path: Path, arrays: ArrayData, options: ReadOptions) -> Self:
         if options.ignore or (options.target and not isinstance(arrays, dict)):
             raise ConfigurationError(f"{path} is read as arrays, which have no columns for --target or --ignore.")
         labels = options.labels or idx_labels_beside(path)

@@ -13,7 +13,7 @@ from flatgrad.data.images import class_folders, find_images, read_image, typical
 from flatgrad.data.notices import notify, some_of
 from flatgrad.data.task import Task
 from flatgrad.errors import ConfigurationError, DataError
-from flatgrad.tables.reading.cells import Names
+from flatgrad.tables.reading.cells import NameMatcher
 from flatgrad.tables.reading.options import Roles
 
 
@@ -50,7 +50,7 @@ class ImageSource:
             count = max(next(iter(wanted.outputs.values()))[0], 2)
             names = list(folders) if len(folders) == count else [str(index) for index in range(count)]
             notify(f"The model has no class names, so they are taken to be {some_of(names)}. Or give --classes.")
-        found = dict(zip(folders, map(Names(names).find, folders), strict=True))
+        found = dict(zip(folders, map(NameMatcher(names).find, folders), strict=True))
         if unknown := [folder for folder, index in found.items() if index is None]:
             raise DataError(f"{self.root}: the folder {unknown[0]!r} is none of the classes, {some_of(names, 10)}.")
         return {folder: index for folder, index in found.items() if index is not None}

@@ -18,14 +18,14 @@ from flatgrad.errors import ConfigurationError, DataError
 from flatgrad.tables.reading.cells import tidy
 from flatgrad.tables.reading.encoder import NumberColumn, TableEncoder
 from flatgrad.tables.reading.options import Roles, TableOptions
-from flatgrad.tables.reading.schema_inference import Survey, survey
+from flatgrad.tables.reading.schema_inference import InferredSchema, infer_schema
 from flatgrad.tables.reading.table import Table
 
 
 class TableSource:
     def __init__(self, table: Table, options: ReadOptions) -> None:
         self.table, self.options = table, options
-        self._survey: tuple[Any, Survey] | None = None
+        self._survey: tuple[Any, InferredSchema] | None = None
 
     @classmethod
     def of_file(cls, path: Path, options: ReadOptions, metadata: Mapping[str, Any], matrix: Any = None) -> Self:
@@ -41,9 +41,9 @@ class TableSource:
         encoder, class_names, *_ = self.surveyed(roles, task)
         return encoder.to_metadata() | ({"class_names": class_names} if class_names else {})
 
-    def surveyed(self, roles: Roles, task: Task | None) -> Survey:
+    def surveyed(self, roles: Roles, task: Task | None) -> InferredSchema:
         if self._survey is None or self._survey[0] != (roles, task):
-            self._survey = (roles, task), survey(self.table, roles, task)
+            self._survey = (roles, task), infer_schema(self.table, roles, task)
         return self._survey[1]
 
     def batches(self, wanted: Wanted) -> Iterator[Batch]:

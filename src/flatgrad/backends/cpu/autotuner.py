@@ -11,7 +11,7 @@ _PAUSES_PER_LEAD = 10
 """They are also rarer the further sharing leads, as they then cost more and seldom change the choice."""
 
 
-class Teamwork:
+class ThreadAutotuner:
     """Keeps to the way that has been faster, and now and then tries the other for two calls.
 
     A core's speed drifts, so a trial is compared only with the call just before it.

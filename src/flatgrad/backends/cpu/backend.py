@@ -10,13 +10,13 @@ from typing import Any, Self
 import numpy as np
 
 from flatgrad.backends.cpu import jit
-from flatgrad.backends.cpu.autotuner import Teamwork
+from flatgrad.backends.cpu.autotuner import ThreadAutotuner
 from flatgrad.backends.cpu.binding import Arena, Binder, Registers
 from flatgrad.backends.cpu.cores import default_threads
 from flatgrad.backends.cpu.kernels import data_movement, runtime
 from flatgrad.backends.cpu.kernels.bfloat16 import Rounding
-from flatgrad.backends.cpu.link import Image
-from flatgrad.backends.cpu.plan import Call, Plan, Section, share
+from flatgrad.backends.cpu.link import Executable
+from flatgrad.backends.cpu.plan import KernelCall, Plan, Section, share
 from flatgrad.backends.cpu.plan_program import Planner
 from flatgrad.backends.cpu.pool import ANY_FLOAT, MAX_THREADS, Kernel, shared_pool
 from flatgrad.backends.cpu.sparsity import Densities
@@ -78,7 +78,7 @@ class CpuProgram:
         written = {tensor.storage for each in flat for tensor in each.writes}
         storages = written | {tensor.storage for each in flat for tensor in each.reads}
         registers = Registers(symbols, max((each.argument.number + 1 for each in storages if each.argument), default=0))
-        threads, prologue = (1, list[Call]()) if independent else (backend.threads, None)
+        threads, prologue = (1, list[KernelCall]()) if independent else (backend.threads, None)
         plan = Plan(backend.dtype, threads, written, Densities(instructions), registers, prologue, backend.rounding)
         ports = Planner(plan, instructions, self._ticks).ports
         self._kept = [*plan.tables.values(), *(each.array for each in storages if each.array is not None)]
@@ -89,12 +89,12 @@ class CpuProgram:
         self.steps_at_once = backend.threads if independent else 1
 
         if plan.prologue is None:
-            self.images = [Image(plan.sections)]
+            self.images = [Executable(plan.sections)]
         else:
             packing = [list(calls) for calls in share(plan.prologue, backend.threads)]
-            self.images = [first := Image([Section(1, [packing] if packing else [])])]
+            self.images = [first := Executable([Section(1, [packing] if packing else [])])]
             for _ in range(backend.threads):
-                self.images.append(Image(plan.sections, self.images[-1].end, first.places))
+                self.images.append(Executable(plan.sections, self.images[-1].end, first.places))
                 self.images[-1].write(registers)
             first.append([[[drive, *image.drive_arguments(self._progress)]] for image in self.images[1:]])
         self.images[0].write(registers)
@@ -121,7 +121,7 @@ class CpuProgram:
     def _take(self, sizes: tuple[int, ...]) -> bool:
         if not self._binder.bind(self._arena.address, sizes):
             return False
-        self._sizes, self._teamwork = sizes, Teamwork()
+        self._sizes, self._teamwork = sizes, ThreadAutotuner()
         values = self._values = self._binder.wanted()
         (self.scratch_bytes,) = self.resolve([self._scratch_bytes])
         self._ports = [

@@ -34,17 +34,17 @@ def element_type(dtype: np.dtype) -> Any:
     return ir.IntType(8 * dtype.itemsize)
 
 
-def _arithmetic(on_ints: str, on_floats: str = "", *, swap: bool = False) -> Callable[[Value, Any], Value]:
-    def method(self: Value, other: Any) -> Value:
+def _arithmetic(on_ints: str, on_floats: str = "", *, swap: bool = False) -> Callable[[IrValue, Any], IrValue]:
+    def method(self: IrValue, other: Any) -> IrValue:
         operands = [self.ir, self.like(other).ir]
         build = getattr(self.e.builder, on_floats if self.is_float else on_ints)
-        return Value(self.e, build(*(reversed(operands) if swap else operands)))
+        return IrValue(self.e, build(*(reversed(operands) if swap else operands)))
 
     return method
 
 
-def _comparison(symbol: str) -> Callable[[Value, Any], Value]:
-    def method(self: Value, other: Any) -> Value:
+def _comparison(symbol: str) -> Callable[[IrValue, Any], IrValue]:
+    def method(self: IrValue, other: Any) -> IrValue:
         builder = self.e.builder
         compare = (
             builder.icmp_signed
@@ -53,12 +53,12 @@ def _comparison(symbol: str) -> Callable[[Value, Any], Value]:
             if symbol == "!="
             else builder.fcmp_ordered
         )
-        return Value(self.e, compare(symbol, self.ir, self.like(other).ir))
+        return IrValue(self.e, compare(symbol, self.ir, self.like(other).ir))
 
     return method
 
 
-class Value:
+class IrValue:
     """A number or vector in a kernel. Python numbers in arithmetic take its type."""
 
     def __init__(self, e: Emitter, value: Any) -> None:
@@ -84,44 +84,44 @@ class Value:
     equals = _comparison("==")
     differs = _comparison("!=")
 
-    def __invert__(self) -> Value:
+    def __invert__(self) -> IrValue:
         return self ^ -1
 
-    def __neg__(self) -> Value:
-        return Value(self.e, self.e.builder.fneg(self.ir)) if self.is_float else 0 - self
+    def __neg__(self) -> IrValue:
+        return IrValue(self.e, self.e.builder.fneg(self.ir)) if self.is_float else 0 - self
 
-    def __getitem__(self, lane: int) -> Value:
-        return Value(self.e, self.e.builder.extract_element(self.ir, INT32(lane)))
+    def __getitem__(self, lane: int) -> IrValue:
+        return IrValue(self.e, self.e.builder.extract_element(self.ir, INT32(lane)))
 
-    def like(self, other: Any) -> Value:
-        return other if isinstance(other, Value) else self.e.constant(other, self.type)
+    def like(self, other: Any) -> IrValue:
+        return other if isinstance(other, IrValue) else self.e.constant(other, self.type)
 
-    def cast(self, how: str, kind: Any) -> Value:
+    def cast(self, how: str, kind: Any) -> IrValue:
         """Convert by an LLVM instruction, such as "bitcast" or "sitofp"."""
-        return Value(self.e, getattr(self.e.builder, how)(self.ir, kind))
+        return IrValue(self.e, getattr(self.e.builder, how)(self.ir, kind))
 
-    def select(self, if_true: Any, if_false: Any) -> Value:
-        model = if_true if isinstance(if_true, Value) else if_false
-        return Value(self.e, self.e.builder.select(self.ir, model.like(if_true).ir, model.like(if_false).ir))
+    def select(self, if_true: Any, if_false: Any) -> IrValue:
+        model = if_true if isinstance(if_true, IrValue) else if_false
+        return IrValue(self.e, self.e.builder.select(self.ir, model.like(if_true).ir, model.like(if_false).ir))
 
-    def at_most(self, limit: Any) -> Value:
+    def at_most(self, limit: Any) -> IrValue:
         """The minimum; a NaN in this value is kept."""
         return (self > limit).select(limit, self)
 
-    def at_least(self, limit: Any) -> Value:
+    def at_least(self, limit: Any) -> IrValue:
         return (self < limit).select(limit, self)
 
-    def splat(self) -> Value:
+    def splat(self) -> IrValue:
         """This number in every lane."""
         first = self.e.builder.insert_element(ir.VectorType(self.type, self.e.lanes)(ir.Undefined), self.ir, INT32(0))
-        return Value(self.e, first).shuffle([0] * self.e.lanes)
+        return IrValue(self.e, first).shuffle([0] * self.e.lanes)
 
-    def shuffle(self, lanes: Sequence[int], other: Value | None = None) -> Value:
+    def shuffle(self, lanes: Sequence[int], other: IrValue | None = None) -> IrValue:
         """Chosen lanes of this vector followed by `other`."""
         mask = ir.VectorType(INT32, len(lanes))(list(lanes))
-        return Value(self.e, self.e.builder.shuffle_vector(self.ir, (other or self).ir, mask))
+        return IrValue(self.e, self.e.builder.shuffle_vector(self.ir, (other or self).ir, mask))
 
-    def fold(self, combine: Callable[[Value, Value], Value]) -> Value:
+    def fold(self, combine: Callable[[IrValue, IrValue], IrValue]) -> IrValue:
         """Combine all lanes into one number, pairwise."""
         value, width = self, self.type.count
         while width := width // 2:
@@ -149,31 +149,31 @@ class Pointer:
     def __init__(self, e: Emitter, address: Any, element: Any) -> None:
         self.e, self.ir, self.element = e, address, element
 
-    def __add__(self, offset: Value | int) -> Pointer:
+    def __add__(self, offset: IrValue | int) -> Pointer:
         address = self.e.builder.gep(self.ir, [self.e.word(offset).ir], source_etype=self.element)
         return Pointer(self.e, address, self.element)
 
-    def __getitem__(self, offset: Value | int) -> Value:
-        return Value(self.e, self.e.builder.load((self + offset).ir, typ=self.element))
+    def __getitem__(self, offset: IrValue | int) -> IrValue:
+        return IrValue(self.e, self.e.builder.load((self + offset).ir, typ=self.element))
 
-    def __setitem__(self, offset: Value | int, value: Value | float) -> None:
+    def __setitem__(self, offset: IrValue | int, value: IrValue | float) -> None:
         self.e.builder.store(
-            (value if isinstance(value, Value) else self.e.constant(value, self.element)).ir, (self + offset).ir
+            (value if isinstance(value, IrValue) else self.e.constant(value, self.element)).ir, (self + offset).ir
         )
 
     @property
-    def address(self) -> Value:
-        return Value(self.e, self.e.builder.ptrtoint(self.ir, WORD))
+    def address(self) -> IrValue:
+        return IrValue(self.e, self.e.builder.ptrtoint(self.ir, WORD))
 
-    def load(self, count: Value | None = None) -> Value:
+    def load(self, count: IrValue | None = None) -> IrValue:
         """A vector. With `count`, only so many elements are touched, and the other lanes are 0."""
         e, kind = self.e, self.e.vector_type(self.element)
         if count is None:
-            return Value(e, e.builder.load(self.ir, typ=kind, align=1))
+            return IrValue(e, e.builder.load(self.ir, typ=kind, align=1))
         mask, zeros = e.first_lanes(count), e.constant(0, kind)
         return e.intrinsic(f"masked.load.{suffix(kind)}.p0", kind, self, e.constant(1, INT32), mask, zeros)
 
-    def store(self, vector: Value, count: Value | None = None) -> None:
+    def store(self, vector: IrValue, count: IrValue | None = None) -> None:
         """Store a vector, or its first `count` lanes, which must be fewer than all."""
         e = self.e
         if count is None:
@@ -197,7 +197,7 @@ class Pointer:
                     e.builder.store(low.ir, position.ir, align=1)
                 position, vector = position + (count & width), is_due.select(high, low)
 
-    def gather(self, offsets: Sequence[Value]) -> Value:
+    def gather(self, offsets: Sequence[IrValue]) -> IrValue:
         return self.e.vector_of([self[offset] for offset in offsets])
 
     def prefetch(self) -> None:
@@ -207,16 +207,16 @@ class Pointer:
 class Variable:
     """A value that changes while the kernel runs."""
 
-    def __init__(self, e: Emitter, start: Value) -> None:
+    def __init__(self, e: Emitter, start: IrValue) -> None:
         self._cell = e.stack(start.type, 1)
         self.value = start
 
     @property
-    def value(self) -> Value:
+    def value(self) -> IrValue:
         return self._cell[0]
 
     @value.setter
-    def value(self, value: Value) -> None:
+    def value(self, value: IrValue) -> None:
         self._cell[0] = value
 
 
@@ -250,7 +250,7 @@ class Emitter:
 
     # Arguments, in the order in which they are asked for
 
-    def words(self, count: int) -> list[Value]:
+    def words(self, count: int) -> list[IrValue]:
         words = [self.args[i] for i in range(count)]
         self.args += count
         return words
@@ -260,15 +260,15 @@ class Emitter:
 
     # Values
 
-    def constant(self, number: float, kind: Any) -> Value:
+    def constant(self, number: float, kind: Any) -> IrValue:
         element = _element(kind)
         scalar = element(int(number) if isinstance(element, ir.IntType) else float(number))
-        return Value(self, kind([scalar] * kind.count) if isinstance(kind, ir.VectorType) else scalar)
+        return IrValue(self, kind([scalar] * kind.count) if isinstance(kind, ir.VectorType) else scalar)
 
-    def word(self, value: Value | int) -> Value:
-        return value if isinstance(value, Value) else self.constant(value, WORD)
+    def word(self, value: IrValue | int) -> IrValue:
+        return value if isinstance(value, IrValue) else self.constant(value, WORD)
 
-    def variable(self, start: Value | int) -> Variable:
+    def variable(self, start: IrValue | int) -> Variable:
         return Variable(self, self.word(start))
 
     def stack(self, element: Any, count: int) -> Pointer:
@@ -279,54 +279,54 @@ class Emitter:
     def vector_type(self, element: Any) -> Any:
         return ir.VectorType(element, self.lanes)
 
-    def vector_of(self, numbers: Sequence[Value]) -> Value:
+    def vector_of(self, numbers: Sequence[IrValue]) -> IrValue:
         """Lanes beyond the numbers are 0."""
         vector = self.constant(0, self.vector_type(numbers[0].type)).ir
         for lane, number in enumerate(numbers):
             vector = self.builder.insert_element(vector, number.ir, INT32(lane))
-        return Value(self, vector)
+        return IrValue(self, vector)
 
-    def lane_numbers(self) -> Value:
-        return Value(self, ir.VectorType(INT32, self.lanes)(list(range(self.lanes))))
+    def lane_numbers(self) -> IrValue:
+        return IrValue(self, ir.VectorType(INT32, self.lanes)(list(range(self.lanes))))
 
-    def first_lanes(self, count: Value) -> Value:
+    def first_lanes(self, count: IrValue) -> IrValue:
         return self.lane_numbers() < count.cast("trunc", INT32).splat()
 
-    def intrinsic(self, name: str, result: Any, *args: Value | Pointer) -> Value:
+    def intrinsic(self, name: str, result: Any, *args: IrValue | Pointer) -> IrValue:
         operands = [arg.ir for arg in args]
         signature = ir.FunctionType(result, [operand.type for operand in operands])
         function = self.module.globals.get("llvm." + name) or ir.Function(self.module, signature, "llvm." + name)
-        return Value(self, self.builder.call(function, operands))
+        return IrValue(self, self.builder.call(function, operands))
 
-    def math(self, name: str, *args: Value) -> Value:
+    def math(self, name: str, *args: IrValue) -> IrValue:
         """A vector intrinsic such as "sqrt", "fabs" or "fmuladd"."""
         return self.intrinsic(f"{name}.{suffix(self.vector)}", self.vector, *args)
 
-    def call(self, address: Value, result: Any, *args: Value | Pointer) -> Value:
+    def call(self, address: IrValue, result: Any, *args: IrValue | Pointer) -> IrValue:
         function = address.pointer(BYTE).ir.get_reference()
         return self.spell(f"call {result} {function}({', '.join(['{}'] * len(args))})", result, *args)
 
-    def spell(self, template: str, result: Any, *args: Value | Pointer) -> Value:
+    def spell(self, template: str, result: Any, *args: IrValue | Pointer) -> IrValue:
         """An instruction that llvmlite cannot build, or only on typed pointers. Each "{}" becomes a typed operand."""
         text = template.format(*(f"{arg.ir.type} {arg.ir.get_reference()}" for arg in args))
         self.builder._insert(instruction := _Spelled(self.builder.block, result, text))
-        return Value(self, instruction)
+        return IrValue(self, instruction)
 
     # Control flow
 
     @contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
+    def when(self, condition: IrValue) -> Iterator[None]:
         with self.builder.if_then(condition.ir):
             yield
 
-    def cases(self, condition: Value) -> Iterator[bool]:
+    def cases(self, condition: IrValue) -> Iterator[bool]:
         """Write the loop body twice: for when the condition holds, and for when it does not."""
         with self.builder.if_else(condition.ir) as branches:
             for holds, branch in zip((True, False), branches, strict=True):
                 with branch:
                     yield holds
 
-    def switch(self, value: Value, choices: Sequence[int]) -> Iterator[int]:
+    def switch(self, value: IrValue, choices: Sequence[int]) -> Iterator[int]:
         """Write the loop body once per choice; the first that is at least `value` runs, or else the last."""
         if len(choices) == 1:
             yield choices[0]
@@ -335,7 +335,7 @@ class Emitter:
             yield from choices[:1] if holds else self.switch(value, choices[1:])
 
     @contextmanager
-    def repeat(self, condition: Callable[[], Value]) -> Iterator[None]:
+    def repeat(self, condition: Callable[[], IrValue]) -> Iterator[None]:
         """A while loop."""
         test, body, end = (self.function.append_basic_block(name) for name in ("test", "loop", "end"))
         self.builder.branch(test)
@@ -346,13 +346,13 @@ class Emitter:
         self.builder.branch(test)
         self.builder.position_at_end(end)
 
-    def range(self, stop: Value | int, start: Value | int = 0, step: int = 1) -> Iterator[Value]:
+    def range(self, stop: IrValue | int, start: IrValue | int = 0, step: int = 1) -> Iterator[IrValue]:
         index = self.variable(start)
         with self.repeat(lambda: index.value < stop):
             yield index.value
             index.value += step
 
-    def vectors(self, size: Value) -> Iterator[tuple[Value, Value | None]]:
+    def vectors(self, size: IrValue) -> Iterator[tuple[IrValue, IrValue | None]]:
         """Cover `size` elements: yields the start of whole vectors with None, then that of the rest with its count."""
         whole = size & -self.lanes
         for start in self.range(whole, step=self.lanes):
@@ -360,6 +360,6 @@ class Emitter:
         with self.when(whole < size):
             yield whole, size - whole
 
-    def leave(self, result: Value | int) -> None:
+    def leave(self, result: IrValue | int) -> None:
         """Return, as the last thing inside a `when`."""
         self.builder.ret(self.word(result).ir)

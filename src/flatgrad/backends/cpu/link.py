@@ -15,7 +15,7 @@ Lifetimes = dict[Storage, tuple[int, int]]
 """The first and the last stage that uses each storage. A whole loop counts as one stage."""
 
 
-class Image:
+class Executable:
     """A table, and where its scratch lies.
 
     Args:

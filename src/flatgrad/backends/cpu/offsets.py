@@ -12,18 +12,18 @@ from flatgrad.core.sizes import Size, Span, are_static, highest, larger, same, s
 _TABLE_ENTRIES = 4096
 
 
-class Axis(NamedTuple):
+class ProductAxis(NamedTuple):
     size: int
     out: int
     a: int
     b: int
 
 
-def size_of(axes: Sequence[Axis]) -> int:
+def size_of(axes: Sequence[ProductAxis]) -> int:
     return math.prod(axis.size for axis in axes)
 
 
-class Block(NamedTuple):
+class IndexBlock(NamedTuple):
     """A range of an `Index`: for each operand, a shift in elements and the address of a table of offsets."""
 
     start: int
@@ -38,8 +38,8 @@ class Index:
     If the length of the period would be symbolic, they cover everything.
     """
 
-    def __init__(self, plan: Plan, axes: Sequence[Axis], operands: Sequence[str]) -> None:
-        self.axes = list(axes) or [Axis(1, 1, 1, 1)]
+    def __init__(self, plan: Plan, axes: Sequence[ProductAxis], operands: Sequence[str]) -> None:
+        self.axes = list(axes) or [ProductAxis(1, 1, 1, 1)]
         self.size = math.prod(axis.size for axis in self.axes)
         self.item, self._items = size_of(self.axes[1:]), self.axes[0].size
         if not isinstance(self.item, Size):
@@ -78,14 +78,14 @@ class Index:
     def is_contiguous(self, operand: str, step: int = 1) -> bool:
         return same(self.run(operand, step), self.size) and same(getattr(self.axes[-1], operand), step)
 
-    def blocks(self, span: Span, longest: int | None = None, grain: int = 1) -> Iterator[Block]:
+    def blocks(self, span: Span, longest: int | None = None, grain: int = 1) -> Iterator[IndexBlock]:
         """The span, cut where a period ends and so that no block is longer than `longest`."""
         for period, own in self._periods(span):
             shift = {name: period * self._items * getattr(self.axes[0], name) for name in self._tables}
             for part in cut(own.size, 1 if longest is None else larger(-(-own.size // longest), 1), grain):
                 start, size = own.start + part.start, part.size if longest is None else smaller(part.size, longest)
                 tables = {name: table + 8 * start for name, table in self._tables.items()}
-                yield Block(period * self._period + start, size, shift, tables)
+                yield IndexBlock(period * self._period + start, size, shift, tables)
 
     def _periods(self, span: Span) -> Iterator[tuple[int, Span]]:
         """Those that the span may reach, each with its part."""

@@ -28,10 +28,10 @@ T = TypeVar("T")
 
 Word = int | Symbolic | Tensor
 """A tensor stands for the address of its first element, and a symbolic float for its bits."""
-Call = list[Word]
+KernelCall = list[Word]
 """A kernel's address and its arguments."""
-Task = list[Call]
-Stage = list[Task]
+ThreadTask = list[KernelCall]
+Stage = list[ThreadTask]
 """Tasks that may run at the same time."""
 
 STEP_NUMBER = Tensor.dense(Storage(0, np.dtype(np.int64)), ())
@@ -71,7 +71,7 @@ class Plan:
     written: set[Storage]
     densities: Densities
     registers: Registers
-    prologue: list[Call] | None = None
+    prologue: list[KernelCall] | None = None
     rounding: Rounding | None = None
     sections: list[Section] = field(default_factory=lambda: [Section(1, [])])
     changing: set[Storage] | None = None
@@ -108,7 +108,7 @@ class Plan:
         for stage in self.sections[-1].stages[-1:]:
             self.holders |= {target.storage: len(stage) for target in targets}
 
-    def repeated(self, count: int, first: Task, second: Task) -> Task:
+    def repeated(self, count: int, first: ThreadTask, second: ThreadTask) -> ThreadTask:
         """A task that runs `count` times, moving on as it does from its `first` time to its `second`."""
         words, next_words = task_words(first), task_words(second)
         moves = [
@@ -124,7 +124,7 @@ class Plan:
         return Tensor.dense(storage, (size,))
 
 
-def task_words(task: Task) -> list[Word]:
+def task_words(task: ThreadTask) -> list[Word]:
     """See `kernels.runtime` for the layout."""
     return [*(word for call in task for word in (len(call) + 1, *call)), 0]
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from flatgrad.backends.cpu.host import CACHE_LINE, processor
 from flatgrad.backends.cpu.kernels import product as kernels
 from flatgrad.backends.cpu.kernels import skipping
-from flatgrad.backends.cpu.offsets import Axis, Block, Index, size_of
-from flatgrad.backends.cpu.plan import CYCLES_PER_TASK, Plan, Task, cut, separates, share, shifted, unless_empty
+from flatgrad.backends.cpu.offsets import Index, IndexBlock, ProductAxis, size_of
+from flatgrad.backends.cpu.plan import CYCLES_PER_TASK, Plan, ThreadTask, cut, separates, share, shifted, unless_empty
 from flatgrad.backends.cpu.plan_map import plan_map
 from flatgrad.core.program import Map, Product, Statement
 from flatgrad.core.sizes import Span, highest, same, typical
@@ -48,10 +48,10 @@ class _Piece:
     columns: Span
     depth: Span
     accumulate: bool
-    outer: Sequence[Axis]
+    outer: Sequence[ProductAxis]
     seams: Sequence[int] = ()
 
-    def moved(self, axis: Axis, steps: int) -> "_Piece":
+    def moved(self, axis: ProductAxis, steps: int) -> "_Piece":
         out, a, b = (shifted(getattr(self, name), steps * getattr(axis, name)) for name in ("out", "a", "b"))
         return replace(self, out=out, a=a, b=b)
 
@@ -69,10 +69,10 @@ class Gemm:
         self,
         plan: Plan,
         product: Product,
-        rows: Sequence[Axis],
-        columns: Sequence[Axis],
-        depth: Sequence[Axis],
-        outer: Sequence[Axis],
+        rows: Sequence[ProductAxis],
+        columns: Sequence[ProductAxis],
+        depth: Sequence[ProductAxis],
+        outer: Sequence[ProductAxis],
     ) -> None:
         self.plan, self.product, self.outer = plan, product, outer
         self.tile = kernels.Tile.of(processor())
@@ -221,7 +221,7 @@ class Gemm:
 
     # Calls
 
-    def _calls(self, piece: _Piece, task: int) -> tuple[Task, Task]:
+    def _calls(self, piece: _Piece, task: int) -> tuple[ThreadTask, ThreadTask]:
         """The calls that pack once, and those to make in place."""
         if piece.outer:
             axis, *others = piece.outer
@@ -229,7 +229,7 @@ class Gemm:
             return [], self.plan.repeated(axis.size, first, second)
         if self._suits_dots():
             return [], self._dot_calls(piece)
-        plan, early, calls = self.plan, Task(), Task()
+        plan, early, calls = self.plan, ThreadTask(), ThreadTask()
         edges = itertools.pairwise([piece.rows.start, *piece.seams, piece.rows.stop])
         spans = itertools.starmap(Span, edges) if piece.seams else [piece.rows]
         strips = [rows for span in spans for rows in self.rows.blocks(span)]
@@ -261,7 +261,7 @@ class Gemm:
         """Its address, and the arguments that are its own."""
         return self.plan.kernel(kernels.multiply, not pitch, self.rounding), self._strip_copy(columns), pitch
 
-    def _terms(self, ks: Block) -> int:
+    def _terms(self, ks: IndexBlock) -> int:
         return -(-ks.size // 2) if self.rounding else ks.size
 
     def _strip_copy(self, columns: int) -> kernels.Copy:
@@ -280,7 +280,9 @@ class Gemm:
                 return kernels.Copy.ALONG
         return kernels.Copy.NONE
 
-    def _panels(self, piece: _Piece, js: Block, ks: Block, task: int, calls: Task) -> tuple[Tensor, int]:
+    def _panels(
+        self, piece: _Piece, js: IndexBlock, ks: IndexBlock, task: int, calls: ThreadTask
+    ) -> tuple[Tensor, int]:
         """A block of `b` where it lies, with its step by k; or its panels, with 0, after adding to `calls` to pack."""
         plan, pitch = self.plan, self.depth.axes[-1].b
         is_straight = self.columns.is_contiguous("b")
@@ -297,7 +299,7 @@ class Gemm:
                 return first, pitch
         return self._pack(piece, js, ks, task, calls), 0
 
-    def _pack(self, piece: _Piece, js: Block, ks: Block, task: int, calls: Task) -> Tensor:
+    def _pack(self, piece: _Piece, js: IndexBlock, ks: IndexBlock, task: int, calls: ThreadTask) -> Tensor:
         plan, is_straight = self.plan, self.columns.is_contiguous("b")
         packing = "straight" if is_straight else "transposed" if self.depth.is_contiguous("b") else "gathered"
         size = -(-js.size // self.width) * self.width * self._terms(ks)
@@ -315,8 +317,8 @@ class Gemm:
         is_low = self.typical.rows <= (2 if self.packs_once else min(_MAX_DOT_ROWS, 2 + self.typical.depth // 16))
         return is_low and depth.size > 1 and depth.is_contiguous("a") and depth.is_contiguous("b")
 
-    def _dot_calls(self, piece: _Piece) -> Task:
-        calls: Task = []
+    def _dot_calls(self, piece: _Piece) -> ThreadTask:
+        calls: ThreadTask = []
         first = piece.depth.start
         for rows, js in itertools.product(self.rows.blocks(piece.rows), self.columns.blocks(piece.columns)):
             a, b = shifted(piece.a, first + rows.shift["a"]), shifted(piece.b, first + js.shift["b"])
@@ -330,7 +332,7 @@ class Gemm:
 class SkippingGemm(Gemm):
     """For an `a` that is mostly zeros."""
 
-    def __init__(self, plan: Plan, product: Product, *axes: Sequence[Axis]) -> None:
+    def __init__(self, plan: Plan, product: Product, *axes: Sequence[ProductAxis]) -> None:
         super().__init__(plan, product, *axes)
         self.rounding, self.is_across = None, self.rows.is_contiguous("a")
 
@@ -350,5 +352,7 @@ class SkippingGemm(Gemm):
     def _kernel(self, columns: int, pitch: int) -> tuple[int, ...]:
         return self.plan.kernel(skipping.multiply), int(self.is_across)
 
-    def _panels(self, piece: _Piece, js: Block, ks: Block, task: int, calls: Task) -> tuple[Tensor, int]:
+    def _panels(
+        self, piece: _Piece, js: IndexBlock, ks: IndexBlock, task: int, calls: ThreadTask
+    ) -> tuple[Tensor, int]:
         return self._pack(piece, js, ks, task, calls), 0

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from functools import partial
 
-from flatgrad.backends.cpu.plan import CYCLES_PER_TASK, Plan, Section, Task, cut
+from flatgrad.backends.cpu.plan import CYCLES_PER_TASK, Plan, Section, ThreadTask, cut
 from flatgrad.backends.cpu.plan_map import plan_map
 from flatgrad.backends.cpu.plan_product import plan_product
 from flatgrad.core.program import Instruction, Loop, Map, Product
@@ -31,7 +31,7 @@ def shares_of_rows(plan: Plan, loop: Loop) -> list[Span]:
 
 def plan_by_rows(plan: Plan, loop: Loop, spans: list[Span]) -> None:
     plan.sections.append(rounds := Section(loop.count, []))
-    alone, tasks = replace(plan, threads=1, holders={}), [Task() for _ in spans]
+    alone, tasks = replace(plan, threads=1, holders={}), [ThreadTask() for _ in spans]
     for each in loop.body:
         if isinstance(each, Product):
             plan_product(plan, each, spans)
@@ -47,7 +47,7 @@ def plan_by_rows(plan: Plan, loop: Loop, spans: list[Span]) -> None:
     plan.note_writes(loop.writes)
 
 
-def _next_round(task: Task) -> Task:
+def _next_round(task: ThreadTask) -> ThreadTask:
     return [[w.restride((), (), w.advance) if isinstance(w, Tensor) else w for w in call] for call in task]
 
 

@@ -10,13 +10,13 @@ import numpy as np
 
 from flatgrad.backends.cpu.binding import float_bits
 from flatgrad.backends.cpu.host import CACHE_LINE
-from flatgrad.backends.cpu.kernels.elementwise import NESTED_AXES, Access, Formula, elementwise, neutral
+from flatgrad.backends.cpu.kernels.elementwise import NESTED_AXES, Access, MapCode, elementwise, neutral
 from flatgrad.backends.cpu.plan import (
     BYTES_PER_TASK,
     CYCLES_PER_TASK,
-    Call,
+    KernelCall,
     Plan,
-    Task,
+    ThreadTask,
     Word,
     cut,
     separates,
@@ -35,10 +35,10 @@ _MAX_COLUMNS = 128
 _CYCLES = {"exp": 8, "log": 12, "tanh": 12, "sigmoid": 12, "softplus": 22, "sin": 12, "cos": 12, "erf": 20}
 _CYCLES |= {"divide": 3, "sqrt": 4, "operand": 1, "constant": 0, "identity": 0}
 
-_accesses_in_use: dict[tuple[Formula, np.dtype], list[tuple[Access, ...]]] = {}
+_accesses_in_use: dict[tuple[MapCode, np.dtype], list[tuple[Access, ...]]] = {}
 
 
-class Axis(NamedTuple):
+class LoopAxis(NamedTuple):
     size: int
     strides: tuple[int, ...]
     """One per operand."""
@@ -48,21 +48,21 @@ class Axis(NamedTuple):
 class _Sweep:
     """One call of the element-wise kernel. `axes` is innermost first."""
 
-    formula: Formula
+    formula: MapCode
     operands: tuple[Tensor, ...]
     constants: tuple[Word, ...]
-    axes: tuple[Axis, ...]
+    axes: tuple[LoopAxis, ...]
     uncut_width: int = 0
     """Of a part: the whole's innermost size. That decides the order of sums, so threads cannot change it."""
 
-    def call(self, plan: Plan) -> Call:
+    def call(self, plan: Plan) -> KernelCall:
         known = _accesses_in_use.setdefault((self.formula, plan.dtype), [])
         # Where kernels would do the same, take one that is loaded: a batch of one should not need its own.
         accesses = next(filter(self._is_served_by, known), None) or self._accesses()
         if accesses not in known:
             known.append(accesses)
         kernel = plan.kernel(elementwise, self.formula, accesses)
-        padding = [Axis(1, (0,) * len(self.operands))] * (NESTED_AXES - len(self.axes))
+        padding = [LoopAxis(1, (0,) * len(self.operands))] * (NESTED_AXES - len(self.axes))
         far = self.axes[NESTED_AXES:]
         loops = [word for axis in (*self.axes, *padding) for word in (axis.size, *axis.strides)]
         return [kernel, *self.operands, *self.constants, len(far), math.prod(axis.size for axis in far), *loops]
@@ -88,7 +88,7 @@ class _Sweep:
         operands = tuple(
             shifted(operand, span.start * stride) for operand, stride in zip(self.operands, axis.strides, strict=True)
         )
-        axes = (*self.axes[:index], Axis(span.size, axis.strides), *self.axes[index + 1 :])
+        axes = (*self.axes[:index], LoopAxis(span.size, axis.strides), *self.axes[index + 1 :])
         return replace(self, operands=operands, axes=axes, uncut_width=typical(self.axes[0].size))
 
     def cycles(self, lanes: int) -> float:
@@ -120,7 +120,7 @@ def plan_map(plan: Plan, instruction: Map) -> None:
         grain = CACHE_LINE // plan.dtype.itemsize if index == 0 else 1
         shared = [target for target in written if not sweep.separates(index, target)]
         if not shared:
-            tasks: list[Task] = [[] for _ in range(threads)]
+            tasks: list[ThreadTask] = [[] for _ in range(threads)]
             for run in _runs(plan, sweep, index) if len(tasks) > 1 else [Span(0, axis.size)]:
                 for task, span in zip(tasks, cut(run.size, len(tasks), grain), strict=False):
                     task.append(sweep.part(index, span + run.start).call(plan))
@@ -151,12 +151,12 @@ def prepare_partial_results(plan: Plan, how: str, dtype: np.dtype) -> None:
         plan.kernel(elementwise, _combining(how, dtype), (access, "contiguous"))
 
 
-def _filling(dtype: np.dtype) -> Formula:
-    return Formula((("constant", (0,)),), ((0, 0, "set"),), (dtype,), () if dtype.kind == "f" else (0,))
+def _filling(dtype: np.dtype) -> MapCode:
+    return MapCode((("constant", (0,)),), ((0, 0, "set"),), (dtype,), () if dtype.kind == "f" else (0,))
 
 
-def _combining(how: str, dtype: np.dtype) -> Formula:
-    return Formula((("operand", (1,)),), ((0, 0, how),), (dtype, dtype))
+def _combining(how: str, dtype: np.dtype) -> MapCode:
+    return MapCode((("operand", (1,)),), ((0, 0, how),), (dtype, dtype))
 
 
 def _word(constant: float | Symbolic, is_integer: bool) -> Word:
@@ -179,19 +179,19 @@ def _plan_partial_results(
         kept = [(i, axis) for i, axis in enumerate(axes) if axis.strides[target]]
         size, pairs, dtype = 1, [], sweep.operands[target].dtype
         for i, axis in kept:
-            pairs.append(Axis(axis.size, (axis.strides[target], size)))
-            axes[i] = Axis(axis.size, (*axis.strides[:target], size, *axis.strides[target + 1 :]))
+            pairs.append(LoopAxis(axis.size, (axis.strides[target], size)))
+            axes[i] = LoopAxis(axis.size, (*axis.strides[:target], size, *axis.strides[target + 1 :]))
             size *= axis.size
         pitch = -(-size // line) * line
         partials[target] = Tensor.dense(Storage(len(spans) * pitch, dtype), (len(spans), pitch))
         # The padding of a single result holds the neutral value, so whole lines can be combined.
-        inner = pairs or [Axis(line, (0, 1))]
+        inner = pairs or [LoopAxis(line, (0, 1))]
         operands = (sweep.operands[target], partials[target])
         combinations.append(
-            _Sweep(_combining(how, dtype), operands, (), (*inner, Axis(len(spans), (0, pitch)))).call(plan)
+            _Sweep(_combining(how, dtype), operands, (), (*inner, LoopAxis(len(spans), (0, pitch)))).call(plan)
         )
 
-    def piece(number: int) -> Task:
+    def piece(number: int) -> ThreadTask:
         own = {target: partial[number] for target, partial in partials.items()}
         fills = [_fill(row, neutral(targets[target], row.dtype)) for target, row in own.items()]
         operands = tuple(own.get(i, operand) for i, operand in enumerate(sweep.operands))
@@ -203,7 +203,7 @@ def _plan_partial_results(
 
 
 def _fill(row: Tensor, value: float) -> _Sweep:
-    return _Sweep(_filling(row.dtype), (row,), (_word(value, row.dtype.kind != "f"),), (Axis(row.size, (1,)),))
+    return _Sweep(_filling(row.dtype), (row,), (_word(value, row.dtype.kind != "f"),), (LoopAxis(row.size, (1,)),))
 
 
 def _access(stride: int) -> Access:
@@ -239,17 +239,17 @@ def _sweep(instruction: Map, default: np.dtype) -> tuple[_Sweep, np.dtype]:
         (target, numbers[s.value], s.combine) for target, s in zip(targets, instruction.statements, strict=True)
     )
     dtypes, on_integers = tuple(x.dtype for x in operands), tuple(sorted(map(numbers.__getitem__, integers)))
-    formula = Formula(tuple(steps), results, dtypes, on_integers)
+    formula = MapCode(tuple(steps), results, dtypes, on_integers)
     sweep = _Sweep(formula, tuple(operands), tuple(constants), _loop_order(instruction.shape, operands))
     return sweep, widest_float((*nodes, *instruction.writes), default)
 
 
-def _loop_order(shape: Sequence[int], operands: Sequence[Tensor]) -> tuple[Axis, ...]:
+def _loop_order(shape: Sequence[int], operands: Sequence[Tensor]) -> tuple[LoopAxis, ...]:
     """The axes from the innermost out: first the one with the fewest gathers, then as the largest operand lies."""
     strides = zip(*(operand.broadcast_to(shape).strides for operand in operands), strict=True)
-    axes = [Axis(size, steps) for size, steps in zip(shape, strides, strict=True) if highest(size) > 1]
+    axes = [LoopAxis(size, steps) for size, steps in zip(shape, strides, strict=True) if highest(size) > 1]
     if not axes:
-        return (Axis(1, tuple(int(operand.ndim == len(shape) > 0) for operand in operands)),)
+        return (LoopAxis(1, tuple(int(operand.ndim == len(shape) > 0) for operand in operands)),)
     lead = max(range(len(operands)), key=lambda i: (typical(operands[i].size), not operands[i].overlaps))
     axes.sort(key=lambda axis: abs(typical(axis.strides[lead])) or math.inf)
     inner = min(axes, key=lambda axis: sum(_access(stride) == "strided" for stride in axis.strides))
@@ -258,7 +258,7 @@ def _loop_order(shape: Sequence[int], operands: Sequence[Tensor]) -> tuple[Axis,
     for axis in axes:
         size, steps = merged[-1]
         if all(same(stride, size * step) for stride, step in zip(axis.strides, steps, strict=True)):
-            merged[-1] = Axis(size * axis.size, steps)
+            merged[-1] = LoopAxis(size * axis.size, steps)
         else:
             merged.append(axis)
     return tuple(merged)

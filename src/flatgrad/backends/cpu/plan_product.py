@@ -7,7 +7,7 @@ from typing import NamedTuple, get_args
 
 from flatgrad.backends.cpu.kernels import product as kernels
 from flatgrad.backends.cpu.kernels import runtime
-from flatgrad.backends.cpu.offsets import Axis, size_of
+from flatgrad.backends.cpu.offsets import ProductAxis, size_of
 from flatgrad.backends.cpu.plan import Plan
 from flatgrad.backends.cpu.plan_gemm import Gemm, SkippingGemm
 from flatgrad.backends.cpu.plan_map import plan_map, prepare_partial_results
@@ -23,10 +23,10 @@ _SKIPPING_DENSITY, _SKIPPING_VECTORS = 0.27, 4
 class _Roles(NamedTuple):
     """The axes of the result that only `a` has, only `b` has, or both have; and the axes that are summed."""
 
-    of_a: list[Axis]
-    of_b: list[Axis]
-    batch: list[Axis]
-    depth: list[Axis]
+    of_a: list[ProductAxis]
+    of_b: list[ProductAxis]
+    batch: list[ProductAxis]
+    depth: list[ProductAxis]
 
     @classmethod
     def of(cls, product: Product, shape: tuple[int, ...]) -> "_Roles":
@@ -35,7 +35,7 @@ class _Roles(NamedTuple):
             if size > 1:
                 in_out, in_a, in_b = (view.shape[i] > 1 for view in views)
                 role = (roles.batch if in_a and in_b else roles.of_a if in_a else roles.of_b) if in_out else roles.depth
-                role.append(Axis(size, *(view.strides[i] * (view.shape[i] > 1) for view in views)))
+                role.append(ProductAxis(size, *(view.strides[i] * (view.shape[i] > 1) for view in views)))
         return roles
 
 
@@ -124,9 +124,9 @@ def _assign(plan: Plan, target: Tensor, value: Expr) -> None:
     plan_map(plan, Map(target.shape, (Statement(target, value),)))
 
 
-def _contiguous_run(axes: Sequence[Axis], operand: str = "out") -> list[Axis]:
+def _contiguous_run(axes: Sequence[ProductAxis], operand: str = "out") -> list[ProductAxis]:
     """Those of the axes that together are contiguous in an operand, slowest first."""
-    run: list[Axis] = []
+    run: list[ProductAxis] = []
     while found := next((axis for axis in axes if same(getattr(axis, operand), size_of(run))), None):
         run.insert(0, found)
     return run

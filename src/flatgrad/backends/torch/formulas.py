@@ -10,11 +10,11 @@ from flatgrad.core.expr import Call, Constant, Expr, walk
 from flatgrad.core.program import Map
 from flatgrad.core.tensor import Tensor
 
-Kind = Literal["truth", "number", "integer"]
+ValueKind = Literal["truth", "number", "integer"]
 
 
 class Operation(NamedTuple):
-    """A primitive, or a conversion to a `Kind`, applied to earlier values."""
+    """A primitive, or a conversion to a `ValueKind`, applied to earlier values."""
 
     name: str
     args: tuple[int, ...]
@@ -35,12 +35,12 @@ class Code:
         self.integers = integer_nodes(nodes, (statement[:2] for statement in instruction.statements), default)
         self.leaves = [node for node in nodes if isinstance(node, Tensor | Constant)]
         self.operations: list[Operation] = []
-        self._places: dict[Expr, dict[Kind | None, int]] = {
+        self._places: dict[Expr, dict[ValueKind | None, int]] = {
             leaf: {self._kind(leaf): i} for i, leaf in enumerate(self.leaves)
         }
         for node in nodes:
             if isinstance(node, Call):
-                kind: Kind = "integer" if node in self.integers else "number"
+                kind: ValueKind = "integer" if node in self.integers else "number"
                 kinds = ["truth" if node.name in LOGIC or (node.name, i) == ("where", 0) else kind for i in range(3)]
                 if node.name in DTYPES:
                     args = [next(iter(self._places[node.args[0]].values()))]
@@ -53,7 +53,7 @@ class Code:
             for target, value, combine in instruction.statements
         ]
 
-    def _kind(self, leaf: Tensor | Constant) -> Kind | None:
+    def _kind(self, leaf: Tensor | Constant) -> ValueKind | None:
         """None for a type that must be widened first."""
         if isinstance(leaf, Constant):
             return "integer" if leaf in self.integers else "number"
@@ -63,13 +63,13 @@ class Code:
         self.operations.append(Operation(name, tuple(args)))
         return len(self.leaves) + len(self.operations) - 1
 
-    def _place(self, node: Expr, kind: Kind) -> int:
+    def _place(self, node: Expr, kind: ValueKind) -> int:
         if kind not in (places := self._places[node]):
             places[kind] = self._append(kind, [next(iter(places.values()))])
         return places[kind]
 
 
-def _kind_of(dtype: np.dtype) -> Kind:
+def _kind_of(dtype: np.dtype) -> ValueKind:
     return "number" if dtype.kind == "f" else "truth" if dtype.kind == "b" else "integer"
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from flatgrad.backends.torch.kernels import Kernel, Kernels, Plan
+from flatgrad.backends.torch.kernels import KernelByRound, Kernels, TorchKernel
 from flatgrad.backends.torch.triton_source import Launch, map_launches, random_launch
 from flatgrad.core.program import Map, Random
 
@@ -25,14 +25,14 @@ def jit(source: str) -> Any:
 
 
 class FusedKernels(Kernels):
-    def map(self, instruction: Map) -> Plan:
+    def map(self, instruction: Map) -> KernelByRound:
         launches = map_launches(instruction, self.memory.dtype)
         return super().map(instruction) if launches is None else partial(self._bind, launches)
 
-    def random(self, instruction: Random) -> Plan:
+    def random(self, instruction: Random) -> KernelByRound:
         return partial(self._bind, [random_launch(instruction)])
 
-    def _bind(self, launches: list[Launch], turn: int) -> Kernel:
+    def _bind(self, launches: list[Launch], turn: int) -> TorchKernel:
         calls: list[Callable[[], Any]] = [
             partial(jit(source)[grid], *(self.memory.pointer(view, turn) for view in views))
             for source, grid, views in launches

@@ -9,9 +9,9 @@ from functools import partial
 import numpy as np
 import torch
 
-from flatgrad.backends.torch.kernels import Kernel, Kernels
+from flatgrad.backends.torch.kernels import Kernels, TorchKernel
 from flatgrad.backends.torch.lowering import lower
-from flatgrad.backends.torch.memory import Memory
+from flatgrad.backends.torch.memory import DeviceMemory
 from flatgrad.core.program import Feed, Instruction, Load, Program, Stop, Store
 
 _IMPORTED_IN = os.getpid()
@@ -39,11 +39,11 @@ class _Stopped(Exception):
 class _Cursor:
     """The feeds of a run and the step that it has reached."""
 
-    memory: Memory
+    memory: DeviceMemory
     feeds: Mapping[str, Feed] = field(default_factory=dict)
     step: int = 0
 
-    def kernel(self, instruction: Load | Store | Stop, turn: int) -> Kernel:
+    def kernel(self, instruction: Load | Store | Stop, turn: int) -> TorchKernel:
         (tensor,) = (*instruction.reads, *instruction.writes)
         array = self.memory.view(tensor, turn).data.numpy()
         if isinstance(instruction, Stop):
@@ -73,7 +73,7 @@ class HostProgram(Program):
     @torch.inference_mode()
     @_alone_after_fork()
     def __init__(self, instructions: Sequence[Instruction], dtype: np.dtype) -> None:
-        memory = Memory(dtype, torch.device("cpu"))
+        memory = DeviceMemory(dtype, torch.device("cpu"))
         self._cursor = _Cursor(memory)
         self._kernels = list(Kernels(memory, self._cursor.kernel).unrolled(lower(instructions)))
         self.nbytes = memory.nbytes

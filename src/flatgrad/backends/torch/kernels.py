@@ -8,15 +8,15 @@ import torch
 
 from flatgrad.backends.torch.formulas import Code, padded, reduced_axes
 from flatgrad.backends.torch.lowering import Matmul
-from flatgrad.backends.torch.memory import Memory, View, torch_type
+from flatgrad.backends.torch.memory import DeviceMemory, View, torch_type
 from flatgrad.core.dtypes import DTYPES
 from flatgrad.core.expr import Constant
 from flatgrad.core.program import Instruction, Lookup, Loop, Map, Random
 from flatgrad.core.tensor import Tensor
 
-Kernel = Callable[[], Any]
+TorchKernel = Callable[[], Any]
 
-Plan = Callable[[int], Kernel]
+KernelByRound = Callable[[int], TorchKernel]
 """Gives an instruction's kernel for one round of its loop."""
 
 _SAME_NAME = "add subtract multiply divide negative abs floor maximum minimum where less less_equal"
@@ -46,17 +46,17 @@ class Kernels:
         traffic: Makes the kernels of `Load`, `Store` and `Stop`, which depend on how the program is run.
     """
 
-    def __init__(self, memory: Memory, traffic: Callable[[Any, int], Kernel]) -> None:
+    def __init__(self, memory: DeviceMemory, traffic: Callable[[Any, int], TorchKernel]) -> None:
         self.memory, self.traffic = memory, traffic
 
-    def unrolled(self, instructions: Sequence[Instruction]) -> Iterator[Kernel]:
+    def unrolled(self, instructions: Sequence[Instruction]) -> Iterator[TorchKernel]:
         for instruction in instructions:
             count, body = (instruction.count, instruction.body) if isinstance(instruction, Loop) else (1, [instruction])
             plans = [self._plan(inner) for inner in body]
             for turn in range(count):
                 yield from (plan(turn) for plan in plans)
 
-    def _plan(self, instruction: Instruction) -> Plan:
+    def _plan(self, instruction: Instruction) -> KernelByRound:
         match instruction:
             case Map():
                 return self.map(instruction)
@@ -68,7 +68,7 @@ class Kernels:
                 return partial(self._lookup, instruction)
         return lambda turn: self.traffic(instruction, turn)
 
-    def map(self, instruction: Map) -> Plan:
+    def map(self, instruction: Map) -> KernelByRound:
         memory, code, shape = self.memory, Code(instruction, self.memory.dtype), instruction.shape
         floats = torch_type(code.dtype)
         primitives = PRIMITIVES | {"number": lambda values: values.to(floats)}
@@ -99,13 +99,13 @@ class Kernels:
             for (result, store), view in zip(stores, views, strict=True):
                 store(view, values[result])
 
-        def plan(turn: int) -> Kernel:
+        def plan(turn: int) -> TorchKernel:
             leaves = [memory.view(leaf, turn) if isinstance(leaf, Tensor) else constants[leaf] for leaf in code.leaves]
             return partial(run, leaves, [memory.view(target, turn) for target in targets])
 
         return plan
 
-    def random(self, instruction: Random) -> Plan:
+    def random(self, instruction: Random) -> KernelByRound:
         counts = torch.arange(instruction.out.size, device=self.memory.device)
 
         def run(out: torch.Tensor, key: torch.Tensor) -> None:
@@ -115,14 +115,14 @@ class Kernels:
 
         return lambda turn: partial(run, *(self.memory.view(t, turn).data for t in (instruction.out, instruction.key)))
 
-    def _matmul(self, instruction: Matmul, turn: int) -> Kernel:
+    def _matmul(self, instruction: Matmul, turn: int) -> TorchKernel:
         out, a, b = (self.memory.view(t, turn).data for t in (instruction.out, instruction.a, instruction.b))
         beta = int(instruction.accumulate)  # with 0, what `out` holds is ignored, NaN included
         if len(out) == 1:
             return partial(out[0].addmm_, a[0], b[0], beta=beta)
         return partial(out.baddbmm_, a, b, beta=beta)
 
-    def _lookup(self, instruction: Lookup, turn: int) -> Kernel:
+    def _lookup(self, instruction: Lookup, turn: int) -> TorchKernel:
         views = (instruction.rows, instruction.table, instruction.indices)
         rows, table, indices = (self.memory.view(tensor, turn) for tensor in views)
 

@@ -45,7 +45,7 @@ class View(NamedTuple):
         return values.flip(self.flips) if self.flips else values
 
 
-class Memory:
+class DeviceMemory:
     """Allocates each scratch storage when it is first used. `nbytes` counts what was allocated."""
 
     def __init__(self, dtype: np.dtype, device: torch.device) -> None:

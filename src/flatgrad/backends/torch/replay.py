@@ -8,9 +8,9 @@ import torch
 
 from flatgrad.backends.torch.gating import Gate
 from flatgrad.backends.torch.gpu import Gpu
-from flatgrad.backends.torch.kernels import Kernel, Kernels
+from flatgrad.backends.torch.kernels import Kernels, TorchKernel
 from flatgrad.backends.torch.lowering import lower
-from flatgrad.backends.torch.memory import Memory, as_tensor
+from flatgrad.backends.torch.memory import DeviceMemory, as_tensor
 from flatgrad.core.program import Feed, Instruction, Load, Program, Store
 from flatgrad.core.tensor import Tensor
 
@@ -28,7 +28,7 @@ class ReplayedProgram(Program):
 
     @torch.inference_mode()
     def __init__(self, instructions: Sequence[Instruction], dtype: np.dtype, gpu: Gpu) -> None:
-        self._gpu, memory = gpu, Memory(dtype, gpu.device)
+        self._gpu, memory = gpu, DeviceMemory(dtype, gpu.device)
         self._loads = {load.port: load.out.shape for load in instructions if isinstance(load, Load)}
         stores = {place: store for place, store in enumerate(instructions) if isinstance(store, Store)}
         self._store_places = {store.port: place for place, store in stores.items()}
@@ -52,7 +52,7 @@ class ReplayedProgram(Program):
         self._replay: Callable[[], None] | None = None
         self.nbytes = memory.nbytes
 
-    def _traffic(self, memory: Memory, instruction: Load | Store, turn: int) -> Kernel:
+    def _traffic(self, memory: DeviceMemory, instruction: Load | Store, turn: int) -> TorchKernel:
         staged = self._staged[instruction.port]
         if isinstance(instruction, Load):
             return partial(torch.index_select, staged, 0, self._slot, out=memory.view(instruction.out).data[None])

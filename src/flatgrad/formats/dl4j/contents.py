@@ -18,7 +18,7 @@ from flatgrad.formats.dl4j.legacy import upgrade
 from flatgrad.formats.dl4j.schema import Json, get, located
 from flatgrad.formats.nd4j import take_array, take_buffer_header, take_shape
 from flatgrad.formats.sniffing import identify, identify_zip
-from flatgrad.formats.streams import Source, name_of, reading_seekable
+from flatgrad.formats.streams import Readable, name_of, reading_seekable
 
 CONFIGURATION, PARAMS, STATE, NO_PARAMS = (
     "configuration.json",
@@ -117,7 +117,7 @@ class Contents:
 
 
 @contextmanager
-def opened(source: Source, limits: Limits) -> Iterator[Contents]:
+def opened(source: Readable, limits: Limits) -> Iterator[Contents]:
     title = name_of(source)
     with reading_seekable(source) as file:
         if (kind := identify(file)).name != "zip":

@@ -17,7 +17,7 @@ import numpy as np
 from flatgrad.errors import FormatError, UnsupportedError
 from flatgrad.formats.classes import FAMILIES, classes, names
 from flatgrad.formats.dl4j.absent import PLACEHOLDERS, Absent
-from flatgrad.formats.dl4j.schema import Json, Reading, Row, class_of, construct, get, own_fields
+from flatgrad.formats.dl4j.schema import ClassCodec, Json, Reading, class_of, construct, get, own_fields
 from flatgrad.functions.losses import FunctionLoss, Loss
 from flatgrad.updaters.rules import Updater
 
@@ -107,7 +107,7 @@ def _custom_object(source: Json, custom: Mapping[str, type], setting: str) -> An
     named = custom.get(name) or (custom.get(class_of(java)) if java else None)
     if kind := named or next((kind for kind in custom.values() if kind.__name__ == name), None):
         if java:
-            return Row(name, kind, own_fields(kind)).read(java, Reading(custom))
+            return ClassCodec(name, kind, own_fields(kind)).read(java, Reading(custom))
         return construct(kind, _settings(source, custom))
     family = get(source, "@family", str, "schedule" if "by" in source else _FAMILY_OF_SETTING.get(setting, ""))
     if family not in PLACEHOLDERS:

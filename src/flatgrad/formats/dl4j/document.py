@@ -68,7 +68,7 @@ def in_java_order(value: Any, *, keeps_order: bool = False) -> Any:
 
 
 @dataclass(frozen=True)
-class Entry:
+class VertexEntry:
     """One vertex of a configuration.
 
     Attributes:
@@ -94,22 +94,22 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class Configuration:
     """A configuration's structure. `entries` is in the order of declaration; `shared` is the network-wide conf."""
 
     is_graph: bool
     inputs: list[str]
     outputs: list[str]
-    entries: dict[str, Entry]
+    entries: dict[str, VertexEntry]
     order: list[str]
     shared: Json
 
     @property
-    def flat(self) -> list[Entry]:
+    def flat(self) -> list[VertexEntry]:
         return [self.entries[name] for name in self.order if name in self.entries]
 
 
-def blueprint(document: Json, limits: Limits) -> Blueprint:
+def blueprint(document: Json, limits: Limits) -> Configuration:
     """The structure of a configuration in the current dialect."""
     if "confs" not in document and "vertices" not in document:
         raise FormatError("It has neither the key 'confs' nor 'vertices', so it describes no DL4J network.")
@@ -120,16 +120,18 @@ def blueprint(document: Json, limits: Limits) -> Blueprint:
     return _chain(document, members) if "confs" in document else _graph(document, members, limits)
 
 
-def _chain(document: Json, confs: list[Json]) -> Blueprint:
+def _chain(document: Json, confs: list[Json]) -> Configuration:
     names = [MultiLayerNetwork.INPUT, *map(str, range(len(confs)))]
     preprocessors, entries = get(document, "inputPreProcessors", dict, {}), {}
     for source, name, conf in zip(names, names[1:], confs, strict=False):
         with located(f"Layer {name!r}"):
-            entries[name] = Entry(name, (source,), _parts(preprocessors.get(name)), get(conf, "layer", dict), conf)
-    return Blueprint(False, names[:1], names[-1:], entries, names, confs[0])
+            entries[name] = VertexEntry(
+                name, (source,), _parts(preprocessors.get(name)), get(conf, "layer", dict), conf
+            )
+    return Configuration(False, names[:1], names[-1:], entries, names, confs[0])
 
 
-def _graph(document: Json, vertices: dict[str, Json], limits: Limits) -> Blueprint:
+def _graph(document: Json, vertices: dict[str, Json], limits: Limits) -> Configuration:
     inputs, outputs = (get(document, name, list[str]) for name in ("networkInputs", "networkOutputs"))
     limits.check("vertices", "The number of inputs", len(inputs))
     sources, entries = get(document, "vertexInputs", dict), {}
@@ -144,10 +146,10 @@ def _graph(document: Json, vertices: dict[str, Json], limits: Limits) -> Bluepri
     order = topological_order(inputs, {name: entry.sources for name, entry in entries.items()})
     if document.get("topologicalOrder") and (stored := get(document, "topologicalOrderStr", list[str], None)):
         order = _checked(stored, order, entries)
-    return Blueprint(True, inputs, outputs, entries, order, get(document, "defaultConfiguration", dict, {}))
+    return Configuration(True, inputs, outputs, entries, order, get(document, "defaultConfiguration", dict, {}))
 
 
-def _checked(stored: list[str], computed: list[str], entries: dict[str, Entry]) -> list[str]:
+def _checked(stored: list[str], computed: list[str], entries: dict[str, VertexEntry]) -> list[str]:
     place = {name: index for index, name in enumerate(stored)}
     if sorted(stored) != sorted(computed) or any(
         place[source] > place[name] for name, entry in entries.items() for source in entry.sources
@@ -156,7 +158,7 @@ def _checked(stored: list[str], computed: list[str], entries: dict[str, Entry]) 
     return stored
 
 
-def _entry(name: str, sources: tuple[str, ...], vertex: Json) -> Entry:
+def _entry(name: str, sources: tuple[str, ...], vertex: Json) -> VertexEntry:
     is_frozen = False
     while vertex.get(CLASS) == FROZEN_VERTEX:
         vertex, is_frozen = get(vertex, "underlying", dict), True
@@ -164,9 +166,11 @@ def _entry(name: str, sources: tuple[str, ...], vertex: Json) -> Entry:
     if vertex.get(CLASS) == LAYER_VERTEX:
         conf = get(vertex, "layerConf", dict)
         layer = get(conf, "layer", dict)
-        return Entry(name, sources, preprocessors, {CLASS: _FROZEN_LAYER, "layer": layer} if is_frozen else layer, conf)
+        return VertexEntry(
+            name, sources, preprocessors, {CLASS: _FROZEN_LAYER, "layer": layer} if is_frozen else layer, conf
+        )
     body = None if vertex.get(CLASS) == PREPROCESSOR_VERTEX else vertex
-    return Entry(name, sources, preprocessors, body, is_frozen=is_frozen)
+    return VertexEntry(name, sources, preprocessors, body, is_frozen=is_frozen)
 
 
 def _parts(preprocessor: Any) -> tuple[Json, ...]:

@@ -5,12 +5,12 @@ from typing import Any
 from flatgrad.errors import FormatError, UnsupportedError
 from flatgrad.formats.dl4j.schema import (
     CLASS,
+    ClassCodec,
+    ClassTable,
     Codec,
+    FieldCodec,
     Json,
-    Part,
     Reading,
-    Row,
-    Table,
     Writing,
     choice,
     converted,
@@ -40,21 +40,21 @@ def _note_loss(loss: losses.Loss, writing: Writing) -> Json:
 
 _SAME_NAME = "Identity Sigmoid ReLU6 SELU Swish Mish SoftPlus SoftSign Cube HardSigmoid RectifiedTanh RationalTanh"
 
-ACTIVATIONS = Table(
+ACTIVATIONS = ClassTable(
     "activation",
     "org.nd4j.linalg.activations.impl.Activation",
     activations.Activation,
     [
-        *(Row(name, getattr(activations, name)) for name in _SAME_NAME.split()),
-        Row("Softmax", activations.Softmax, [unwritten("axis")]),
-        Row("TanH", activations.Tanh),
-        Row("HardTanH", activations.HardTanh),
-        Row("ReLU", activations.ReLU, numbers("max", "threshold", "negative_slope")),
-        Row("LReLU", activations.LeakyReLU, numbers("alpha")),
-        Row("ELU", activations.ELU, numbers("alpha")),
-        Row("ThresholdedReLU", activations.ThresholdedReLU, numbers("theta")),
-        Row("GELU", activations.GELU, [key("precise", "precise", bool)]),
-        Row(
+        *(ClassCodec(name, getattr(activations, name)) for name in _SAME_NAME.split()),
+        ClassCodec("Softmax", activations.Softmax, [unwritten("axis")]),
+        ClassCodec("TanH", activations.Tanh),
+        ClassCodec("HardTanH", activations.HardTanh),
+        ClassCodec("ReLU", activations.ReLU, numbers("max", "threshold", "negative_slope")),
+        ClassCodec("LReLU", activations.LeakyReLU, numbers("alpha")),
+        ClassCodec("ELU", activations.ELU, numbers("alpha")),
+        ClassCodec("ThresholdedReLU", activations.ThresholdedReLU, numbers("theta")),
+        ClassCodec("GELU", activations.GELU, [key("precise", "precise", bool)]),
+        ClassCodec(
             "RReLU",
             activations.RReLU,
             [key("l", "lower"), key("u", "upper"), implied(floor_at_inference=True), written(_note_rrelu)],
@@ -92,11 +92,11 @@ def _write_weights(weights: tuple[float, ...], writing: Writing) -> Json:
 _WEIGHTS = key("weights", "weights", Codec(Any, _read_weights, _write_weights))
 
 
-def _losses(names: str, *parts: Part) -> list[Row]:
-    return [Row(name, getattr(losses, name), parts) for name in names.split()]
+def _losses(names: str, *parts: FieldCodec) -> list[ClassCodec]:
+    return [ClassCodec(name, getattr(losses, name), parts) for name in names.split()]
 
 
-LOSSES = Table(
+LOSSES = ClassTable(
     "loss",
     "org.nd4j.linalg.lossfunctions.impl.Loss",
     losses.Loss,
@@ -108,7 +108,7 @@ LOSSES = Table(
         *_losses("FMeasure", *numbers("beta")),
         *_losses("MixtureDensity", key("mixtures", "mixtures", int), key("labelWidth", "width", int)),
         *(
-            Row("MSE", python, [written(_note_loss, "weights", "delta", "level", "power")])
+            ClassCodec("MSE", python, [written(_note_loss, "weights", "delta", "level", "power")])
             for python in (
                 losses.LogitCrossEntropy,
                 losses.LogitBinaryXENT,
@@ -151,18 +151,18 @@ LOSS_NAME = Codec(
     lambda loss, writing: choice(LOSS_NAMES).write(type(loss).__name__, writing),
 )
 
-DISTRIBUTIONS = Table(
+DISTRIBUTIONS = ClassTable(
     "distribution",
     "org.deeplearning4j.nn.conf.distribution.",
     initializers.Distribution,
     [
-        Row("NormalDistribution GaussianDistribution", initializers.Normal, numbers("mean", "std")),
-        Row("TruncatedNormalDistribution", initializers.TruncatedNormal, numbers("mean", "std")),
-        Row("LogNormalDistribution", initializers.LogNormal, numbers("mean", "std")),
-        Row("UniformDistribution", initializers.Uniform, numbers("lower", "upper")),
-        Row("ConstantDistribution", initializers.Constant, numbers("value")),
-        Row("OrthogonalDistribution", initializers.Orthogonal, numbers("gain")),
-        Row(
+        ClassCodec("NormalDistribution GaussianDistribution", initializers.Normal, numbers("mean", "std")),
+        ClassCodec("TruncatedNormalDistribution", initializers.TruncatedNormal, numbers("mean", "std")),
+        ClassCodec("LogNormalDistribution", initializers.LogNormal, numbers("mean", "std")),
+        ClassCodec("UniformDistribution", initializers.Uniform, numbers("lower", "upper")),
+        ClassCodec("ConstantDistribution", initializers.Constant, numbers("value")),
+        ClassCodec("OrthogonalDistribution", initializers.Orthogonal, numbers("gain")),
+        ClassCodec(
             "BinomialDistribution",
             initializers.Binomial,
             [key("numberOfTrials", "trials", int), key("probabilityOfSuccess", "probability")],
@@ -171,13 +171,13 @@ DISTRIBUTIONS = Table(
     tag="type",
 )
 
-_INITIALIZERS = Table(
+_INITIALIZERS = ClassTable(
     "initializer",
     "org.deeplearning4j.nn.weights.WeightInit",
     initializers.Initializer,
     [
         *(
-            Row(
+            ClassCodec(
                 name.title().replace("_", ""),
                 initializers.Scheme,
                 numbers("scale") if name.startswith("var_scaling") else [unwritten("scale")],
@@ -185,8 +185,8 @@ _INITIALIZERS = Table(
             )
             for name in initializers.SCHEMES
         ),
-        Row("Constant", initializers.Constant, numbers("value")),
-        Row("Identity", initializers.IdentityMatrix, numbers("scale")),
+        ClassCodec("Constant", initializers.Constant, numbers("value")),
+        ClassCodec("Identity", initializers.IdentityMatrix, numbers("scale")),
     ],
 )
 FROM_DISTRIBUTION = _INITIALIZERS.prefix + "Distribution"
@@ -236,20 +236,20 @@ def _write_composite(composite: reconstructions.Composite, writing: Writing) -> 
     return {"distributionSizes": sizes, "reconstructionDistributions": kinds, "totalSize": sum(sizes)}
 
 
-RECONSTRUCTIONS = Table(
+RECONSTRUCTIONS = ClassTable(
     "reconstruction distribution",
     "org.deeplearning4j.nn.conf.layers.variational.",
     reconstructions.Reconstruction,
     [
-        Row("GaussianReconstructionDistribution", reconstructions.Gaussian, [ACTIVATION]),
-        Row("BernoulliReconstructionDistribution", reconstructions.Bernoulli, [ACTIVATION]),
-        Row("ExponentialReconstructionDistribution", reconstructions.Exponential, [ACTIVATION]),
-        Row(
+        ClassCodec("GaussianReconstructionDistribution", reconstructions.Gaussian, [ACTIVATION]),
+        ClassCodec("BernoulliReconstructionDistribution", reconstructions.Bernoulli, [ACTIVATION]),
+        ClassCodec("ExponentialReconstructionDistribution", reconstructions.Exponential, [ACTIVATION]),
+        ClassCodec(
             "CompositeReconstructionDistribution",
             reconstructions.Composite,
-            [Part(_read_composite, _write_composite, ("parts",))],
+            [FieldCodec(_read_composite, _write_composite, ("parts",))],
         ),
-        Row(
+        ClassCodec(
             "LossFunctionWrapper", reconstructions.LossReconstruction, [ACTIVATION, key("lossFunction", "loss", LOSSES)]
         ),
     ],

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from flatgrad.formats.dl4j.functions import LOSSES, activation_named
 from flatgrad.formats.dl4j.schema import (
+    ClassCodec,
+    FieldCodec,
     Filler,
     Json,
-    Part,
-    Row,
     Writing,
     converted,
     fillers,
@@ -27,7 +27,7 @@ PER_STEP = (dense.Dense, dense.ElementWiseMultiplication, BatchNormalization, En
 """The layers that take sequences step by step here, and only flat rows in DL4J."""
 
 
-class Layout(NamedTuple):
+class DataFormat(NamedTuple):
     """The key that says whether DL4J holds a layer's arrays channels first or last, and its two values."""
 
     key: str
@@ -41,20 +41,20 @@ class Layout(NamedTuple):
         return {self.key: self.last if last else self.first} if self.key else {}
 
 
-def steps(name: str = "rnnDataFormat") -> Layout:
-    return Layout(name, "NCW", "NWC")
+def steps(name: str = "rnnDataFormat") -> DataFormat:
+    return DataFormat(name, "NCW", "NWC")
 
 
-def pixels(name: str) -> Layout:
-    return Layout(name, "NCHW", "NHWC")
+def pixels(name: str) -> DataFormat:
+    return DataFormat(name, "NCHW", "NHWC")
 
 
-VOXELS = Layout("dataFormat", "NCDHW", "NDHWC")
-ALWAYS_FIRST = Layout("", None, object())
+VOXELS = DataFormat("dataFormat", "NCDHW", "NDHWC")
+ALWAYS_FIRST = DataFormat("", None, object())
 
 
 @dataclass(frozen=True)
-class LayerRow(Row):
+class LayerRow(ClassCodec):
     """A layer or vertex.
 
     Attributes:
@@ -66,8 +66,8 @@ class LayerRow(Row):
     """
 
     rank: int | None = field(default=None, kw_only=True)
-    layout: Layout | None = field(default=None, kw_only=True)
-    gives: Layout | None = field(default=None, kw_only=True)
+    layout: DataFormat | None = field(default=None, kw_only=True)
+    gives: DataFormat | None = field(default=None, kw_only=True)
     width: str | None = field(default=None, kw_only=True)
     drops: bool = field(default=True, kw_only=True)
 
@@ -85,7 +85,7 @@ def _name(layer: Layer, writing: Writing) -> Json:
     return {"layerName": writing.name}
 
 
-_NAME = Part(lambda source, _: {"name": get(source, "layerName", str, None)}, _name)
+_NAME = FieldCodec(lambda source, _: {"name": get(source, "layerName", str, None)}, _name)
 N_OUT = key("nout", "n_out", int)
 HAS_BIAS = key("hasBias", "has_bias", bool, absent=True)
 LAYER_NORM = key("hasLayerNorm", "layer_norm", bool)
@@ -93,7 +93,7 @@ LOSS = key("lossFn", "loss", LOSSES)
 HEADS = [
     N_OUT,
     key("nheads", "n_heads", converted(int, lambda count: count or 1, int)),
-    Part(
+    FieldCodec(
         lambda source, _: {"head_size": get(source, "headSize", int, 0) or None},
         lambda layer, _: {"headSize": layer.head_width},
         ("head_size",),
@@ -103,18 +103,20 @@ HEADS = [
 NO_ACTIVATION = fillers(activationFn=activation_named("identity"))
 
 
-def plain_row(java: str, python: type, *parts: Part, drops: bool = False, **options: Any) -> LayerRow:
+def plain_row(java: str, python: type, *parts: FieldCodec, drops: bool = False, **options: Any) -> LayerRow:
     """A layer without training keys."""
     return LayerRow(java, python, [_NAME, *parts, DROPOUT if drops else fillers(idropout=None)], drops=drops, **options)
 
 
-def trained_row(java: str, python: type, *parts: Part, training: Sequence[Part] = TRAINING, **options: Any) -> LayerRow:
+def trained_row(
+    java: str, python: type, *parts: FieldCodec, training: Sequence[FieldCodec] = TRAINING, **options: Any
+) -> LayerRow:
     """A layer with parameters."""
     defaults: dict[str, Any] = {"width": "nin", "drops": True}
     return plain_row(java, python, *training, *parts, written(_sizes), **defaults | options)
 
 
-def untrained_row(java: str, python: type, *parts: Part, **options: Any) -> LayerRow:
+def untrained_row(java: str, python: type, *parts: FieldCodec, **options: Any) -> LayerRow:
     """A layer without parameters that has training keys in DL4J all the same."""
     return plain_row(java, python, written(_unused_training_keys), *parts, written(_sizes), **options)
 

@@ -30,10 +30,10 @@ from flatgrad.formats.dl4j.layer_parts import (
     untrained_row,
 )
 from flatgrad.formats.dl4j.schema import (
+    ClassTable,
+    FieldCodec,
     Json,
-    Part,
     Reading,
-    Table,
     Writing,
     choice,
     fillers,
@@ -75,7 +75,7 @@ def _write_slopes(layer: PReLU, writing: Writing) -> Json:
     return {"inputShape": layer.slope_shape(writing.shape), "sharedAxes": layer.shared_axes or None}
 
 
-def _judged_by(activation: str, loss: str) -> tuple[Part, Part]:
+def _judged_by(activation: str, loss: str) -> tuple[FieldCodec, FieldCodec]:
     """In a file, a missing activation or loss is a fixed one, and does not follow from the other."""
     return key("activationFn", "activation", ACTIVATIONS, activation), key("lossFn", "loss", LOSSES, loss)
 
@@ -118,7 +118,7 @@ _FEED_FORWARD = [
         *numbers("decay", "eps", "gamma", "beta"),
         key("lockGammaBeta", "lock_gamma_beta", bool),
         key("useLogStd", "use_log_std", bool, absent=False),
-        Part(_read_locked_scale, _note_locked_scale),
+        FieldCodec(_read_locked_scale, _note_locked_scale),
         fillers(minibatch=True),
         NO_ACTIVATION,
         layout=pixels("cnn2DFormat"),
@@ -165,7 +165,7 @@ _RECURRENT = (N_OUT, ACTIVATION, key("weightInitFnRecurrent", "recurrent_weight_
 _GATES = (key("gateActivationFn", "gate_activation", ACTIVATIONS), key("forgetGateBiasInit", "forget_bias"))
 
 
-def _attention(java: str, python: type, *parts: Part) -> LayerRow:
+def _attention(java: str, python: type, *parts: FieldCodec) -> LayerRow:
     return trained_row(
         java, python, *HEADS, *parts, training=SAMEDIFF_TRAINING, rank=2, layout=ALWAYS_FIRST, drops=False
     )
@@ -224,7 +224,7 @@ def as_dl4j_layer(layer: Layer, shape: tuple[Any, ...]) -> Layer:
     return layer
 
 
-def _inner(*names: str) -> Part:
+def _inner(*names: str) -> FieldCodec:
     """The wrapped layer, which is written under each of the keys."""
 
     def write(wrapper: Wrapper, writing: Writing) -> Json:
@@ -245,7 +245,7 @@ def _custom_row(java: str, python: Any) -> LayerRow:
     return trained_row(java, python, *(part for name, part in known.items() if name in names), *own)
 
 
-LAYERS = Table(
+LAYERS = ClassTable(
     "layer", "org.deeplearning4j.nn.conf.layers.", Layer, [*_FEED_FORWARD, *SPATIAL_ROWS, *_SEQUENTIAL, *SPECIAL_ROWS]
 )
 LAYERS.custom_row = _custom_row

@@ -18,7 +18,7 @@ from flatgrad.formats.dl4j.functions import (
     initializer_named,
 )
 from flatgrad.formats.dl4j.layers import INNER_KEYS, LAYERS
-from flatgrad.formats.dl4j.schema import CLASS, Json, Table, Writing, get, short_name
+from flatgrad.formats.dl4j.schema import CLASS, ClassTable, Json, Writing, get, short_name
 from flatgrad.formats.dl4j.training import DROPOUTS, UPDATERS, WEIGHT_NOISES, penalty
 from flatgrad.formats.dl4j.vertices import COMPOSED, LAYER_VERTEX, PREPROCESSOR_VERTEX, PREPROCESSORS, VERTICES
 from flatgrad.network.network import Network
@@ -98,7 +98,7 @@ def _wrapper(source: Json, tag: str = CLASS) -> tuple[str, Json] | None:
     return None
 
 
-def _tagged(source: Json, table: Table, *others: str) -> Json:
+def _tagged(source: Json, table: ClassTable, *others: str) -> Json:
     """An object with its class under the table's tag. An unknown short name stands for itself."""
     if (wrapper := _wrapper(source, table.tag)) is None:
         return source

@@ -21,7 +21,7 @@ from flatgrad.formats.dl4j.reader import Structure, read_structure
 from flatgrad.formats.dl4j.schema import Reading, get
 from flatgrad.formats.dl4j.stand_ins import stand_in_wiring, take_back
 from flatgrad.formats.dl4j.vectors import in_other_block_order, in_other_layout
-from flatgrad.formats.streams import Source
+from flatgrad.formats.streams import Readable
 from flatgrad.layers.base import Shape
 from flatgrad.network.model import engine_of
 from flatgrad.network.network import Network
@@ -32,7 +32,7 @@ _JAVA_UPDATER = "updater.bin"
 
 
 def load(
-    source: Source,
+    source: Readable,
     *,
     custom: Mapping[str, Any] | Iterable[Any] = (),
     normalizer: Any = None,

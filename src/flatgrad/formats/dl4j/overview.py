@@ -7,11 +7,11 @@ from flatgrad.core.limits import DEFAULT_LIMITS, Limits
 from flatgrad.errors import FlatgradError
 from flatgrad.formats.dl4j.contents import PARAMS, STATE, opened
 from flatgrad.formats.dl4j.descriptions import decode
-from flatgrad.formats.dl4j.document import Entry
+from flatgrad.formats.dl4j.document import VertexEntry
 from flatgrad.formats.dl4j.layers import unwrapped
 from flatgrad.formats.dl4j.schema import CLASS, Json, Reading, short_name
 from flatgrad.formats.dl4j.stages import stages_of
-from flatgrad.formats.streams import Source
+from flatgrad.formats.streams import Readable
 
 _DTYPES = {"DOUBLE": "float64", "HALF": "float16", "BFLOAT16": "bfloat16"}
 
@@ -45,7 +45,7 @@ class ModelInfo:
     layers: tuple[LayerInfo, ...]
 
 
-def describe(source: Source, *, limits: Limits = DEFAULT_LIMITS) -> ModelInfo:
+def describe(source: Readable, *, limits: Limits = DEFAULT_LIMITS) -> ModelInfo:
     """Look into a model file without reading its weights. Its layers need not be supported."""
     with opened(source, limits) as contents:
         params, plan = contents.header(PARAMS), contents.plan
@@ -63,7 +63,7 @@ def describe(source: Source, *, limits: Limits = DEFAULT_LIMITS) -> ModelInfo:
         )
 
 
-def _layer_info(entry: Entry, description: Json | None) -> LayerInfo:
+def _layer_info(entry: VertexEntry, description: Json | None) -> LayerInfo:
     try:
         stages_of(entry, Reading()) if description is None else decode(description, {})
         is_supported = True

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from flatgrad.errors import ConfigurationError, FormatError, ShapeError, UnsupportedError
-from flatgrad.formats.dl4j.axes import Order, is_last, order_for, reinterpretation
-from flatgrad.formats.dl4j.document import Blueprint, Entry
+from flatgrad.formats.dl4j.axes import Permutation, is_last, order_for, reinterpretation
+from flatgrad.formats.dl4j.document import Configuration, VertexEntry
 from flatgrad.formats.dl4j.layer_parts import PER_STEP
 from flatgrad.formats.dl4j.layers import nested
 from flatgrad.formats.dl4j.schema import Json, Reading, get, located
-from flatgrad.formats.dl4j.stages import Need, Stage, stages_of, time_source, trace_needs
+from flatgrad.formats.dl4j.stages import ChainLink, Need, stages_of, time_source, trace_needs
 from flatgrad.functions.activations import Softmax
 from flatgrad.graph.structure import Graph
 from flatgrad.layers.base import Layer, Shape, Vertex
@@ -58,7 +58,7 @@ def _channels_first(shapes: Mapping[str, Shape], channels_last: bool) -> dict[st
     return {name: (shape[-1], *shape[:-1]) if channels_last else shape for name, shape in shapes.items()}
 
 
-def read_structure(document: Json, plan: Blueprint, reading: Reading, shapes: Mapping[str, Shape]) -> Structure:
+def read_structure(document: Json, plan: Configuration, reading: Reading, shapes: Mapping[str, Shape]) -> Structure:
     """`shapes` are those of the inputs that the user gave, as DL4J's arrays have them."""
     stages = {entry.name: stages_of(entry, reading) for entry in plan.flat}
     needs, stage_needs = trace_needs(plan, stages)
@@ -104,7 +104,7 @@ class _Edge(NamedTuple):
     """A vertex's output. With `as_rows`, DL4J has a row for each step of what is a sequence here."""
 
     shape: Shape
-    order: Order
+    order: Permutation
     as_rows: bool = False
 
 
@@ -113,8 +113,8 @@ class _Assembly:
 
     def __init__(
         self,
-        plan: Blueprint,
-        stages: Mapping[str, Sequence[Stage]],
+        plan: Configuration,
+        stages: Mapping[str, Sequence[ChainLink]],
         needs: Mapping[str, Sequence[Need]],
         inputs: Mapping[str, Shape],
         channels_last: bool,
@@ -132,7 +132,7 @@ class _Assembly:
             with located(entry.title):
                 self.add(entry)
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: VertexEntry) -> None:
         stages, needs, sources = self.stages[entry.name], self.needs[entry.name], list(entry.sources)
         if len(sources) > 1 and (entry.conf is not None or entry.preprocessors or not stages):
             raise FormatError(f"It takes one input, but has {sources}.")
@@ -152,7 +152,7 @@ class _Assembly:
         self.wiring[entry.name] = vertex, tuple(sources)
         self.edges[entry.name] = result
 
-    def preprocess(self, entry: Entry, stage: Stage, need: Need, edge: _Edge, steps: list[Vertex]) -> _Edge:
+    def preprocess(self, entry: VertexEntry, stage: ChainLink, need: Need, edge: _Edge, steps: list[Vertex]) -> _Edge:
         vertex, rank = stage.vertex, len(edge.shape)
         if isinstance(vertex, Transpose):  # only DL4J's array changes
             vertex.output_shape(edge.shape)
@@ -172,7 +172,7 @@ class _Assembly:
                 vertex = replace(vertex, shape=(after.channels,))
         return _after(vertex, stage, edge, steps)
 
-    def layer(self, stage: Stage, need: Need, edge: _Edge, steps: list[Vertex]) -> tuple[Vertex, _Edge]:
+    def layer(self, stage: ChainLink, need: Need, edge: _Edge, steps: list[Vertex]) -> tuple[Vertex, _Edge]:
         layer: Any = stage.vertex
         edge = _bridged(stage, edge, steps)
         if type(layer) is GlobalPool and is_last(edge.order) and layer.axes == tuple(range(1, len(edge.shape))):
@@ -193,7 +193,7 @@ class _Assembly:
             edge = _after(automatic, stage, edge, [])
         return layer, _after(layer, stage, edge, [])
 
-    def vertex(self, entry: Entry, stage: Stage, need: Need, sources: list[str]) -> tuple[Vertex, _Edge]:
+    def vertex(self, entry: VertexEntry, stage: ChainLink, need: Need, sources: list[str]) -> tuple[Vertex, _Edge]:
         vertex, order = stage.vertex, self.edges[sources[0]].order
         wanted = order if stage.need.last is None else order_for(len(order), stage.need.last)
         for index, source in enumerate(sources):
@@ -233,7 +233,7 @@ class _Assembly:
         return name
 
 
-def _step_by_step(plan: Blueprint, stages: Mapping[str, Sequence[Stage]]) -> set[str]:
+def _step_by_step(plan: Configuration, stages: Mapping[str, Sequence[ChainLink]]) -> set[str]:
     """The layers that can keep a sequence as it is, as can all after them until DL4J makes its rows one again."""
     found: set[str] = set()
     blocked = set(plan.outputs)
@@ -254,7 +254,7 @@ def _takes_steps(vertex: Vertex) -> bool:
     return isinstance(core, (*PER_STEP, ActivationLayer, Dropout)) and all(type(w) is Frozen for w in wrappers)
 
 
-def _passes(stage: Stage, rank: int) -> bool:
+def _passes(stage: ChainLink, rank: int) -> bool:
     """Whether a preprocessor gets what it would make, which DL4J lets through."""
     match stage.vertex:
         case Flatten() | RnnToFeedForward():
@@ -266,7 +266,7 @@ def _passes(stage: Stage, rank: int) -> bool:
     return False
 
 
-def _bridged(stage: Stage, edge: _Edge, steps: list[Vertex]) -> _Edge:
+def _bridged(stage: ChainLink, edge: _Edge, steps: list[Vertex]) -> _Edge:
     """Add the preprocessor that old files leave out."""
     if stage.need.rank == 1 and len(edge.shape) > 2:
         edge = _prepared(False, Need(), edge, steps)
@@ -277,7 +277,7 @@ def _bridged(stage: Stage, edge: _Edge, steps: list[Vertex]) -> _Edge:
     return edge
 
 
-def _turned(edge: _Edge, wanted: Order, steps: list[Vertex]) -> _Edge:
+def _turned(edge: _Edge, wanted: Permutation, steps: list[Vertex]) -> _Edge:
     steps.append(transpose := reinterpretation(edge.order, wanted))
     return _Edge(transpose.output_shape(edge.shape), wanted)
 
@@ -302,7 +302,7 @@ def _checked(need: Need, edge: _Edge, steps: list[Vertex]) -> _Edge:
     return edge._replace(shape=shape)
 
 
-def _after(vertex: Vertex, stage: Stage, edge: _Edge, steps: list[Vertex]) -> _Edge:
+def _after(vertex: Vertex, stage: ChainLink, edge: _Edge, steps: list[Vertex]) -> _Edge:
     steps.append(vertex)
     try:
         shape = tuple(vertex.output_shape(edge.shape))

@@ -150,7 +150,7 @@ def _normalizer_bytes(net: Network) -> bytes:
         channels = (graph.inputs[name] if name in graph.inputs else graph.nodes[name].shape)[0] or 1
         return MinMaxScaler(scaler.low, scaler.high, np.zeros(channels), np.full(channels, float(scaler.max_pixel)))
 
-    normalizer, graph = normalizer_of(engine_of(net).intake), net.graph
+    normalizer, graph = normalizer_of(engine_of(net).validator), net.graph
     if isinstance(normalizer, AbsentNormalizer):
         return normalizer.data
     if isinstance(normalizer, Scaler) and (own := normalizer.labels) and ImageScaler in (type(normalizer), type(own)):

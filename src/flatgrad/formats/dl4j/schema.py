@@ -1,7 +1,8 @@
 """The means to state, once for both directions, how a description and DL4J's JSON object correspond.
 
-A `Table` has one `Row` per class that DL4J has. A row is a list of `Part`s, each of which maps some JSON keys to some
-fields. Any other class is written under a name that DL4J cannot load, with a warning, and comes back from the sidecar.
+A `ClassTable` has one `ClassCodec` per class that DL4J has. That is a list of `FieldCodec`s, each of which maps some
+JSON keys to some fields. Any other class is written under a name that DL4J cannot load, with a warning, and comes back
+from the sidecar.
 """
 
 from __future__ import annotations
@@ -130,7 +131,7 @@ def choice(names: Mapping[str, Any]) -> Codec:
     return Codec(str, lambda name, _: read(name), write)
 
 
-class Part(NamedTuple):
+class FieldCodec(NamedTuple):
     """From a JSON object to keyword arguments, and from a description to JSON keys. `fields` are those it stores."""
 
     read: Callable[[Json, Reading], dict[str, Any]]
@@ -138,12 +139,12 @@ class Part(NamedTuple):
     fields: tuple[str, ...] = ()
 
 
-def key(name: str, attribute: str, kind: Any = float, absent: Any = MISSING) -> Part:
-    """One key for one field. `kind` is a type, a `Codec` or a `Table`.
+def key(name: str, attribute: str, kind: Any = float, absent: Any = MISSING) -> FieldCodec:
+    """One key for one field. `kind` is a type, a `Codec` or a `ClassTable`.
 
     `absent` is the field's value if the key is missing, null or "NaN"; if it is not given, the field's default is.
     """
-    codec = kind if isinstance(kind, Codec) else kind.codec if isinstance(kind, Table) else Codec(kind)
+    codec = kind if isinstance(kind, Codec) else kind.codec if isinstance(kind, ClassTable) else Codec(kind)
 
     def read(source: Json, reading: Reading) -> dict[str, Any]:
         if source.get(name) == "NaN" or (value := get(source, name, codec.kind, None)) is None:
@@ -158,10 +159,10 @@ def key(name: str, attribute: str, kind: Any = float, absent: Any = MISSING) -> 
             return {name: None}
         return {name: codec.kind(value) if codec.kind is bool else codec.write(value, writing)}
 
-    return Part(read, write, (attribute,))
+    return FieldCodec(read, write, (attribute,))
 
 
-def numbers(*names: str) -> list[Part]:
+def numbers(*names: str) -> list[FieldCodec]:
     """Numbers whose keys are the fields' names in camel case."""
     return [key(_camel_case(name), name) for name in names]
 
@@ -171,27 +172,27 @@ def _camel_case(name: str) -> str:
     return first + "".join(word.capitalize() for word in others)
 
 
-def written(write: Callable[[Any, Writing], Json], *fields: str) -> Part:
+def written(write: Callable[[Any, Writing], Json], *fields: str) -> FieldCodec:
     """Keys that follow from the rest, and are not read."""
-    return Part(lambda source, reading: {}, write, fields)
+    return FieldCodec(lambda source, reading: {}, write, fields)
 
 
-def unwritten(*fields: str) -> Part:
+def unwritten(*fields: str) -> FieldCodec:
     """Fields that need no key: the writer sees to them, or they change nothing in DL4J."""
     return written(lambda item, writing: {}, *fields)
 
 
-def fillers(**values: Any) -> Part:
+def fillers(**values: Any) -> FieldCodec:
     return written(lambda item, writing: {name: Filler(value) for name, value in values.items()})
 
 
-def implied(**values: Any) -> Part:
+def implied(**values: Any) -> FieldCodec:
     """Fields that have these values in every object read from DL4J."""
-    return Part(lambda source, reading: values, lambda item, writing: {}, tuple(values))
+    return FieldCodec(lambda source, reading: values, lambda item, writing: {}, tuple(values))
 
 
 @dataclass(frozen=True)
-class Row:
+class ClassCodec:
     """One class. Saving warns of a field that no part stores, unless that has its default.
 
     Attributes:
@@ -202,7 +203,7 @@ class Row:
 
     java: str
     python: type
-    parts: Sequence[Part] = ()
+    parts: Sequence[FieldCodec] = ()
     when: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
     only: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
 
@@ -230,18 +231,22 @@ def construct(kind: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
         raise FormatError(f"These are not valid settings for {kind.__name__}: {error}") from None
 
 
-class Table:
+class ClassTable:
     """The classes of one family, such as the activations. `noun` names the family in errors.
 
     Args:
         base: The class that a user's own member of the family derives from.
     """
 
-    def __init__(self, noun: str, prefix: str, base: type, rows: Iterable[Row] = (), *, tag: str = CLASS) -> None:
+    def __init__(
+        self, noun: str, prefix: str, base: type, rows: Iterable[ClassCodec] = (), *, tag: str = CLASS
+    ) -> None:
         self.noun, self.prefix, self.base, self.tag = noun, prefix, base, tag
         self.rows: list[Any] = list(rows)
         self.codec = Codec(dict, self.read, self.write)
-        self.custom_row: Callable[[str, type], Row] = lambda java, python: Row(java, python, own_fields(python))
+        self.custom_row: Callable[[str, type], ClassCodec] = lambda java, python: ClassCodec(
+            java, python, own_fields(python)
+        )
 
     def whole_name(self, java: str) -> str:
         return java if java.startswith("org.") else self.prefix + java
@@ -270,7 +275,7 @@ class Table:
         if self.noun in _FOR_TRAINING:
             reading.java_classes[short_name(name)] = name
             record = {"@custom": short_name(name), "@family": self.noun, "@java": source}
-            return Row(name, type(PLACEHOLDERS[self.noun](record=record)), [implied(record=record)])
+            return ClassCodec(name, type(PLACEHOLDERS[self.noun](record=record)), [implied(record=record)])
         keys = {k for row in self.rows if name == self.prefix + row.java.split()[0] for k in row.when}
         variant = "".join(f" with {k} {source.get(k)!r:.40}" for k in sorted(keys))
         raise UnsupportedError(
@@ -298,13 +303,13 @@ class Table:
         )
 
 
-def own_fields(python: type, besides: Iterable[str] = (), tables: Sequence[Table] = ()) -> list[Part]:
+def own_fields(python: type, besides: Iterable[str] = (), tables: Sequence[ClassTable] = ()) -> list[FieldCodec]:
     """Parts for a user's class: each field has the key of the same name, whatever its case and underscores.
 
     Numbers, text and lists are taken as they are, and objects through `tables`.
     """
 
-    def part(name: str) -> Part:
+    def part(name: str) -> FieldCodec:
         def key_in(source: Iterable[str]) -> str | None:
             return next((k for k in source if k.lower() == name.replace("_", "").lower()), None)
 
@@ -323,7 +328,7 @@ def own_fields(python: type, besides: Iterable[str] = (), tables: Sequence[Table
             spelling = name.replace("_", "") if name in ("n_in", "n_out") else _camel_case(name)
             return {spelling: table.write(value, writing) if table else value}
 
-        return Part(read, write, (name,))
+        return FieldCodec(read, write, (name,))
 
     own = [setting.name for setting in fields(python) if setting.init] if is_dataclass(python) else []
     return [part(name) for name in own if name not in besides]

@@ -105,7 +105,7 @@ def sidecar_bytes(net: Network, document: Json, java_classes: Mapping[str, str])
     for name, (vertex, sources) in graph.wiring.items():
         with located(f"Layer {name!r}"):
             vertices.append(_Vertex(name, sources, encode(vertex)))
-    columns = {} if net.normalizer is None else columns_of(normalizer_of(engine_of(net).intake))
+    columns = {} if net.normalizer is None else columns_of(normalizer_of(engine_of(net).validator))
     sidecar = Sidecar(
         configuration_sha256=_digest(document),
         metadata=net.metadata,

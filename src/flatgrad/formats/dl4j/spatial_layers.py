@@ -9,8 +9,8 @@ from flatgrad.formats.dl4j.layer_parts import (
     HAS_BIAS,
     N_OUT,
     VOXELS,
+    DataFormat,
     LayerRow,
-    Layout,
     pixels,
     plain_row,
     steps,
@@ -18,9 +18,9 @@ from flatgrad.formats.dl4j.layer_parts import (
 )
 from flatgrad.formats.dl4j.schema import (
     Codec,
+    FieldCodec,
     Filler,
     Json,
-    Part,
     Reading,
     Writing,
     choice,
@@ -46,7 +46,7 @@ def _per_axis(rank: int, spare: int) -> Codec:
 
 def window_parts(
     rank: int, *, can_be_causal: bool = True, kernel: str = "kernelSize", mode: str = "convolutionMode"
-) -> list[Part]:
+) -> list[FieldCodec]:
     padding = key("padding", "padding", _per_axis(rank, 0))
 
     def read(source: Json, reading: Reading) -> dict[str, Any]:
@@ -65,20 +65,20 @@ def window_parts(
     sizes = {kernel: "kernel_size", "stride": "stride", "dilation": "dilation"}
     return [
         *(key(name, attribute, _per_axis(rank, 1)) for name, attribute in sizes.items()),
-        Part(read, write, ("padding", "strict")),
+        FieldCodec(read, write, ("padding", "strict")),
     ]
 
 
 _SPATIAL_LAYOUTS = {1: steps(), 2: pixels("cnn2dDataFormat"), 3: VOXELS}
 
 
-def _filtering(java: str, python: Any, *parts: Part) -> LayerRow:
+def _filtering(java: str, python: Any, *parts: FieldCodec) -> LayerRow:
     rank = python.rank
     window = (*window_parts(rank), ACTIVATION, HAS_BIAS, *parts)
     return trained_row(java, python, *window, rank=rank + 1, layout=_SPATIAL_LAYOUTS[rank])
 
 
-def _pooling(kind: str, python: Any, *parts: Part) -> LayerRow:
+def _pooling(kind: str, python: Any, *parts: FieldCodec) -> LayerRow:
     rank = python.rank
     java = {1: "Subsampling1DLayer Pooling1D", 2: "SubsamplingLayer Pooling2D", 3: "Subsampling3DLayer"}[rank]
     layout = pixels("cnn2dDataFormat") if rank == 1 else _SPATIAL_LAYOUTS[rank]
@@ -99,7 +99,7 @@ def _pairs(flat: tuple[int, ...]) -> list[tuple[int, ...]]:
 
 
 _MARGINS = converted(tuple[int, ...], _pairs, lambda pairs: [cells for pair in pairs for cells in pair])
-_WEIGHT_LAYOUT = Part(
+_WEIGHT_LAYOUT = FieldCodec(
     lambda _, reading: {"weight_layout": reading.conv1d_layout}, lambda layer, _: {}, ("weight_layout",)
 )
 _MULTIPLIER = key("depthMultiplier", "depth_multiplier", int)
@@ -108,11 +108,13 @@ _P_NORM = (key("pnorm", "p", int), fillers(eps=1e-8))
 _PADDING, _CROPPING = key("padding", "padding", _MARGINS), key("cropping", "cropping", _MARGINS)
 
 
-def _resizing(java: str, python: Any, *parts: Part, layout: Layout = ALWAYS_FIRST, **options: Any) -> LayerRow:
+def _resizing(
+    java: str, python: Any, *parts: FieldCodec, layout: DataFormat = ALWAYS_FIRST, **options: Any
+) -> LayerRow:
     return plain_row(java, python, *parts, rank=python.rank + 1, layout=layout, **options)
 
 
-def _upsampling(python: Any, layout: Layout) -> LayerRow:
+def _upsampling(python: Any, layout: DataFormat) -> LayerRow:
     size = key("size", "size", _per_axis(python.rank, 1))
     return _resizing(python.__name__, python, size, layout=layout, drops=True)
 

@@ -12,16 +12,16 @@ from flatgrad.formats.dl4j.layer_parts import (
     HAS_BIAS,
     HEADS,
     N_OUT,
+    DataFormat,
     LayerRow,
-    Layout,
     pixels,
     plain_row,
     trained_row,
 )
 from flatgrad.formats.dl4j.schema import (
     Codec,
+    FieldCodec,
     Json,
-    Part,
     Reading,
     Writing,
     fillers,
@@ -41,7 +41,9 @@ from flatgrad.layers.spatial.detection import Yolo2Output
 from flatgrad.layers.spatial.local import LocallyConnected, LocallyConnected1D, LocallyConnected2D
 
 
-def _samediff_row(java: str, python: type, *parts: Part, layout: Layout = ALWAYS_FIRST, **options: Any) -> LayerRow:
+def _samediff_row(
+    java: str, python: type, *parts: FieldCodec, layout: DataFormat = ALWAYS_FIRST, **options: Any
+) -> LayerRow:
     return trained_row(java, python, *parts, training=SAMEDIFF_TRAINING, layout=layout, drops=False, **options)
 
 
@@ -56,7 +58,7 @@ def _write_positions(layer: LocallyConnected, writing: Writing) -> Json:
     return keys | {"featureDim": writing.shape[0] * window.taps} | ({"cm": "Same"} if layer.padding == "causal" else {})
 
 
-def _local(python: Any, layout: Layout) -> LayerRow:
+def _local(python: Any, layout: DataFormat) -> LayerRow:
     return _samediff_row(
         python.__name__,
         python,
@@ -64,7 +66,7 @@ def _local(python: Any, layout: Layout) -> LayerRow:
         HAS_BIAS,
         key("activation", "activation", ACTIVATION_NAME),
         *window_parts(python.rank, kernel="kernel", mode="cm"),
-        Part(lambda source, _: {"dl4j_windows": True}, _write_positions, ("dl4j_windows",)),
+        FieldCodec(lambda source, _: {"dl4j_windows": True}, _write_positions, ("dl4j_windows",)),
         rank=python.rank + 1,
         layout=layout,
     )
@@ -118,7 +120,7 @@ SPECIAL_ROWS = [
         key("capsules", "count", int),
         HAS_BIAS,
         *window_parts(2),
-        Part(_read_rectifier, _write_primary, ("activation",)),
+        FieldCodec(_read_rectifier, _write_primary, ("activation",)),
         rank=3,
         width="inputChannels",
     ),

@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from flatgrad.formats.dl4j.axes import in_order, is_last, order_for
-from flatgrad.formats.dl4j.document import Blueprint, Entry
+from flatgrad.formats.dl4j.document import Configuration, VertexEntry
 from flatgrad.formats.dl4j.layer_parts import LayerRow
 from flatgrad.formats.dl4j.layers import LAYERS, unwrapped
-from flatgrad.formats.dl4j.schema import Json, Reading, Table, get, located
+from flatgrad.formats.dl4j.schema import ClassTable, Json, Reading, get, located
 from flatgrad.formats.dl4j.special_layers import ATTENTION_WIDTHS
 from flatgrad.formats.dl4j.vertices import PREPROCESSORS, VERTICES
 from flatgrad.layers.base import Layer, Shape, Vertex
@@ -58,7 +58,7 @@ class Need(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Stage:
+class ChainLink:
     """A preprocessor, layer or vertex with what it asks of its input.
 
     Attributes:
@@ -93,8 +93,8 @@ def _before_permuting(after: Need, permutation: Transpose) -> Need:
     return Need.of(in_order(after.dl4j_shape, back), last=False)
 
 
-def _with_joined_permutations(stages: list[Stage]) -> list[Stage]:
-    joined: list[Stage] = []
+def _with_joined_permutations(stages: list[ChainLink]) -> list[ChainLink]:
+    joined: list[ChainLink] = []
     for stage in stages:
         first, second = joined[-1].vertex if joined else None, stage.vertex
         if isinstance(first, Transpose) and isinstance(second, Transpose) and len(first.axes) == len(second.axes):
@@ -103,7 +103,7 @@ def _with_joined_permutations(stages: list[Stage]) -> list[Stage]:
     return joined
 
 
-def stages_of(entry: Entry, reading: Reading) -> list[Stage]:
+def stages_of(entry: VertexEntry, reading: Reading) -> list[ChainLink]:
     with located(entry.title):
         stages = [replace(_stage(PREPROCESSORS, [part], reading), is_preprocessor=True) for part in entry.preprocessors]
         stages = _with_joined_permutations(stages)
@@ -113,7 +113,7 @@ def stages_of(entry: Entry, reading: Reading) -> list[Stage]:
         return [*stages, _stage(table, chain, reading)]
 
 
-def _stage(table: Table, chain: Sequence[Json], reading: Reading) -> Stage:
+def _stage(table: ClassTable, chain: Sequence[Json], reading: Reading) -> ChainLink:
     """`chain` is an object, followed by the layers inside it."""
     vertex = table.read(chain[0], reading)
     core = vertex.core if isinstance(vertex, Layer) else vertex
@@ -126,7 +126,7 @@ def _stage(table: Table, chain: Sequence[Json], reading: Reading) -> Stage:
     own = _own_need(core, source, len(chain) > 1 and rank == 2)
     keeps_channels = not (hasattr(core, "n_out") or hasattr(core, "shape") or isinstance(core, _RESIZING))
     gives_last = row.gives.is_last(source) if row.gives else last
-    return Stage(vertex, own.otherwise(need), gives_last, keeps_channels and row.width in (None, "nout"))
+    return ChainLink(vertex, own.otherwise(need), gives_last, keeps_channels and row.width in (None, "nout"))
 
 
 _RESIZING = (combine.Merge, basic.Subset, basic.L2Distance, SpaceToDepth, PrimaryCapsules, Capsules, OneClassOutput)
@@ -166,7 +166,7 @@ def _own_need(core: Any, source: Json, is_per_step: bool) -> Need:
 
 
 def trace_needs(
-    plan: Blueprint, stages: Mapping[str, Sequence[Stage]]
+    plan: Configuration, stages: Mapping[str, Sequence[ChainLink]]
 ) -> tuple[dict[str, Need], dict[str, list[Need]]]:
     """What all that follows asks of each network input and vertex, and of the input of each stage."""
     asked: dict[str, Need] = dict.fromkeys(plan.order, Need())
@@ -187,7 +187,7 @@ def trace_needs(
     return asked, before
 
 
-def _input_widths(entry: Entry, stages: Sequence[Stage]) -> Iterator[int | None]:
+def _input_widths(entry: VertexEntry, stages: Sequence[ChainLink]) -> Iterator[int | None]:
     """For a vertex that states the width of each of its inputs."""
     if stages and isinstance(stages[-1].vertex, AttentionVertex):
         with located(entry.title):
@@ -195,7 +195,7 @@ def _input_widths(entry: Entry, stages: Sequence[Stage]) -> Iterator[int | None]
     yield from itertools.repeat(None)
 
 
-def _likely_width(entry: Entry, stages: Sequence[Stage], need: Need) -> int:
+def _likely_width(entry: VertexEntry, stages: Sequence[ChainLink], need: Need) -> int:
     """The last resort for an input's width: where a slice of it ends, or what a layer without weights has noted."""
     if stages and isinstance(subset := stages[0].vertex, basic.Subset):
         return subset.stop
@@ -203,7 +203,7 @@ def _likely_width(entry: Entry, stages: Sequence[Stage], need: Need) -> int:
     return max(noted, 0) if isinstance(noted, int) and need.rank in (None, 1) else 0
 
 
-def time_source(entry: Entry, stages: Sequence[Stage]) -> Any:
+def time_source(entry: VertexEntry, stages: Sequence[ChainLink]) -> Any:
     """The network input that a vertex takes its number of steps from. DL4J does not count that as a connection."""
     is_duplicate = stages and isinstance(stages[-1].vertex, DuplicateToTimeSeries)
     return get(entry.body, "inputName", str) if is_duplicate else None

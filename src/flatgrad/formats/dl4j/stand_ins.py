@@ -17,7 +17,7 @@ from flatgrad.network.network import Network
 from flatgrad.runtime.state import aligned_zeros
 from flatgrad.updaters.blocks import state_ranges
 
-Wiring = dict[str, tuple[Any, tuple[str, ...]]]
+SavedWiring = dict[str, tuple[Any, tuple[str, ...]]]
 
 
 def _groups(node: Node) -> int:
@@ -25,9 +25,9 @@ def _groups(node: Node) -> int:
     return node.core.groups if isinstance(node.core, Convolution) and type(node.core) in names() else 1
 
 
-def stand_in_wiring(graph: Graph) -> Wiring | None:
+def stand_in_wiring(graph: Graph) -> SavedWiring | None:
     """None if DL4J can hold the graph's parameters as they are."""
-    wiring: Wiring = {}
+    wiring: SavedWiring = {}
     for name, (vertex, sources) in graph.wiring.items():
         own = unshared(vertex)
         wiring[name] = own.with_core(groups=1) if _groups(graph.nodes[name]) > 1 else own, sources

@@ -9,12 +9,12 @@ from flatgrad.errors import ConfigurationError, UnsupportedError
 from flatgrad.formats.dl4j.functions import DISTRIBUTIONS, INITIALIZER, INITIALIZER_NAME
 from flatgrad.formats.dl4j.schema import (
     CLASS,
+    ClassCodec,
+    ClassTable,
     Codec,
+    FieldCodec,
     Json,
-    Part,
     Reading,
-    Row,
-    Table,
     Writing,
     choice,
     class_of,
@@ -37,27 +37,27 @@ from flatgrad.updaters.shifting import ShiftedSchedule
 _BY = key("scheduleType", "by", choice({"ITERATION": "iteration", "EPOCH": "epoch"}))
 _MAP = converted(dict[int, float], dict, lambda pairs: {str(count): value for count, value in pairs})
 
-SCHEDULES = Table(
+SCHEDULES = ClassTable(
     "schedule",
     "org.nd4j.linalg.schedule.",
     Schedule,
     [
-        Row("FixedSchedule", FixedSchedule, [*numbers("value"), unwritten("by")]),
-        Row("MapSchedule", MapSchedule, [_BY, key("values", "values", _MAP)]),
-        Row("ExponentialSchedule", schedules.ExponentialSchedule, [_BY, *numbers("initial_value", "gamma")]),
-        Row("InverseSchedule", schedules.InverseSchedule, [_BY, *numbers("initial_value", "gamma", "power")]),
-        Row("StepSchedule", schedules.StepSchedule, [_BY, *numbers("initial_value", "decay_rate", "step")]),
-        Row(
+        ClassCodec("FixedSchedule", FixedSchedule, [*numbers("value"), unwritten("by")]),
+        ClassCodec("MapSchedule", MapSchedule, [_BY, key("values", "values", _MAP)]),
+        ClassCodec("ExponentialSchedule", schedules.ExponentialSchedule, [_BY, *numbers("initial_value", "gamma")]),
+        ClassCodec("InverseSchedule", schedules.InverseSchedule, [_BY, *numbers("initial_value", "gamma", "power")]),
+        ClassCodec("StepSchedule", schedules.StepSchedule, [_BY, *numbers("initial_value", "decay_rate", "step")]),
+        ClassCodec(
             "PolySchedule",
             schedules.PolySchedule,
             [_BY, *numbers("initial_value", "power"), key("maxIter", "max_iter", int)],
         ),
-        Row(
+        ClassCodec(
             "SigmoidSchedule",
             schedules.SigmoidSchedule,
             [_BY, *numbers("initial_value", "gamma"), key("stepSize", "step_size", int)],
         ),
-        Row(
+        ClassCodec(
             "CycleSchedule",
             schedules.CycleSchedule,
             [
@@ -113,7 +113,7 @@ def _expressible(value: Scheduled, writing: Writing) -> Scheduled:
     return value
 
 
-def scheduled(number: str, schedule: str, attribute: str, *also: str, kept: bool = False) -> Part:
+def scheduled(number: str, schedule: str, attribute: str, *also: str, kept: bool = False) -> FieldCodec:
     """A number and the schedule that wins over it, which is `also` read under other keys.
 
     With `kept`, the file has the probability of keeping, and the field that of dropping.
@@ -133,7 +133,7 @@ def scheduled(number: str, schedule: str, attribute: str, *also: str, kept: bool
             return {number: math.nan} | dict.fromkeys((schedule, *also), SCHEDULES.write(value, writing))
         return {number: value} | dict.fromkeys((schedule, *also))
 
-    return Part(read, write, (attribute,))
+    return FieldCodec(read, write, (attribute,))
 
 
 # Updaters
@@ -148,22 +148,22 @@ def _note_look_ahead(rule: rules.Updater, writing: Writing) -> Json:
     return {}
 
 
-UPDATERS = Table(
+UPDATERS = ClassTable(
     "updater",
     "org.nd4j.linalg.learning.config.",
     rules.Updater,
     [
-        Row("Sgd", rules.Sgd, [_RATE]),
-        Row("NoOp", rules.NoOp),
-        Row("Nesterovs", rules.Nesterovs, [_RATE, _MOMENTUM]),
-        Row("Nesterovs", rules.Momentum, [_RATE, _MOMENTUM, written(_note_look_ahead)]),
+        ClassCodec("Sgd", rules.Sgd, [_RATE]),
+        ClassCodec("NoOp", rules.NoOp),
+        ClassCodec("Nesterovs", rules.Nesterovs, [_RATE, _MOMENTUM]),
+        ClassCodec("Nesterovs", rules.Momentum, [_RATE, _MOMENTUM, written(_note_look_ahead)]),
         *(
-            Row(name, getattr(rules, name), [_RATE, *numbers("beta1", "beta2", "epsilon")])
+            ClassCodec(name, getattr(rules, name), [_RATE, *numbers("beta1", "beta2", "epsilon")])
             for name in ("Adam", "AdaMax", "Nadam", "AMSGrad", "AdaBelief")
         ),
-        Row("AdaGrad", rules.AdaGrad, [_RATE, *numbers("epsilon")]),
-        Row("AdaDelta", rules.AdaDelta, numbers("rho", "epsilon")),
-        Row("RmsProp", rules.RmsProp, [_RATE, *numbers("rms_decay", "epsilon")]),
+        ClassCodec("AdaGrad", rules.AdaGrad, [_RATE, *numbers("epsilon")]),
+        ClassCodec("AdaDelta", rules.AdaDelta, numbers("rho", "epsilon")),
+        ClassCodec("RmsProp", rules.RmsProp, [_RATE, *numbers("rms_decay", "epsilon")]),
     ],
 )
 
@@ -172,15 +172,15 @@ UPDATERS = Table(
 _PARAMS = key("params", "params", tuple[str, ...], absent=())
 _NORM = [_PARAMS, key("dimensions", "axes", tuple[int, ...], absent=()), *numbers("epsilon")]
 
-CONSTRAINTS = Table(
+CONSTRAINTS = ClassTable(
     "constraint",
     "org.deeplearning4j.nn.conf.constraint.",
     constraints.Constraint,
     [
-        Row("NonNegativeConstraint", constraints.NonNegative, [_PARAMS]),
-        Row("UnitNormConstraint", constraints.UnitNorm, _NORM),
-        Row("MaxNormConstraint", constraints.MaxNorm, [*_NORM, *numbers("max_norm")]),
-        Row("MinMaxNormConstraint", constraints.MinMaxNorm, [*_NORM, *numbers("min", "max", "rate")]),
+        ClassCodec("NonNegativeConstraint", constraints.NonNegative, [_PARAMS]),
+        ClassCodec("UnitNormConstraint", constraints.UnitNorm, _NORM),
+        ClassCodec("MaxNormConstraint", constraints.MaxNorm, [*_NORM, *numbers("max_norm")]),
+        ClassCodec("MinMaxNormConstraint", constraints.MinMaxNorm, [*_NORM, *numbers("min", "max", "rate")]),
     ],
 )
 
@@ -201,25 +201,25 @@ def _write_constraints(layer: Layer, writing: Writing) -> Json:
 
 _KEPT = scheduled("p", "pschedule", "rate", "pSchedule", kept=True)
 
-DROPOUTS = Table(
+DROPOUTS = ClassTable(
     "dropout",
     "org.deeplearning4j.nn.conf.dropout.",
     noise.InputNoise,
     [
-        Row("Dropout", noise.BernoulliDropout, [_KEPT]),
-        Row("SpatialDropout", noise.SpatialDropout, [_KEPT]),
-        Row("AlphaDropout", noise.AlphaDropout, [_KEPT, key("alpha", "alpha"), key("lambda", "scale")]),
-        Row("GaussianDropout", noise.GaussianDropout, [scheduled("rate", "rateSchedule", "rate")]),
-        Row("GaussianNoise", noise.GaussianNoise, [scheduled("stddev", "stddevSchedule", "stddev")]),
+        ClassCodec("Dropout", noise.BernoulliDropout, [_KEPT]),
+        ClassCodec("SpatialDropout", noise.SpatialDropout, [_KEPT]),
+        ClassCodec("AlphaDropout", noise.AlphaDropout, [_KEPT, key("alpha", "alpha"), key("lambda", "scale")]),
+        ClassCodec("GaussianDropout", noise.GaussianDropout, [scheduled("rate", "rateSchedule", "rate")]),
+        ClassCodec("GaussianNoise", noise.GaussianNoise, [scheduled("stddev", "stddevSchedule", "stddev")]),
     ],
 )
 
-WEIGHT_NOISES = Table(
+WEIGHT_NOISES = ClassTable(
     "weight noise",
     "org.deeplearning4j.nn.conf.weightnoise.",
     noise.ParamNoise,
     [
-        Row(
+        ClassCodec(
             "DropConnect",
             noise.DropConnect,
             [
@@ -227,7 +227,7 @@ WEIGHT_NOISES = Table(
                 key("applyToBiases", "apply_to_biases", bool),
             ],
         ),
-        Row(
+        ClassCodec(
             "WeightNoise",
             noise.WeightNoise,
             [
@@ -240,7 +240,7 @@ WEIGHT_NOISES = Table(
 )
 
 
-def _unless_off(table: Table) -> Codec:
+def _unless_off(table: ClassTable) -> Codec:
     return Codec(dict, table.read, lambda value, writing: table.write(value, writing) if value else None)
 
 
@@ -252,7 +252,7 @@ def _read_dropout(source: Json, reading: Reading) -> dict[str, Any]:
 
 
 # A `Dropout` layer's rate is its dropout.
-DROPOUT = Part(_read_dropout, key("idropout", "dropout", _unless_off(DROPOUTS)).write, ("rate",))
+DROPOUT = FieldCodec(_read_dropout, key("idropout", "dropout", _unless_off(DROPOUTS)).write, ("rate",))
 
 # Regularization
 
@@ -318,7 +318,7 @@ _NORMALIZATIONS = {
 }
 
 
-def _setting(name: str, attribute: str, kind: Any, unset: Any) -> Part:
+def _setting(name: str, attribute: str, kind: Any, unset: Any) -> FieldCodec:
     """A key that DL4J needs a value for, where a layer may have none."""
     part = key(name, attribute, kind)
 
@@ -326,13 +326,13 @@ def _setting(name: str, attribute: str, kind: Any, unset: Any) -> Part:
         changes: dict[str, Any] = {attribute: unset}
         return part.write(replace(layer, **changes) if getattr(layer, attribute) is None else layer, writing)
 
-    return Part(part.read, write)
+    return FieldCodec(part.read, write)
 
 
 _SHARED = [
     key("biasUpdater", "bias_updater", UPDATERS),
-    Part(_read_penalties, _write_penalties),
-    Part(_read_constraints, _write_constraints),
+    FieldCodec(_read_penalties, _write_penalties),
+    FieldCodec(_read_constraints, _write_constraints),
     _setting("gradientNormalization", "gradient_normalization", choice(_NORMALIZATIONS), "none"),
     _setting("gradientNormalizationThreshold", "gradient_normalization_threshold", float, 1.0),
 ]

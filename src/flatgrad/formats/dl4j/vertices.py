@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from flatgrad.errors import FormatError
-from flatgrad.formats.dl4j.layer_parts import ALWAYS_FIRST, LayerRow, Layout, pixels, steps
+from flatgrad.formats.dl4j.layer_parts import ALWAYS_FIRST, DataFormat, LayerRow, pixels, steps
 from flatgrad.formats.dl4j.schema import (
+    ClassTable,
+    FieldCodec,
     Filler,
     Json,
-    Part,
     Reading,
-    Table,
     Writing,
     choice,
     converted,
@@ -46,7 +46,7 @@ def _write_reshape(vertex: basic.Reshape, writing: Writing) -> Json:
     return {"newShape": [vertex.rows or -1, *(size or -1 for size in shape)], "maskShape": Filler(None)}
 
 
-_MASK_NAME = Part(
+_MASK_NAME = FieldCodec(
     lambda source, _: {"mask": get(source, "maskArrayInputName", str, False)},
     lambda vertex, _: {"maskArrayInputName": vertex.mask or None},
     ("mask",),
@@ -61,7 +61,7 @@ _OPERATIONS = {
     "Max": combine.Maximum,
 }
 
-VERTICES = Table(
+VERTICES = ClassTable(
     "vertex",
     GRAPH_PREFIX,
     Vertex,
@@ -94,7 +94,7 @@ VERTICES = Table(
             "ReshapeVertex",
             basic.Reshape,
             [
-                Part(_read_reshape, _write_reshape, ("shape", "rows")),
+                FieldCodec(_read_reshape, _write_reshape, ("shape", "rows")),
                 key("reshapeOrder", "order", choice({"c": "C", "f": "F"})),
             ],
             layout=ALWAYS_FIRST,
@@ -116,10 +116,10 @@ VERTICES = Table(
 
 _IMAGE = ("numChannels", "inputHeight", "inputWidth")
 _VOLUME = ("numChannels", "inputDepth", "inputHeight", "inputWidth")
-_IS_NCDHW = Layout("ncdhw", True, False)
+_IS_NCDHW = DataFormat("ncdhw", True, False)
 
 
-def _sizes(names: Sequence[str], *, of_input: bool) -> Part:
+def _sizes(names: Sequence[str], *, of_input: bool) -> FieldCodec:
     """The `shape` of a reshape: that of its input, or of its output. Old files may have zeros for unknown sizes."""
 
     def read(source: Json, reading: Reading) -> dict[str, Any]:
@@ -130,7 +130,7 @@ def _sizes(names: Sequence[str], *, of_input: bool) -> Part:
         shape = _closed(writing.shape, vertex.shape, writing) if of_input else vertex.shape
         return dict(zip(names, shape, strict=True))
 
-    return Part(read, write, ("shape",))
+    return FieldCodec(read, write, ("shape",))
 
 
 def _closed(shape: Shape, stated: Shape | None, writing: Writing) -> Shape:
@@ -147,8 +147,10 @@ def _closed(shape: Shape, stated: Shape | None, writing: Writing) -> Shape:
     return (shape[0], *[side] * axes)
 
 
-def _flatten(java: str, names: Sequence[str], layout: Layout, *parts: Part) -> LayerRow:
-    order = Part(lambda source, _: {"channels_last": layout.is_last(source)}, lambda vertex, _: {}, ("channels_last",))
+def _flatten(java: str, names: Sequence[str], layout: DataFormat, *parts: FieldCodec) -> LayerRow:
+    order = FieldCodec(
+        lambda source, _: {"channels_last": layout.is_last(source)}, lambda vertex, _: {}, ("channels_last",)
+    )
     return LayerRow(java, Flatten, [_sizes(names, of_input=True), order, *parts], rank=len(names), layout=layout)
 
 
@@ -187,7 +189,7 @@ def _from_keras(name: str) -> str:
     return f"preprocessors.{name} nn.modelimport.keras.preprocessors.{name}"
 
 
-PREPROCESSORS = Table(
+PREPROCESSORS = ClassTable(
     "preprocessor",
     "org.deeplearning4j.",
     Vertex,
@@ -208,14 +210,14 @@ PREPROCESSORS = Table(
         LayerRow(
             _own("FeedForwardToCnn3D"),
             Unflatten,
-            [Part(_read_volume, _write_volume, ("shape",))],
+            [FieldCodec(_read_volume, _write_volume, ("shape",))],
             rank=1,
             gives=ALWAYS_FIRST,
         ),
         LayerRow(
             _from_keras("ReshapePreprocessor"),
             Unflatten,
-            [Part(_read_target, _write_target, ("shape",))],
+            [FieldCodec(_read_target, _write_target, ("shape",))],
             layout=ALWAYS_FIRST,
         ),
         LayerRow(_own("RnnToFeedForward"), temporal.RnnToFeedForward, rank=2, layout=steps()),

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from flatgrad.formats.dl4j.axes import Order, is_last, order_for, swaps
+from flatgrad.formats.dl4j.axes import Permutation, is_last, order_for, swaps
 from flatgrad.formats.dl4j.layer_parts import ALWAYS_FIRST, PER_STEP
 from flatgrad.formats.dl4j.layers import LAYERS, as_dl4j_layer, nested
-from flatgrad.formats.dl4j.schema import CLASS, Filler, Json, Table, Writing
+from flatgrad.formats.dl4j.schema import CLASS, ClassTable, Filler, Json, Writing
 from flatgrad.formats.dl4j.vertices import (
     COMPOSED,
     FROZEN_VERTEX,
@@ -44,7 +44,7 @@ class _Edge(NamedTuple):
 
     source: str
     shape: Shape
-    order: Order
+    order: Permutation
     timeline: str | None
     as_rows: bool = False
     pending: tuple[Json, ...] = ()
@@ -176,7 +176,7 @@ class _Writer:
         self.put(node.name, vertex, [edge.source, *(self.edges[name].source for name in node.inputs[1:])])
         return result._replace(source=node.name, pending=())
 
-    def check_softmax(self, core: Any, order: Order) -> None:
+    def check_softmax(self, core: Any, order: Permutation) -> None:
         activation = getattr(core, "activation", None)
         if isinstance(activation, Softmax):
             theirs = order[-1] if isinstance(core, ActivationLayer | Filtering) else 0
@@ -239,7 +239,7 @@ class _Writer:
         last = layout is not ALWAYS_FIRST and (self.net.channels_last if is_free else is_last(edge.order))
         return self.turned(edge, order_for(len(edge.shape), last)), last
 
-    def turned(self, edge: _Edge, order: Order) -> _Edge:
+    def turned(self, edge: _Edge, order: Permutation) -> _Edge:
         entries = [PREPROCESSORS.write(swap, self.writing) for swap in swaps(edge.order, order)]
         return edge._replace(order=order, pending=(*edge.pending, *entries))
 
@@ -308,7 +308,7 @@ def _row_for(vertex: Vertex, shape: Shape) -> Any:
     return rows[0] if rows else None
 
 
-def _written(table: Table, vertex: Vertex, writing: Writing, row: Any) -> Json:
+def _written(table: ClassTable, vertex: Vertex, writing: Writing, row: Any) -> Json:
     if row is None:
         return table.write(vertex, writing)
     return {CLASS: table.prefix + row.java.split()[0]} | row.write(vertex, writing)

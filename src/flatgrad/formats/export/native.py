@@ -10,13 +10,13 @@ from flatgrad.layers.batch_norm import BatchNormalization
 from flatgrad.layers.context import masked
 from flatgrad.layers.prelu import PReLU
 from flatgrad.layers.sequence.recurrent import LSTM
-from flatgrad.layers.sequence.timeline import Padding
+from flatgrad.layers.sequence.timeline import MaskedSteps
 from flatgrad.layers.spatial.response_norm import LocalResponseNormalization
 
 
 def _lstm(layer: LSTM, ctx: Any, x: Any) -> Expr | None:
     ops, params, width = ctx.ops, ctx.params, layer.n_out
-    is_masked = ctx.mask is not None and layer.padding(ctx) is not Padding.IS_IGNORED
+    is_masked = ctx.mask is not None and layer.padding(ctx) is not MaskedSteps.IS_IGNORED
     is_usual = (layer.activation, layer.gate_activation) == (Tanh(), Sigmoid())
     if is_masked or ctx.first_states is not None or not is_usual or (layer.has_peepholes and not ops.has_peepholes):
         return None

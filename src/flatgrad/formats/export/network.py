@@ -11,9 +11,9 @@ from flatgrad.core.expr import Expr, where
 from flatgrad.core.window import known
 from flatgrad.errors import ConfigurationError
 from flatgrad.formats.export.builder import Builder
-from flatgrad.formats.export.scope import Pass, Scope
-from flatgrad.formats.export.values import Value
-from flatgrad.graph.structure import Loan, blaming
+from flatgrad.formats.export.scope import ExportPass, Scope
+from flatgrad.formats.export.values import ExportedArray
+from flatgrad.graph.structure import TiedParameter, blaming
 from flatgrad.layers.base import Vertex
 from flatgrad.layers.context import masked
 from flatgrad.network.model import engine_of
@@ -25,23 +25,23 @@ from flatgrad.runtime.normalizing import Affine, input_maps, output_maps
 class Result(NamedTuple):
     """A vertex's output, and the mask that goes on with it."""
 
-    value: Value
-    mask: Value | None
+    value: ExportedArray
+    mask: ExportedArray | None
 
 
 class _Place(NamedTuple):
     vertex: Vertex
     preprocessor: Vertex | None
     inputs: tuple[str, ...]
-    loans: tuple[Loan, ...] = ()
+    loans: tuple[TiedParameter, ...] = ()
 
 
-def _picklable(loan: Loan) -> Loan:
+def _picklable(loan: TiedParameter) -> TiedParameter:
     """Without the closure that drew the parameter's starting values."""
     return loan._replace(param=replace(loan.param, spec=replace(loan.param.spec, initial=0.0)))
 
 
-Weights = Callable[[str], tuple[Mapping[str, Value], bool]]
+WeightSource = Callable[[str], tuple[Mapping[str, ExportedArray], bool]]
 """From a vertex's name to its parameters, and whether it runs as in training."""
 
 
@@ -68,16 +68,16 @@ class Blueprint:
         self.reads_padding = net.graph.reads_padding
         self.counters = (net.iteration, net.epoch)
         if should_normalize(net, normalize):
-            intake, dtype, self.normalizes = engine_of(net).intake, dtype or net.dtype, True
-            self.input_maps, self.output_maps = input_maps(intake, dtype), output_maps(intake, dtype)
+            validator, dtype, self.normalizes = engine_of(net).validator, dtype or net.dtype, True
+            self.input_maps, self.output_maps = input_maps(validator, dtype), output_maps(validator, dtype)
 
-    def inward(self, x: Value) -> Value:
+    def inward(self, x: ExportedArray) -> ExportedArray:
         return x.moveaxis(-1, 1) if self.channels_last else x
 
-    def outward(self, x: Value) -> Value:
+    def outward(self, x: ExportedArray) -> ExportedArray:
         return x.moveaxis(1, -1) if self.channels_last else x
 
-    def enter(self, ops: Builder, x: Value, mask: Value | None) -> Result:
+    def enter(self, ops: Builder, x: ExportedArray, mask: ExportedArray | None) -> Result:
         """An input and its mask with the channels first. A mask without channels gains that axis."""
         if mask is not None and all(size == 1 for size in mask.shape[1:]):
             mask = mask.with_rank(x.ndim)
@@ -91,14 +91,14 @@ class Blueprint:
             x = ops.compute(where(mask == 0, 0, x))
         return Result(x, mask)
 
-    def forward(self, ops: Builder, inputs: Mapping[str, Result], weights: Weights) -> dict[str, Value]:
+    def forward(self, ops: Builder, inputs: Mapping[str, Result], weights: WeightSource) -> dict[str, ExportedArray]:
         """From inputs to outputs, both with the channels first."""
         results = dict(inputs)
         for name, affine in self.input_maps.items():
             x, mask = inputs[name]
             results[name] = Result(ops.compute(masked(_mapped(ops, affine, x), mask)), mask)
         rows = next(iter(inputs.values())).value.shape[0]
-        step: Any = Pass(ops, rows, {name: given.mask for name, given in inputs.items()}, self.counters)
+        step: Any = ExportPass(ops, rows, {name: given.mask for name, given in inputs.items()}, self.counters)
         weights = cache(weights)  # a shared parameter is exported once
         for name, (vertex, preprocessor, sources, loans) in self.places.items():
             lent = {(key := loan.param.spec.key): loan.seen(weights(loan.param.layer)[0][key]) for loan in loans}
@@ -116,6 +116,6 @@ class Blueprint:
         return {name: results[name].value for name in self.outputs} | restored
 
 
-def _mapped(ops: Builder, affine: Affine, x: Value) -> Expr:
+def _mapped(ops: Builder, affine: Affine, x: ExportedArray) -> Expr:
     origin, scale, offset = map(ops.constant, affine)
     return (x - origin) * scale + offset

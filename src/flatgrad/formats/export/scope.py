@@ -10,7 +10,7 @@ from flatgrad.core.expr import Expr
 from flatgrad.errors import UnsupportedError
 from flatgrad.formats.export.builder import Builder
 from flatgrad.formats.export.native import ACTIVATIONS, LAYERS
-from flatgrad.formats.export.values import Size, Value
+from flatgrad.formats.export.values import Dimension, ExportedArray
 from flatgrad.functions.activations import Activation, as_activation
 from flatgrad.layers.context import Context
 from flatgrad.layers.flow import Flow
@@ -18,18 +18,18 @@ from flatgrad.updaters.schedules import Schedule, Scheduled
 
 
 @dataclass
-class Pass:
+class ExportPass:
     """What all layers of one pass share: the counterpart of `Step`. Schedules stand at the network's counters."""
 
     ops: Builder
-    batch_size: Size
-    input_masks: Mapping[str, Value | None]
+    batch_size: Dimension
+    input_masks: Mapping[str, ExportedArray | None]
     counters: tuple[int, int]
     carried: None = None
     sparse: tuple[()] = ()
 
     @property
-    def values(self) -> Pass:
+    def values(self) -> ExportPass:
         return self
 
     def scheduled(self, setting: Scheduled) -> float:
@@ -40,7 +40,7 @@ class Pass:
 
 
 class Scope(Context):
-    """A `Context` whose step is a `Pass`, and whose tensors are values."""
+    """A `Context` whose step is a `ExportPass`, and whose tensors are values."""
 
     @property
     def ops(self) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from flatgrad.core.expr import Expr
 
-Size: TypeAlias = Any
+Dimension: TypeAlias = Any
 """A whole number or, for an axis that is open, an object with the same arithmetic."""
 
 FLOAT, INT64 = 1, 7
@@ -17,7 +17,7 @@ END = 2**63 - 1
 """A `Slice` bound beyond the end of any axis."""
 
 
-class Value(Expr):
+class ExportedArray(Expr):
     """An array of a builder. It has the views of a `Tensor`, and like one it can stand in formulas."""
 
     __slots__ = ("builder", "handle", "is_truth")
@@ -26,7 +26,7 @@ class Value(Expr):
         self.builder, self.handle, self.is_truth = builder, handle, False
 
     @property
-    def shape(self) -> tuple[Size, ...]:
+    def shape(self) -> tuple[Dimension, ...]:
         return self.builder.shape_of(self.handle)
 
     @property
@@ -34,33 +34,33 @@ class Value(Expr):
         return len(self.shape)
 
     @property
-    def T(self) -> Value:
+    def T(self) -> ExportedArray:
         return self.transpose(*reversed(range(self.ndim)))
 
-    def transpose(self, *axes: int) -> Value:
+    def transpose(self, *axes: int) -> ExportedArray:
         return self if list(axes) == sorted(axes) else self.builder.op("Transpose", self, perm=list(axes))
 
-    def moveaxis(self, source: int, destination: int) -> Value:
+    def moveaxis(self, source: int, destination: int) -> ExportedArray:
         axes = list(range(self.ndim))
         axes.insert(destination % self.ndim, axes.pop(source))
         return self.transpose(*axes)
 
-    def flip(self, *axes: int) -> Value:
+    def flip(self, *axes: int) -> ExportedArray:
         count = len(axes)
         return self.builder.op("Slice", self, [-1] * count, [-END] * count, list(axes), [-1] * count, shape=self.shape)
 
-    def with_rank(self, ndim: int) -> Value:
+    def with_rank(self, ndim: int) -> ExportedArray:
         return self[(..., *[None] * (ndim - self.ndim))]
 
-    def broadcast_to(self, shape: Sequence[Size]) -> Value:
+    def broadcast_to(self, shape: Sequence[Dimension]) -> ExportedArray:
         return self.builder.op("Expand", self, list(shape), shape=shape)
 
-    def reshape(self, *shape: Size) -> Value:
+    def reshape(self, *shape: Dimension) -> ExportedArray:
         if shape == self.shape and sum(not isinstance(size, int) for size in shape) < 2:
             return self
         return self.builder.op("Reshape", self, list(shape), shape=shape)
 
-    def __getitem__(self, key: Any) -> Value:
+    def __getitem__(self, key: Any) -> ExportedArray:
         """NumPy's basic indexing, with steps that are positive."""
         items = list(key) if isinstance(key, tuple) else [key]
         if ... in items:

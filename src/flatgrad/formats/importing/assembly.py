@@ -5,7 +5,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from flatgrad.formats.importing.graph_builder import Entry
+from flatgrad.formats.importing.graph_builder import PendingVertex
 from flatgrad.functions.activations import Identity, LogSoftmax, as_activation
 from flatgrad.functions.losses import MCXENT, BinaryXENT, LogitBinaryXENT, LogitCrossEntropy, Loss, as_loss, usual_loss
 from flatgrad.layers.base import Layer, Shape
@@ -25,7 +25,7 @@ from flatgrad.network.network import Network
 
 def assemble(
     inputs: Mapping[str, Shape],
-    entries: Mapping[str, Entry],
+    entries: Mapping[str, PendingVertex],
     outputs: Sequence[str],
     loss: Loss | str | None,
     options: Mapping[str, Any],
@@ -40,12 +40,15 @@ def assemble(
         elif loss is not None:
             own = suited(loss, getattr(end.vertex, "activation", Identity()))
             outputs[number] = f"{name} loss"
-            kept[outputs[number]] = Entry(loss_layer(len(end.shape))("identity", own), (name,), end.shape)
+            kept[outputs[number]] = PendingVertex(loss_layer(len(end.shape))("identity", own), (name,), end.shape)
     return build(inputs, kept, outputs, options)
 
 
 def build(
-    inputs: Mapping[str, Shape], entries: Mapping[str, Entry], outputs: Sequence[str], options: Mapping[str, Any]
+    inputs: Mapping[str, Shape],
+    entries: Mapping[str, PendingVertex],
+    outputs: Sequence[str],
+    options: Mapping[str, Any],
 ) -> Network:
     """A network of exactly these vertices, with their weights."""
     kept = _wrapped(entries)
@@ -66,7 +69,7 @@ def build(
     return net
 
 
-def needed(entries: Mapping[str, Entry], outputs: Sequence[str]) -> dict[str, Entry]:
+def needed(entries: Mapping[str, PendingVertex], outputs: Sequence[str]) -> dict[str, PendingVertex]:
     read = set(outputs)
     for name, entry in reversed(list(entries.items())):
         if name in read:
@@ -74,7 +77,7 @@ def needed(entries: Mapping[str, Entry], outputs: Sequence[str]) -> dict[str, En
     return {name: entry for name, entry in entries.items() if name in read}
 
 
-def _wrapped(entries: Mapping[str, Entry]) -> dict[str, Entry]:
+def _wrapped(entries: Mapping[str, PendingVertex]) -> dict[str, PendingVertex]:
     """With `Shared` around the layers whose weights an earlier one has, and `Frozen` around the frozen ones."""
     owners: dict[Hashable, str] = {}
     result = {}
@@ -91,10 +94,10 @@ def _wrapped(entries: Mapping[str, Entry]) -> dict[str, Entry]:
     return result
 
 
-def fused(entries: Mapping[str, Entry], outputs: Sequence[str]) -> tuple[dict[str, Entry], list[str]]:
+def fused(entries: Mapping[str, PendingVertex], outputs: Sequence[str]) -> tuple[dict[str, PendingVertex], list[str]]:
     """Fold activations and last steps into the layer before them, where nothing else reads that."""
     readers = Counter([*outputs, *(source for entry in entries.values() for source in entry.sources)])
-    kept: dict[str, Entry] = {}
+    kept: dict[str, PendingVertex] = {}
     renamed: dict[str, str] = {}
     for name, entry in entries.items():
         sources = tuple(renamed.get(source, source) for source in entry.sources)
@@ -114,7 +117,7 @@ def _joined(first: object, second: object) -> Layer | None:
     return None
 
 
-def with_loss(entry: Entry, loss: Loss | str | None) -> Entry:
+def with_loss(entry: PendingVertex, loss: Loss | str | None) -> PendingVertex:
     if not isinstance(dense := entry.vertex, Dense):
         return entry
     settings = {name: value for name, value in vars(dense).items() if name != "layer_norm"}
@@ -136,7 +139,7 @@ def suited(loss: Any, activation: Any) -> Any:
     )
 
 
-def _is_chain(entries: Mapping[str, Entry], source: str) -> bool:
+def _is_chain(entries: Mapping[str, PendingVertex], source: str) -> bool:
     """Whether these are layers in a row, with at most one reshape in front of each."""
     has_reshape = False
     for name, entry in entries.items():

@@ -18,7 +18,7 @@ from flatgrad.layers.vertices.adapters import Transpose
 from flatgrad.layers.vertices.basic import Reshape
 from flatgrad.layers.vertices.flatten import Flatten, Unflatten
 
-Axes = tuple[int | None, ...]
+AxisOrder = tuple[int | None, ...]
 
 BATCH = "batch"
 """The size of the batch axis in a traced shape."""
@@ -29,7 +29,7 @@ class AxisOrderError(UnsupportedError):
 
 
 @dataclass(frozen=True)
-class Wire:
+class SymbolicTensor:
     """A tensor of the model: the output of the vertex `name`, of this `shape`, seen in the model's axis order.
 
     Attributes:
@@ -39,7 +39,7 @@ class Wire:
 
     name: str
     shape: Shape
-    axes: Axes
+    axes: AxisOrder
 
     @property
     def sizes(self) -> tuple[Any, ...]:
@@ -51,17 +51,17 @@ class Wire:
         return [axis for axis, size in zip(self.axes, self.sizes, strict=True) if axis is not None and size != 1]
 
 
-def channels_first(rank: int) -> Axes:
+def channels_first(rank: int) -> AxisOrder:
     """The axes of a tensor whose examples have this rank."""
     return tuple(range(rank + 1))
 
 
-def channels_last(rank: int) -> Axes:
+def channels_last(rank: int) -> AxisOrder:
     return (0, *range(2, rank + 1), 1)
 
 
 @dataclass
-class Entry:
+class PendingVertex:
     """A vertex of a draft. Weights with equal `origins` are one in the model, and become shared."""
 
     vertex: Vertex
@@ -72,7 +72,7 @@ class Entry:
     is_frozen: bool = False
 
 
-class Draft:
+class GraphBuilder:
     """Vertices by name, in the order of the trace. New ones are named after `hint`.
 
     Without `may_transpose`, the channels stay the same axis from layer to layer, however the model orders the axes.
@@ -80,7 +80,7 @@ class Draft:
 
     def __init__(self, inputs: Sequence[str], *, may_transpose: bool) -> None:
         self.inputs, self.may_transpose = inputs, may_transpose
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, PendingVertex] = {}
         self._suffixes: dict[str, Iterator[int]] = defaultdict(itertools.count)
         self.begin("")
 
@@ -91,7 +91,9 @@ class Draft:
         self.hint, self._part, self._tied, self._is_frozen = hint, part or object(), tied or {}, is_frozen
         self._numbers = itertools.count()
 
-    def add(self, vertex: Vertex, *wires: Wire, axes: Axes | None = None, **weights: np.ndarray) -> Wire:
+    def add(
+        self, vertex: Vertex, *wires: SymbolicTensor, axes: AxisOrder | None = None, **weights: np.ndarray
+    ) -> SymbolicTensor:
         """By default the result keeps the axis order of the first input."""
         names = (f"{self.hint}_{number}" if number else self.hint for number in self._suffixes[self.hint])
         name = next(name for name in names if name not in self.entries and name not in self.inputs)
@@ -105,10 +107,10 @@ class Draft:
         own = self._part, next(self._numbers) if specs else None
         origins = {spec.key: (self._tied.get(spec.key, own), spec.key, tuple(sorted(spec.shape))) for spec in specs}
         sources = tuple(wire.name for wire in wires)
-        self.entries[name] = Entry(vertex, sources, shape, weights, origins, self._is_frozen and bool(specs))
-        return Wire(name, shape, wires[0].axes if axes is None else axes)
+        self.entries[name] = PendingVertex(vertex, sources, shape, weights, origins, self._is_frozen and bool(specs))
+        return SymbolicTensor(name, shape, wires[0].axes if axes is None else axes)
 
-    def arranged(self, x: Wire, axes: Axes, complaint: str) -> Wire:
+    def arranged(self, x: SymbolicTensor, axes: AxisOrder, complaint: str) -> SymbolicTensor:
         """The same tensor as the output of a vertex with these `axes`. Where that cannot be, `complaint` says why."""
         if x.axes == axes:
             return x
@@ -117,7 +119,7 @@ class Draft:
         old_axes: dict[Any, Any] = dict(zip(axes, x.axes, strict=True))
         return self.add(Transpose(tuple(old_axes[axis] for axis in range(1, len(axes)))), x, axes=axes)
 
-    def with_channels_at(self, x: Wire, position: int, count: int | None = None) -> Wire:
+    def with_channels_at(self, x: SymbolicTensor, position: int, count: int | None = None) -> SymbolicTensor:
         """`x` with an axis of the vertex for each of the model's, and with `count` channels at `position`."""
         x = self.settled(x, is_last=position == -1)
         swapped = {1: x.axes[position], x.axes[position]: 1}
@@ -130,13 +132,13 @@ class Draft:
             )
         return x
 
-    def spatial(self, x: Wire, rank: int | None = None) -> Wire:
+    def spatial(self, x: SymbolicTensor, rank: int | None = None) -> SymbolicTensor:
         """`x` as `(N, C, *space)`, with `rank` spatial axes."""
         x = self.settled(x)
         axes = channels_first(len(x.shape) if rank is None else rank + 1)
         return self.arranged(x, axes, f"It takes the batch, the channels and then space, but its input is {x.sizes}.")
 
-    def settled(self, x: Wire, *, is_last: bool = False) -> Wire:
+    def settled(self, x: SymbolicTensor, *, is_last: bool = False) -> SymbolicTensor:
         """Make the squeezed and unsqueezed axes real. With `is_last`, a last axis of size 1 becomes the channels."""
         if set(x.axes) == set(channels_first(len(x.shape))):
             return x
@@ -145,7 +147,7 @@ class Draft:
             return replace(self.reshaped(x, (1, *sizes[:-1])), axes=channels_last(len(sizes)))
         return self.reshaped(x, sizes)
 
-    def reshaped(self, x: Wire, sizes: Shape) -> Wire:
+    def reshaped(self, x: SymbolicTensor, sizes: Shape) -> SymbolicTensor:
         """A row-major reshape of each example, as the model sees it, to `sizes` with the channels first."""
         is_first = x.long_axes == sorted(x.long_axes)
         is_last = x.axes == channels_last(len(x.shape))
@@ -161,7 +163,9 @@ class Draft:
             return self.add(Unflatten(sizes), x, axes=axes)
         return self.add(Reshape(tuple(size or -1 for size in sizes)), x, axes=axes)
 
-    def convolution(self, layer: Convolution, x: Wire, filters: np.ndarray, **bias: np.ndarray) -> Wire:
+    def convolution(
+        self, layer: Convolution, x: SymbolicTensor, filters: np.ndarray, **bias: np.ndarray
+    ) -> SymbolicTensor:
         """`filters` are in the order of `Convolution.filters`."""
         shape = layer.weight_shape(x.shape[0])
         weights = np.zeros(shape) if math.prod(shape) == filters.size else None
@@ -171,8 +175,8 @@ class Draft:
         return self.add(layer, x, W=weights, axes=None, **bias)
 
     def deconvolution(
-        self, layer: Convolution, x: Wire, filters: np.ndarray, margins: Margins, **bias: np.ndarray
-    ) -> Wire:
+        self, layer: Convolution, x: SymbolicTensor, filters: np.ndarray, margins: Margins, **bias: np.ndarray
+    ) -> SymbolicTensor:
         """A transposed convolution with any `margins` cut off its whole result. One at the end may be negative."""
         for padding in (tuple(max(before, 0) for before, _ in margins), "same"):
             if (padded := replace(layer, padding=padding)).window.transposed_margins == margins:

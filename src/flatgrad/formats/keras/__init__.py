@@ -4,15 +4,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from flatgrad.core.limits import DEFAULT_LIMITS, Limits
-from flatgrad.formats.streams import Source
+from flatgrad.formats.streams import Readable
 from flatgrad.network.network import Network
 
 __all__ = ["from_keras"]
 
 
 def from_keras(
-    source: Source,
-    weights: Source | None = None,
+    source: Readable,
+    weights: Readable | None = None,
     *,
     custom: Mapping[str, Any] | None = None,
     loss: Any = None,

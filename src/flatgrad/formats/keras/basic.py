@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.formats.importing.graph_builder import Wire, channels_last
-from flatgrad.formats.keras.call_context import Seen, Site, converts
+from flatgrad.formats.importing.graph_builder import SymbolicTensor, channels_last
+from flatgrad.formats.keras.call_context import CallContext, Seen, converts
 from flatgrad.formats.keras.compiled import layer_settings
 from flatgrad.formats.keras.operations import arithmetic
 from flatgrad.formats.keras.specs import as_array
@@ -24,7 +24,7 @@ from flatgrad.layers.vertices.tensors import Differs, Reduce
 
 
 @converts("Dense")
-def _dense(site: Site, x: Seen) -> Seen:
+def _dense(site: CallContext, x: Seen) -> Seen:
     wire, units, bias = site.laid(x.wire), site.get("units", int), site.bias()
     kernel = site.weight("kernel", wire.shape[0] or 0, units)
     settings = {"activation": site.activation(), "has_bias": bool(bias), **layer_settings(site)}
@@ -38,7 +38,7 @@ def _dense(site: Site, x: Seen) -> Seen:
 
 
 @converts("Activation ReLU LeakyReLU ELU ThresholdedReLU Softmax")
-def _activation(site: Site, x: Seen, mask: Any = None) -> Seen:
+def _activation(site: CallContext, x: Seen, mask: Any = None) -> Seen:
     kind, function, axis = site.spec.kind, site.activation(), -1
     if kind == "ReLU":
         slope, threshold = (site.get(key, float, 0) or None for key in ("negative_slope", "threshold"))
@@ -55,21 +55,21 @@ def _activation(site: Site, x: Seen, mask: Any = None) -> Seen:
 
 
 @converts("PReLU")
-def _prelu(site: Site, x: Seen) -> Seen:
+def _prelu(site: CallContext, x: Seen) -> Seen:
     shared = [x.wire.axes[site.axis(x.wire, axis)] for axis in site.get("shared_axes", list[int | None], ()) if axis]
     slopes = site.weight("alpha").transpose(np.argsort(x.wire.axes[1:]))  # type: ignore[arg-type]
     return Seen(site.add(PReLU(shared), x.wire, W=slopes), x.mask)  # type: ignore[arg-type]
 
 
 @converts("Identity ActivityRegularization InputLayer")
-def _identity(site: Site, x: Seen) -> Seen:
+def _identity(site: CallContext, x: Seen) -> Seen:
     if site.spec.kind == "ActivityRegularization":
         site.file.notices.add("penalties on activations are left out")
     return x
 
 
 @converts("RandomFlip RandomCrop RandomRotation RandomZoom RandomTranslation RandomContrast RandomBrightness")
-def _augmentation(site: Site, x: Seen) -> Seen:
+def _augmentation(site: CallContext, x: Seen) -> Seen:
     if site.spec.kind == "RandomCrop":
         site.require(height=x.wire.sizes[1], width=x.wire.sizes[2])
     site.file.notices.add("layers that change images at random are left out")
@@ -77,7 +77,7 @@ def _augmentation(site: Site, x: Seen) -> Seen:
 
 
 @converts("Dropout SpatialDropout1D SpatialDropout2D SpatialDropout3D AlphaDropout GaussianDropout GaussianNoise")
-def _noise(site: Site, x: Seen) -> Seen:
+def _noise(site: CallContext, x: Seen) -> Seen:
     kind, wire = site.spec.kind, x.wire
     if not (amount := site.get("stddev" if kind == "GaussianNoise" else "rate", float)):
         return x
@@ -89,7 +89,7 @@ def _noise(site: Site, x: Seen) -> Seen:
 
 
 @converts("BatchNormalization")
-def _batch_norm(site: Site, x: Seen, mask: Any = None) -> Seen:
+def _batch_norm(site: CallContext, x: Seen, mask: Any = None) -> Seen:
     site.require(mode=2 if site.get("mode", int, 0) == 2 and not site.spec.weights else 0, renorm=False)
     (axis,), weights = site.sizes("axis", 1, -1), site.spec.weights
     wire, mean = site.with_channels_at(x.wire, axis), weights["moving_mean"]
@@ -111,7 +111,7 @@ def _batch_norm(site: Site, x: Seen, mask: Any = None) -> Seen:
 
 
 @converts("LayerNormalization RMSNormalization")
-def _layer_norm(site: Site, x: Seen) -> Seen:
+def _layer_norm(site: CallContext, x: Seen) -> Seen:
     site.require(rms_scaling=False)
     axes, is_rms = sorted(site.axis(x.wire, axis) for axis in site.sizes("axis", 1, -1)), site.spec.kind[0] == "R"
     wire = site.with_channels_at(x.wire, axes[-1])
@@ -131,7 +131,7 @@ def _layer_norm(site: Site, x: Seen) -> Seen:
 
 
 @converts("GroupNormalization")
-def _group_norm(site: Site, x: Seen) -> Seen:
+def _group_norm(site: CallContext, x: Seen) -> Seen:
     wire, weights, groups = (
         site.with_channels_at(x.wire, site.get("axis", int, -1)),
         site.spec.weights,
@@ -143,12 +143,12 @@ def _group_norm(site: Site, x: Seen) -> Seen:
 
 
 @converts("UnitNormalization")
-def _unit_norm(site: Site, x: Seen) -> Seen:
+def _unit_norm(site: CallContext, x: Seen) -> Seen:
     axes: Any = [x.wire.axes[site.axis(x.wire, axis)] for axis in site.sizes("axis", 1, -1)]
     return Seen(site.add(L2Normalize(axes=sorted(axes), eps=1e-7), x.wire), x.mask)
 
 
-def _affine(site: Site, x: Wire, factor: np.ndarray, shift: np.ndarray) -> Wire:
+def _affine(site: CallContext, x: SymbolicTensor, factor: np.ndarray, shift: np.ndarray) -> SymbolicTensor:
     """Numbers per channel become frozen batch normalization, which DL4J has."""
     factor, shift = np.broadcast_arrays(factor, shift)
     long = [axis - factor.ndim for axis, size in enumerate(factor.shape) if size > 1]
@@ -161,14 +161,14 @@ def _affine(site: Site, x: Wire, factor: np.ndarray, shift: np.ndarray) -> Wire:
 
 
 @converts("Rescaling")
-def _rescaling(site: Site, x: Seen) -> Seen:
+def _rescaling(site: CallContext, x: Seen) -> Seen:
     factor, shift = (as_array(site.spec.config.get(key, 0)) for key in ("scale", "offset"))
     spread = [1] * (len(x.wire.shape) - 1) * (not site.file.is_last)
     return Seen(_affine(site, x.wire, *(a.reshape(-1, *spread) if a.ndim == 1 else a for a in (factor, shift))), x.mask)
 
 
 @converts("Normalization")
-def _normalization(site: Site, x: Seen) -> Seen:
+def _normalization(site: CallContext, x: Seen) -> Seen:
     kept = [site.axis(x.wire, axis) for axis in site.sizes("axis", 1, ())]
     shape = [size if axis in kept else 1 for axis, size in enumerate(x.wire.sizes)][1:]
     given = (site.spec.weights.get(key, site.spec.config.get(key)) for key in ("mean", "variance"))
@@ -179,7 +179,7 @@ def _normalization(site: Site, x: Seen) -> Seen:
 
 
 @converts("Embedding")
-def _embedding(site: Site, x: Seen) -> Seen:
+def _embedding(site: CallContext, x: Seen) -> Seen:
     count, width, sizes = site.get("input_dim", int), site.get("output_dim", int), x.wire.sizes[1:]
     indices = site.reshaped(x.wire, (-1,)) if len(sizes) > 1 else x.wire
     layer = EmbeddingSequence(count, width, **layer_settings(site, "embeddings"))
@@ -192,7 +192,7 @@ def _embedding(site: Site, x: Seen) -> Seen:
 
 
 @converts("Masking")
-def _masking(site: Site, x: Seen) -> Seen:
+def _masking(site: CallContext, x: Seen) -> Seen:
     wire = site.laid(x.wire)
     mask = site.add(Reduce("max", (1,)), site.add(Differs(site.get("mask_value", float, 0.0)), wire))
     return Seen(site.add(Multiply(), wire, mask), mask)

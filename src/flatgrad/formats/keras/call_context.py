@@ -11,7 +11,7 @@ import numpy as np
 from flatgrad.core.limits import Limits
 from flatgrad.errors import FormatError, UnsupportedError
 from flatgrad.formats.dl4j.schema import get
-from flatgrad.formats.importing.graph_builder import Draft, Wire, channels_first, channels_last
+from flatgrad.formats.importing.graph_builder import GraphBuilder, SymbolicTensor, channels_first, channels_last
 from flatgrad.formats.keras.specs import Spec
 from flatgrad.functions import activations
 from flatgrad.functions.activations import Activation
@@ -35,8 +35,8 @@ _ACTIVATIONS: dict[str, Any] = {
 class Seen(NamedTuple):
     """A tensor of the model and its mask, which is a tensor too: `(1, T)` for a sequence."""
 
-    wire: Wire
-    mask: Wire | None = None
+    wire: SymbolicTensor
+    mask: SymbolicTensor | None = None
 
 
 @dataclass
@@ -48,7 +48,7 @@ class Import:
         notices: How training here differs from training in Keras.
     """
 
-    draft: Draft
+    draft: GraphBuilder
     custom: Mapping[str, Any]
     limits: Limits
     version: str
@@ -60,7 +60,7 @@ class Import:
 
 
 CONVERTERS: dict[str, Callable[..., Any]] = {}
-"""By class. Each takes the `Site` and the call's arguments, and returns a wire, a `Seen` or a list of them."""
+"""By class. Each takes the `CallContext` and the call's arguments, and returns a wire, a `Seen` or a list of them."""
 
 
 def converts(names: str) -> Callable[[Any], Any]:
@@ -72,7 +72,7 @@ def converts(names: str) -> Callable[[Any], Any]:
 
 
 @dataclass
-class Site:
+class CallContext:
     """A layer at the place where it is called.
 
     Attributes:
@@ -110,7 +110,7 @@ class Site:
 
     # Adding to the network
 
-    def add(self, vertex: Vertex, *wires: Wire, **more: Any) -> Wire:
+    def add(self, vertex: Vertex, *wires: SymbolicTensor, **more: Any) -> SymbolicTensor:
         draft, limits = self.file.draft, self.file.limits
         limits.check("vertices", "The number of vertices", len(draft.entries))
         wire = draft.add(vertex, *wires, **more)
@@ -119,7 +119,7 @@ class Site:
         )
         return wire
 
-    def constant(self, values: np.ndarray, like: Wire, *, learns: bool = False) -> Wire:
+    def constant(self, values: np.ndarray, like: SymbolicTensor, *, learns: bool = False) -> SymbolicTensor:
         """An array that broadcasts against `like` in Keras."""
         values = values.reshape(values.shape[1:]) if values.ndim == len(like.axes) and len(values) == 1 else values
         if values.ndim >= len(like.axes):
@@ -142,14 +142,14 @@ class Site:
             raise UnsupportedError(f"The activation {name!r} is not known. Supply it as custom={{{name!r}: ...}}.")
         return activations.as_activation(known)
 
-    def activated(self, x: Wire, activation: Activation, axis: int = -1) -> Wire:
+    def activated(self, x: SymbolicTensor, activation: Activation, axis: int = -1) -> SymbolicTensor:
         if isinstance(activation, activations.Softmax | activations.LogSoftmax):
             x = self.with_channels_at(x, axis)
         return x if activation == activations.Identity() else self.add(ActivationLayer(activation), x)
 
     # Layouts
 
-    def axis(self, x: Wire, axis: Any) -> int:
+    def axis(self, x: SymbolicTensor, axis: Any) -> int:
         """One of Keras's axes, counted from the front. The batch is refused."""
         if not isinstance(axis, int) or not -len(x.axes) <= axis < len(x.axes):
             raise FormatError(f"Its input has no axis {axis!r}.")
@@ -157,29 +157,29 @@ class Site:
             raise UnsupportedError("It works along the batch, but each example must stay one row.")
         return axis % len(x.axes)
 
-    def laid(self, x: Wire, *, first: bool = False, rank: int | None = None) -> Wire:
+    def laid(self, x: SymbolicTensor, *, first: bool = False, rank: int | None = None) -> SymbolicTensor:
         """With Keras's last axis as the channels, or its `first`. `rank` counts the other axes of an example."""
         if rank not in (None, len(x.shape) - 1):
             raise FormatError(f"It takes {rank} spatial or time axes, but its input has shape {x.sizes}.")
         return self.like(x, (channels_first if first else channels_last)(len(x.shape)))
 
-    def like(self, x: Wire, axes: Any) -> Wire:
+    def like(self, x: SymbolicTensor, axes: Any) -> SymbolicTensor:
         return self.file.draft.arranged(x, axes, "Its axes cannot be reordered.")
 
-    def with_channels_at(self, x: Wire, axis: int) -> Wire:
+    def with_channels_at(self, x: SymbolicTensor, axis: int) -> SymbolicTensor:
         position, others = self.axis(x, axis), iter(range(2, len(x.axes)))
         if x.axes[position] == 1:
             return x
         return self.like(x, (0, *(1 if i == position else next(others) for i in range(1, len(x.axes)))))
 
-    def reshaped(self, x: Wire, sizes: Any) -> Wire:
+    def reshaped(self, x: SymbolicTensor, sizes: Any) -> SymbolicTensor:
         """Row-major, as Keras sees it. One size may be -1 or None."""
         sizes = tuple(None if size == -1 else size for size in sizes) or (1,)
         if None in sizes and None not in x.shape:
             sizes = Reshape(tuple(size or -1 for size in sizes)).output_shape(x.shape)
         return x if sizes == x.sizes[1:] else self.file.draft.reshaped(x, sizes)
 
-    def permuted(self, x: Wire, order: Any) -> Wire:
+    def permuted(self, x: SymbolicTensor, order: Any) -> SymbolicTensor:
         if sorted(order) != list(range(len(x.axes))) or order[0]:
             raise UnsupportedError(f"The order {order} must keep the batch first, and list each axis of {x.sizes}.")
         return replace(x, axes=tuple(x.axes[axis] for axis in order))

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from flatgrad.formats.dl4j.schema import Json, get
-from flatgrad.formats.keras.call_context import Import, Site
+from flatgrad.formats.keras.call_context import CallContext, Import
 from flatgrad.formats.keras.specs import decoded
 from flatgrad.functions import losses
 from flatgrad.functions.activations import Identity
@@ -48,7 +48,7 @@ def _plain(name: str) -> str:
     return re.sub(".*>|_", "", name.lower())
 
 
-def layer_settings(site: Site, prefix: str = "kernel") -> Json:
+def layer_settings(site: CallContext, prefix: str = "kernel") -> Json:
     config, settings, limits = site.spec.config, dict[str, Any](), []
     for key, value in config.items():
         part, _, role = key.rpartition("_")
@@ -78,7 +78,7 @@ def layer_settings(site: Site, prefix: str = "kernel") -> Json:
     return settings | ({"constraints": limits} if limits else {})
 
 
-def _constraint(site: Site, name: str, config: Json, key: str) -> Any:
+def _constraint(site: CallContext, name: str, config: Json, key: str) -> Any:
     if name == "nonneg":
         return constraints.NonNegative(params=key)
     if site.spec.kind not in ("Dense", "Embedding") or config.get("axis", 0) != 0:

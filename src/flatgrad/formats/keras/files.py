@@ -17,7 +17,7 @@ from flatgrad.formats.archive import Archive
 from flatgrad.formats.dl4j.document import parse
 from flatgrad.formats.dl4j.schema import Json, get, located
 from flatgrad.formats.sniffing import identify, identify_zip
-from flatgrad.formats.streams import Source, name_of, reading_seekable
+from flatgrad.formats.streams import Readable, name_of, reading_seekable
 
 CONFIG, METADATA, WEIGHTS = "config.json", "metadata.json", "model.weights.h5"
 
@@ -60,14 +60,14 @@ class Saved:
     backend: str = ""
 
 
-def is_keras(source: Source, limits: Limits) -> bool:
+def is_keras(source: Readable, limits: Limits) -> bool:
     """Whether a file is in one of the containers in which Keras saves whole models."""
     with reading_seekable(source) as file:
         kind = identify(file).name
         return kind == "hdf5" or (kind == "zip" and CONFIG in _archive(file, name_of(source), limits).entries)
 
 
-def read_saved(source: Source, weights: Source | None, limits: Limits) -> Saved:
+def read_saved(source: Readable, weights: Readable | None, limits: Limits) -> Saved:
     saved, title = _read(source, limits), name_of(source)
     if saved.model is None:
         raise FormatError(
@@ -85,7 +85,7 @@ def read_saved(source: Source, weights: Source | None, limits: Limits) -> Saved:
     return saved
 
 
-def _read(source: Source, limits: Limits) -> Saved:
+def _read(source: Readable, limits: Limits) -> Saved:
     title = name_of(source)
     with reading_seekable(source) as file:
         kind = identify(file)

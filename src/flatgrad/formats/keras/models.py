@@ -10,16 +10,22 @@ from flatgrad.core.limits import Limits
 from flatgrad.errors import FlatgradError, FormatError, UnsupportedError
 from flatgrad.formats.dl4j.schema import Json, located
 from flatgrad.formats.importing.assembly import build, fused, loss_layer, needed, suited, with_loss
-from flatgrad.formats.importing.graph_builder import Draft, Entry, Wire, channels_first, channels_last
+from flatgrad.formats.importing.graph_builder import (
+    GraphBuilder,
+    PendingVertex,
+    SymbolicTensor,
+    channels_first,
+    channels_last,
+)
 from flatgrad.formats.keras import basic, sequences, spatial  # noqa: F401
-from flatgrad.formats.keras.call_context import CONVERTERS, Import, Seen, Site
+from flatgrad.formats.keras.call_context import CONVERTERS, CallContext, Import, Seen
 from flatgrad.formats.keras.compiled import optimizer_settings, output_loss
 from flatgrad.formats.keras.files import Saved, read_saved
 from flatgrad.formats.keras.legacy import KERAS_1
 from flatgrad.formats.keras.operations import operation_name
 from flatgrad.formats.keras.specs import Ref, Spec, SpecReader, Topology, refs_in, unused, with_refs
 from flatgrad.formats.keras.weights import attach
-from flatgrad.formats.streams import Source, name_of
+from flatgrad.formats.streams import Readable, name_of
 from flatgrad.functions.activations import Identity, as_activation
 from flatgrad.layers.base import Layer, Vertex
 from flatgrad.layers.dense import Dense
@@ -34,7 +40,7 @@ _MASK_OPERATIONS = {
 
 
 def convert(
-    source: Source, weights: Any, custom: Mapping[str, Any], loss: Any, shape: Any, limits: Limits, options: Json
+    source: Readable, weights: Any, custom: Mapping[str, Any], loss: Any, shape: Any, limits: Limits, options: Json
 ) -> Network:
     saved = read_saved(source, weights, limits)
     with located(f"Cannot read {name_of(source)}"):
@@ -61,7 +67,7 @@ def convert_saved(
         is_first = [spec.config["data_format"] == "channels_first" for spec in specs if spec.config.get("data_format")]
         is_keras_1 = any(spec.config.get(KERAS_1) for spec in specs)
         file = Import(
-            Draft(list(shapes), may_transpose=True),
+            GraphBuilder(list(shapes), may_transpose=True),
             custom,
             limits,
             version=saved.version,
@@ -158,7 +164,7 @@ class _Walk:
         outer, self.is_frozen = self.is_frozen, self.is_frozen or spec.config.get("trainable") is False
         with located(spec.title), _odd_settings():
             self.file.draft.begin(spec.name.replace("/", "_"), spec, is_frozen=self.is_frozen)
-            site = Site(self.file, spec, self.call)
+            site = CallContext(self.file, spec, self.call)
             if (replacement := _replacement(spec, self.file.custom)) is not None:
                 result: Any = _custom(site, replacement, _tensors([args, kwargs]))
             elif spec.topology:
@@ -166,7 +172,9 @@ class _Walk:
             else:
                 result = _converter(spec)(site, *args, **kwargs)
         self.is_frozen = outer
-        return [Seen(result)] if isinstance(result, Wire) else [result] if isinstance(result, Seen) else result
+        return (
+            [Seen(result)] if isinstance(result, SymbolicTensor) else [result] if isinstance(result, Seen) else result
+        )
 
 
 def _tensors(value: Any) -> list[Seen]:
@@ -178,7 +186,7 @@ def _tensors(value: Any) -> list[Seen]:
     return [tensor for part in parts for tensor in _tensors(part)]
 
 
-def _custom(site: Site, replacement: Any, inputs: list[Seen]) -> Seen:
+def _custom(site: CallContext, replacement: Any, inputs: list[Seen]) -> Seen:
     made = (
         replacement
         if isinstance(replacement, Vertex)
@@ -198,8 +206,11 @@ def _network(file: Import, model: Spec, shapes: dict[str, Any], training: Json, 
     assert model.topology is not None
     order, walk, draft = channels_last if file.is_last else channels_first, _Walk(file), file.draft
     shapes = {name: shape or (1,) for name, shape in shapes.items()}
-    inputs = [Seen(Wire(name, (*s[-1:], *s[:-1]) if file.is_last else s, order(len(s)))) for name, s in shapes.items()]
-    site, ends = Site(file, model, walk.call), list[str]()
+    inputs = [
+        Seen(SymbolicTensor(name, (*s[-1:], *s[:-1]) if file.is_last else s, order(len(s))))
+        for name, s in shapes.items()
+    ]
+    site, ends = CallContext(file, model, walk.call), list[str]()
     for y in walk.model(model.topology, inputs):
         draft.begin("output")
         wire = site.like(y.wire, order(len(y.wire.shape)))
@@ -219,8 +230,8 @@ def _network(file: Import, model: Spec, shapes: dict[str, Any], training: Json, 
 
 
 def _with_losses(
-    file: Import, entries: dict[str, Entry], ends: dict[str, str], training: Json, given: Any
-) -> tuple[dict[str, Entry], list[str]]:
+    file: Import, entries: dict[str, PendingVertex], ends: dict[str, str], training: Json, given: Any
+) -> tuple[dict[str, PendingVertex], list[str]]:
     """Each output gets Keras's name for it, and its loss."""
     read = {source for entry in entries.values() for source in entry.sources}
     for number, (name, end) in enumerate(list(ends.items())):
@@ -231,7 +242,7 @@ def _with_losses(
             entries[end] = with_loss(entry, loss)
         elif loss is not None and len(entry.shape) <= 4:
             ends[name] = unused(f"{end}_loss", entries)
-            entries[ends[name]] = Entry(
+            entries[ends[name]] = PendingVertex(
                 loss_layer(len(entry.shape))("identity", suited(loss, activation)), (end,), entry.shape
             )
     renamed = {end: name for name, end in ends.items() if end != name and name not in file.draft.inputs}

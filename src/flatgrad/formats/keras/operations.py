@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from flatgrad.errors import UnsupportedError
-from flatgrad.formats.importing.graph_builder import Wire, channels_first
-from flatgrad.formats.keras.call_context import CONVERTERS, Seen, Site, converts
+from flatgrad.formats.importing.graph_builder import SymbolicTensor, channels_first
+from flatgrad.formats.keras.call_context import CONVERTERS, CallContext, Seen, converts
 from flatgrad.formats.keras.legacy import KERAS_1
 from flatgrad.formats.keras.specs import as_array
 from flatgrad.functions import activations
@@ -42,29 +42,29 @@ def operation_name(kind: str) -> str:
     return "ops." + _SYNONYMS.get(name, name)
 
 
-def arithmetic(site: Site, name: str, a: Any, b: Any) -> Wire:
+def arithmetic(site: CallContext, name: str, a: Any, b: Any) -> SymbolicTensor:
     """Each operand is a tensor, a number or an array."""
-    a, b = (x.wire if isinstance(x, Seen) else x if isinstance(x, Wire) else as_array(x) for x in (a, b))
-    if not isinstance(a, Wire) and a.size == 1 and name in ("add", "multiply", "subtract"):
+    a, b = (x.wire if isinstance(x, Seen) else x if isinstance(x, SymbolicTensor) else as_array(x) for x in (a, b))
+    if not isinstance(a, SymbolicTensor) and a.size == 1 and name in ("add", "multiply", "subtract"):
         a, b, name = (site.add(Scale(-1), b), a, "add") if name == "subtract" else (b, a, name)
-    if not isinstance(b, Wire) and b.size == 1 and name not in ("maximum", "minimum"):
+    if not isinstance(b, SymbolicTensor) and b.size == 1 and name not in ("maximum", "minimum"):
         number = {"subtract": -b, "divide": 1 / b if b else b * np.inf}.get(name, b).item()
         vertex = Shift(number) if name in ("add", "subtract") else Scale(number)
         return a if vertex in (Shift(0), Scale(1)) else site.add(vertex, a)
-    like = a if isinstance(a, Wire) else b
+    like = a if isinstance(a, SymbolicTensor) else b
     return site.add(
-        _BINARY[name](), *_alike(site, [x if isinstance(x, Wire) else site.constant(x, like) for x in (a, b)])
+        _BINARY[name](), *_alike(site, [x if isinstance(x, SymbolicTensor) else site.constant(x, like) for x in (a, b)])
     )
 
 
-def _alike(site: Site, wires: Sequence[Wire]) -> list[Wire]:
+def _alike(site: CallContext, wires: Sequence[SymbolicTensor]) -> list[SymbolicTensor]:
     """In one layout. A tensor of lower rank gains axes after the batch, as in Keras's merging layers."""
     model = max(wires, key=lambda wire: len(wire.shape))
     wires = [site.reshaped(x, (1,) * (len(model.shape) - len(x.shape)) + x.sizes[1:]) for x in wires]
     return [site.like(x, model.axes) for x in wires]
 
 
-def joined(site: Site, kind: str, wires: Sequence[Wire], axis: int = -1) -> Wire:
+def joined(site: CallContext, kind: str, wires: Sequence[SymbolicTensor], axis: int = -1) -> SymbolicTensor:
     wires = _alike(site, wires)
     if len(wires) == 1:
         return wires[0]
@@ -76,7 +76,7 @@ def joined(site: Site, kind: str, wires: Sequence[Wire], axis: int = -1) -> Wire
 
 
 @converts("Add Subtract Multiply Average Maximum Minimum Concatenate")
-def _merge(site: Site, inputs: list[Seen]) -> Seen:
+def _merge(site: CallContext, inputs: list[Seen]) -> Seen:
     kind, axis, wires = site.spec.kind, site.get("axis", int, -1), [x.wire for x in inputs]
     masks, is_old = [x.mask for x in inputs if x.mask], site.file.major < 3
     if masks and kind in ("Multiply", "Maximum", "Minimum") and not is_old and len({x.mask for x in inputs}) > 1:
@@ -99,7 +99,9 @@ def _merge(site: Site, inputs: list[Seen]) -> Seen:
     return Seen(y, mask)
 
 
-def _product(site: Site, a: Wire, b: Wire, terms: Sequence[str], result: str) -> Wire:
+def _product(
+    site: CallContext, a: SymbolicTensor, b: SymbolicTensor, terms: Sequence[str], result: str
+) -> SymbolicTensor:
     """`terms` name Keras's axes of an example. A result without axes has one value."""
     if not result:
         a, terms, result = site.reshaped(a, (*a.sizes[1:], 1)), [terms[0] + "y", terms[1]], "y"
@@ -111,7 +113,7 @@ def _product(site: Site, a: Wire, b: Wire, terms: Sequence[str], result: str) ->
 
 
 @converts("Dot")
-def _dot(site: Site, inputs: list[Seen]) -> Wire:
+def _dot(site: CallContext, inputs: list[Seen]) -> SymbolicTensor:
     wires, terms = [x.wire for x in inputs], []
     for number, (letters, axis) in enumerate(zip(("abcd", "efgh"), site.sizes("axes", 2), strict=True)):
         x, position = wires[number], site.axis(wires[number], axis)
@@ -123,30 +125,30 @@ def _dot(site: Site, inputs: list[Seen]) -> Wire:
 
 
 @converts("ops.matmul")
-def _matmul(site: Site, a: Seen, b: Any, transpose_a: bool = False, transpose_b: bool = False) -> Wire:
+def _matmul(site: CallContext, a: Seen, b: Any, transpose_a: bool = False, transpose_b: bool = False) -> SymbolicTensor:
     lead = "abcd"[: max(len(a.wire.shape) - 2, 0)]
     first = lead + ("ki" if transpose_a else "ik" if len(a.wire.shape) > 1 else "k")
     second, result = "jk" if transpose_b else "kj", first.replace("k", "") + "j"
     if isinstance(b, Seen):
         return _product(site, a.wire, b.wire, [first, lead + second], result)
-    matrix = site.constant(as_array(b), Wire(a.wire.name, (1, 1), (0, 1, 2)))
+    matrix = site.constant(as_array(b), SymbolicTensor(a.wire.name, (1, 1), (0, 1, 2)))
     return _product(site, a.wire, matrix, [first, second], result)
 
 
-def _setting(site: Site, given: Sequence[Any], options: dict[str, Any], *names: str, absent: Any = None) -> Any:
+def _setting(site: CallContext, given: Sequence[Any], options: dict[str, Any], *names: str, absent: Any = None) -> Any:
     """Keras 3 keeps an operation's settings in its configuration, and TensorFlow's functions among their arguments."""
     known = site.spec.config | options
     return given[0] if given else next((known[name] for name in names if name in known), absent)
 
 
-def _binary(name: str, site: Site, /, *operands: Any, **named: Any) -> Wire:
+def _binary(name: str, site: CallContext, /, *operands: Any, **named: Any) -> SymbolicTensor:
     a, b = (*operands, *(value for key, value in named.items() if key != "name"))
     if all(isinstance(x, Seen) for x in (a, b)) and len(a.wire.shape) != len(b.wire.shape):
         raise UnsupportedError(f"Its inputs, {a.wire.sizes} and {b.wire.sizes}, would broadcast along the batch.")
     return arithmetic(site, name, a, b)
 
 
-def _function(name: str, site: Site, x: Seen, /, *given: Any, **options: Any) -> Wire:
+def _function(name: str, site: CallContext, x: Seen, /, *given: Any, **options: Any) -> SymbolicTensor:
     function: Any = site.activation("", name)
     if name == "gelu":
         function = activations.ExactGELU(bool(_setting(site, given, options, "approximate", absent=False)))
@@ -163,24 +165,24 @@ for _name in (*_FUNCTIONS.split(), "hard_silu", "hard_tanh", *activations.FORMUL
 
 
 @converts("ops.negative")
-def _negative(site: Site, x: Seen, **options: Any) -> Wire:
+def _negative(site: CallContext, x: Seen, **options: Any) -> SymbolicTensor:
     return site.add(Scale(-1), x.wire)
 
 
 @converts("ops.cast ops.identity ops.copy")
-def _cast(site: Site, x: Seen, *given: Any, **options: Any) -> Wire:
+def _cast(site: CallContext, x: Seen, *given: Any, **options: Any) -> SymbolicTensor:
     if "float" not in str(_setting(site, given, options, "dtype", absent="float")):
         raise UnsupportedError("It is supported for casts to floats only.")
     return x.wire
 
 
 @converts("ops.power")
-def _power(site: Site, x: Seen, *given: Any, **options: Any) -> Wire:
+def _power(site: CallContext, x: Seen, *given: Any, **options: Any) -> SymbolicTensor:
     return site.add(Power(as_array(_setting(site, given, options, "y", "x2")).item()), x.wire)
 
 
 @converts("ops.clip")
-def _clip(site: Site, x: Seen, *given: Any, **options: Any) -> Wire:
+def _clip(site: CallContext, x: Seen, *given: Any, **options: Any) -> SymbolicTensor:
     low, high = (
         _setting(site, given[i:], options, f"x_{end}", f"clip_value_{end}") for i, end in enumerate(("min", "max"))
     )
@@ -188,7 +190,7 @@ def _clip(site: Site, x: Seen, *given: Any, **options: Any) -> Wire:
 
 
 @converts("ops.sum ops.mean ops.max ops.min")
-def _reduce(site: Site, x: Seen, *given: Any, **options: Any) -> Wire:
+def _reduce(site: CallContext, x: Seen, *given: Any, **options: Any) -> SymbolicTensor:
     kind, wire, stated = operation_name(site.spec.kind)[4:], x.wire, _setting(site, given, options, "axis")
     axes = [site.axis(wire, axis) for axis in (stated if isinstance(stated, list) else [stated or 0])]
     sign = -1 if kind == "min" else 1
@@ -199,27 +201,27 @@ def _reduce(site: Site, x: Seen, *given: Any, **options: Any) -> Wire:
 
 
 @converts("ops.concatenate ops.stack")
-def _concatenate(site: Site, inputs: list[Seen], *given: Any, **options: Any) -> Wire:
+def _concatenate(site: CallContext, inputs: list[Seen], *given: Any, **options: Any) -> SymbolicTensor:
     axis, is_stack = _setting(site, given, options, "axis", absent=0), "stack" in site.spec.kind.lower()
     return joined(site, "Concatenate", [_expand(site, x, axis) if is_stack else x.wire for x in inputs], axis)
 
 
 @converts("ops.expanddims")
-def _expand(site: Site, x: Seen, *given: Any, **options: Any) -> Wire:
+def _expand(site: CallContext, x: Seen, *given: Any, **options: Any) -> SymbolicTensor:
     sizes, position = list(x.wire.sizes), _setting(site, given, options, "axis") % (len(x.wire.axes) + 1)
     sizes.insert(position or site.axis(x.wire, 0), 1)
     return site.reshaped(x.wire, sizes[1:])
 
 
 @converts("ops.squeeze")
-def _squeeze(site: Site, x: Seen, *given: Any, **options: Any) -> Wire:
+def _squeeze(site: CallContext, x: Seen, *given: Any, **options: Any) -> SymbolicTensor:
     stated = _setting(site, given, options, "axis")
     axes = range(len(x.wire.axes)) if stated is None else [site.axis(x.wire, int(axis)) for axis in np.ravel(stated)]
     return site.reshaped(x.wire, [n for axis, n in enumerate(x.wire.sizes) if axis and not (n == 1 and axis in axes)])
 
 
 @converts("ops.reshape")
-def _reshape(site: Site, x: Seen, *given: Any, **options: Any) -> Wire:
+def _reshape(site: CallContext, x: Seen, *given: Any, **options: Any) -> SymbolicTensor:
     first, *sizes = _setting(site, given, options, "newshape", "shape")
     if first not in (-1, None):
         raise UnsupportedError(f"Its first size must be -1, for the batch, but is {first}.")
@@ -227,12 +229,12 @@ def _reshape(site: Site, x: Seen, *given: Any, **options: Any) -> Wire:
 
 
 @converts("ops.transpose")
-def _transpose(site: Site, x: Seen, *given: Any, **options: Any) -> Wire:
+def _transpose(site: CallContext, x: Seen, *given: Any, **options: Any) -> SymbolicTensor:
     return site.permuted(x.wire, [axis % len(x.wire.axes) for axis in _setting(site, given, options, "axes", "perm")])
 
 
 @converts("ops.getitem")
-def _getitem(site: Site, x: Seen, *given: Any, **options: Any) -> Wire:
+def _getitem(site: CallContext, x: Seen, *given: Any, **options: Any) -> SymbolicTensor:
     key, wire = _setting(site, given, options, "key", "slice_spec"), x.wire
     listed = key if isinstance(key, list) else [key]
     items = [slice(*map(item.get, ("start", "stop", "step"))) if isinstance(item, dict) else item for item in listed]

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from flatgrad.errors import UnsupportedError
-from flatgrad.formats.importing.graph_builder import Wire, channels_first, channels_last
-from flatgrad.formats.keras.call_context import Seen, Site, converts
+from flatgrad.formats.importing.graph_builder import SymbolicTensor, channels_first, channels_last
+from flatgrad.formats.keras.call_context import CallContext, Seen, converts
 from flatgrad.formats.keras.compiled import layer_settings
 from flatgrad.formats.keras.operations import arithmetic, joined
 from flatgrad.functions.activations import Softmax, Tanh
@@ -24,7 +24,7 @@ _FLAT, _SEQUENCE = channels_first(1), channels_last(2)
 _PER_STEP = ("Dense", "Activation", "Dropout", "ReLU", "LeakyReLU", "ELU")
 
 
-def _cell(site: Site) -> tuple[Any, dict[str, np.ndarray]]:
+def _cell(site: CallContext) -> tuple[Any, dict[str, np.ndarray]]:
     kind, units, given = site.spec.kind, site.get("units", int), site.spec.weights
     site.require(time_major=False)
     for key, notice in (("recurrent_dropout", "is left out"), ("stateful", "layers start each batch from zero")):
@@ -49,7 +49,9 @@ def _cell(site: Site) -> tuple[Any, dict[str, np.ndarray]]:
 
 
 @converts("SimpleRNN LSTM GRU")
-def _recurrent(site: Site, x: Any, initial_state: Any = None, mask: Any = None, *, zeroes: bool = False) -> list[Seen]:
+def _recurrent(
+    site: CallContext, x: Any, initial_state: Any = None, mask: Any = None, *, zeroes: bool = False
+) -> list[Seen]:
     x, *states = [x] if isinstance(x, Seen) else x
     states = states or ([initial_state] if isinstance(initial_state, Seen) else initial_state or [])
     (layer, weights), wire = _cell(site), site.laid(x.wire, rank=1)
@@ -79,17 +81,17 @@ def _recurrent(site: Site, x: Any, initial_state: Any = None, mask: Any = None, 
     return [Seen(y, _passed_on(site, x)) if gives_all else lasts[0], *lasts[1:] * gives_state]
 
 
-def _passed_on(site: Site, x: Seen) -> Wire | None:
+def _passed_on(site: CallContext, x: Seen) -> SymbolicTensor | None:
     """The mask behind a recurrent layer or its wrappers. One release of Keras ends it there."""
     return None if site.file.version.startswith("3.16.") else x.mask
 
 
-def _reversed(site: Site, x: Wire) -> Wire:
+def _reversed(site: CallContext, x: SymbolicTensor) -> SymbolicTensor:
     return site.add(ReverseTimeSeries(mask=False), x)
 
 
 @converts("Bidirectional")
-def _bidirectional(site: Site, x: Any, initial_state: Any = None, mask: Any = None) -> list[Seen]:
+def _bidirectional(site: CallContext, x: Any, initial_state: Any = None, mask: Any = None) -> list[Seen]:
     x, *states = [x] if isinstance(x, Seen) else x
     x = Seen(x.wire) if initial_state and site.file.major >= 3 else x
     states, halves = states or initial_state or [], []
@@ -105,7 +107,7 @@ def _bidirectional(site: Site, x: Any, initial_state: Any = None, mask: Any = No
 
 
 @converts("TimeDistributed")
-def _time_distributed(site: Site, x: Seen, mask: Any = None) -> Seen:
+def _time_distributed(site: CallContext, x: Seen, mask: Any = None) -> Seen:
     inner, (steps, *sizes) = site.spec.wrapped["layer"], x.wire.sizes[1:]
     if inner.kind in _PER_STEP:
         return Seen(site.call(inner, [x], {})[0].wire, _passed_on(site, x))
@@ -119,7 +121,7 @@ def _time_distributed(site: Site, x: Seen, mask: Any = None) -> Seen:
 
 
 @converts("MultiHeadAttention")
-def _multi_head(site: Site, query: Seen, value: Seen, key: Seen | None = None, **options: Any) -> Seen:
+def _multi_head(site: CallContext, query: Seen, value: Seen, key: Seen | None = None, **options: Any) -> Seen:
     _require_plain(options, "attention_mask")
     if site.sizes("attention_axes", 1, 1) not in ((1,), (-2,)):
         site.require(attention_axes=[1])
@@ -151,7 +153,7 @@ def _require_plain(options: dict[str, Any], *more: str) -> None:
 
 
 @converts("Attention AdditiveAttention")
-def _attention(site: Site, inputs: list[Seen], **options: Any) -> Seen:
+def _attention(site: CallContext, inputs: list[Seen], **options: Any) -> Seen:
     """Scores are indexed by key and then by query, so that softmax runs over the channels."""
     _require_plain(options)
     if len(inputs[0].wire.shape) == 1:
@@ -161,7 +163,7 @@ def _attention(site: Site, inputs: list[Seen], **options: Any) -> Seen:
     query, value, key = (site.laid(seen.wire, rank=1) for seen in [*inputs, inputs[-1]][:3])
     weights, scores = site.spec.weights, site.add(Contract("cq,ck->kq"), query, key)
 
-    def learned(name: str, x: Wire) -> Wire:
+    def learned(name: str, x: SymbolicTensor) -> SymbolicTensor:
         return arithmetic(site, "multiply", x, site.constant(weights[name], x, learns=True)) if name in weights else x
 
     if site.spec.kind == "AdditiveAttention" or site.get("score_mode", str, "dot") == "concat":

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from flatgrad.errors import FormatError
-from flatgrad.formats.importing.graph_builder import Wire, channels_first, channels_last
-from flatgrad.formats.keras.call_context import Seen, Site, converts
+from flatgrad.formats.importing.graph_builder import SymbolicTensor, channels_first, channels_last
+from flatgrad.formats.keras.call_context import CallContext, Seen, converts
 from flatgrad.formats.keras.compiled import layer_settings
 from flatgrad.functions.activations import Identity, LogSoftmax, Softmax
 from flatgrad.layers.sequence.wrappers import RepeatVector
@@ -21,12 +21,12 @@ def _ranks(*stems: str, ranks: str = "123") -> str:
     return " ".join(stem.format(rank) for stem in stems for rank in ranks)
 
 
-def _input(site: Site, x: Seen) -> tuple[Wire, int]:
+def _input(site: CallContext, x: Seen) -> tuple[SymbolicTensor, int]:
     rank = int(re.search(r"\d", site.spec.kind)[0])  # type: ignore[index]
     return site.laid(x.wire, first=site.is_first, rank=rank), rank
 
 
-def _window(site: Site, x: Wire, rank: int) -> tuple[Wire, dict[str, Any]]:
+def _window(site: CallContext, x: SymbolicTensor, rank: int) -> tuple[SymbolicTensor, dict[str, Any]]:
     """The settings of a sliding window, and the input with any padding that those cannot express."""
     size = site.sizes("pool_size" if "Pool" in site.spec.kind else "kernel_size", rank)
     stride = site.sizes("strides", rank, size if "Pool" in site.spec.kind else 1)
@@ -52,7 +52,7 @@ def _window(site: Site, x: Wire, rank: int) -> tuple[Wire, dict[str, Any]]:
     return x, {"kernel_size": size, "stride": stride, "dilation": dilation, "padding": padding}
 
 
-def _kernel(site: Site, rank: int, name: str = "kernel") -> np.ndarray:
+def _kernel(site: CallContext, rank: int, name: str = "kernel") -> np.ndarray:
     """Theano convolves, where the others correlate."""
     kernel = site.weight(name)
     if kernel.ndim != rank + 2:
@@ -60,7 +60,7 @@ def _kernel(site: Site, rank: int, name: str = "kernel") -> np.ndarray:
     return np.flip(kernel, tuple(range(rank))) if site.file.is_theano else kernel
 
 
-def _filtering(site: Site) -> tuple[dict[str, Any], Any]:
+def _filtering(site: CallContext) -> tuple[dict[str, Any], Any]:
     """The settings of a layer with filters, and a softmax to take after it: Keras takes that over its last axis."""
     activation = site.activation()
     own, later = (Identity(), activation) if isinstance(activation, Softmax | LogSoftmax) else (activation, Identity())
@@ -68,7 +68,7 @@ def _filtering(site: Site) -> tuple[dict[str, Any], Any]:
 
 
 @converts(_ranks("Conv{}D"))
-def _convolution(site: Site, x: Seen) -> Wire:
+def _convolution(site: CallContext, x: Seen) -> SymbolicTensor:
     (wire, rank), (settings, later) = _input(site, x), _filtering(site)
     wire, window = _window(site, wire, rank)
     layer = getattr(convolution, f"Conv{rank}D")(
@@ -79,7 +79,7 @@ def _convolution(site: Site, x: Seen) -> Wire:
 
 
 @converts(_ranks("Conv{}DTranspose"))
-def _deconvolution(site: Site, x: Seen) -> Wire:
+def _deconvolution(site: CallContext, x: Seen) -> SymbolicTensor:
     (wire, rank), (settings, later) = _input(site, x), _filtering(site)
     _, window = _window(site, wire, rank)
     layer = getattr(convolution, f"Deconv{rank}D")(site.get("filters", int), **window | {"padding": 0}, **settings)
@@ -94,7 +94,7 @@ def _deconvolution(site: Site, x: Seen) -> Wire:
 
 
 @converts(_ranks("DepthwiseConv{}D", "SeparableConv{}D", ranks="12"))
-def _channelwise(site: Site, x: Seen) -> Wire:
+def _channelwise(site: CallContext, x: Seen) -> SymbolicTensor:
     (wire, rank), (settings, later) = _input(site, x), _filtering(site)
     wire, window = _window(site, wire, rank)
     kernel, draft, bias = _kernel(site, rank), site.file.draft, site.bias()
@@ -117,7 +117,7 @@ def _channelwise(site: Site, x: Seen) -> Wire:
 
 
 @converts(_ranks("LocallyConnected{}D", ranks="12"))
-def _locally_connected(site: Site, x: Seen) -> Wire:
+def _locally_connected(site: CallContext, x: Seen) -> SymbolicTensor:
     site.require(implementation=1)
     wire, rank = _input(site, x)
     wire, window = _window(site, wire, rank)
@@ -134,14 +134,14 @@ def _locally_connected(site: Site, x: Seen) -> Wire:
 
 
 @converts(_ranks("MaxPooling{}D", "AveragePooling{}D"))
-def _pooling(site: Site, x: Seen) -> Wire:
+def _pooling(site: CallContext, x: Seen) -> SymbolicTensor:
     wire, rank = _input(site, x)
     wire, window = _window(site, wire, rank)
     return site.add(getattr(pooling, f"{'Max' if 'Max' in site.spec.kind else 'Avg'}Pool{rank}D")(**window), wire)
 
 
 @converts(_ranks("GlobalMaxPooling{}D", "GlobalAveragePooling{}D"))
-def _global_pooling(site: Site, x: Seen, mask: Any = None) -> Wire:
+def _global_pooling(site: CallContext, x: Seen, mask: Any = None) -> SymbolicTensor:
     (wire, _), keeps = _input(site, x), site.get("keepdims", bool, False)
     layer = pooling.GlobalPool("max" if "Max" in site.spec.kind else "avg", keep_dims=keeps)
     axes = wire.axes if keeps else channels_first(1)
@@ -151,7 +151,7 @@ def _global_pooling(site: Site, x: Seen, mask: Any = None) -> Wire:
 
 
 @converts(_ranks("ZeroPadding{}D", "Cropping{}D"))
-def _margins(site: Site, x: Seen) -> Wire:
+def _margins(site: CallContext, x: Seen) -> SymbolicTensor:
     wire, rank = _input(site, x)
     given = np.array(site.get("padding" if "Zero" in site.spec.kind else "cropping", Any), int)
     pairs = np.broadcast_to(given[:, None] if given.ndim == 1 < rank else given, (rank, 2))
@@ -159,7 +159,7 @@ def _margins(site: Site, x: Seen) -> Wire:
 
 
 @converts(_ranks("UpSampling{}D"))
-def _upsampling(site: Site, x: Seen) -> Wire:
+def _upsampling(site: CallContext, x: Seen) -> SymbolicTensor:
     wire, rank = _input(site, x)
     factors = site.sizes("size", rank)
     if site.get("interpolation", str, "nearest") != "bilinear":
@@ -169,12 +169,12 @@ def _upsampling(site: Site, x: Seen) -> Wire:
         site.file.limits.check("array_size", "The size of its table", size * size * factor)
         places = ((np.arange(size * factor) + 0.5) / factor - 0.5).clip(0, size - 1)
         shares = np.maximum(1 - np.abs(places[:, None] - np.arange(size)), 0)
-        wire = site.add(Contract(spec), wire, site.constant(shares, Wire(wire.name, (1, 1), (0, 1, 2))))
+        wire = site.add(Contract(spec), wire, site.constant(shares, SymbolicTensor(wire.name, (1, 1), (0, 1, 2))))
     return wire
 
 
 @converts("CenterCrop")
-def _center_crop(site: Site, x: Seen) -> Wire:
+def _center_crop(site: CallContext, x: Seen) -> SymbolicTensor:
     wire, sizes = site.laid(x.wire, first=site.is_first, rank=2), (site.get("height", int), site.get("width", int))
     starts = [(have - size) // 2 for have, size in zip(wire.shape[1:], sizes, strict=True)]
     if min(starts) < 0:
@@ -185,21 +185,21 @@ def _center_crop(site: Site, x: Seen) -> Wire:
 
 
 @converts("Flatten")
-def _flatten(site: Site, x: Seen) -> Wire:
+def _flatten(site: CallContext, x: Seen) -> SymbolicTensor:
     wire = site.permuted(x.wire, (0, *range(2, len(x.wire.axes)), 1)) if site.is_first else x.wire
     return site.reshaped(wire, (-1,))
 
 
 @converts("Reshape")
-def _reshape(site: Site, x: Seen) -> Wire:
+def _reshape(site: CallContext, x: Seen) -> SymbolicTensor:
     return site.reshaped(x.wire, site.get("target_shape", list[int]))
 
 
 @converts("Permute")
-def _permute(site: Site, x: Seen) -> Wire:
+def _permute(site: CallContext, x: Seen) -> SymbolicTensor:
     return site.permuted(x.wire, (0, *site.get("dims", list[int])))
 
 
 @converts("RepeatVector")
-def _repeat(site: Site, x: Seen) -> Wire:
+def _repeat(site: CallContext, x: Seen) -> SymbolicTensor:
     return replace(site.add(RepeatVector(site.get("n", int)), x.wire), axes=channels_last(2))

@@ -17,7 +17,7 @@ from flatgrad.formats.dl4j.document import children_of
 from flatgrad.formats.dl4j.schema import Json, construct, get, located
 from flatgrad.formats.keras.legacy import upgraded
 
-Sizes = tuple[int | None, ...]
+KerasShape = tuple[int | None, ...]
 
 _KERAS_MODULE = re.compile(r"(tensorflow\.|tf_)?keras(\.|$)")
 _CONSTANT = "_CONSTANT_VALUE"
@@ -31,7 +31,7 @@ class Ref(NamedTuple):
     tensor: int = 0
 
 
-class Node(NamedTuple):
+class LayerCall(NamedTuple):
     """One call of a layer. Its arguments hold a `Ref` for each tensor."""
 
     spec: Spec
@@ -51,10 +51,10 @@ class Topology:
     """
 
     layers: list[Spec] = field(default_factory=list)
-    nodes: dict[tuple[str, int], Node] = field(default_factory=dict)
+    nodes: dict[tuple[str, int], LayerCall] = field(default_factory=dict)
     inputs: dict[str, Ref] = field(default_factory=dict)
     outputs: dict[str, Ref] = field(default_factory=dict)
-    shapes: dict[str, Sizes | None] = field(default_factory=dict)
+    shapes: dict[str, KerasShape | None] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -220,7 +220,7 @@ class SpecReader:
             if spec.kind != "InputLayer":
                 call = calls[spec.name]
                 calls[spec.name] += 1
-                topology.nodes[spec.name, call], given = Node(spec, [given], {}), Ref(spec.name, call)
+                topology.nodes[spec.name, call], given = LayerCall(spec, [given], {}), Ref(spec.name, call)
         return given
 
     def _functional(self, config: Json) -> Topology:
@@ -232,7 +232,7 @@ class SpecReader:
             for call, stated in enumerate(get(source, "inbound_nodes", list[dict | list], [])):
                 is_recent |= isinstance(stated, dict)
                 with located(spec.title):
-                    nodes[name, call] = Node(spec, *_arguments(stated))
+                    nodes[name, call] = LayerCall(spec, *_arguments(stated))
                 self.limits.check("vertices", "The number of calls of layers", len(nodes))
         topology.layers = list(by_name.values())
         inputs, outputs = (
@@ -253,7 +253,7 @@ class SpecReader:
             return ref._replace(call=ref.call - (ref.layer in shifted))
 
         nodes = {
-            key: Node(n.spec, with_refs(n.args, counted), with_refs(n.kwargs, counted)) for key, n in nodes.items()
+            key: LayerCall(n.spec, with_refs(n.args, counted), with_refs(n.kwargs, counted)) for key, n in nodes.items()
         }
         topology.outputs = {name: counted(ref, models if is_recent else early) for name, ref in outputs.items()}
         needs = {key: [ref[:2] for ref in refs_in([node.args, node.kwargs])] for key, node in nodes.items()}
@@ -265,11 +265,11 @@ class SpecReader:
         return topology
 
 
-def _example(config: Json, key: str) -> Sizes | None:
-    return shape[1:] if (shape := get(config, key, Sizes, None)) else None
+def _example(config: Json, key: str) -> KerasShape | None:
+    return shape[1:] if (shape := get(config, key, KerasShape, None)) else None
 
 
-def _stated_shape(spec: Spec) -> Sizes | None:
+def _stated_shape(spec: Spec) -> KerasShape | None:
     """The input's shape as the first layer of a model has it, or the first one inside that."""
     if spec.topology:
         return next(iter(spec.topology.shapes.values()), None)

@@ -15,12 +15,12 @@ from onnx.reference import ReferenceEvaluator
 
 from flatgrad.core.expr import Expr, minimum
 from flatgrad.errors import UnsupportedError
-from flatgrad.formats.export.builder import Builder, Round
-from flatgrad.formats.export.values import FLOAT, INT64, Size, Value
+from flatgrad.formats.export.builder import Builder, ScanBody
+from flatgrad.formats.export.values import FLOAT, INT64, Dimension, ExportedArray
 
 OPSET = 18
 
-Dims = tuple[int | str | None, ...]
+OnnxDims = tuple[int | str | None, ...]
 """A shape as ONNX states it. An open axis has a name, or nothing."""
 
 
@@ -40,7 +40,7 @@ class Edge:
 
     name: str
     kind: int
-    dims: Dims
+    dims: OnnxDims
     values: np.ndarray | None = None
 
     @property
@@ -49,7 +49,7 @@ class Edge:
 
 
 def _arithmetic(name: str, *, swap: bool = False) -> Any:
-    def apply(size: OpenSize, other: Size) -> Size:
+    def apply(size: OpenSize, other: Dimension) -> Dimension:
         if not swap and (name, other) in (("Add", 0), ("Sub", 0), ("Mul", 1), ("Div", 1)):
             return size
         return size.derived(name, *((other, size) if swap else (size, other)))
@@ -72,7 +72,7 @@ class OpenSize:
     __floordiv__ = _arithmetic("Div")
     __rfloordiv__ = _arithmetic("Div", swap=True)
 
-    def __mod__(self, divisor: int) -> Size:
+    def __mod__(self, divisor: int) -> Dimension:
         return 0 if divisor == 1 else self.derived("Mod", self, divisor)
 
     def __abs__(self) -> OpenSize:
@@ -81,7 +81,7 @@ class OpenSize:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, OpenSize)
 
-    def derived(self, name: str, *sizes: Size) -> OpenSize:
+    def derived(self, name: str, *sizes: Dimension) -> OpenSize:
         return OpenSize(self.builder, self.builder.apply(name, [[size] for size in sizes], {}, None))
 
 
@@ -94,13 +94,13 @@ class OnnxBuilder(Builder):
         self.prefix = "input"
         self._nodes: list[onnx.NodeProto] = []
         self._constants: dict[str, Edge] = {}
-        self._gate: Value | None = None
+        self._gate: ExportedArray | None = None
         self._reserved, self._numbers = set(reserved), itertools.count()
 
-    def input(self, name: str, dims: Dims) -> Value:
-        return Value(self, Edge(name, FLOAT, dims))
+    def input(self, name: str, dims: OnnxDims) -> ExportedArray:
+        return ExportedArray(self, Edge(name, FLOAT, dims))
 
-    def graph(self, name: str, inputs: Sequence[Value], outputs: dict[str, Value]) -> onnx.GraphProto:
+    def graph(self, name: str, inputs: Sequence[ExportedArray], outputs: dict[str, ExportedArray]) -> onnx.GraphProto:
         """All that the outputs need, and nothing else."""
         graph = self._subgraph(name, inputs, outputs)
         used = _names_read(graph.node)
@@ -109,12 +109,12 @@ class OnnxBuilder(Builder):
         graph.initializer.extend(numpy_helper.from_array(edge.values, edge.name) for edge in constants)
         return graph
 
-    def constant(self, values: ArrayLike, name: str = "constant") -> Value:
-        return Value(self, self._constant(np.array(values, np.float32), name))
+    def constant(self, values: ArrayLike, name: str = "constant") -> ExportedArray:
+        return ExportedArray(self, self._constant(np.array(values, np.float32), name))
 
-    def shared(self, values: ArrayLike, name: str) -> Value:
+    def shared(self, values: ArrayLike, name: str) -> ExportedArray:
         """A constant on which no operator is worked out, so that the file holds it once, whatever its uses."""
-        return Value(self, replace(self.constant(values, name).handle, values=None))
+        return ExportedArray(self, replace(self.constant(values, name).handle, values=None))
 
     def forbid(self, violation: Expr, message: str) -> None:
         """ONNX has no assertion, so a violation reads beyond a table that holds a single 1.
@@ -130,15 +130,17 @@ class OnnxBuilder(Builder):
 
     def require_equal(self, size: OpenSize, other: OpenSize, message: str) -> None:
         """A runtime does not compare open sizes of the same name, and would broadcast a size of 1."""
-        self.forbid(self.op("Cast", Value(self, size.derived("Sub", size, other).edge), to=FLOAT) != 0, message)
+        self.forbid(self.op("Cast", ExportedArray(self, size.derived("Sub", size, other).edge), to=FLOAT) != 0, message)
 
-    def shape_of(self, handle: Edge) -> tuple[Size, ...]:
+    def shape_of(self, handle: Edge) -> tuple[Dimension, ...]:
         return tuple(
             size if isinstance(size, int) else self._open_size(handle, axis, size)
             for axis, size in enumerate(handle.dims)
         )
 
-    def apply(self, name: str, inputs: list[Any], attributes: dict[str, Any], shape: Sequence[Size] | None) -> Edge:
+    def apply(
+        self, name: str, inputs: list[Any], attributes: dict[str, Any], shape: Sequence[Dimension] | None
+    ) -> Edge:
         if name == "Detach":  # a graph that only predicts has no gradient to stop
             return inputs[0]
         edges = [self._edge(item) for item in inputs]
@@ -154,7 +156,9 @@ class OnnxBuilder(Builder):
             return Edge(node.output[0], next(iter(present.values())).kind, tuple(dims))
         return _inferred(node, present.values())
 
-    def repeat_round(self, run: Round, states: Sequence[Value], series: Sequence[Value]) -> list[Value]:
+    def repeat_round(
+        self, run: ScanBody, states: Sequence[ExportedArray], series: Sequence[ExportedArray]
+    ) -> list[ExportedArray]:
         outer, gate, self._nodes, self._gate = self._nodes, self._gate, [], None
         olds = [self.input(self._name("state"), state.handle.dims) for state in states]
         items = [self.input(self._name("item"), values.handle.dims[1:]) for values in series]
@@ -168,7 +172,9 @@ class OnnxBuilder(Builder):
         stacked = [(series[0].handle.dims[0], *y.handle.dims) for y in results[len(states) :]]
         return list(map(self.input, node.output, [*(state.handle.dims for state in states), *stacked]))
 
-    def _subgraph(self, name: str, inputs: Sequence[Value], outputs: dict[str, Value]) -> onnx.GraphProto:
+    def _subgraph(
+        self, name: str, inputs: Sequence[ExportedArray], outputs: dict[str, ExportedArray]
+    ) -> onnx.GraphProto:
         kind, gates = ("Identity", []) if self._gate is None else ("Div", [self._gate.handle.name])
         ends = [helper.make_node(kind, [value.handle.name, *gates], [end]) for end, value in outputs.items()]
         needed, kept = set(outputs), []

@@ -10,8 +10,8 @@ import onnx
 import flatgrad
 from flatgrad.errors import ConfigurationError, ShapeError
 from flatgrad.formats.export.network import Blueprint
-from flatgrad.formats.export.values import Value
-from flatgrad.formats.onnx.builder import OPSET, Dims, OnnxBuilder, as_utf8, check_size
+from flatgrad.formats.export.values import ExportedArray
+from flatgrad.formats.onnx.builder import OPSET, OnnxBuilder, OnnxDims, as_utf8, check_size
 from flatgrad.formats.onnx.checks import checked_inputs
 from flatgrad.layers.embedding import EmbeddingSequence
 from flatgrad.network.chain_and_graph import MultiLayerNetwork
@@ -42,7 +42,7 @@ def build_model(net: Network, *, normalize: bool | None, masks: bool) -> onnx.Mo
     inputs = {name: blueprint.enter(ops, x, given_masks.get(name)) for name, x in checked.items()}
     lent = {loan.param.key for node in net.graph.nodes.values() for loan in node.loans}
 
-    def weights(name: str) -> tuple[Mapping[str, Value], bool]:
+    def weights(name: str) -> tuple[Mapping[str, ExportedArray], bool]:
         ops.prefix, table = name, net.param_table
         return {
             p.spec.key: (ops.shared if p.key in lent else ops.constant)(net.to_numpy(table[p.key]), p.spec.key)
@@ -85,7 +85,7 @@ def _distinct(names: Iterable[str]) -> list[str]:
     return ports
 
 
-def _outer(net: Network, sizes: Dims) -> Dims:
+def _outer(net: Network, sizes: OnnxDims) -> OnnxDims:
     return (*sizes[1:], sizes[0]) if net.channels_last else sizes
 
 
@@ -94,7 +94,7 @@ def _is_sequence(net: Network, name: str) -> bool:
     return len(net.graph.inputs[name]) == 2 or any(isinstance(reader, EmbeddingSequence) for reader in readers)
 
 
-def _input_dims(net: Network, name: str) -> Dims:
+def _input_dims(net: Network, name: str) -> OnnxDims:
     """Channels first, with a name for each open axis. Time is left open unless a layer depends on its length."""
     shape = net.graph.inputs[name]
     if not _is_sequence(net, name):
@@ -109,10 +109,10 @@ def _input_dims(net: Network, name: str) -> Dims:
     return (*shape[:-1], _own(net, name, "time"))
 
 
-def _described(net: Network, y: Value) -> Value:
+def _described(net: Network, y: ExportedArray) -> ExportedArray:
     """Shape inference loses the name of the batch axis where inputs meet."""
     dims = y.handle.dims
-    return y if net.graph.changes_batch else Value(y.builder, replace(y.handle, dims=("batch", *dims[1:])))
+    return y if net.graph.changes_batch else ExportedArray(y.builder, replace(y.handle, dims=("batch", *dims[1:])))
 
 
 def _properties(metadata: Mapping[str, object]) -> dict[str, str]:

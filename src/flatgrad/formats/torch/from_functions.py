@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from flatgrad.errors import UnsupportedError
-from flatgrad.formats.importing.graph_builder import BATCH, AxisOrderError, Draft, Wire
+from flatgrad.formats.importing.graph_builder import BATCH, AxisOrderError, GraphBuilder, SymbolicTensor
 from flatgrad.formats.torch.from_modules import MODULES, Converter, FinalStates, Positions, Stored, Zeros
 from flatgrad.formats.torch.from_transformers import with_positions
 from flatgrad.layers.spatial.pooling import GlobalPool
@@ -22,7 +22,7 @@ from flatgrad.layers.vertices.temporal import LastStep
 def _like(make_module: Callable[..., nn.Module]) -> Converter:
     """For a function that takes the same settings as a module."""
 
-    def convert(draft: Draft, x: Wire, *args: Any, **settings: Any) -> Any:
+    def convert(draft: GraphBuilder, x: SymbolicTensor, *args: Any, **settings: Any) -> Any:
         ignored = ("training", "_stacklevel")
         module = make_module(*args, **{k: v for k, v in settings.items() if k not in ignored and v is not None})
         return MODULES[type(module)](draft, module, x)
@@ -36,11 +36,11 @@ def _zero_padding(pad: Sequence[int], mode: str = "constant", value: float = 0) 
     return getattr(nn, f"ZeroPad{len(pad) // 2}d")(pad)
 
 
-def _same(draft: Draft, x: Any, *args: Any, **options: Any) -> Any:
+def _same(draft: GraphBuilder, x: Any, *args: Any, **options: Any) -> Any:
     return x
 
 
-def _zeros(draft: Draft, *args: Any, **options: Any) -> Zeros:
+def _zeros(draft: GraphBuilder, *args: Any, **options: Any) -> Zeros:
     return Zeros()
 
 
@@ -48,7 +48,7 @@ class _Triangle:
     """A square that `forward` fills itself, which can only be a causal mask."""
 
 
-def _arange(draft: Draft, *bounds: Any, **options: Any) -> Positions:
+def _arange(draft: GraphBuilder, *bounds: Any, **options: Any) -> Positions:
     return Positions()
 
 
@@ -60,11 +60,11 @@ def _listed(values: Sequence[Any]) -> tuple[Any, ...]:
 # Shapes
 
 
-def _size(draft: Draft, x: Wire, dim: int | None = None) -> Any:
+def _size(draft: GraphBuilder, x: SymbolicTensor, dim: int | None = None) -> Any:
     return x.sizes if dim is None else x.sizes[dim]
 
 
-def _attribute(draft: Draft, x: Any, name: str) -> Any:
+def _attribute(draft: GraphBuilder, x: Any, name: str) -> Any:
     if name == "shape":
         return x.sizes
     if name in ("device", "dtype"):
@@ -74,17 +74,19 @@ def _attribute(draft: Draft, x: Any, name: str) -> Any:
     raise UnsupportedError(f"The attribute {name!r} is not supported.")
 
 
-def _permute(draft: Draft, x: Wire, *order: Any, dims: Sequence[int] = ()) -> Wire:
+def _permute(draft: GraphBuilder, x: SymbolicTensor, *order: Any, dims: Sequence[int] = ()) -> SymbolicTensor:
     return replace(x, axes=tuple(x.axes[axis] for axis in dims or _listed(order)))
 
 
-def _transpose(draft: Draft, x: Wire, dim0: int, dim1: int) -> Wire:
+def _transpose(draft: GraphBuilder, x: SymbolicTensor, dim0: int, dim1: int) -> SymbolicTensor:
     axes = list(x.axes)
     axes[dim0], axes[dim1] = axes[dim1], axes[dim0]
     return replace(x, axes=tuple(axes))
 
 
-def _squeeze(draft: Draft, x: Wire | FinalStates, dim: int | Sequence[int] | None = None) -> Wire:
+def _squeeze(
+    draft: GraphBuilder, x: SymbolicTensor | FinalStates, dim: int | Sequence[int] | None = None
+) -> SymbolicTensor:
     if isinstance(x, FinalStates):
         (only,) = x.states
         return only
@@ -92,14 +94,14 @@ def _squeeze(draft: Draft, x: Wire | FinalStates, dim: int | Sequence[int] | Non
     return replace(x, axes=tuple(axis for at, axis in enumerate(x.axes) if at not in chosen or x.sizes[at] != 1))
 
 
-def _unsqueeze(draft: Draft, x: Any, dim: int) -> Any:
+def _unsqueeze(draft: GraphBuilder, x: Any, dim: int) -> Any:
     if isinstance(x, Positions | Stored):
         return x
     at = dim % (len(x.axes) + 1)
     return replace(x, axes=(*x.axes[:at], None, *x.axes[at:]))
 
 
-def _reshape(draft: Draft, x: Wire | FinalStates, *shape: Any) -> Wire:
+def _reshape(draft: GraphBuilder, x: SymbolicTensor | FinalStates, *shape: Any) -> SymbolicTensor:
     x = _squeeze(draft, x) if isinstance(x, FinalStates) else x
     rows, *sizes = _listed(shape)
     if not sizes and x.shape == (1,):
@@ -112,10 +114,10 @@ def _reshape(draft: Draft, x: Wire | FinalStates, *shape: Any) -> Wire:
     return draft.reshaped(x, tuple(sizes))
 
 
-def _item(draft: Draft, x: Any, key: Any) -> Any:
+def _item(draft: GraphBuilder, x: Any, key: Any) -> Any:
     if isinstance(x, Positions | Stored):  # as many of their first steps as the sequences have
         return x
-    if not isinstance(x, Wire | FinalStates):
+    if not isinstance(x, SymbolicTensor | FinalStates):
         return x[key]
     items = list(key) if isinstance(key, tuple) else [key]
     if isinstance(x, FinalStates):
@@ -130,7 +132,7 @@ def _item(draft: Draft, x: Any, key: Any) -> Any:
     return x
 
 
-def _cut(draft: Draft, x: Wire, position: int, item: Any) -> Wire:
+def _cut(draft: GraphBuilder, x: SymbolicTensor, position: int, item: Any) -> SymbolicTensor:
     axis = x.axes[position]
     if item == slice(None):
         return x
@@ -149,11 +151,11 @@ def _cut(draft: Draft, x: Wire, position: int, item: Any) -> Wire:
 
 
 class _Maxima(NamedTuple):
-    values: Wire
+    values: SymbolicTensor
     indices: None = None
 
 
-def _pool(kind: Any, draft: Draft, x: Wire, dim: Any = (), keepdim: bool = False) -> Wire:
+def _pool(kind: Any, draft: GraphBuilder, x: SymbolicTensor, dim: Any = (), keepdim: bool = False) -> SymbolicTensor:
     chosen = [x.axes[axis] for axis in _listed([dim])]
     if set(chosen) != set(range(2, len(x.shape) + 1)) or not chosen:
         raise AxisOrderError("It must reduce over all of time or space, and over neither the batch nor the channels.")
@@ -161,37 +163,43 @@ def _pool(kind: Any, draft: Draft, x: Wire, dim: Any = (), keepdim: bool = False
     return draft.add(GlobalPool(kind), x, axes=axes)
 
 
-def _max(draft: Draft, x: Wire, dim: int | Wire, keepdim: bool = False) -> Wire | _Maxima:
-    return _join(draft, Maximum(), [x, dim]) if isinstance(dim, Wire) else _Maxima(_pool("max", draft, x, dim, keepdim))
+def _max(
+    draft: GraphBuilder, x: SymbolicTensor, dim: int | SymbolicTensor, keepdim: bool = False
+) -> SymbolicTensor | _Maxima:
+    return (
+        _join(draft, Maximum(), [x, dim])
+        if isinstance(dim, SymbolicTensor)
+        else _Maxima(_pool("max", draft, x, dim, keepdim))
+    )
 
 
-def _join(draft: Draft, vertex: ElementWise | Merge, wires: Sequence[Wire]) -> Wire:
+def _join(draft: GraphBuilder, vertex: ElementWise | Merge, wires: Sequence[SymbolicTensor]) -> SymbolicTensor:
     if len({wire.axes for wire in wires}) > 1:
         wires = [draft.settled(wire) for wire in wires]
     complaint = f"Its inputs, {' and '.join(str(wire.sizes) for wire in wires)}, differ in their axes."
     return draft.add(vertex, *(draft.arranged(wire, wires[0].axes, complaint) for wire in wires))
 
 
-def _concatenate(draft: Draft, tensors: Sequence[Wire], dim: int = 0) -> Wire:
+def _concatenate(draft: GraphBuilder, tensors: Sequence[SymbolicTensor], dim: int = 0) -> SymbolicTensor:
     wires = tensors if tensors[0].axes[dim] is not None else [draft.settled(wire) for wire in tensors]
     if not (axis := wires[0].axes[dim]):
         raise UnsupportedError("It concatenates along the batch.")
     return _join(draft, Merge(axis), wires)
 
 
-def _arithmetic(operation: Callable[[Any, Any], Any], draft: Draft, a: Any, b: Any) -> Any:
+def _arithmetic(operation: Callable[[Any, Any], Any], draft: GraphBuilder, a: Any, b: Any) -> Any:
     if tables := [item for item in (a, b) if isinstance(item, Stored)]:
         if operation is not operator.add:
             raise UnsupportedError(f"The tensor {tables[0].name!r} cannot be converted: only positions are added.")
         return with_positions(draft, b if a is tables[0] else a, tables[0])
-    if isinstance(a, Wire) and isinstance(b, Wire):
+    if isinstance(a, SymbolicTensor) and isinstance(b, SymbolicTensor):
         joins = {operator.add: Add, operator.sub: Subtract, operator.mul: Multiply}
         if operation not in joins:
             raise UnsupportedError("No layer divides one tensor by another.")
         return _join(draft, joins[operation](), [a, b])
-    if not isinstance(a, Wire) and not isinstance(b, Wire):
+    if not isinstance(a, SymbolicTensor) and not isinstance(b, SymbolicTensor):
         return operation(a, b) if isinstance(a, int | float) and isinstance(b, int | float) else None
-    x, number = (a, b) if isinstance(a, Wire) else (b, a)
+    x, number = (a, b) if isinstance(a, SymbolicTensor) else (b, a)
     if operation is operator.mul or (operation is operator.truediv and x is a):
         return draft.add(Scale(operation(1, number)), x)
     if operation is operator.add or (operation is operator.sub and x is a):

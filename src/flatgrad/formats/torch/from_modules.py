@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from flatgrad.errors import UnsupportedError
-from flatgrad.formats.importing.graph_builder import Draft, Wire
+from flatgrad.formats.importing.graph_builder import GraphBuilder, SymbolicTensor
 from flatgrad.functions import activations
 from flatgrad.layers import noise
 from flatgrad.layers.batch_norm import BatchNormalization
@@ -37,7 +37,7 @@ class Zeros:
 class FinalStates:
     """A recurrent module's h_n: one tensor for each layer and direction."""
 
-    states: list[Wire]
+    states: list[SymbolicTensor]
 
 
 class Positions:
@@ -86,19 +86,19 @@ def _rank(module: Any) -> int:
 
 
 @converts(nn.Identity)
-def _identity(draft: Draft, module: Any, x: Any) -> Any:
+def _identity(draft: GraphBuilder, module: Any, x: Any) -> Any:
     return x
 
 
 @converts(nn.Linear)
-def _linear(draft: Draft, module: Any, x: Wire) -> Wire:
+def _linear(draft: GraphBuilder, module: Any, x: SymbolicTensor) -> SymbolicTensor:
     x = draft.with_channels_at(x, -1, module.in_features)
     layer = Dense(module.out_features, has_bias=module.bias is not None)
     return draft.add(layer, x, W=array(module.weight).T, **_bias(module))
 
 
 @converts(nn.Embedding)
-def _embedding(draft: Draft, module: Any, x: Wire | Positions) -> Wire | Stored:
+def _embedding(draft: GraphBuilder, module: Any, x: SymbolicTensor | Positions) -> SymbolicTensor | Stored:
     require(module, max_norm=None)
     if isinstance(x, Positions):
         return Stored(draft.hint, module.weight)
@@ -123,7 +123,7 @@ _CONVOLUTIONS: dict[type, type[convolution.Convolution]] = {
 
 
 @converts(*_CONVOLUTIONS)
-def _convolution(draft: Draft, module: Any, x: Wire) -> Wire:
+def _convolution(draft: GraphBuilder, module: Any, x: SymbolicTensor) -> SymbolicTensor:
     require(module, padding_mode="zeros")
     x, filters = draft.with_channels_at(draft.spatial(x, _rank(module)), 1, module.in_channels), array(module.weight)
     window = {name: getattr(module, name) for name in ("kernel_size", "stride", "padding", "dilation")}
@@ -140,7 +140,7 @@ def _convolution(draft: Draft, module: Any, x: Wire) -> Wire:
 
 
 @converts(nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d)
-def _max_pool(draft: Draft, module: Any, x: Wire) -> Wire:
+def _max_pool(draft: GraphBuilder, module: Any, x: SymbolicTensor) -> SymbolicTensor:
     require(module, ceil_mode=False, return_indices=False)
     kind = getattr(pooling, f"MaxPool{_rank(module)}D")
     layer = kind(module.kernel_size, module.stride or None, padding=module.padding, dilation=module.dilation)
@@ -148,7 +148,7 @@ def _max_pool(draft: Draft, module: Any, x: Wire) -> Wire:
 
 
 @converts(nn.AvgPool1d, nn.AvgPool2d, nn.AvgPool3d)
-def _average_pool(draft: Draft, module: Any, x: Wire) -> Wire:
+def _average_pool(draft: GraphBuilder, module: Any, x: SymbolicTensor) -> SymbolicTensor:
     require(module, ceil_mode=False, divisor_override=None)
     kind = getattr(pooling, f"AvgPool{_rank(module)}D")
     counts_padding = bool(module.count_include_pad and np.any(module.padding))
@@ -157,7 +157,7 @@ def _average_pool(draft: Draft, module: Any, x: Wire) -> Wire:
 
 
 @converts(*(getattr(nn, f"Adaptive{kind}Pool{rank}d") for kind in ("Avg", "Max") for rank in (1, 2, 3)))
-def _adaptive_pool(draft: Draft, module: Any, x: Wire) -> Wire:
+def _adaptive_pool(draft: GraphBuilder, module: Any, x: SymbolicTensor) -> SymbolicTensor:
     require(module, return_indices=False)
     rank, kind = _rank(module), "Avg" if "Avg" in type(module).__name__ else "Max"
     x, wanted = draft.spatial(x, rank), np.broadcast_to(module.output_size, rank).tolist()
@@ -170,7 +170,7 @@ def _adaptive_pool(draft: Draft, module: Any, x: Wire) -> Wire:
 
 
 @converts(nn.Upsample, nn.UpsamplingNearest2d)
-def _upsample(draft: Draft, module: Any, x: Wire) -> Wire:
+def _upsample(draft: GraphBuilder, module: Any, x: SymbolicTensor) -> SymbolicTensor:
     require(module, mode="nearest", size=None)
     x = draft.spatial(x)
     factors = np.broadcast_to(module.scale_factor, len(x.shape) - 1)
@@ -180,13 +180,13 @@ def _upsample(draft: Draft, module: Any, x: Wire) -> Wire:
 
 
 @converts(nn.ZeroPad1d, nn.ZeroPad2d, nn.ZeroPad3d)
-def _zero_pad(draft: Draft, module: Any, x: Wire) -> Wire:
+def _zero_pad(draft: GraphBuilder, module: Any, x: SymbolicTensor) -> SymbolicTensor:
     pairs = np.reshape(module.padding, (-1, 2))[::-1].tolist()
     return draft.add(getattr(resize, f"ZeroPadding{_rank(module)}D")(pairs), draft.spatial(x, _rank(module)))
 
 
 @converts(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
-def _batch_norm(draft: Draft, module: Any, x: Wire) -> Wire:
+def _batch_norm(draft: GraphBuilder, module: Any, x: SymbolicTensor) -> SymbolicTensor:
     require(module, track_running_stats=True)
     decay = 0.9 if module.momentum is None else 1 - module.momentum
     layer = BatchNormalization(decay=decay, eps=module.eps, lock_gamma_beta=not module.affine, use_log_std=False)
@@ -202,7 +202,7 @@ def affine(module: Any, prefix: str = "") -> dict[str, Any]:
 
 
 @converts(nn.LayerNorm, nn.RMSNorm)
-def _layer_norm(draft: Draft, module: Any, x: Wire) -> Wire:
+def _layer_norm(draft: GraphBuilder, module: Any, x: SymbolicTensor) -> SymbolicTensor:
     sizes, weights = module.normalized_shape, affine(module)
     x = draft.with_channels_at(x, -1, sizes[0]) if len(sizes) == 1 else draft.settled(x)
     axes: Any = x.axes[-len(sizes) :]
@@ -213,7 +213,7 @@ def _layer_norm(draft: Draft, module: Any, x: Wire) -> Wire:
 
 
 @converts(nn.GroupNorm, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
-def _group_norm(draft: Draft, module: Any, x: Wire) -> Wire:
+def _group_norm(draft: GraphBuilder, module: Any, x: SymbolicTensor) -> SymbolicTensor:
     require(module, track_running_stats=False)
     x, weights = draft.with_channels_at(x, 1, getattr(module, "num_channels", None)), affine(module)
     groups: Any = getattr(module, "num_groups", x.shape[0])
@@ -222,14 +222,14 @@ def _group_norm(draft: Draft, module: Any, x: Wire) -> Wire:
 
 
 @converts(nn.PReLU)
-def _prelu(draft: Draft, module: Any, x: Wire) -> Wire:
+def _prelu(draft: GraphBuilder, module: Any, x: SymbolicTensor) -> SymbolicTensor:
     is_shared = module.num_parameters == 1
     x = x if is_shared else draft.with_channels_at(x, 1, module.num_parameters)
     return draft.add(PReLU(range(1 if is_shared else 2, len(x.shape) + 1)), x, W=array(module.weight))
 
 
 @converts(nn.Dropout, nn.AlphaDropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
-def _dropout(draft: Draft, module: Any, x: Wire) -> Wire:
+def _dropout(draft: GraphBuilder, module: Any, x: SymbolicTensor) -> SymbolicTensor:
     kind = {nn.Dropout: noise.BernoulliDropout, nn.AlphaDropout: noise.AlphaDropout}.get(type(module))
     return draft.add(Dropout((kind or noise.SpatialDropout)(module.p)), x) if module.p else x
 
@@ -273,31 +273,31 @@ ACTIVATIONS: dict[type, Callable[[Any], activations.Activation | str]] = {
 
 
 @converts(*ACTIVATIONS)
-def _activation(draft: Draft, module: Any, x: Wire) -> Wire:
+def _activation(draft: GraphBuilder, module: Any, x: SymbolicTensor) -> SymbolicTensor:
     return draft.add(ActivationLayer(ACTIVATIONS[type(module)](module)), x)
 
 
 @converts(nn.Softmax, nn.LogSoftmax)
-def _softmax(draft: Draft, module: Any, x: Wire) -> Wire:
+def _softmax(draft: GraphBuilder, module: Any, x: SymbolicTensor) -> SymbolicTensor:
     layer = ActivationLayer("softmax" if isinstance(module, nn.Softmax) else "log_softmax")
     return draft.add(layer, draft.with_channels_at(x, 1 if module.dim is None else module.dim))
 
 
 @converts(nn.Flatten)
-def _flatten(draft: Draft, module: Any, x: Wire) -> Wire:
+def _flatten(draft: GraphBuilder, module: Any, x: SymbolicTensor) -> SymbolicTensor:
     if module.start_dim % len(x.axes) != 1 or module.end_dim not in (-1, len(x.axes) - 1):
         raise UnsupportedError("It must flatten all axes but the batch, as torch.flatten(x, 1) does.")
     return draft.reshaped(x, Flatten().output_shape(x.shape))
 
 
 @converts(nn.Unflatten)
-def _unflatten(draft: Draft, module: Any, x: Wire) -> Wire:
+def _unflatten(draft: GraphBuilder, module: Any, x: SymbolicTensor) -> SymbolicTensor:
     sizes, at = list(x.sizes), module.dim % len(x.axes)
     sizes[at : at + 1] = module.unflattened_size
     return draft.reshaped(x, Reshape(tuple(size or -1 for size in sizes[1:])).output_shape(x.shape))
 
 
-def sequences(draft: Draft, module: Any, x: Wire, width: int) -> Wire:
+def sequences(draft: GraphBuilder, module: Any, x: SymbolicTensor, width: int) -> SymbolicTensor:
     """The input of a module that has the setting `batch_first`."""
     if len(x.axes) != 3 or x.axes.index(0) != (0 if module.batch_first else 1):
         raise UnsupportedError(f"It has batch_first={module.batch_first}, but its input is {x.sizes}.")
@@ -305,7 +305,7 @@ def sequences(draft: Draft, module: Any, x: Wire, width: int) -> Wire:
 
 
 @converts(nn.LSTM, nn.GRU, nn.RNN)
-def _recurrent(draft: Draft, module: Any, x: Wire, hx: Any = None) -> tuple[Wire, Any]:
+def _recurrent(draft: GraphBuilder, module: Any, x: SymbolicTensor, hx: Any = None) -> tuple[SymbolicTensor, Any]:
     require(module, proj_size=0)
     if hx is not None and not all(isinstance(state, Zeros) for state in (hx if isinstance(hx, tuple) else [hx])):
         raise UnsupportedError("It is given a starting state, but only zeros are supported.")
@@ -317,7 +317,7 @@ def _recurrent(draft: Draft, module: Any, x: Wire, hx: Any = None) -> tuple[Wire
     return x, (finals, CellStates()) if isinstance(module, nn.LSTM) else finals
 
 
-def _recurrent_layer(draft: Draft, module: Any, index: int, x: Wire) -> Wire:
+def _recurrent_layer(draft: GraphBuilder, module: Any, index: int, x: SymbolicTensor) -> SymbolicTensor:
     width, dropout = module.hidden_size, module.dropout if index and module.dropout else None
     kind = {nn.LSTM: LSTM, nn.GRU: GRU, nn.RNN: SimpleRnn}[type(module)]
     layer = kind(width, getattr(module, "nonlinearity", "tanh"), dropout=dropout)
@@ -329,7 +329,7 @@ def _recurrent_layer(draft: Draft, module: Any, index: int, x: Wire) -> Wire:
     return draft.add(Bidirectional(layer), x, **weights)
 
 
-def _final_states(draft: Draft, module: Any, output: Wire) -> list[Wire]:
+def _final_states(draft: GraphBuilder, module: Any, output: SymbolicTensor) -> list[SymbolicTensor]:
     """The backward direction ends at the first step. States that nothing reads are dropped later."""
     width, series = module.hidden_size, [output]
     if module.bidirectional:

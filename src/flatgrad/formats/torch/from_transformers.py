@@ -9,7 +9,7 @@ import numpy as np
 from torch import nn
 
 from flatgrad.errors import UnsupportedError
-from flatgrad.formats.importing.graph_builder import Draft, Wire
+from flatgrad.formats.importing.graph_builder import GraphBuilder, SymbolicTensor
 from flatgrad.formats.torch.from_modules import (
     ACTIVATIONS,
     MODULES,
@@ -30,7 +30,7 @@ class AttentionWeights:
 
 
 def _is_causal(mask: Any, padding_mask: Any) -> bool:
-    if isinstance(mask, Wire) or padding_mask is not None:
+    if isinstance(mask, SymbolicTensor) or padding_mask is not None:
         raise UnsupportedError("Only a causal mask is supported. For padding, give the network mask= instead.")
     return mask is not None
 
@@ -48,16 +48,16 @@ def _projections(module: Any, prefix: str = "") -> dict[str, Any]:
 
 @converts(nn.MultiheadAttention)
 def _attention(
-    draft: Draft,
+    draft: GraphBuilder,
     module: Any,
-    query: Wire,
-    key: Wire,
-    value: Wire,
+    query: SymbolicTensor,
+    key: SymbolicTensor,
+    value: SymbolicTensor,
     key_padding_mask: Any = None,
     need_weights: bool = True,
     attn_mask: Any = None,
     **_: Any,
-) -> tuple[Wire, AttentionWeights]:
+) -> tuple[SymbolicTensor, AttentionWeights]:
     given = [query] if query == key == value else [query, key] if key == value else [query, key, value]
     widths = (module.embed_dim, module.kdim, module.vdim)
     layer = MultiHeadAttention(
@@ -73,8 +73,13 @@ def _attention(
 
 @converts(nn.TransformerEncoderLayer)
 def _block(
-    draft: Draft, module: Any, src: Wire, src_mask: Any = None, src_key_padding_mask: Any = None, is_causal: Any = None
-) -> Wire:
+    draft: GraphBuilder,
+    module: Any,
+    src: SymbolicTensor,
+    src_mask: Any = None,
+    src_key_padding_mask: Any = None,
+    is_causal: Any = None,
+) -> SymbolicTensor:
     function, attention = module.activation, module.self_attn
     known = ACTIVATIONS.get(type(function), lambda _: _FUNCTIONS.get(getattr(function, "__name__", "")))
     if (activation := known(function)) is None:
@@ -97,8 +102,13 @@ def _block(
 
 @converts(nn.TransformerEncoder)
 def _encoder(
-    draft: Draft, module: Any, src: Wire, mask: Any = None, src_key_padding_mask: Any = None, is_causal: Any = None
-) -> Wire:
+    draft: GraphBuilder,
+    module: Any,
+    src: SymbolicTensor,
+    mask: Any = None,
+    src_key_padding_mask: Any = None,
+    is_causal: Any = None,
+) -> SymbolicTensor:
     for block in module.layers:
         src = _block(draft, block, src, mask, src_key_padding_mask)
     if module.norm is not None and type(module.norm) not in MODULES:
@@ -106,7 +116,7 @@ def _encoder(
     return src if module.norm is None else MODULES[type(module.norm)](draft, module.norm, src)
 
 
-def with_positions(draft: Draft, x: Wire, table: Stored) -> Wire:
+def with_positions(draft: GraphBuilder, x: SymbolicTensor, table: Stored) -> SymbolicTensor:
     """The sum of sequences and the first rows of a table. A buffer stays as it is in training."""
     values = array(table.tensor).squeeze()
     if values.ndim != 2 or len(x.axes) != 3:

@@ -8,7 +8,7 @@ import torch
 
 from flatgrad.errors import ShapeError
 from flatgrad.formats.export.network import Blueprint
-from flatgrad.formats.export.values import Value
+from flatgrad.formats.export.values import ExportedArray
 from flatgrad.formats.torch.operators import TorchBuilder
 from flatgrad.graph.structure import Node
 from flatgrad.network.model import engine_of
@@ -43,7 +43,7 @@ class NetworkModule(torch.nn.Module):
         super().__init__()
         self.blueprint = Blueprint(net, normalize)
         if self.blueprint.normalizes:
-            self._scaling = {"normalizer": copy.deepcopy(normalizer_of(engine_of(net).intake)), "normalizes": True}
+            self._scaling = {"normalizer": copy.deepcopy(normalizer_of(engine_of(net).validator)), "normalizes": True}
         self._kind, self._structure, self._options = type(net), net.__getstate__()["structure"], net.options
         self.layers = torch.nn.ModuleDict()
         self.keys: dict[str, str] = {}
@@ -58,12 +58,12 @@ class NetworkModule(torch.nn.Module):
     def forward(self, x: Any, mask: Any = None) -> Any:
         blueprint, ops = self.blueprint, TorchBuilder(self._like.dtype, self._like.device)
 
-        def as_value(array: Any) -> Value:
-            return Value(ops, torch.as_tensor(array, dtype=ops.dtype, device=ops.device))
+        def as_value(array: Any) -> ExportedArray:
+            return ExportedArray(ops, torch.as_tensor(array, dtype=ops.dtype, device=ops.device))
 
-        def weights(name: str) -> tuple[Mapping[str, Value], bool]:
+        def weights(name: str) -> tuple[Mapping[str, ExportedArray], bool]:
             layer = self.layers[self.keys[name]]
-            return {key: Value(ops, getattr(layer, key)) for key in layer.keys}, layer.training
+            return {key: ExportedArray(ops, getattr(layer, key)) for key in layer.keys}, layer.training
 
         masks = {
             name: as_value(array) for name, array in by_name("mask", mask, blueprint.inputs, required=False).items()
@@ -90,7 +90,7 @@ class NetworkModule(torch.nn.Module):
                 table[param.key] = values.detach().cpu().double().numpy()
         return net
 
-    def _checked(self, name: str, x: Value) -> Value:
+    def _checked(self, name: str, x: ExportedArray) -> ExportedArray:
         wanted, channels = self.blueprint.inputs[name], -1 if self.blueprint.channels_last else 0
         if x.ndim == len(wanted) and wanted[channels] == 1:
             x = x[..., None] if self.blueprint.channels_last else x[:, None]

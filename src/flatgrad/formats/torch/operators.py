@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn import functional
 
-from flatgrad.formats.export.builder import Builder, Round
-from flatgrad.formats.export.values import END, INT64, Size, Value
+from flatgrad.formats.export.builder import Builder, ScanBody
+from flatgrad.formats.export.values import END, INT64, Dimension, ExportedArray
 
 
 def _function(name: str, x: Tensor) -> Callable[..., Tensor]:
@@ -138,23 +138,27 @@ class TorchBuilder(Builder):
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self.dtype, self.device = dtype, device
 
-    def apply(self, name: str, inputs: list[Any], attributes: dict[str, Any], shape: Sequence[Size] | None) -> Tensor:
+    def apply(
+        self, name: str, inputs: list[Any], attributes: dict[str, Any], shape: Sequence[Dimension] | None
+    ) -> Tensor:
         if name == "Cast":
             return inputs[0].to(torch.int64 if attributes["to"] == INT64 else self.dtype)
         return _OPERATORS[name](*inputs, **attributes)
 
-    def shape_of(self, handle: Tensor) -> tuple[Size, ...]:
+    def shape_of(self, handle: Tensor) -> tuple[Dimension, ...]:
         return tuple(handle.shape)
 
-    def constant(self, values: ArrayLike) -> Value:
+    def constant(self, values: ArrayLike) -> ExportedArray:
         if isinstance(values, float | int):  # filled on the device, with nothing to send there
-            return Value(self, torch.full((), values, dtype=self.dtype, device=self.device))
-        return Value(self, torch.tensor(np.array(values), dtype=self.dtype, device=self.device))
+            return ExportedArray(self, torch.full((), values, dtype=self.dtype, device=self.device))
+        return ExportedArray(self, torch.tensor(np.array(values), dtype=self.dtype, device=self.device))
 
-    def repeat_round(self, run: Round, states: Sequence[Value], series: Sequence[Value]) -> list[Value]:
+    def repeat_round(
+        self, run: ScanBody, states: Sequence[ExportedArray], series: Sequence[ExportedArray]
+    ) -> list[ExportedArray]:
         outputs = []
         for items in zip(*(values.handle.unbind() for values in series), strict=True):
-            results = run(list(states), [Value(self, item) for item in items])
+            results = run(list(states), [ExportedArray(self, item) for item in items])
             states = results[: len(states)]
             outputs.append([y.handle for y in results[len(states) :]])
-        return [*states, *(Value(self, torch.stack(ys)) for ys in zip(*outputs, strict=True))]
+        return [*states, *(ExportedArray(self, torch.stack(ys)) for ys in zip(*outputs, strict=True))]

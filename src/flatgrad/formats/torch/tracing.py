@@ -15,7 +15,13 @@ from torch import fx, nn
 from flatgrad.core.checks import check_count
 from flatgrad.errors import ConfigurationError, FlatgradError, ShapeError, UnsupportedError
 from flatgrad.formats.importing.assembly import assemble
-from flatgrad.formats.importing.graph_builder import AxisOrderError, Draft, Wire, channels_first, channels_last
+from flatgrad.formats.importing.graph_builder import (
+    AxisOrderError,
+    GraphBuilder,
+    SymbolicTensor,
+    channels_first,
+    channels_last,
+)
 from flatgrad.formats.torch.from_functions import FUNCTIONS
 from flatgrad.formats.torch.from_modules import MODULES, CellStates, FinalStates, Stored
 from flatgrad.formats.torch.module import NetworkModule
@@ -106,11 +112,11 @@ def _evaluating(module: nn.Module) -> Iterator[None]:
 
 def _in_either_order(
     root: _Call, graph: fx.Graph, shapes: Mapping[str, Shape], is_last: bool | None
-) -> tuple[Draft, list[str], bool]:
+) -> tuple[GraphBuilder, list[str], bool]:
     """Only the layers show where the channels are. If nothing works, the failure that got furthest tells most."""
     failures = []
     for may_transpose, choice in itertools.product((False, True), (False, True) if is_last is None else (is_last,)):
-        walk = _Walk(root, Draft(list(shapes), may_transpose=may_transpose), shapes, choice)
+        walk = _Walk(root, GraphBuilder(list(shapes), may_transpose=may_transpose), shapes, choice)
         try:
             return walk.draft, walk.outputs(graph), choice
         except (UnsupportedError, ShapeError) as error:
@@ -130,12 +136,14 @@ def _tensors(result: Any) -> list[Any]:
 class _Walk:
     """One pass over the traced graph. `values` has the result of each node so far."""
 
-    def __init__(self, root: _Call, draft: Draft, shapes: Mapping[str, Shape], is_last: bool) -> None:
+    def __init__(self, root: _Call, draft: GraphBuilder, shapes: Mapping[str, Shape], is_last: bool) -> None:
         self.root, self.draft, self.order = root, draft, channels_last if is_last else channels_first
         self.inputs = []
         for name, shape in shapes.items():
             inner = (*shape[-1:], *shape[:-1]) if is_last else shape
-            self.inputs.append(Wire(name, inner, self.order(len(shape))) if shape else Wire(name, (1,), (0,)))
+            self.inputs.append(
+                SymbolicTensor(name, inner, self.order(len(shape))) if shape else SymbolicTensor(name, (1,), (0,))
+            )
         self.values: dict[fx.Node, Any] = {}
 
     def outputs(self, graph: fx.Graph) -> list[str]:
@@ -145,9 +153,9 @@ class _Walk:
         results = _tensors(fx.node.map_arg(end.args[0], self.values.__getitem__))
         return [self._output(result).name for result in results]
 
-    def _output(self, y: Any) -> Wire:
+    def _output(self, y: Any) -> SymbolicTensor:
         """A network has the channels in the same place in its inputs and its outputs."""
-        if not isinstance(y, Wire) or y.name not in self.draft.entries:
+        if not isinstance(y, SymbolicTensor) or y.name not in self.draft.entries:
             raise UnsupportedError(f"The module must return tensors that layers computed, but returns {_kind(y)}.")
         axes, self.draft.hint = self.order(len(y.shape)), "output"
         if y.long_axes == replace(y, axes=axes).long_axes:
@@ -195,7 +203,7 @@ def _place(node: fx.Node) -> str:
 
 
 def _kind(value: Any) -> str:
-    if isinstance(value, Wire):
+    if isinstance(value, SymbolicTensor):
         return f"a tensor {value.sizes}"
     if isinstance(value, Stored):
         return f"the tensor {value.name!r}"
@@ -215,7 +223,7 @@ def check(net: Network, module: nn.Module, shapes: Mapping[str, Shape]) -> None:
         expected = [tensor.double().cpu().numpy().ravel() for tensor in _tensors(module(*tensors))]
     share = 1e-3 if like.device.type == "cpu" and like.dtype.itemsize > 2 else 0.05  # GPUs may round to TF32
     engine = engine_of(net)  # `predict` would count as the user's, when `backpropagate` asks where an error came from
-    outputs = engine.activations(engine.intake.features(arrays), net.graph.outputs)
+    outputs = engine.activations(engine.validator.features(arrays), net.graph.outputs)
     for ours, theirs in zip(outputs, expected, strict=True):
         bound = share * np.abs(theirs).max() + 1e-6
         if ours.size != theirs.size or not np.allclose(ours.ravel(), theirs, rtol=0, atol=bound, equal_nan=True):

@@ -48,7 +48,7 @@ def add_loss(kind: Reconstruction | str, ctx: Context, z: Tensor, x: Tensor, wei
         distribution.add_loss(ctx, z, x, weight)
     else:
         distribution.judge(ctx, z, x, weight, dz := ctx.ops.empty_like(z))
-        ctx.ops.by_hand(start, [ctx.step.loss], [z], lambda d_loss: [d_loss * dz])
+        ctx.ops.custom_vjp(start, [ctx.step.loss], [z], lambda d_loss: [d_loss * dz])
 
 
 def _check_features(ctx: Context, loss: Loss, x: Tensor, weight: Expr | None) -> None:

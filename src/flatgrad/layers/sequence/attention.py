@@ -18,7 +18,7 @@ from flatgrad.layers.base import Flow, Layer, Shape, Vertex, require_rank
 from flatgrad.layers.context import Context, masked
 from flatgrad.layers.dense import add_bias, linear
 from flatgrad.layers.sequence.recurrent import cell_activation
-from flatgrad.layers.sequence.timeline import Padding, recur, step_mask, time_major
+from flatgrad.layers.sequence.timeline import MaskedSteps, recur, step_mask, time_major
 from flatgrad.layers.vertices.temporal import into_sequences
 
 MASKED_SCORE = -1e9
@@ -224,5 +224,5 @@ class RecurrentAttention(Attention):
             ]
 
         inputs = linear(ctx, time_major(ops, heads.x), ctx.params["W"])
-        padding = Padding.IS_IGNORED if self.dl4j_masks else Padding.HOLDS
+        padding = MaskedSteps.IS_IGNORED if self.dl4j_masks else MaskedSteps.HOLDS
         return recur(ctx, cell, inputs, {"h": self.n_out, "has begun": 1}, padding, carries=False)

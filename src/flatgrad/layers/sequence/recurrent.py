@@ -21,7 +21,7 @@ from flatgrad.layers.base import Flow, Layer, Shape, Vertex, require_rank
 from flatgrad.layers.context import Context
 from flatgrad.layers.dense import layer_norm, linear
 from flatgrad.layers.scope import scoped
-from flatgrad.layers.sequence.timeline import Padding, both_directions, recur, time_major
+from flatgrad.layers.sequence.timeline import MaskedSteps, both_directions, recur, time_major
 from flatgrad.layers.vertices.combine import Add
 from flatgrad.layers.vertices.temporal import into_sequences
 
@@ -61,9 +61,9 @@ class Recurrent(Layer):
         require_rank(shape, 2)
         return (self.n_out, shape[1])
 
-    def padding(self, ctx: Context) -> Padding:
+    def padding(self, ctx: Context) -> MaskedSteps:
         """What a masked step does to the state."""
-        return Padding.RESETS if self.dl4j_masks else Padding.HOLDS
+        return MaskedSteps.RESETS if self.dl4j_masks else MaskedSteps.HOLDS
 
 
 @dataclass(frozen=True)
@@ -185,9 +185,9 @@ class LSTM(Recurrent):
             replace(self.bias(4 * width), initial=lambda rng: np.repeat([0, self.forget_bias, 0, 0], width)),
         ]
 
-    def padding(self, ctx: Context) -> Padding:
+    def padding(self, ctx: Context) -> MaskedSteps:
         is_ignored = self.dl4j_masks and not ctx.is_wrapped
-        return Padding.IS_IGNORED if is_ignored else super().padding(ctx)
+        return MaskedSteps.IS_IGNORED if is_ignored else super().padding(ctx)
 
     def forward(self, ctx: Context, x: Tensor) -> Expr:
         ops, width, weights = ctx.ops, self.n_out, ctx.params["RW"]
@@ -220,7 +220,7 @@ class GravesBidirectionalLSTM(GravesLSTM):
         specs = super().param_specs(shape)
         return [replace(spec, key=spec.key + direction) for direction in "FB" for spec in specs]
 
-    def padding(self, ctx: Context) -> Padding:
+    def padding(self, ctx: Context) -> MaskedSteps:
         return Recurrent.padding(self, ctx)
 
     def forward(self, ctx: Context, x: Tensor) -> Flow:

@@ -34,7 +34,7 @@ def step_mask(mask: Tensor | None, x: Tensor) -> Tensor | None:
     return None if mask is None else fit_mask(mask, shape).broadcast_to(shape)
 
 
-class Padding(Enum):
+class MaskedSteps(Enum):
     """What a masked step does to a recurrent state."""
 
     HOLDS = auto()
@@ -47,7 +47,7 @@ def recur(
     cell: Callable[..., Sequence[Expr]],
     inputs: Tensor,
     widths: Mapping[str, int],
-    padding: Padding,
+    padding: MaskedSteps,
     *,
     carries: bool = True,
 ) -> Expr:
@@ -57,13 +57,15 @@ def recur(
     may be given, and the result has them all.
     """
     ops, rows = ctx.ops, inputs.shape[0]
-    mask = None if padding is Padding.IS_IGNORED else step_mask(ctx.mask, inputs)
+    mask = None if padding is MaskedSteps.IS_IGNORED else step_mask(ctx.mask, inputs)
 
     def step(olds: tuple[Tensor, ...], items: tuple[Tensor, ...]) -> tuple[tuple[Expr, ...], tuple[Expr, ...]]:
         news = cell(items[0], *olds)
         if mask is not None:
             pairs = zip(news, olds, strict=True)
-            news = [where(items[1] > 0, new, old) if padding is Padding.HOLDS else new * items[1] for new, old in pairs]
+            news = [
+                where(items[1] > 0, new, old) if padding is MaskedSteps.HOLDS else new * items[1] for new, old in pairs
+            ]
         return tuple(news), tuple(news[: 1 if ctx.first_states is None else None])
 
     carried = [ctx.carried(slot, (rows, width)) if carries else None for slot, width in widths.items()]
@@ -77,7 +79,7 @@ def recur(
     for kept, state in zip(carried, last, strict=True):
         if kept is not None:
             ops.assign(kept, state)
-    return masked(y, mask if padding is Padding.HOLDS and not ctx.shows_masked else None)
+    return masked(y, mask if padding is MaskedSteps.HOLDS and not ctx.shows_masked else None)
 
 
 def both_directions(

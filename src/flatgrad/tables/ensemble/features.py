@@ -24,7 +24,7 @@ class Bag(msgspec.Struct, frozen=True):
     size: int
 
 
-class Layout(msgspec.Struct, frozen=True):
+class FeatureLayout(msgspec.Struct, frozen=True):
     """Where the features end: the clipped `numbers`, the flags at `plain`, the ramps at `dense`, and then the bags."""
 
     numbers: int
@@ -59,7 +59,7 @@ def spans(encoder: TableEncoder) -> list[range]:
     return list(itertools.starmap(range, itertools.pairwise(ends)))
 
 
-def choose_features(encoder: TableEncoder, x: np.ndarray) -> tuple[Layout, dict[str, np.ndarray]]:
+def choose_features(encoder: TableEncoder, x: np.ndarray) -> tuple[FeatureLayout, dict[str, np.ndarray]]:
     """The layout, and the parameters of the `Ramps` that gives it."""
     sample = x[:: -(-len(x) // _SAMPLE)].astype(np.float64)
     quantities, flags, days, bags = list[Feature](), list[Feature](), list[int](), []
@@ -80,7 +80,7 @@ def choose_features(encoder: TableEncoder, x: np.ndarray) -> tuple[Layout, dict[
         numbers.append(_clipped(feature, values))
         ramps += _ramps(feature, values, min(most, _RAMPS_IN_TIME if feature.source in days else _RAMPS))
     features = [*numbers, *flags, *ramps] or [Feature(0, scale=0)]
-    layout = Layout(len(numbers), len(numbers) + len(flags), len(features), [])
+    layout = FeatureLayout(len(numbers), len(numbers) + len(flags), len(features), [])
     for own, size in bags:
         layout.bags.append(Bag(len(features), len(features) + len(own), size))
         features += own

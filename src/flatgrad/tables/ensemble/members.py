@@ -12,7 +12,7 @@ import numpy as np
 import flatgrad as fg
 from flatgrad.layers.tabular import Tokens, Waves
 from flatgrad.network.model import engine_of
-from flatgrad.tables.ensemble.features import Layout
+from flatgrad.tables.ensemble.features import FeatureLayout
 
 HEAD = "out"
 
@@ -37,7 +37,7 @@ class Recipe(msgspec.Struct, frozen=True):
     token_rate: float = 1e-2
 
 
-def portfolio(layout: Layout, classes: int) -> list[Recipe]:
+def portfolio(layout: FeatureLayout, classes: int) -> list[Recipe]:
     """Chosen on public tables, where each was the best on some. Dropout blurs the exact relations of a regression."""
     classifies = classes > 0
     widths = (128, 128) if classes > 2 else (96, 64)  # narrower is faster, but loses on many classes
@@ -59,7 +59,7 @@ def epochs_for(recipe: Recipe, rows: int) -> int:
     return int(np.clip(recipe.passes * (10_000 / rows) ** (0.35 if rows < 10_000 else 0.5), 3, 200))
 
 
-def body(recipe: Recipe, layout: Layout, source: str, prefix: str = "") -> dict[str, Any]:
+def body(recipe: Recipe, layout: FeatureLayout, source: str, prefix: str = "") -> dict[str, Any]:
     """The vertices of a member up to its last hidden layer, which comes last."""
     dense = layout.dense if recipe.ramps or not layout.numbers else layout.plain
     vertices: dict[str, Any] = {"dense": (fg.Subset(0, dense), source)}
@@ -103,7 +103,7 @@ class Member:
     outputs: np.ndarray | None = None
 
 
-def new_network(recipe: Recipe, layout: Layout, head: fg.Output, **options: Any) -> fg.ComputationGraph:
+def new_network(recipe: Recipe, layout: FeatureLayout, head: fg.Output, **options: Any) -> fg.ComputationGraph:
     vertices = body(recipe, layout, "features")
     vertices[HEAD] = head.with_core(dropout=recipe.dropout), next(reversed(vertices))
     settings: dict[str, Any] = {"updater": fg.Adam(recipe.rate, beta2=0.95), "weight_decay": recipe.decay, "threads": 1}

@@ -9,14 +9,14 @@ import numpy as np
 import flatgrad as fg
 from flatgrad.errors import FormatError
 from flatgrad.layers.tabular import Ramps
-from flatgrad.tables.ensemble.features import Layout
+from flatgrad.tables.ensemble.features import FeatureLayout
 from flatgrad.tables.ensemble.members import HEAD, Member, Recipe, body
-from flatgrad.tables.ensemble.targets import Target
+from flatgrad.tables.ensemble.targets import TargetTransform
 
 KEY = "ensemble"
 
 
-class Part(msgspec.Struct, frozen=True):
+class MemberPlace(msgspec.Struct, frozen=True):
     """A member's place in the network. Its rows of the output weights are its own times `share`."""
 
     recipe: Recipe
@@ -26,19 +26,19 @@ class Part(msgspec.Struct, frozen=True):
     is_trained: bool
 
 
-class Description(msgspec.Struct, frozen=True):
+class EnsembleRecord(msgspec.Struct, frozen=True):
     """In the model's metadata: what it takes to have the members back."""
 
-    layout: Layout
-    target: Target
-    parts: list[Part]
+    layout: FeatureLayout
+    target: TargetTransform
+    parts: list[MemberPlace]
     seed: int
     options: dict[str, Any]
 
     @staticmethod
-    def of(net: fg.Network) -> "Description":
+    def of(net: fg.Network) -> "EnsembleRecord":
         try:
-            return msgspec.convert(net.metadata[KEY], Description)
+            return msgspec.convert(net.metadata[KEY], EnsembleRecord)
         except msgspec.ValidationError as error:
             raise FormatError(f"The model's metadata {KEY!r} does not describe an ensemble: {error}.") from None
 
@@ -52,7 +52,11 @@ def front_network(width: int, ramps: dict[str, np.ndarray], **placement: Any) ->
 
 
 def assemble(
-    front: fg.MultiLayerNetwork, members: Sequence[Member], shares: Sequence[float], layout: Layout, target: Target
+    front: fg.MultiLayerNetwork,
+    members: Sequence[Member],
+    shares: Sequence[float],
+    layout: FeatureLayout,
+    target: TargetTransform,
 ) -> fg.ComputationGraph:
     vertices: dict[str, Any] = {"features": (front.layers[0], "table")}
     values, ends = {key.replace("0", "features", 1): view for key, view in front.param_table.items()}, []
@@ -75,9 +79,9 @@ def assemble(
     return net
 
 
-def parts_of(members: Sequence[Member], shares: Sequence[float]) -> list[Part]:
+def parts_of(members: Sequence[Member], shares: Sequence[float]) -> list[MemberPlace]:
     return [
-        Part(
+        MemberPlace(
             m.recipe,
             m.fold,
             float(share),
@@ -88,7 +92,7 @@ def parts_of(members: Sequence[Member], shares: Sequence[float]) -> list[Part]:
     ]
 
 
-def take_back(net: fg.Network, description: Description, members: Sequence[Member]) -> None:
+def take_back(net: fg.Network, description: EnsembleRecord, members: Sequence[Member]) -> None:
     """Give each member its weights from the whole."""
     whole, factor, start = net.param_table, description.target.head()[1], 0
     for number, (member, part) in enumerate(zip(members, description.parts, strict=True)):
@@ -100,7 +104,7 @@ def take_back(net: fg.Network, description: Description, members: Sequence[Membe
         table[f"{HEAD}_b"], member.net.iteration = part.bias, int(part.is_trained)
 
 
-def blend(outputs: Sequence[np.ndarray], held_out: fg.Batch, target: Target) -> np.ndarray:
+def blend(outputs: Sequence[np.ndarray], held_out: fg.Batch, target: TargetTransform) -> np.ndarray:
     """The weights of some outputs that give the least loss. For classes, their sum is a temperature that calibrates."""
     from scipy.optimize import minimize
 

@@ -23,7 +23,7 @@ _GOLDEN = (5**0.5 - 1) / 2
 
 
 @dataclass
-class Rows:
+class TableRows:
     """Features, labels and weights.
 
     Attributes:
@@ -40,7 +40,7 @@ class Rows:
 
 def read_rows(
     table: Table, encoder: TableEncoder, class_names: Any, options: TableModelOptions, share: float, seed: int
-) -> Rows:
+) -> TableRows:
     """`share` of them are held out in each fold."""
     names = [options.weight, options.split_by_time, options.split_by_group]
     places = [None if name is None else table.index(name) for name in names]
@@ -69,7 +69,7 @@ def read_rows(
     if share and (folds == NEVER).all():
         notify(f"{table.title} has too few rows, times or groups to hold any out, so nothing validates the model.")
     factors = _weights(np.concatenate(weights) if weights else None, y, class_names, options.class_weight)
-    return Rows(x, y, factors, folds, np.zeros(len(x), bool))
+    return TableRows(x, y, factors, folds, np.zeros(len(x), bool))
 
 
 def _times(table: Table, encoder: TableEncoder, chunk: Any, index: int) -> np.ndarray:

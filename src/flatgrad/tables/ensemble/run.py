@@ -11,7 +11,7 @@ import numpy as np
 import flatgrad as fg
 from flatgrad.auto.options import TableModelOptions, TrainingOptions
 from flatgrad.tables.ensemble import findings
-from flatgrad.tables.ensemble.rows import NEVER, Rows, read_rows
+from flatgrad.tables.ensemble.rows import NEVER, TableRows, read_rows
 from flatgrad.tables.ensemble.training import Training
 from flatgrad.tables.reading.encoder import TableEncoder
 from flatgrad.tables.reading.table import Table
@@ -80,7 +80,7 @@ def train_table_model(
     }
 
 
-def _with_outside(own: Rows, other: Rows) -> Rows:
+def _with_outside(own: TableRows, other: TableRows) -> TableRows:
     is_outside = np.arange(len(own.x) + len(other.x)) >= len(own.x)
     weights = None if own.weights is None else np.append(own.weights, np.ones(len(other.x), np.float32))
     x, y = np.concatenate([own.x, other.x]), np.concatenate([own.y, other.y])

@@ -12,7 +12,7 @@ from flatgrad.functions import activations, losses
 _LOSSES = {"mse": losses.MSE, "huber": losses.Huber, "quantile": losses.Quantile, "tweedie": losses.Tweedie}
 
 
-class Target(msgspec.Struct, frozen=True):
+class TargetTransform(msgspec.Struct, frozen=True):
     """Members give logits, or standardized numbers, or for Tweedie's loss the logarithm of a number over the mean.
 
     Attributes:
@@ -27,7 +27,7 @@ class Target(msgspec.Struct, frozen=True):
     span: tuple[float, float] = (0, 0)
 
     @classmethod
-    def of(cls, y: np.ndarray, weights: Any, classes: int, loss: str | None) -> "Target":
+    def of(cls, y: np.ndarray, weights: Any, classes: int, loss: str | None) -> "TargetTransform":
         if classes:
             if loss:
                 raise ConfigurationError(f"The loss {loss!r} is for regression, but the task is classification.")

@@ -18,8 +18,8 @@ from flatgrad.layers.tabular import RAMP_KEYS
 from flatgrad.tables.ensemble import members, merging
 from flatgrad.tables.ensemble.features import choose_features, rarities
 from flatgrad.tables.ensemble.members import HEAD, Member, Pace, Recipe
-from flatgrad.tables.ensemble.rows import NEVER, Rows
-from flatgrad.tables.ensemble.targets import Target
+from flatgrad.tables.ensemble.rows import NEVER, TableRows
+from flatgrad.tables.ensemble.targets import TargetTransform
 from flatgrad.tables.reading.encoder import TableEncoder
 
 _LEAST_SHARE, _LEAST_SHARE_IN_RACE, _ROWS_TO_RACE = 0.02, 0.15, 500
@@ -36,7 +36,7 @@ class Training:
     def __init__(
         self,
         encoder: TableEncoder,
-        rows: Rows,
+        rows: TableRows,
         classes: int,
         options: TableModelOptions,
         plan: TrainingOptions,
@@ -44,13 +44,13 @@ class Training:
         resumed: fg.Network | None = None,
     ) -> None:
         self.rows, self.options, self.plan, self.placement = rows, options, plan, placement
-        self.seed, own, old = placement["seed"], ~rows.is_outside, resumed and merging.Description.of(resumed)
+        self.seed, own, old = placement["seed"], ~rows.is_outside, resumed and merging.EnsembleRecord.of(resumed)
         if resumed and old:
             ramps = {key: resumed.to_numpy(resumed.param_table[f"features_{key}"]) for key in RAMP_KEYS}
             self.layout, self.target = old.layout, old.target
         else:
             self.layout, ramps = choose_features(encoder, rows.x[own] if rows.is_outside.any() else rows.x)
-            self.target = Target.of(
+            self.target = TargetTransform.of(
                 rows.y[own], None if rows.weights is None else rows.weights[own], classes, options.loss
             )
         self.front = merging.front_network(rows.x.shape[1], ramps, **placement)
@@ -179,7 +179,7 @@ class Training:
         own = [shares[m.recipe] / count for m, count in zip(active, counts, strict=True)] + [2.0**-40] * len(waiting)
         net = merging.assemble(self.front, active + waiting, own, self.layout, self.target)
         parts = merging.parts_of(active + waiting, own)
-        description = merging.Description(self.layout, self.target, parts, self.seed, asdict(self.options))
+        description = merging.EnsembleRecord(self.layout, self.target, parts, self.seed, asdict(self.options))
         net.metadata[merging.KEY] = msgspec.json.decode(msgspec.json.encode(description))
         net.iteration, net.epoch = sum(m.net.iteration for m in active), max(m.epochs for m in active)
         return net

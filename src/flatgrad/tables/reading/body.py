@@ -9,14 +9,14 @@ from flatgrad.data.notices import notify, shorten, some_of
 from flatgrad.errors import DataError
 from flatgrad.tables.reading.cells import fold, looks_like_number
 from flatgrad.tables.reading.files import Row
-from flatgrad.tables.reading.layout import NOTE, Layout, is_empty, is_present
+from flatgrad.tables.reading.layout import NOTE, TableRegion, is_empty, is_present
 
 _TOTALS = r"(grand |sub-?)?totals?|total général|sum|summe|gesamt(summe|ergebnis)?|totale|totaal|итого|合计|合計|总计"
 _SUMMARY = re.compile(rf"(?i)\s*({_TOTALS}|average|mean)( ?\(.*\))?:?\s*")
 _MOST_HELD_BACK, _REMEMBERED, _MOST_NOTICES = 10_000, 10, 10
 
 
-def data_rows(title: str, rows: Iterable[Row], layout: Layout) -> Iterator[Row]:
+def data_rows(title: str, rows: Iterable[Row], layout: TableRegion) -> Iterator[Row]:
     """The rows of data, cut to the table's columns."""
     start, stop = layout.columns.start, layout.columns.stop
     for row in _Body(title, layout).examples(row for row in rows if row.number >= layout.first_row):
@@ -33,7 +33,7 @@ def data_rows(title: str, rows: Iterable[Row], layout: Layout) -> Iterator[Row]:
             yield Row(row.number, row.cells[start:stop])
 
 
-def _fits(row: Row, layout: Layout) -> bool:
+def _fits(row: Row, layout: TableRegion) -> bool:
     start, stop = layout.columns.start, layout.columns.stop
     return len(row.cells) >= stop and not any(map(str.strip, (*row.cells[:start], *row.cells[stop:])))
 
@@ -41,7 +41,7 @@ def _fits(row: Row, layout: Layout) -> bool:
 class _Body:
     """A row that may be no example is held back, until the next rows show whether it ends a block of the table."""
 
-    def __init__(self, title: str, layout: Layout) -> None:
+    def __init__(self, title: str, layout: TableRegion) -> None:
         self.title, self.layout = title, layout
         self._recent: deque[Row] = deque(maxlen=_REMEMBERED)
         self._held: list[Row] = []

@@ -181,7 +181,7 @@ def fold(text: str) -> str:
     return unicodedata.normalize("NFKC", tidy(text)).casefold().rstrip(".\0")
 
 
-class Names:
+class NameMatcher:
     """Finds a name in a list: as it is spelled, or else as the only one that `tidy` or `fold` makes equal to it."""
 
     def __init__(self, names: Iterable[str]) -> None:

@@ -14,8 +14,8 @@ from flatgrad.data.notices import counted, notify, shorten
 from flatgrad.errors import DataError
 from flatgrad.tables.reading import dates
 from flatgrad.tables.reading import text as grams
-from flatgrad.tables.reading.cells import TRUTH, Names, Synonyms, fold, is_missing
-from flatgrad.tables.reading.frames import Chunk
+from flatgrad.tables.reading.cells import TRUTH, NameMatcher, Synonyms, fold, is_missing
+from flatgrad.tables.reading.frames import RowChunk
 from flatgrad.tables.reading.table import Table
 
 MISSING_CODE, UNKNOWN_CODE = -1, -2
@@ -35,7 +35,7 @@ class Findings:
         self.table = table
         self._found: dict[tuple[int, str], _Finding] = {}
 
-    def add(self, chunk: Chunk, index: int, affected: np.ndarray, treatment: str) -> None:
+    def add(self, chunk: RowChunk, index: int, affected: np.ndarray, treatment: str) -> None:
         if affected.any():
             at = int(affected.argmax())
             first = _Finding(0, int(chunk.rows[at]), chunk.columns[index][at])
@@ -66,7 +66,7 @@ class NumberColumn(msgspec.Struct, frozen=True, tag="number"):
     def features(self) -> list[str]:
         return [self.name, *[f"{self.name} is missing"] * self.marks_missing]
 
-    def encode(self, chunk: Chunk, index: int, findings: Findings) -> np.ndarray:
+    def encode(self, chunk: RowChunk, index: int, findings: Findings) -> np.ndarray:
         table = findings.table
         values = table.numbers(_with_truth_as_digits(chunk, index) if self.is_flag else chunk, index)
         self._explain_unit(table, index, values)
@@ -103,11 +103,11 @@ class NumberColumn(msgspec.Struct, frozen=True, tag="number"):
             notify(f"{subject} had percent signs in training. Here they have none, so 50 counts as 5000%.")
 
 
-def _with_truth_as_digits(chunk: Chunk, index: int) -> Chunk:
+def _with_truth_as_digits(chunk: RowChunk, index: int) -> RowChunk:
     columns = list(chunk.columns)
     digits = {text: str(TRUTH[fold(text)]) for text in columns[index].drop_nulls().unique() if fold(text) in TRUTH}
     columns[index] = columns[index].replace(digits)
-    return Chunk(chunk.rows, columns)
+    return RowChunk(chunk.rows, columns)
 
 
 class CategoryColumn(msgspec.Struct, frozen=True, tag="category"):
@@ -132,7 +132,7 @@ class CategoryColumn(msgspec.Struct, frozen=True, tag="category"):
             *[f"{self.name} is missing"] * self.marks_missing,
         ]
 
-    def encode(self, chunk: Chunk, index: int, findings: Findings) -> np.ndarray:
+    def encode(self, chunk: RowChunk, index: int, findings: Findings) -> np.ndarray:
         codes = codes_of(chunk, index, self.values, findings.table.missing, findings)
         if self.marks_missing:
             codes[codes == MISSING_CODE] = len(self.values)
@@ -147,9 +147,11 @@ class CategoryColumn(msgspec.Struct, frozen=True, tag="category"):
         return codes[:, None] == np.arange(len(self.values) + self.marks_missing)
 
 
-def codes_of(chunk: Chunk, index: int, values: Sequence[str], missing: Sequence[str], findings: Findings) -> np.ndarray:
+def codes_of(
+    chunk: RowChunk, index: int, values: Sequence[str], missing: Sequence[str], findings: Findings
+) -> np.ndarray:
     """Each cell's index in `values`, `MISSING_CODE` or `UNKNOWN_CODE`."""
-    cells, names, synonyms = chunk.columns[index], Names(values), Synonyms(values)
+    cells, names, synonyms = chunk.columns[index], NameMatcher(values), Synonyms(values)
     distinct, codes, respelled = cells.drop_nulls().unique(), {}, []
     for text, absent in zip(distinct, is_missing(distinct, missing), strict=True):
         if (found := names.find(text)) is None and not absent and (found := synonyms.find(text)) is not None:
@@ -177,7 +179,7 @@ class DateColumn(msgspec.Struct, frozen=True, tag="date"):
     def features(self) -> list[str]:
         return [*(f"{part} of {self.name}" for part in self.parts), *[f"{self.name} is missing"] * self.marks_missing]
 
-    def encode(self, chunk: Chunk, index: int, findings: Findings) -> np.ndarray:
+    def encode(self, chunk: RowChunk, index: int, findings: Findings) -> np.ndarray:
         cells, table = chunk.columns[index], findings.table
         texts, places = np.unique(np.array(cells.fill_null("").to_list(), object), return_inverse=True)
         days, missing = dates.read_days(texts, self.day_first)[places], is_missing(cells, table.missing).to_numpy()
@@ -210,7 +212,7 @@ class TextColumn(msgspec.Struct, frozen=True, tag="text"):
     def features(self) -> list[str]:
         return [f"{self.name} #{number}" for number in range(2 * self.slots or self.buckets)]
 
-    def encode(self, chunk: Chunk, index: int, findings: Findings) -> np.ndarray:
+    def encode(self, chunk: RowChunk, index: int, findings: Findings) -> np.ndarray:
         cells = chunk.columns[index]
         return self.of_texts(cells.set(is_missing(cells, findings.table.missing), "").to_list())
 

@@ -13,8 +13,8 @@ from flatgrad.data.notices import counted, notify, shorten, some_of
 from flatgrad.errors import DataError, FormatError
 from flatgrad.tables.reading.cells import NumberStyle, fold, is_missing, tidy
 from flatgrad.tables.reading.columns import UNKNOWN_CODE, CategoryColumn, Column, Findings, NumberColumn, codes_of
-from flatgrad.tables.reading.frames import Chunk
-from flatgrad.tables.reading.table import Habits, Table
+from flatgrad.tables.reading.frames import RowChunk
+from flatgrad.tables.reading.table import ParseOptions, Table
 
 
 class TableEncoder(msgspec.Struct, frozen=True):
@@ -49,14 +49,14 @@ class TableEncoder(msgspec.Struct, frozen=True):
         return [feature for column in self.columns for feature in column.features]
 
     @property
-    def habits(self) -> Habits:
+    def habits(self) -> ParseOptions:
         """What `Table` needs to read new data as the training table was read."""
         units = dict.fromkeys(self.targets, "") | {c.name: c.unit for c in self.columns if isinstance(c, NumberColumn)}
         styles = {name: NumberStyle(self.decimal_marks.get(name), unit) for name, unit in units.items()}
         values = (value for column in self.columns if isinstance(column, CategoryColumn) for value in column.values)
-        return Habits(self.header, styles, set(map(fold, values)))
+        return ParseOptions(self.header, styles, set(map(fold, values)))
 
-    def examples(self, table: Table, rows: int | None = None) -> Iterator[tuple[Chunk, np.ndarray]]:
+    def examples(self, table: Table, rows: int | None = None) -> Iterator[tuple[RowChunk, np.ndarray]]:
         """Every row of the table with its features, in chunks."""
         places, findings = self._locate(table, [column.name for column in self.columns]), Findings(table)
         for chunk in table.chunks(rows):
@@ -69,7 +69,7 @@ class TableEncoder(msgspec.Struct, frozen=True):
 
     def labelled(
         self, table: Table, class_names: Sequence[str] | None, rows: int | None = None
-    ) -> Iterator[tuple[Chunk, Batch]]:
+    ) -> Iterator[tuple[RowChunk, Batch]]:
         """`batches`, each with its cells."""
         places = self._locate(table, [*(column.name for column in self.columns), *self.targets])
         places, targets, findings = places[: len(self.columns)], places[len(self.columns) :], Findings(table)
@@ -82,7 +82,7 @@ class TableEncoder(msgspec.Struct, frozen=True):
                 yield kept, Batch(x, y[known, 0].astype(np.int64) if class_names else y[known])
         findings.report()
 
-    def _encode(self, chunk: Chunk, places: Sequence[int], findings: Findings) -> np.ndarray:
+    def _encode(self, chunk: RowChunk, places: Sequence[int], findings: Findings) -> np.ndarray:
         parts = [column.encode(chunk, index, findings) for column, index in zip(self.columns, places, strict=True)]
         return np.concatenate(parts, axis=1, dtype=np.float64)
 
@@ -112,7 +112,7 @@ class TableEncoder(msgspec.Struct, frozen=True):
         )
 
 
-def _labels(findings: Findings, chunk: Chunk, index: int, class_names: Sequence[str] | None) -> np.ndarray:
+def _labels(findings: Findings, chunk: RowChunk, index: int, class_names: Sequence[str] | None) -> np.ndarray:
     table = findings.table
     if not class_names:
         return table.numbers(chunk, index, "Correct the cell, or if it is a class, name all classes with --classes.")

@@ -17,14 +17,14 @@ from flatgrad.tables.reading.parquet import check_parquet
 
 
 @dataclass(frozen=True)
-class Chunk:
+class RowChunk:
     """Some rows: their numbers in the file, and their cells as text by column."""
 
     rows: np.ndarray
     columns: Sequence[pl.Series]
 
-    def filter(self, keep: np.ndarray) -> Chunk:
-        return self if keep.all() else Chunk(self.rows[keep], [cells.filter(keep) for cells in self.columns])
+    def filter(self, keep: np.ndarray) -> RowChunk:
+        return self if keep.all() else RowChunk(self.rows[keep], [cells.filter(keep) for cells in self.columns])
 
 
 class Frames:
@@ -57,7 +57,7 @@ class Frames:
         self.numeric = {index for index, kind in enumerate(schemas[0].dtypes()) if kind.is_numeric()}
         self.nominal = {index for index, kind in enumerate(schemas[0].dtypes()) if kind == pl.Enum}
 
-    def chunks(self, size: int) -> Iterator[Chunk]:
+    def chunks(self, size: int) -> Iterator[RowChunk]:
         done = 0
         try:
             for part in self._parts:
@@ -68,7 +68,7 @@ class Frames:
                         length = sum(int(cells.str.len_bytes().cast(pl.Int64).sum()) for cells in texts)
                         self._limits.check_unpacked(self.title, length, self._packed)
                     columns = [_as_text(values.alias("cells")) for values in frame.get_columns()]
-                    yield Chunk(np.arange(frame.height) + done + 1, columns)
+                    yield RowChunk(np.arange(frame.height) + done + 1, columns)
                     done += frame.height
         except pl.exceptions.PolarsError as error:
             raise self._unreadable(error) from None

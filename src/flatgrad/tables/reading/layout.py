@@ -19,7 +19,7 @@ _ROWS_JUDGED = 50
 
 
 @dataclass(frozen=True)
-class Layout:
+class TableRegion:
     """Where a table lies.
 
     Attributes:
@@ -50,7 +50,7 @@ def is_present(cell: str) -> bool:
 
 def find_layout(
     title: str, head: Sequence[Row], header_row: int | None, expected: Iterable[str], categories: Collection[str]
-) -> Layout:
+) -> TableRegion:
     """The layout from the first rows that are not empty. `expected` names columns that the table probably has."""
     rows = [Row(number, [cell.strip() for cell in cells]) for number, cells in head]
     if not rows:
@@ -81,7 +81,9 @@ def find_layout(
     used = [index for row in (start, *body) for index, cell in enumerate(row.cells[: len(start.cells)]) if cell]
     columns = range(min(used), max(used) + 1)
     names_row, *subheaders = (list(row.cells[columns.start : columns.stop]) for row in (start, *below))
-    return Layout(header and names_row, body[0].number, columns, subheaders, shape.numeric, shape.prose, categories)
+    return TableRegion(
+        header and names_row, body[0].number, columns, subheaders, shape.numeric, shape.prose, categories
+    )
 
 
 def _typical(rows: Sequence[Row]) -> list[Row]:

@@ -10,7 +10,7 @@ import polars as pl
 from flatgrad.data.notices import notify, shorten
 from flatgrad.errors import DataError
 from flatgrad.tables.reading.cells import ABBREVIATED, fold, tidy
-from flatgrad.tables.reading.frames import Chunk
+from flatgrad.tables.reading.frames import RowChunk
 from flatgrad.tables.reading.table import Table, why_no_number
 
 _MOST_CATEGORIES = 5000
@@ -19,7 +19,7 @@ _FEW_DIRTY = 10
 _TOTAL = r"(?i)^(\S+ )?(sub-?)?total:?$"
 
 
-class Profile:
+class ColumnProfile:
     """Running facts about one column. Their size hardly grows with the table.
 
     Attributes:
@@ -41,10 +41,10 @@ class Profile:
         self.padded: str | None = None
         self.is_whole = self.counts_rows = True
         self.spellings: Counter[str] | None = Counter()
-        self.first_text: Chunk | None = None
+        self.first_text: RowChunk | None = None
         self._limit = np.inf if keeps_all_spellings else _MOST_CATEGORIES
 
-    def add(self, chunk: Chunk) -> None:
+    def add(self, chunk: RowChunk) -> None:
         cells, numbers = chunk.columns[self.index], self.table.try_numbers(chunk, self.index)
         values = numbers.values[np.isfinite(numbers.values)]
         if len(values):

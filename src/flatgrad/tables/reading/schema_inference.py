@@ -16,7 +16,7 @@ from flatgrad.tables.reading.cells import PLAIN_NUMBER, fold, spaced, tidy
 from flatgrad.tables.reading.columns import Column, DateColumn, TextColumn
 from flatgrad.tables.reading.encoder import CategoryColumn, NumberColumn, TableEncoder
 from flatgrad.tables.reading.options import Roles
-from flatgrad.tables.reading.profiles import Profile
+from flatgrad.tables.reading.profiles import ColumnProfile
 from flatgrad.tables.reading.table import Table
 from flatgrad.tables.reading.text import gram_weights
 
@@ -26,7 +26,7 @@ _DENSE_BUCKETS, _BUCKETS, _MOST_SLOTS = 512, 1 << 15, 256
 _IDENTIFIER = re.compile(r"(?i:(.*[\W_])?(id|uuid|guid)|index|idx|key|row|no\.?|nr\.?|#|unnamed: \d+)|.*[a-z]I[Dd]")
 
 
-class Survey(NamedTuple):
+class InferredSchema(NamedTuple):
     """`class_names` is None for regression. `compact` gives text and many-valued categories as tokens."""
 
     encoder: TableEncoder
@@ -35,7 +35,7 @@ class Survey(NamedTuple):
     rows: int
 
 
-def survey(table: Table, roles: Roles, task: Task | None = None) -> Survey:
+def infer_schema(table: Table, roles: Roles, task: Task | None = None) -> InferredSchema:
     targets, ignored, categorical, numeric = (
         list(dict.fromkeys(map(table.index, given)))
         for given in (roles.targets, roles.ignore, roles.categorical, roles.numeric)
@@ -48,7 +48,7 @@ def survey(table: Table, roles: Roles, task: Task | None = None) -> Survey:
     if len(targets) > 1 and task == Task.CLASSIFICATION:
         raise ConfigurationError("Classification takes one --target. Train a model for each, or use regression.")
     inputs = [index for index in range(len(table.names)) if index not in targets and index not in ignored]
-    profiles = {index: Profile(table, index, index in categorical) for index in (*targets, *inputs)}
+    profiles = {index: ColumnProfile(table, index, index in categorical) for index in (*targets, *inputs)}
     for chunk in table.chunks():
         for profile in profiles.values():
             profile.add(chunk)
@@ -67,10 +67,10 @@ def survey(table: Table, roles: Roles, task: Task | None = None) -> Survey:
     encoder = TableEncoder(columns, [table.names[index] for index in targets], table.names, table.has_header, marks)
     by_name = {profile.name: profile for profile in profiles.values()}
     compact = [_compact(column, by_name[column.name]) for column in columns]
-    return Survey(encoder, class_names, replace(encoder, columns=compact), profiles[targets[0]].rows)
+    return InferredSchema(encoder, class_names, replace(encoder, columns=compact), profiles[targets[0]].rows)
 
 
-def _point_out_totals(table: Table, profiles: Sequence[Profile]) -> None:
+def _point_out_totals(table: Table, profiles: Sequence[ColumnProfile]) -> None:
     for profile in profiles:
         if 0 < profile.totals < profile.rows / 3:
             place = table.place(profile.first_total, profile.index)
@@ -83,7 +83,7 @@ def _point_out_totals(table: Table, profiles: Sequence[Profile]) -> None:
         )
 
 
-def _column(profile: Profile, categorical: bool, numeric: bool, n_inputs: int) -> Column | None:
+def _column(profile: ColumnProfile, categorical: bool, numeric: bool, n_inputs: int) -> Column | None:
     """The encoding of an input column, or None to leave it out."""
     table, name = profile.table, profile.name
     if not (numeric or categorical or profile.is_numeric) and (column := _dates(profile)):
@@ -118,7 +118,7 @@ def _column(profile: Profile, categorical: bool, numeric: bool, n_inputs: int) -
     return CategoryColumn(name, common, profile.missing > 0, pools_rare=len(common) < len(values))
 
 
-def _compact(column: Column, profile: Profile) -> Column:
+def _compact(column: Column, profile: ColumnProfile) -> Column:
     if isinstance(column, TextColumn):
         weights = gram_weights(profile.texts or [""], _BUCKETS)
         slots = int(np.clip(np.percentile(np.diff(weights.indptr), 90) + 7, 8, _MOST_SLOTS)) // 8 * 8
@@ -127,17 +127,17 @@ def _compact(column: Column, profile: Profile) -> Column:
     return replace(column, as_index=True) if is_many else column
 
 
-def _is_prose(profile: Profile) -> bool:
+def _is_prose(profile: ColumnProfile) -> bool:
     """Many different cells of several words, whose words say more than their identity."""
     is_varied = profile.spellings is None or len(profile.spellings) > max(profile.present / 10, _FEW_CATEGORIES)
     return is_varied and _has_words(profile, 2)
 
 
-def _has_words(profile: Profile, count: int) -> bool:
+def _has_words(profile: ColumnProfile, count: int) -> bool:
     return 2 * sum(len(text.split()) >= count for text in profile.texts) > len(profile.texts)
 
 
-def _dates(profile: Profile) -> DateColumn | None:
+def _dates(profile: ColumnProfile) -> DateColumn | None:
     first, second = profile.date_limits
     is_dotted = any(re.match(r"\d\d?\.", text) for text in profile.texts[:1])
     day_first = None if np.isnan(first) else bool(first > 12 or (is_dotted and not second > 12))
@@ -159,7 +159,7 @@ def _dates(profile: Profile) -> DateColumn | None:
     return DateColumn(profile.name, parts, day_first, float(np.median(days)), profile.missing > 0)
 
 
-def _why_useless(profile: Profile, n_inputs: int) -> tuple[str, str] | None:
+def _why_useless(profile: ColumnProfile, n_inputs: int) -> tuple[str, str] | None:
     """What is wrong with a column, and what would let it be used."""
     name = profile.name
     if not profile.present:
@@ -177,7 +177,7 @@ def _why_useless(profile: Profile, n_inputs: int) -> tuple[str, str] | None:
     return None
 
 
-def _categories(profile: Profile, missing: Sequence[str]) -> list[str]:
+def _categories(profile: ColumnProfile, missing: Sequence[str]) -> list[str]:
     """The column's values in order. A rare spelling of a common value, such as "PARIS", is taken for that value."""
     families: dict[str, list[tuple[str, int]]] = defaultdict(list)
     values, where = [], f"{profile.table.title}, column {shorten(profile.name)}"
@@ -211,7 +211,7 @@ def _holds_codes(spellings: Collection[str], where: str) -> bool:
     return False
 
 
-def _classes(profile: Profile, task: Task | None) -> list[str] | None:
+def _classes(profile: ColumnProfile, task: Task | None) -> list[str] | None:
     """A target column's classes, or None if it is a quantity."""
     table, column = profile.table, f"column {shorten(profile.name)}"
     if not profile.present:

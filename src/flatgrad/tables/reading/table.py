@@ -21,7 +21,7 @@ from flatgrad.tables.reading.cells import (
     ABBREVIATED,
     MISSING,
     NO_CLASS,
-    Names,
+    NameMatcher,
     Numbers,
     NumberStyle,
     number_styles,
@@ -30,7 +30,7 @@ from flatgrad.tables.reading.cells import (
 )
 from flatgrad.tables.reading.files import Row, TextFile
 from flatgrad.tables.reading.forks import require_polars_threads
-from flatgrad.tables.reading.frames import Chunk, Frames
+from flatgrad.tables.reading.frames import Frames, RowChunk
 from flatgrad.tables.reading.layout import find_layout, is_empty
 from flatgrad.tables.reading.options import TableOptions
 from flatgrad.tables.reading.typed_text import Libsvm, read_typed_text
@@ -46,7 +46,7 @@ class NoRowsError(DataError):
 
 
 @dataclass(frozen=True)
-class Habits:
+class ParseOptions:
     """What a model's training table was like, so that new data is read in the same way.
 
     Attributes:
@@ -82,11 +82,11 @@ class Table:
         options: TableOptions | None = None,
         expected: Iterable[str] = (),
         title: str = "The table",
-        habits: Habits | None = None,
+        habits: ParseOptions | None = None,
     ) -> None:
         require_polars_threads()
         self.options = options = options or TableOptions()
-        path, habits = Path(source) if isinstance(source, str | os.PathLike) else None, habits or Habits()
+        path, habits = Path(source) if isinstance(source, str | os.PathLike) else None, habits or ParseOptions()
         self.title = title if path is None else str(path)
         if path is not None and not path.exists():
             raise DataError(f"There is no file or folder {path}.")
@@ -109,7 +109,7 @@ class Table:
         names = [name.strip() or f"column {index + 1}" for index, name in enumerate(header or [""] * width)]
         self.repeated = {name for name, times in Counter(map(tidy, names)).items() if times > 1}
         self.names = self._numbered(names)
-        self._names = Names(self.names)
+        self._names = NameMatcher(self.names)
         self.styles = self._find_styles(habits)
 
     def _open(self, path: Path | None, source: Any, expected: Sequence[str]) -> Frames | Libsvm | TextFile | Workbook:
@@ -146,7 +146,7 @@ class Table:
             result.append(name)
         return result
 
-    def _find_styles(self, habits: Habits) -> list[NumberStyle]:
+    def _find_styles(self, habits: ParseOptions) -> list[NumberStyle]:
         head = next(self.chunks(_HEAD_ROWS), None)
         if head is None:
             raise NoRowsError(f"{self.title} has no rows of data.")
@@ -157,15 +157,15 @@ class Table:
         styles = number_styles(columns, self.missing, self.options.decimal, trained, semicolons=semicolons)
         return [NumberStyle() if index in typed else style for index, style in enumerate(styles)]
 
-    def _trained_names(self, habits: Habits) -> list[str]:
+    def _trained_names(self, habits: ParseOptions) -> list[str]:
         """What the training table called each column, or "". Without names to go by, they stand in its order."""
-        known = Names(habits.names)
+        known = NameMatcher(habits.names)
         places = [known.find(name) for name in self.names]
         if not (self.has_header and any(place is not None for place in places)):
             return [*habits.names, *[""] * len(self.names)][: len(self.names)]
         return ["" if place is None else habits.names[place] for place in places]
 
-    def chunks(self, rows: int | None = None) -> Iterator[Chunk]:
+    def chunks(self, rows: int | None = None) -> Iterator[RowChunk]:
         """All rows of data, from the start."""
         require_polars_threads()
         size = min(rows or _CHUNK_ROWS, _CHUNK_ROWS, max(_CHUNK_CELLS // len(self.names), 1))
@@ -211,10 +211,10 @@ class Table:
     def place(self, row: int, index: int) -> str:
         return f"{self.title}, row {row}, column {shorten(self.names[index])}"
 
-    def try_numbers(self, chunk: Chunk, index: int) -> Numbers:
+    def try_numbers(self, chunk: RowChunk, index: int) -> Numbers:
         return read_numbers(chunk.columns[index], self.styles[index], self.missing)
 
-    def numbers(self, chunk: Chunk, index: int, advice: str = "") -> np.ndarray:
+    def numbers(self, chunk: RowChunk, index: int, advice: str = "") -> np.ndarray:
         """A column that must hold numbers, with NaN for missing values. `advice` is for a cell that holds none."""
         numbers = self.try_numbers(chunk, index)
         if (wrong := numbers.unreadable | (np.abs(numbers.values) > _LARGEST)).any():
@@ -232,7 +232,7 @@ class Table:
             self._check_percentages(chunk, index, numbers.values)
         return numbers.values
 
-    def _check_percentages(self, chunk: Chunk, index: int, values: np.ndarray) -> None:
+    def _check_percentages(self, chunk: RowChunk, index: int, values: np.ndarray) -> None:
         """Among percentages, 0.07 is a fraction, but 7 has probably lost its sign."""
         cells = chunk.columns[index]
         if (bare := ~cells.str.contains("%").fill_null(True).to_numpy() & (np.abs(values) > 1)).any():
@@ -249,7 +249,7 @@ def why_no_number(cell: str) -> str:
     return ""
 
 
-def _chunk_of(rows: Sequence[Row]) -> Chunk:
+def _chunk_of(rows: Sequence[Row]) -> RowChunk:
     schema = {str(index): pl.String for index in range(len(rows[0].cells))}
     frame = pl.DataFrame([row.cells for row in rows], schema=schema, orient="row")
-    return Chunk(np.array([row.number for row in rows]), frame.get_columns())
+    return RowChunk(np.array([row.number for row in rows]), frame.get_columns())

@@ -10,7 +10,7 @@ import polars as pl
 
 from flatgrad.errors import FormatError
 from flatgrad.tables.reading.files import TextFile
-from flatgrad.tables.reading.frames import Chunk, Frames
+from flatgrad.tables.reading.frames import Frames, RowChunk
 
 _LIBSVM_LINE = re.compile(r"[-+]?[\d.][-+\d.,eE]*(\s+qid:\d+)?(?P<pairs>(\s+\d+:[^\s:]+)*)")
 _FEATURE = re.compile(r"feature (\d+)")
@@ -79,7 +79,7 @@ class Libsvm:
         self.names = ["label", *(f"feature {index}" for index in indices)]
         self.numeric, self.nominal = set(range(len(self.names))), set[int]()
 
-    def chunks(self, size: int) -> Iterator[Chunk]:
+    def chunks(self, size: int) -> Iterator[RowChunk]:
         for start in range(0, len(self._labels), size):
             values = np.column_stack([self._labels[start : start + size], self._x[start : start + size].toarray()])
-            yield Chunk(np.arange(len(values)) + start + 1, [pl.Series(cells).cast(pl.String) for cells in values.T])
+            yield RowChunk(np.arange(len(values)) + start + 1, [pl.Series(cells).cast(pl.String) for cells in values.T])

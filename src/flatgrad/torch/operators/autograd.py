@@ -46,5 +46,5 @@ def _function(cx: Lowering, value: Tensor, inputs: Sequence[Tensor | None], back
         return [share and cx.operand(share) for share in found]
 
     start, result = len(cx.ops.tape), cx.copy(stop_gradient(value), value.shape)
-    cx.ops.by_hand(start, [result], [x for x in inputs if x is not None], shares)
+    cx.ops.custom_vjp(start, [result], [x for x in inputs if x is not None], shares)
     return result

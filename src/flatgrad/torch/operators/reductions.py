@@ -149,7 +149,7 @@ def safe_softmax(cx: Lowering, x: Expr, dim: int) -> Tensor:
     scaled = cx.hold(exp(x - where(peak == -math.inf, 0, peak)))
     sums = total(cx, scaled, dim)
     a = cx.hold(scaled * cx.hold(1 / where(sums == 0, 1, sums)))
-    cx.ops.by_hand(start, [a], [x], lambda da: [a * (da - total(cx, da * a, dim))])
+    cx.ops.custom_vjp(start, [a], [x], lambda da: [a * (da - total(cx, da * a, dim))])
     return a
 
 

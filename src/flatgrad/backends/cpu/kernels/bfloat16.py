@@ -4,7 +4,7 @@ from typing import Literal
 
 from llvmlite import ir
 
-from flatgrad.backends.cpu.emitter import INT32, Emitter, Value
+from flatgrad.backends.cpu.emitter import INT32, Emitter, IrValue
 
 Rounding = Literal["native", "emulated"]
 """By AVX-512's instructions, or by plain ones that any processor has, for tests."""
@@ -30,17 +30,17 @@ class Pairs:
         self._e, self._is_native = e, rounding == "native"
         self._bfloats, self._words = ir.VectorType(_BfloatType(), 2 * e.lanes), ir.VectorType(INT32, e.lanes)
 
-    def in_a_row(self, first: Value, second: Value) -> Value:
+    def in_a_row(self, first: IrValue, second: IrValue) -> IrValue:
         """The lanes of `first` and then those of `second`."""
         return self._halves(first, second).cast("bitcast", self._e.vector)
 
-    def zipped(self, first: Value, second: Value) -> Value:
+    def zipped(self, first: IrValue, second: IrValue) -> IrValue:
         """Each lane of `first` with that of `second`."""
         lanes = self._e.lanes
         order = [lane + side for lane in range(lanes) for side in (0, lanes)]
         return self._halves(first, second).shuffle(order).cast("bitcast", self._e.vector)
 
-    def multiply_add(self, a: Value, b: Value, total: Value) -> Value:
+    def multiply_add(self, a: IrValue, b: IrValue, total: IrValue) -> IrValue:
         e = self._e
         if self._is_native:
             operands = (x.cast("bitcast", self._bfloats) for x in (a, b))
@@ -50,14 +50,14 @@ class Pairs:
             total = e.math("fmuladd", *(x.cast("bitcast", e.vector) for x in halves), total)
         return total
 
-    def _halves(self, first: Value, second: Value) -> Value:
+    def _halves(self, first: IrValue, second: IrValue) -> IrValue:
         e = self._e
         if self._is_native:
             both = e.intrinsic("x86.avx512bf16.cvtne2ps2bf16.512", self._bfloats, second, first)
             return both.cast("bitcast", ir.VectorType(HALF, 2 * e.lanes))
         return self._rounded(first).shuffle(range(2 * e.lanes), self._rounded(second))
 
-    def _rounded(self, x: Value) -> Value:
+    def _rounded(self, x: IrValue) -> IrValue:
         """To the nearest, and on a tie to the even one."""
         bits = x.cast("bitcast", self._words)
         nearest = x.equals(x).select((bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)

@@ -4,21 +4,21 @@ from collections.abc import Callable, Iterator
 
 from llvmlite import ir
 
-from flatgrad.backends.cpu.emitter import WORD, Emitter, Value
+from flatgrad.backends.cpu.emitter import WORD, Emitter, IrValue
 from flatgrad.backends.cpu.kernels.primitives import floor_divide
 
 _DOUBLE = ir.DoubleType()
 
 
-def _on_floats(operation: Callable[[Value, Value], Value]) -> Callable[..., Value]:
-    def result(a: Value, b: Value, c: Value) -> Value:
+def _on_floats(operation: Callable[[IrValue, IrValue], IrValue]) -> Callable[..., IrValue]:
+    def result(a: IrValue, b: IrValue, c: IrValue) -> IrValue:
         value = operation(a.cast("bitcast", _DOUBLE), b.cast("bitcast", _DOUBLE))
         return value.cast("bitcast" if value.is_float else "zext", WORD)
 
     return result
 
 
-OPERATIONS: dict[str, Callable[..., Value]] = {
+OPERATIONS: dict[str, Callable[..., IrValue]] = {
     "multiply_add": lambda a, b, c: a * b + c,
     "floor_divide": lambda a, b, c: floor_divide(a, b),
     "minimum": lambda a, b, c: a.at_most(b),
@@ -31,7 +31,7 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "float_divide": _on_floats(lambda a, b: a / b),
     "float_sqrt": _on_floats(lambda a, b: a.e.intrinsic("sqrt.f64", _DOUBLE, a)),
     "float_less": _on_floats(lambda a, b: a < b),
-    "float_equal": _on_floats(Value.equals),
+    "float_equal": _on_floats(IrValue.equals),
 }
 
 
@@ -48,7 +48,7 @@ def bind(e: Emitter) -> None:
     (registers,) = e.arrays(1, WORD)
     operations, guards, relocations, axes = (e.words(2) for _ in range(4))
 
-    def records(listing: list[Value], width: int) -> Iterator[list[Value]]:
+    def records(listing: list[IrValue], width: int) -> Iterator[list[IrValue]]:
         count, address = listing
         for i in e.range(count):
             yield [address.pointer(WORD)[i * width + j] for j in range(width)]

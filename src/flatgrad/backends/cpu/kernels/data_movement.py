@@ -5,7 +5,7 @@ import operator
 import numpy as np
 from llvmlite import ir
 
-from flatgrad.backends.cpu.emitter import BIT, BYTE, INT32, WORD, Emitter, Pointer, Value, element_type
+from flatgrad.backends.cpu.emitter import BIT, BYTE, INT32, WORD, Emitter, IrValue, Pointer, element_type
 from flatgrad.core.program import Random
 
 _PREFETCH_ROWS = 4
@@ -21,7 +21,7 @@ def copy_rows(e: Emitter, is_store: bool) -> None:
     step, port = e.arrays(2, WORD)
     feed, order, done = port[0].pointer(BYTE), port[1], step[0] * batch
 
-    def copy(row: Value, feed_row: Value, count: Value | int) -> None:
+    def copy(row: IrValue, feed_row: IrValue, count: IrValue | int) -> None:
         ends = [tensor + row * row_bytes, feed + feed_row * row_bytes]
         e.intrinsic(
             "memcpy.p0.p0.i64",
@@ -48,7 +48,7 @@ def lookup(e: Emitter, scatters: bool, overwrites: bool, index_type: np.dtype, d
     add = operator.or_ if dtype.kind == "b" else operator.add
     adds = scatters and not overwrites
 
-    def entry_of(i: Value) -> Value:
+    def entry_of(i: IrValue) -> IrValue:
         index = indices[i * index_stride]
         if index.is_float:
             index = (index > 0).select(index, 0).at_most(2.0**62).cast("fptosi", WORD)
@@ -87,7 +87,7 @@ def random(e: Emitter, key_type: np.dtype) -> None:
     whole = "fptosi" if key_type.kind == "f" else "sext"
     shift, mask = ((key[i].cast(whole, WORD) * 256 + salt * i).cast("trunc", INT32).splat() for i in range(2))
 
-    def mix(x: Value) -> Value:
+    def mix(x: IrValue) -> IrValue:
         for distance, factor in Random.MIX_ROUNDS:
             x = (x ^ (x >> distance)) * factor
         return x

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from flatgrad.backends.cpu.emitter import WORD, Emitter, Pointer, Value, element_type
+from flatgrad.backends.cpu.emitter import WORD, Emitter, IrValue, Pointer, element_type
 from flatgrad.backends.cpu.kernels.primitives import apply, as_integer, as_number, as_truth, from_memory, to_memory
 
 Access = Literal["contiguous", "broadcast", "strided", "column"]
@@ -20,10 +20,10 @@ _PREFETCH_BYTES = 1024
 NESTED_AXES = 3
 """The axes that have a loop of their own. Further ones cost a division each."""
 
-_COMBINE: dict[str, Callable[[Value, Value], Value]] = {
+_COMBINE: dict[str, Callable[[IrValue, IrValue], IrValue]] = {
     "sum": operator.add,
-    "max": Value.at_least,
-    "flag": Value.at_least,
+    "max": IrValue.at_least,
+    "flag": IrValue.at_least,
 }
 
 
@@ -34,7 +34,7 @@ def neutral(how: str, dtype: np.dtype) -> float:
     return -math.inf if dtype.kind == "f" else np.iinfo(dtype).min
 
 
-class Formula(NamedTuple):
+class MapCode(NamedTuple):
     """A `Map` without its sizes, addresses and numbers.
 
     Attributes:
@@ -55,19 +55,19 @@ class _Row(NamedTuple):
 
     start: Pointer
     access: Access
-    stride: Value
-    pitch: Value
+    stride: IrValue
+    pitch: IrValue
     dtype: np.dtype
 
-    def down(self, rows: Value) -> "_Row":
+    def down(self, rows: IrValue) -> "_Row":
         return self._replace(start=self.start + rows * self.pitch)
 
-    def offsets(self, at: Value, count: Value | None) -> list[Value]:
+    def offsets(self, at: IrValue, count: IrValue | None) -> list[IrValue]:
         """Lanes past `count` repeat the last element."""
         lanes = [self.start.e.word(lane) for lane in range(self.start.e.lanes)]
         return [(at + (lane if count is None else lane.at_most(count - 1))) * self.stride for lane in lanes]
 
-    def load(self, at: Value, count: Value | None) -> Value:
+    def load(self, at: IrValue, count: IrValue | None) -> IrValue:
         if self.access == "broadcast":
             vector = self.start[0].splat()
         elif self.access == "strided":
@@ -76,14 +76,14 @@ class _Row(NamedTuple):
             vector = (self.start + at).load(count)
         return from_memory(vector, self.dtype)
 
-    def widened(self, vector: Value) -> Value:
+    def widened(self, vector: IrValue) -> IrValue:
         """In the class in which values are combined with this operand."""
         return as_number(vector) if self.dtype.kind == "f" else as_integer(vector)
 
-    def combine(self, how: str, vector: Value, at: Value, count: Value | None) -> None:
+    def combine(self, how: str, vector: IrValue, at: IrValue, count: IrValue | None) -> None:
         self.store(_COMBINE[how](self.widened(self.load(at, count)), self.widened(vector)), at, count)
 
-    def store(self, vector: Value, at: Value, count: Value | None) -> None:
+    def store(self, vector: IrValue, at: IrValue, count: IrValue | None) -> None:
         vector = to_memory(vector, self.dtype)
         if self.access in ("contiguous", "column"):
             (self.start + at).store(vector, count)
@@ -92,7 +92,7 @@ class _Row(NamedTuple):
             self.start[offset] = vector[lane]
 
 
-def elementwise(e: Emitter, formula: Formula, accesses: Sequence[Access]) -> None:
+def elementwise(e: Emitter, formula: MapCode, accesses: Sequence[Access]) -> None:
     """Arguments: the operands; the constants, as integers or bits of doubles; the number of axes and the product of
     the sizes beyond `NESTED_AXES`; then for each axis, innermost first, its size and every operand's stride.
     """
@@ -123,7 +123,7 @@ def elementwise(e: Emitter, formula: Formula, accesses: Sequence[Access]) -> Non
                         evaluation.run(rows, at, count)
 
 
-def _prefetch(rows: Sequence[_Row], at: Value) -> None:
+def _prefetch(rows: Sequence[_Row], at: IrValue) -> None:
     """The processor follows a few streams well by itself, but falls behind with as many as an update has."""
     streams = [row for row in rows if row.access == "contiguous"]
     if len(streams) > 3:
@@ -132,11 +132,11 @@ def _prefetch(rows: Sequence[_Row], at: Value) -> None:
 
 
 def _planes(
-    e: Emitter, operands: Sequence[Pointer], nested: Sequence[Sequence[Value]], far_axes: Value, far_count: Value
+    e: Emitter, operands: Sequence[Pointer], nested: Sequence[Sequence[IrValue]], far_axes: IrValue, far_count: IrValue
 ) -> Iterator[Sequence[Pointer]]:
     """Loop over all but the two innermost axes, and yield where each operand's plane starts."""
 
-    def nest(starts: Sequence[Pointer], axes: Sequence[Sequence[Value]]) -> Iterator[Sequence[Pointer]]:
+    def nest(starts: Sequence[Pointer], axes: Sequence[Sequence[IrValue]]) -> Iterator[Sequence[Pointer]]:
         if not axes:
             yield starts
             return
@@ -160,10 +160,10 @@ class _Evaluation:
     def __init__(
         self,
         e: Emitter,
-        formula: Formula,
-        constants: Sequence[Value],
+        formula: MapCode,
+        constants: Sequence[IrValue],
         rows: Sequence[_Row],
-        columns: tuple[Value, Value | None] | None = None,
+        columns: tuple[IrValue, IrValue | None] | None = None,
     ) -> None:
         self.e, self.formula, self.constants, self.rows, self.columns = e, formula, constants, rows, columns
         self.totals = {
@@ -174,7 +174,7 @@ class _Evaluation:
         read = [] if columns else [args[0] for name, args in formula.steps if name == "operand"]
         self.hoisted = {i: rows[i].load(e.word(0), None) for i in read if rows[i].access == "broadcast"}
 
-    def _start(self, how: str, dtype: np.dtype) -> Value:
+    def _start(self, how: str, dtype: np.dtype) -> IrValue:
         e = self.e
         if how == "flag":
             return e.zeros.differs(0)
@@ -183,8 +183,8 @@ class _Evaluation:
     def __enter__(self) -> "_Evaluation":
         return self
 
-    def run(self, rows: Sequence[_Row], at: Value, count: Value | None) -> None:
-        values: list[Value] = []
+    def run(self, rows: Sequence[_Row], at: IrValue, count: IrValue | None) -> None:
+        values: list[IrValue] = []
         for step, (name, args) in enumerate(self.formula.steps):
             if name == "operand":
                 values.append(self.hoisted.get(args[0]) or rows[args[0]].load(at, count))

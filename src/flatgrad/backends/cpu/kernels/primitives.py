@@ -6,28 +6,28 @@ from functools import partial
 
 import numpy as np
 
-from flatgrad.backends.cpu.emitter import BIT, WORD, Value, element_type, suffix
+from flatgrad.backends.cpu.emitter import BIT, WORD, IrValue, element_type, suffix
 from flatgrad.backends.cpu.kernels.vector_math import erf, exp, log, sine, tanh
 from flatgrad.core.dtypes import DTYPES
 
 
-def as_truth(x: Value) -> Value:
+def as_truth(x: IrValue) -> IrValue:
     return x if x.type.element == BIT else x.differs(0)
 
 
-def as_number(x: Value) -> Value:
+def as_number(x: IrValue) -> IrValue:
     if x.is_float:
         return x
     return x.select(1, x.e.zeros) if x.type.element == BIT else x.cast("sitofp", x.e.vector)
 
 
-def as_integer(x: Value) -> Value:
+def as_integer(x: IrValue) -> IrValue:
     """Floats beyond the range go to its ends, and NaN to 0."""
     kind = x.e.vector_type(WORD)
     return x.e.intrinsic(f"fptosi.sat.{suffix(kind)}.{suffix(x.type)}", kind, x) if x.is_float else x.cast("zext", kind)
 
 
-def from_memory(x: Value, dtype: np.dtype) -> Value:
+def from_memory(x: IrValue, dtype: np.dtype) -> IrValue:
     if dtype.kind == "b":
         return x.differs(0)
     if dtype.kind == "f":
@@ -35,38 +35,38 @@ def from_memory(x: Value, dtype: np.dtype) -> Value:
     return x.cast("zext" if dtype.kind == "u" else "sext", x.e.vector_type(WORD))
 
 
-def to_memory(x: Value, dtype: np.dtype) -> Value:
+def to_memory(x: IrValue, dtype: np.dtype) -> IrValue:
     kind = x.e.vector_type(element_type(dtype))
     if dtype.kind == "b":
         return as_truth(x).cast("zext", kind)
     return as_number(x).cast("fptrunc", kind) if dtype.kind == "f" else as_integer(x).cast("trunc", kind)
 
 
-def floor_divide(a: Value, b: Value) -> Value:
+def floor_divide(a: IrValue, b: IrValue) -> IrValue:
     """Of integers. Division by 0 gives 0, and nothing traps."""
     is_special = b.equals(0) | b.equals(-1)
-    quotient = Value(a.e, a.e.builder.sdiv(a.ir, is_special.select(1, b).ir))
+    quotient = IrValue(a.e, a.e.builder.sdiv(a.ir, is_special.select(1, b).ir))
     is_rounded_up = (quotient * b).differs(a) & ((a ^ b) < 0)
     return is_special.select(a * b, is_rounded_up.select(quotient - 1, quotient))
 
 
-def _shifted_right(a: Value, b: Value) -> Value:
-    return Value(a.e, a.e.builder.ashr(a.ir, (b < 0).select(63, b.at_most(63)).ir))
+def _shifted_right(a: IrValue, b: IrValue) -> IrValue:
+    return IrValue(a.e, a.e.builder.ashr(a.ir, (b < 0).select(63, b.at_most(63)).ir))
 
 
-_SHARED: dict[str, Callable[..., Value]] = {
+_SHARED: dict[str, Callable[..., IrValue]] = {
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
     "negative": operator.neg,
     "identity": lambda x: x,
-    "maximum": Value.at_least,
-    "minimum": Value.at_most,
+    "maximum": IrValue.at_least,
+    "minimum": IrValue.at_most,
     "less": operator.lt,
     "less_equal": operator.le,
-    "equal": Value.equals,
+    "equal": IrValue.equals,
 }
-_ON_FLOATS: dict[str, Callable[..., Value]] = _SHARED | {
+_ON_FLOATS: dict[str, Callable[..., IrValue]] = _SHARED | {
     "divide": operator.truediv,
     "abs": lambda x: x.e.math("fabs", x),
     "sqrt": lambda x: x.e.math("sqrt", x),
@@ -80,7 +80,7 @@ _ON_FLOATS: dict[str, Callable[..., Value]] = _SHARED | {
     "erf": erf,
     "floor": lambda x: x.e.math("floor", x),
 }
-_ON_INTEGERS: dict[str, Callable[..., Value]] = _SHARED | {
+_ON_INTEGERS: dict[str, Callable[..., IrValue]] = _SHARED | {
     "abs": lambda x: x.at_least(-x),
     "floor": lambda x: x,
     "floor_divide": floor_divide,
@@ -90,14 +90,14 @@ _ON_INTEGERS: dict[str, Callable[..., Value]] = _SHARED | {
     "left_shift": lambda a, b: ((b < 0) | (b > 63)).select(0, a << (b & 63)),
     "right_shift": _shifted_right,
 }
-_ON_TRUTHS: dict[str, Callable[..., Value]] = {
+_ON_TRUTHS: dict[str, Callable[..., IrValue]] = {
     "logical_and": operator.and_,
     "logical_or": operator.or_,
     "logical_not": operator.invert,
 }
 
 
-def apply(name: str, args: list[Value], on_integers: bool) -> Value:
+def apply(name: str, args: list[IrValue], on_integers: bool) -> IrValue:
     if name in DTYPES:
         return from_memory(to_memory(args[0], DTYPES[name]), DTYPES[name])
     if name in _ON_TRUTHS:

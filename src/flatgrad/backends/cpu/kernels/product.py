@@ -11,7 +11,7 @@ from enum import IntEnum
 from functools import partial, reduce
 from typing import Literal, NamedTuple
 
-from flatgrad.backends.cpu.emitter import WORD, Emitter, Pointer, Value
+from flatgrad.backends.cpu.emitter import WORD, Emitter, IrValue, Pointer
 from flatgrad.backends.cpu.host import CACHE_LINE, Processor
 from flatgrad.backends.cpu.kernels.bfloat16 import HALF, Pairs, Rounding
 
@@ -55,10 +55,10 @@ def pack(e: Emitter, packing: Packing, rounding: Rounding | None) -> None:
     pairs, step = (Pairs(e, rounding), 2) if rounding else (None, 1)
     height = (depth + (step - 1)) // step
 
-    def slot(column: Value, k: Value) -> Pointer:
+    def slot(column: IrValue, k: IrValue) -> Pointer:
         return panels + (column // width * height + k // step) * width + column % width
 
-    def rows_at(k: Value) -> Callable[[Callable[[Pointer], Value]], Value]:
+    def rows_at(k: IrValue) -> Callable[[Callable[[Pointer], IrValue]], IrValue]:
         """Gives a panel's vector for k, from a way to read one row of `b`."""
         row = b + by_k[k]
         if pairs is None:
@@ -99,11 +99,11 @@ def pack(e: Emitter, packing: Packing, rounding: Rounding | None) -> None:
                         slot(column, k + step * i).store(turned)
 
 
-def _load(row: Pointer, at: Value, count: Value | None = None) -> Value:
+def _load(row: Pointer, at: IrValue, count: IrValue | None = None) -> IrValue:
     return (row + at).load(count)
 
 
-def _along(source: Pointer, count: Value | None, pairs: Pairs | None) -> Value:
+def _along(source: Pointer, count: IrValue | None, pairs: Pairs | None) -> IrValue:
     """A vector of values, or of pairs, from up to `count` that are contiguous along k."""
     if pairs is None:
         return source.load(count)
@@ -111,7 +111,7 @@ def _along(source: Pointer, count: Value | None, pairs: Pairs | None) -> Value:
     return pairs.in_a_row(source.load(count), (source + lanes).load(None if count is None else count - lanes))
 
 
-def _transpose(vectors: list[Value]) -> list[Value]:
+def _transpose(vectors: list[IrValue]) -> list[IrValue]:
     """Swap the off-diagonal blocks of a square, at every block size."""
     lanes = size = len(vectors)
     while size := size // 2:
@@ -170,7 +170,7 @@ class _Strips:
         terms: How many multiply-adds make a sum.
     """
 
-    def __init__(self, e: Emitter, copying: Value, a_by_k: Pointer, depth: Value, tile: Tile) -> None:
+    def __init__(self, e: Emitter, copying: IrValue, a_by_k: Pointer, depth: IrValue, tile: Tile) -> None:
         self._e, self._a_by_k, self._depth, self.terms = e, a_by_k, depth, depth
         self._is_across, self._is_along = copying.equals(Copy.ACROSS), copying.equals(Copy.ALONG)
         self._is_copied, self._line = copying.differs(Copy.NONE), CACHE_LINE // e.dtype.itemsize
@@ -179,14 +179,14 @@ class _Strips:
             copy_by_k[k] = self._is_across.select(k * tile.rows, k)
         self._by_k = self._is_copied.select(copy_by_k.address, a_by_k.address).pointer(WORD)
 
-    def offset(self, term: Value) -> Value:
+    def offset(self, term: IrValue) -> IrValue:
         """Within a row."""
         return self._by_k[term]
 
-    def multiply_add(self, a: Value, b: Value, total: Value) -> Value:
+    def multiply_add(self, a: IrValue, b: IrValue, total: IrValue) -> IrValue:
         return self._e.math("fmuladd", a, b, total)
 
-    def take(self, sources: Sequence[Pointer], height: Value) -> list[Pointer]:
+    def take(self, sources: Sequence[Pointer], height: IrValue) -> list[Pointer]:
         """Where to read the rows that start at `sources`."""
         e, pitch = self._e, self._is_across.select(self._e.word(1), MAX_DEPTH + self._line)
         copies = [self._copy + pitch * i for i in range(len(sources))]
@@ -211,7 +211,7 @@ class _RoundedStrips:
     """
 
     def __init__(
-        self, e: Emitter, copying: Value, a_by_k: Pointer, depth: Value, tile: Tile, rounding: Rounding
+        self, e: Emitter, copying: IrValue, a_by_k: Pointer, depth: IrValue, tile: Tile, rounding: Rounding
     ) -> None:
         self._e, self._a_by_k, self._depth, self.terms = e, a_by_k, depth, (depth + 1) // 2
         self._run, self._first_run = e.words(2)
@@ -223,16 +223,16 @@ class _RoundedStrips:
         self._copy, self._step = e.stack(e.real, self._row * tile.rows), self._is_across.select(e.word(tile.rows), 1)
         self.multiply_add = self._pairs.multiply_add
 
-    def offset(self, term: Value) -> Value:
+    def offset(self, term: IrValue) -> IrValue:
         return term * self._step
 
-    def take(self, sources: Sequence[Pointer], height: Value) -> list[Pointer]:
+    def take(self, sources: Sequence[Pointer], height: IrValue) -> list[Pointer]:
         for is_across in self._e.cases(self._is_across):
             self._copy_across(sources, height) if is_across else self._copy_along(sources)
         pitch = self._is_across.select(self._e.word(1), self._row)
         return [self._copy + pitch * i for i in range(len(sources))]
 
-    def _copy_across(self, sources: Sequence[Pointer], height: Value) -> None:
+    def _copy_across(self, sources: Sequence[Pointer], height: IrValue) -> None:
         e, depth = self._e, self._depth
         gaps = [source.address - sources[0].address for source in sources]
         in_line = [gap.equals((height - 1).at_most(i) * e.dtype.itemsize) for i, gap in enumerate(gaps)]
@@ -271,12 +271,12 @@ def _sum_tile(
     strips: _Strips | _RoundedStrips,
     strip: Sequence[Pointer],
     panel: Pointer,
-    pitch: Value | int,
+    pitch: IrValue | int,
     vectors: int,
-) -> list[list[Value]]:
+) -> list[list[IrValue]]:
     depth, sums = strips.terms, [[e.variable(e.zeros) for _ in range(vectors)] for _ in strip]
 
-    def add_terms(k: Value) -> None:
+    def add_terms(k: IrValue) -> None:
         offset, factors = strips.offset(k), [(panel + k * pitch + j * e.lanes).load() for j in range(vectors)]
         for source, totals in zip(strip, sums, strict=True):
             scalar = source[offset].splat()
@@ -296,14 +296,14 @@ def _sum_tile(
 
 def store_tile(
     e: Emitter,
-    sums: Sequence[Sequence[Value]],
+    sums: Sequence[Sequence[IrValue]],
     targets: Pointer,
-    column: Value,
-    rows: Value,
-    columns: Value,
-    accumulates: Value,
+    column: IrValue,
+    rows: IrValue,
+    columns: IrValue,
+    accumulates: IrValue,
 ) -> None:
-    def store_row(i: int, count: Value | None, adds: bool) -> None:
+    def store_row(i: int, count: IrValue | None, adds: bool) -> None:
         for j, total in enumerate(sums[i]):
             target, lanes = targets[i].pointer(e.real) + column + j * e.lanes, count if j == len(sums[i]) - 1 else None
             target.store(total + target.load(lanes) if adds else total, lanes)

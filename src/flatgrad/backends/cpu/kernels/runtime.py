@@ -14,7 +14,7 @@ from contextlib import contextmanager
 
 from llvmlite import ir
 
-from flatgrad.backends.cpu.emitter import INT32, WORD, Emitter, Pointer, Value, Variable
+from flatgrad.backends.cpu.emitter import INT32, WORD, Emitter, IrValue, Pointer, Variable
 
 SLOT_WORDS = 16
 """Slots lie two cache lines apart. In place of slot 0, the board holds the following four words."""
@@ -33,7 +33,7 @@ def drive(e: Emitter) -> None:
     (board,) = e.words(1)
     table, step_number, progress = e.arrays(3, WORD)
 
-    def takes_a_step() -> Value:
+    def takes_a_step() -> IrValue:
         step_number[0] = _count(progress + STARTED)
         return step_number[0] < _peek(progress + WANTED)
 
@@ -84,7 +84,7 @@ def repeat(e: Emitter) -> None:
     count, length = e.words(2)
     task = e.args
 
-    def move(times: Value | int) -> None:
+    def move(times: IrValue | int) -> None:
         for i in e.range(length):
             task[i] += task[length + i] * times
 
@@ -95,7 +95,7 @@ def repeat(e: Emitter) -> None:
 
 
 def _tasks(
-    e: Emitter, stage: Pointer, board: Value, first: int, position: Variable | None = None
+    e: Emitter, stage: Pointer, board: IrValue, first: int, position: Variable | None = None
 ) -> Iterator[tuple[Pointer, Pointer]]:
     """Each task from `first` on, with its slot. Afterwards `position` has moved past the stage."""
     start = e.variable(1 + stage[0].at_least(-stage[0]) + (stage[1] if first else 0))
@@ -106,7 +106,7 @@ def _tasks(
         position.value += start.value
 
 
-def _run_task(e: Emitter, task: Pointer) -> Value:
+def _run_task(e: Emitter, task: Pointer) -> IrValue:
     position, result = e.variable(0), e.variable(0)
     with e.repeat(lambda: task[position.value].differs(0) & result.value.equals(0)):
         call = task + position.value
@@ -129,23 +129,23 @@ def _wait(e: Emitter, board: Pointer, waited: Variable) -> None:
     waited.value += 1
 
 
-def _peek(cell: Pointer) -> Value:
-    return Value(cell.e, cell.e.builder.load_atomic(cell.ir, "acquire", 8, typ=WORD))
+def _peek(cell: Pointer) -> IrValue:
+    return IrValue(cell.e, cell.e.builder.load_atomic(cell.ir, "acquire", 8, typ=WORD))
 
 
-def _post(cell: Pointer, value: Value) -> None:
+def _post(cell: Pointer, value: IrValue) -> None:
     cell.e.spell("store atomic {}, {} release, align 8", ir.VoidType(), value, cell)
 
 
-def _count(cell: Pointer) -> Value:
+def _count(cell: Pointer) -> IrValue:
     """Add 1, and return what the cell held."""
-    return Value(cell.e, cell.e.builder.atomic_rmw("add", cell.ir, WORD(1), "monotonic"))
+    return IrValue(cell.e, cell.e.builder.atomic_rmw("add", cell.ir, WORD(1), "monotonic"))
 
 
-def _replace(cell: Pointer, expected: Value, new: int) -> Value:
+def _replace(cell: Pointer, expected: IrValue, new: int) -> IrValue:
     """Whether the cell held `expected`, and now holds `new`."""
     builder = cell.e.builder
-    return Value(
+    return IrValue(
         cell.e, builder.extract_value(builder.cmpxchg(cell.ir, expected.ir, WORD(new), "acq_rel", "acquire"), 1)
     )
 

@@ -2,7 +2,7 @@
 
 from llvmlite import ir
 
-from flatgrad.backends.cpu.emitter import BIT, WORD, Emitter, Pointer, Value
+from flatgrad.backends.cpu.emitter import BIT, WORD, Emitter, IrValue, Pointer
 from flatgrad.backends.cpu.kernels.product import Tile, store_tile
 
 DEPTH = 64
@@ -44,7 +44,7 @@ def multiply(e: Emitter) -> None:
 
 
 def _mark_across(
-    e: Emitter, masks: Pointer, a: Pointer, by_row: Pointer, rows: Value, by_k: Pointer, depth: Value
+    e: Emitter, masks: Pointer, a: Pointer, by_row: Pointer, rows: IrValue, by_k: Pointer, depth: IrValue
 ) -> None:
     """Set bit k of a row's mask where its value is not zero."""
     bits = e.variable(e.word(0).splat())
@@ -55,7 +55,7 @@ def _mark_across(
 
 
 def _mark_along(
-    e: Emitter, masks: Pointer, a: Pointer, by_row: Pointer, rows: Value, by_k: Pointer, depth: Value
+    e: Emitter, masks: Pointer, a: Pointer, by_row: Pointer, rows: IrValue, by_k: Pointer, depth: IrValue
 ) -> None:
     for i in e.range(rows):
         bits = e.variable(0)

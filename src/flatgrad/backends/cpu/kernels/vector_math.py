@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from flatgrad.backends.cpu.emitter import Value
+from flatgrad.backends.cpu.emitter import IrValue
 
 # log(2) in two parts; the first has few enough bits for its multiples to be exact.
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.121944400546905827679e-4
@@ -16,22 +16,22 @@ _LN2_HIGH, _LN2_LOW = 0.693359375, -2.121944400546905827679e-4
 _PI = Fraction("3.14159265358979323846264338327950288419716939937510")
 
 
-def _fma(a: Value, b: Value | float, c: Value | float) -> Value:
+def _fma(a: IrValue, b: IrValue | float, c: IrValue | float) -> IrValue:
     return a.e.math("fmuladd", a, a.like(b), a.like(c))
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def _polynomial(x: IrValue, coefficients: Sequence[float]) -> IrValue:
     result = x.like(coefficients[-1])
     for coefficient in coefficients[-2::-1]:
         result = _fma(result, x, coefficient)
     return result
 
 
-def _bits(x: Value) -> Value:
+def _bits(x: IrValue) -> IrValue:
     return x.cast("bitcast", ir.VectorType(ir.IntType(8 * x.e.dtype.itemsize), x.e.lanes))
 
 
-def _exp_parts(x: Value) -> tuple[Value, Value]:
+def _exp_parts(x: IrValue) -> tuple[IrValue, IrValue]:
     """(s, p) with exp(x) = s * (1 + p), where s is a power of 2. Beyond the range of floats, s is 0 or infinite."""
     info = np.finfo(x.e.dtype)
     bias = info.maxexp - 1
@@ -45,18 +45,18 @@ def _exp_parts(x: Value) -> tuple[Value, Value]:
     return (_bits(shifted) << info.nmant).cast("bitcast", x.type), _fma(series, rest * rest, rest)
 
 
-def exp(x: Value) -> Value:
+def exp(x: IrValue) -> IrValue:
     scale, excess = _exp_parts(x)
     return scale * (excess + 1)
 
 
-def tanh(x: Value) -> Value:
+def tanh(x: IrValue) -> IrValue:
     scale, excess = _exp_parts(2 * x.at_least(-20).at_most(20))
     exp_minus_one = _fma(scale, excess, scale - 1)
     return exp_minus_one / (exp_minus_one + 2)
 
 
-def log(x: Value) -> Value:
+def log(x: IrValue) -> IrValue:
     """From x = m * 2^n with m near 1, and log(m) = 2 atanh((m - 1) / (m + 1))."""
     info, bits = np.finfo(x.e.dtype), _bits(x)
     low, one, whole = (_bits(x.like(value)) for value in (math.sqrt(0.5), 1, 2.0**info.nmant))
@@ -70,7 +70,7 @@ def log(x: Value) -> Value:
     return ((x > 0) & (x < math.inf)).select(result, special)
 
 
-def sine(x: Value, *, shift: float) -> Value:
+def sine(x: IrValue, *, shift: float) -> IrValue:
     """sin(x + shift * pi), from the distance of x to the nearest zero. Digits are lost where |x| exceeds 6,000."""
     is_single = x.e.dtype.itemsize == 4
     n = x.e.math("floor", _fma(x, 1 / math.pi, shift + 0.5))
@@ -84,7 +84,7 @@ def sine(x: Value, *, shift: float) -> Value:
     return (2 * x.e.math("floor", n * 0.5)).equals(n).select(result, -result)
 
 
-def erf(x: Value) -> Value:
+def erf(x: IrValue) -> IrValue:
     """Taylor's series below 1. From there on, erfc(x) exp(x^2) is smooth in 1 / (x + 1), and is interpolated."""
     is_single, far = x.e.dtype.itemsize == 4, 6
     terms = [
