@@ -151,7 +151,7 @@ def _aligned(factor: np.ndarray, shape: tuple[int, ...], channels_last: bool) ->
     while aligned.ndim > len(shape) and aligned.shape[-1] == 1:
         aligned = aligned[..., 0]
     aligned = aligned.reshape(aligned.shape + (1,) * (len(shape) - aligned.ndim))
-    if aligned.ndim != len(shape) or any(own not in (1, size) for own, size in zip(aligned.shape, shape, strict=True)):
+    if aligned.ndim != len(shape) or any(aligned.shape[i] not in (1, size) for i, size in enumerate(shape)):
         raise ShapeError(
             f"A mask or weight of shape {factor.shape} does not fit outputs of shape {shape}, with the channels first. "
             "Give one entry per example, step or output."
