@@ -35,7 +35,7 @@ def snapshot(net):
 
 def start_python(code, *, cwd=ROOT, **environment):
     """A fresh interpreter with this module's names imported. A variable set to None is removed."""
-    variables = os.environ | {"PYTHONPATH": ROOT} | environment
+    variables = os.environ | {"PYTHONPATH": f"{ROOT / 'src'}{os.pathsep}{ROOT}"} | environment
     source = "from tests.reliability.support import *\n" + textwrap.dedent(code)
     return subprocess.Popen(
         [sys.executable, "-c", source],
