@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TextIO
 
+from flatgrad.data.notices import naming_flags
 from flatgrad.errors import FlatgradWarning
 
 _CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -47,7 +48,7 @@ def showing_notices() -> Iterator[None]:
             shown.add(str(message))
             tell(f"Note: {message}")
 
-    with warnings.catch_warnings(action="always", category=FlatgradWarning):
+    with naming_flags(), warnings.catch_warnings(action="always", category=FlatgradWarning):
         warnings.showwarning = show_notice
         yield
 

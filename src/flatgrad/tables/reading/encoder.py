@@ -12,7 +12,16 @@ from flatgrad.data.batching import Batch
 from flatgrad.data.notices import counted, notify, shorten, some_of
 from flatgrad.errors import DataError, FormatError
 from flatgrad.tables.reading.cells import NumberStyle, fold, is_missing, tidy
-from flatgrad.tables.reading.columns import UNKNOWN_CODE, CategoryColumn, Column, Findings, NumberColumn, codes_of
+from flatgrad.tables.reading.columns import (
+    UNKNOWN_CODE,
+    CategoryColumn,
+    Column,
+    DateColumn,
+    Findings,
+    NumberColumn,
+    codes_of,
+)
+from flatgrad.tables.reading.dates import read_days
 from flatgrad.tables.reading.frames import RowChunk
 from flatgrad.tables.reading.table import ParseOptions, Table
 
@@ -81,6 +90,12 @@ class TableEncoder(msgspec.Struct, frozen=True):
                 x = self._encode(kept := chunk.filter(known), places, findings)
                 yield kept, Batch(x, y[known, 0].astype(np.int64) if class_names else y[known])
         findings.report()
+
+    def times(self, table: Table, chunk: RowChunk, index: int) -> np.ndarray:
+        """A column of dates as days, or else of numbers, with NaN for gaps. It need not be one of `columns`."""
+        column = next((column for column in self.columns if column.name == table.names[index]), None)
+        days = read_days(chunk.text(index).fill_null(""), isinstance(column, DateColumn) and column.day_first)
+        return days if np.isfinite(days).any() else table.numbers(chunk, index)
 
     def _encode(self, chunk: RowChunk, places: Sequence[int], findings: Findings) -> np.ndarray:
         parts = [column.encode(chunk, index, findings) for column, index in zip(self.columns, places, strict=True)]

@@ -23,6 +23,10 @@ class RowChunk:
     rows: np.ndarray
     columns: Sequence[pl.Series]
 
+    def text(self, index: int) -> pl.Series:
+        """A column as text, with null for an empty cell."""
+        return self.columns[index].cast(pl.String)
+
     def filter(self, keep: np.ndarray) -> RowChunk:
         return self if keep.all() else RowChunk(self.rows[keep], [cells.filter(keep) for cells in self.columns])
 
