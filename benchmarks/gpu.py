@@ -95,7 +95,7 @@ def update_bandwidth(size, device, rounds):
     """Bytes per second of Adam's update, as a training step runs it, and of a copy of as many bytes."""
     net = fg.MultiLayerNetwork([fg.Dense(size // 1024)], 1023, updater=fg.Adam(), device=device, backend="torch")
     net.gradients[:] = 0.01
-    step = Step(Ops(net._state.backend), 1)
+    step = Step(Ops(net.engine.state.backend), 1)
     fault = step.ops.constant([0])
     net.updater.recorder(step).apply(None, fault)
     step.guard(fault, fg.TrainingError, "The update is not finite.")
@@ -108,7 +108,7 @@ def update_bandwidth(size, device, rounds):
             target.copy_(source)
 
     moved = UPDATES_PER_ROUND * 2 * source.nbytes
-    works = (lambda: run.complete(net._state, UPDATES_PER_ROUND, {}), copy)
+    works = (lambda: run.complete(net.engine.state, UPDATES_PER_ROUND, {}), copy)
     return [moved / best_time(work, device, rounds)[0] for work in works]
 
 

@@ -182,6 +182,6 @@ def test_a_damaged_record_is_named():
     net = network()
     with suppress(KeyboardInterrupt):
         fit(net, [Interrupt(1)])
-    net._bookmark = net._bookmark[:-3]
+    net.engine.state.bookmark = net.engine.state.bookmark[:-3]
     with pytest.raises(fg.FormatError, match="unfinished training"):
         fit(net, [])

@@ -161,7 +161,7 @@ CHANGES = {
 def test_a_change_waits_for_its_turn(change):
     net = chain(updater=fg.Adam())
     thread = threading.Thread(target=change, args=[net])
-    with net._lock:
+    with net.engine.state.lock:
         thread.start()
         thread.join(0.05)
         assert thread.is_alive()

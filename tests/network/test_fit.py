@@ -129,17 +129,17 @@ def test_programs_for_past_shapes_are_bounded(monkeypatch):
     monkeypatch.setattr(program_cache, "MAX_PROGRAMS", 32)
     for rows in range(1, 50):
         net.predict(X[:rows])
-    assert len(net._engine.runs) == program_cache.MAX_PROGRAMS
+    assert len(net.engine.runs) == program_cache.MAX_PROGRAMS
     monkeypatch.setattr(program_cache, "MAX_IDLE_BYTES", 0)
     net.predict(np.tile(X, (3, 1))[:100])
-    assert len(net._engine.runs.programs()) == 2
+    assert len(net.engine.runs.programs()) == 2
 
 
 def test_convolution_needs_no_scratch_that_grows_beyond_its_activations():
     def bytes_for(rows):
         net = fg.MultiLayerNetwork([fg.Conv2D(4, 7), fg.Conv2D(4, 7), fg.CnnLoss()], input_shape=(4, 32, 32))
         net.fit(np.zeros((rows, 4, 32, 32)), np.zeros((rows, 4, 20, 20)), batch_size=rows)
-        return max(run.program.scratch_bytes for run in net._engine.runs.programs())
+        return max(run.program.scratch_bytes for run in net.engine.runs.programs())
 
     image = 4 * 32 * 32 * 4
     assert (bytes_for(200) - bytes_for(20)) / 180 < 6 * image  # the windows alone would be 32 images

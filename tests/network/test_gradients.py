@@ -9,7 +9,6 @@ import pytest
 
 import flatgrad as fg
 from flatgrad.network.gradient_check import check_gradients, slope
-from flatgrad.network.model import engine_of
 from tests.support import randomize
 
 rng = np.random.default_rng(0)
@@ -129,5 +128,5 @@ def test_a_wrong_gradient_is_named(layer, message):
 def test_the_engine_applies_constraints_without_an_update():
     net = randomize(fg.MultiLayerNetwork([fg.Output(3)], 4, constraints=[fg.NonNegative()]))
     expected = np.maximum(net.param_table["0_W"], 0)
-    engine_of(net).constrain()
+    net.engine.constrain()
     np.testing.assert_array_equal(net.param_table["0_W"], expected)

@@ -148,4 +148,4 @@ def test_names_of_a_refused_batch_or_a_replaced_output_are_not_kept():
     net.fit(FRAME / 1000, LABELS / 1000)
     net = fg.Transfer(net).replace(1, fg.Output(1, "identity", "mse")).build()
     net.fit(FRAME / 1000, LABELS[["v"]] / 1000)
-    assert net.metadata["column_names"] == {"x/input": ["a", "b", "c"], "y/1": ["v"]}
+    assert net.engine.validator.column_names == {"x/input": ["a", "b", "c"], "y/1": ["v"]}

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import flatgrad as fg
-from flatgrad.network.model import engine_of
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=(24, 4)), RNG.integers(3, size=24)
@@ -62,7 +61,7 @@ def test_rates_set_by_hand_are_a_schedule_and_need_no_new_program(rule):
     for rate in rates:
         net.set_learning_rate(rate)
         assert net.train_batch(X, Y) == pytest.approx(expected.train_batch(X, Y), rel=1e-12)
-        programs |= set(engine_of(net).runs._runs.values())
+        programs |= set(net.engine.runs._runs.values())
         assert rate == 0.03 or pickle.loads(pickle.dumps(net)).layers[0].updater == net.defaults.updater == rule(rate)
     np.testing.assert_allclose(net.params, expected.params, rtol=1e-12)
     assert len(programs) == 1
@@ -97,7 +96,7 @@ def test_updating_touched_rows_alone_changes_no_number(rule, backend):
         np.testing.assert_allclose(net.gradients, dense.gradients, atol=1e-14)
     np.testing.assert_allclose(net.params, dense.params, atol=1e-14)
     np.testing.assert_allclose(net.updater.state, dense.updater.state, atol=1e-14)
-    assert engine_of(net)._writer.touched
+    assert net.engine._writer.touched
 
 
 def test_lazy_updates_hold_the_momentum_of_other_rows(backend):

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import flatgrad as fg
-from flatgrad.network.model import engine_of
 
 RNG = np.random.default_rng(0)
 NETWORKS = {
@@ -28,7 +27,7 @@ def test_one_program_trains_on_a_range_of_shapes_as_one_for_each_shape_does(name
     net = fg.MultiLayerNetwork([*layers, fg.Output(3)], shape, updater=fg.Sgd(0.1), seed=0)
     batches = [batch(shape, rows, steps) for rows, steps in ((33, 20), (64, 51), (17, 64), (50, 19), (33, 20))]
     static, backwards = net.copy(), net.copy()
-    monkeypatch.setattr(engine_of(static).state.backend, "binds_per_call", False)
+    monkeypatch.setattr(static.engine.state.backend, "binds_per_call", False)
     for x, y in batches[::-1]:  # what was recorded first has no say in the result
         backwards.train_batch(x, y)
     backwards.params[:], backwards.iteration = net.params, 0
@@ -36,7 +35,7 @@ def test_one_program_trains_on_a_range_of_shapes_as_one_for_each_shape_does(name
         assert net.train_batch(x, y) == backwards.train_batch(x, y) == pytest.approx(static.train_batch(x, y), 1e-5)
     np.testing.assert_array_equal(net.params, backwards.params)
     np.testing.assert_allclose(net.params, static.params, atol=1e-5)
-    assert len(engine_of(net).runs.programs()) == 1
+    assert len(net.engine.runs.programs()) == 1
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ from typing import Self
 import numpy as np
 
 from flatgrad.distributed.message import ParameterVector
-from flatgrad.network.model import engine_of
 from flatgrad.network.network import Network
 from flatgrad.updaters.ages import Clock
 
@@ -28,7 +27,7 @@ class Snapshot:
 
     def copy_into(self, net: Network) -> None:
         """A replica takes the iteration first, as setting that back would change the ages."""
-        with engine_of(net).state.lock:
+        with net.engine.state.lock:
             net.params = ParameterVector.from_bytes(self.params).values
             net.updater.state = ParameterVector.from_bytes(self.state).values
             net.updater.clock = self.clock or net.updater.clock

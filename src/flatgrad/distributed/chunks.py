@@ -108,14 +108,12 @@ class Preparation:
     def __init__(self, net: Network, *, normalize: bool = False, class_weight: Any = None) -> None:
         self._structure = net.graph, net.dtype, net.channels_last
         self.normalize, self._normalizer, self._class_weight = normalize, net.normalizer, class_weight
-        self._metadata: dict[str, Any] = {
-            key: net.metadata[key] for key in ("column_names", "loss_is_assumed") if key in net.metadata
-        }
+        self._learned = net.engine.validator.column_names, net.engine.validator.loss_is_assumed
 
     @cached_property
     def _validator(self) -> InputValidator:
         validator = InputValidator(*self._structure)
-        validator.normalizer, validator.metadata = self._normalizer, dict(self._metadata)
+        validator.normalizer, (validator.column_names, validator.loss_is_assumed) = self._normalizer, self._learned
         return validator
 
     def chunk(self, batch: Batch, *, whole: bool) -> Chunk:

@@ -7,7 +7,6 @@ import numpy as np
 from flatgrad.distributed.encoding import Message, count_words
 from flatgrad.distributed.process_group import ProcessGroup, torch
 from flatgrad.distributed.residuals import backlog_of, take_up
-from flatgrad.network.model import engine_of
 from flatgrad.network.network import Network
 from flatgrad.runtime.accumulation import running_statistics
 
@@ -122,7 +121,7 @@ class EncodedExchange:
     def apply(self, rows: int) -> None:
         self._steps[self._statistics] = self._changes / rows
         self._params -= torch.from_numpy(self._steps).to(self._params.device)
-        engine_of(self._net).constrain()
+        self._net.engine.constrain()
         self._net.iteration += 1
 
     def backlog(self) -> np.ndarray:

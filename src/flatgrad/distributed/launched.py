@@ -23,8 +23,8 @@ from flatgrad.distributed.trainer import check_network
 from flatgrad.distributed.worker_loop import carry_out
 from flatgrad.errors import ConfigurationError, DataError, FlatgradError, TrainingError
 from flatgrad.network.callback import Callback, History
-from flatgrad.network.network import Network, training_on, validator
-from flatgrad.network.scaling import should_normalize
+from flatgrad.network.network import Network
+from flatgrad.network.validating import validation_of
 from flatgrad.updaters.schedules import Scheduled
 
 _LEAST_SECONDS = 0.5
@@ -60,12 +60,12 @@ def fit_shared(
     """
     check_network(net)
     trainer = SharingTrainer(net, epochs, callbacks, threshold=threshold, least_seconds=_LEAST_SECONDS)
-    batch, normalize = Batch(x, y, mask, label_mask, sample_weight), should_normalize(net, normalize)
-    with training_on(net, batch, normalize):
+    batch, normalize = Batch(x, y, mask, label_mask, sample_weight), net.preprocessing.should_normalize(normalize)
+    with net.preprocessing.training_on(batch, normalize):
         preparation = Preparation(net, normalize=normalize, class_weight=class_weight)
         chunk = preparation.chunk(batch, whole=False)
     if validation_data is not None:
-        trainer.validate = validator(net, validation_data, normalize)
+        trainer.validate = validation_of(net.engine, net.preprocessing, validation_data, normalize)
     census, batch_size = preparation.census(chunk), check_count("batch_size", batch_size)
     trainer.checksum = census.checksum
 

@@ -12,7 +12,6 @@ from flatgrad.distributed.residuals import keep_entry, kept_entry
 from flatgrad.distributed.segment import TrainingSegment
 from flatgrad.errors import FlatgradError
 from flatgrad.network.callback import History
-from flatgrad.network.model import engine_of
 from flatgrad.network.network import Network
 from flatgrad.updaters.schedules import Scheduled
 
@@ -41,7 +40,7 @@ class Ending:
     def of(cls, net: Network, history: History, failure: FlatgradError | None) -> Self:
         counters = net.iteration, net.epoch, net.position, str(net.seed)
         records = {name: PlainValue.of(value) for name, value in vars(history).items() if name != "_scores"}
-        bookmark = engine_of(net).state.encoded_bookmark()
+        bookmark = net.engine.state.encoded_bookmark()
         return cls(Snapshot.of(net), *counters, kept_entry(net), bookmark, history.scores, records, failure)
 
     def copy_into(self, net: Network, rates: Mapping[str | None, Scheduled]) -> None:
@@ -49,7 +48,7 @@ class Ending:
         set_learning_rates(net, rates)  # they decide the layout of the updater state
         self.snapshot.copy_into(net)
         keep_entry(net, self.backlogs)
-        engine_of(net).state.bookmark = self.bookmark
+        net.engine.state.bookmark = self.bookmark
 
     def history(self) -> History:
         history = History()

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from flatgrad.network.model import engine_of
 from flatgrad.network.network import Network
 from flatgrad.runtime.validation import Examples, count_rows
 
@@ -13,7 +12,7 @@ def score_sums(net: Network, batches: Iterable[Examples]) -> np.ndarray:
     """The sums of the batches' scores, of their scores times their rows, and of their rows; and their number."""
     sums = np.zeros(4)
     for examples in batches:
-        score, rows = engine_of(net).score(examples), count_rows(examples)
+        score, rows = net.engine.score(examples), count_rows(examples)
         sums += (score, score * rows, rows, 1)
     return sums
 
@@ -21,7 +20,7 @@ def score_sums(net: Network, batches: Iterable[Examples]) -> np.ndarray:
 def mean_score(net: Network, sums: Iterable[float]) -> float:
     """The mean loss of an example, plus the regularization terms: the scale of a `History`."""
     *_, rows, _ = sums = list(sums)
-    penalty = engine_of(net).penalty()
+    penalty = net.engine.penalty()
     return total_score(net, sums) if net.updater.minibatch else (total_score(net, sums) - penalty) / rows + penalty
 
 
@@ -30,4 +29,4 @@ def total_score(net: Network, sums: Iterable[float]) -> float:
     plain, weighted, rows, batches = sums
     if net.updater.minibatch:
         return float(weighted / rows)
-    return float(plain - (batches - 1) * engine_of(net).penalty())  # each batch's score has the regularization terms
+    return float(plain - (batches - 1) * net.engine.penalty())  # each batch's score has the regularization terms

@@ -7,7 +7,6 @@ import numpy as np
 from flatgrad.distributed.chunks import DatasetStatistics
 from flatgrad.distributed.plan import WorkPlan
 from flatgrad.errors import ConfigurationError, DataError
-from flatgrad.network.model import engine_of
 from flatgrad.network.network import Network
 from flatgrad.runtime.statistics import check_sample, last_batch, values_per_row
 
@@ -59,7 +58,7 @@ def _spare(net: Network, census: DatasetStatistics, workers: int, batch_items: i
     if census.row_layout is None:
         return 0
     row = {port: np.empty(shape) for port, shape in census.row_layout}
-    per_row = values_per_row(net.graph, engine_of(net).validator.shapes(row))
+    per_row = values_per_row(net.graph, net.engine.validator.shapes(row))
     steps, rest = divmod(census.items, workers * batch_items)
     least = max(rest // workers, 1)
     if not net.graph.changes_batch:

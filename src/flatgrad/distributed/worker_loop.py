@@ -16,7 +16,6 @@ from flatgrad.distributed.segment import Mark, Report, TrainingSegment
 from flatgrad.distributed.shard import Shard
 from flatgrad.distributed.worker import seed_of_worker
 from flatgrad.errors import FlatgradError, TrainingError
-from flatgrad.network.model import engine_of
 from flatgrad.network.network import Network
 from flatgrad.runtime.segments import cut_in_time
 from flatgrad.runtime.validation import Examples, count_labelled, count_rows
@@ -107,7 +106,7 @@ class _WorkerLoop:
         """Fill the gradient vector from the batch, or from each of its segments in turn."""
         if batch is None:
             return
-        engine, segments, carried = engine_of(self._net), [batch], None
+        engine, segments, carried = self._net.engine, [batch], None
         if length := self._net.tbptt_length:
             segments = list(cut_in_time(batch, engine.validator, length))
             carried = engine.segment_state(count_rows(batch))

@@ -10,9 +10,7 @@ from flatgrad.data.predictions import ClassScores
 from flatgrad.errors import DataError, ShapeError, UnsupportedError, look_up
 from flatgrad.functions import activations, losses
 from flatgrad.monitoring.metrics import Classification, Evaluation, MultiLabel, Regression
-from flatgrad.network.model import engine_of
-from flatgrad.network.network import Network, data_for, over_blocks
-from flatgrad.network.scaling import should_normalize
+from flatgrad.network.network import Network
 from flatgrad.runtime.head_masks import head_masks, makes_masks
 from flatgrad.runtime.labels import with_checked_labels
 from flatgrad.runtime.validation import Examples
@@ -66,9 +64,11 @@ def evaluate(
     Returns:
         An `Evaluation`, which prints as tables and has `to_dict`. With several outputs, a dict of them by name.
     """
-    normalize = should_normalize(net, normalize)
-    data = data_for(net, "evaluate", Batch(x, y, mask, label_mask, sample_weight))
-    parts = over_blocks(net, data, lambda batch: cases_of(net, batch, normalize, task), is_copied=normalize)
+    normalize = net.preprocessing.should_normalize(normalize)
+    data = net.preprocessing.data_for("evaluate", Batch(x, y, mask, label_mask, sample_weight))
+    parts = net.preprocessing.over_blocks(
+        data, lambda batch: cases_of(net, batch, normalize, task), is_copied=normalize
+    )
     results = {}
     for name in net.graph.heads:
         if not any(len(part[name].labels) for part in parts):
@@ -81,14 +81,14 @@ def evaluate(
 
 def cases_of(net: Network, batch: Batch, normalize: bool, task: str | None = None) -> dict[str, Cases]:
     """One batch's labels and predictions, by output."""
-    examples = engine_of(net).validator.labelled(batch)
+    examples = net.engine.validator.labelled(batch)
     if not (normalize and getattr(net.normalizer, "labels", None)):
-        with_checked_labels(examples, engine_of(net).validator)
+        with_checked_labels(examples, net.engine.validator)
     outputs = net.predict(batch.x, mask=batch.mask, normalize=normalize)
     outputs = outputs if isinstance(outputs, dict) else {net.graph.outputs[0]: outputs}
     arrived = {}
     if batch.mask is not None or any(makes_masks(node.vertex) for node in net.graph.nodes.values()):
-        arrived = head_masks(engine_of(net), net._features(batch.x, batch.mask, normalize))
+        arrived = head_masks(net.engine, net.preprocessing.features(batch.x, batch.mask, normalize))
     return {
         name: _for_task(_cases(net, name, examples, outputs[name], arrived.get(name)), task_of(net, name, task))
         for name in net.graph.heads

@@ -12,11 +12,10 @@ import numpy as np
 from flatgrad.core.checks import check_count
 from flatgrad.data.fingerprints import fingerprint
 from flatgrad.errors import ConfigurationError
-from flatgrad.network import segmenting
 from flatgrad.network.bookmark import Bookmark, EpochEnd
 from flatgrad.network.callback import Callback
 from flatgrad.network.history import History
-from flatgrad.network.model import Model, engine_of
+from flatgrad.network.records import HasEngine
 
 
 class Validation(NamedTuple):
@@ -39,7 +38,7 @@ class EpochLoop:
 
     def __init__(
         self,
-        net: Model,
+        net: HasEngine,
         epochs: int | None,
         max_steps: int | None,
         callbacks: Iterable[Callback],
@@ -48,15 +47,15 @@ class EpochLoop:
         pretrain: str | None = None,
     ) -> None:
         self.net: Any = net
-        self.engine = engine_of(net)
+        self.engine = net.engine
         self.state = self.engine.state
         self.max_steps = None if max_steps is None else check_count("max_steps", max_steps, 0)
         self.epochs = check_count("epochs", epochs, 0) if epochs is not None else 1 if max_steps is None else None
         self.callbacks = listed_callbacks(callbacks)
         self.steppers = [callback for callback in self.callbacks if type(callback).on_step is not Callback.on_step]
         self.validate, self.pretrain = validate, pretrain
-        self.segment_length: int | None = None if pretrain else net.tbptt_length
-        self.history = History(net.iteration)
+        self.segment_length: int | None = None if pretrain else self.net.tbptt_length
+        self.history = History(self.state.iteration)
         self.history.expected_epochs, self.history.expected_steps = self.epochs, self.max_steps
         self._ending: tuple[EpochEnd, History] | None = None
         self._validated_steps = 0
@@ -97,7 +96,7 @@ class EpochLoop:
 
     def _start_pass(self) -> None:
         self.state.position, self.history._score_sum, self.history._score_rows = (0, 0), 0.0, 0.0
-        segmenting.forget(self.net)
+        self.state.unfinished_batch = None
 
     def _keyed(self) -> dict[str, Callback]:
         """In a resumed run, a callback stands for the one of the same class and rank in that class."""

@@ -22,7 +22,7 @@ from flatgrad.network.callback import Callback
 from flatgrad.network.epochs import EpochLoop, Validation
 from flatgrad.network.history import History
 from flatgrad.network.interrupts import DeferredInterrupts
-from flatgrad.network.model import Model
+from flatgrad.network.records import HasEngine
 from flatgrad.runtime.engine import training_error
 from flatgrad.runtime.segments import cut_in_time
 from flatgrad.runtime.statistics import last_batch, values_per_row
@@ -40,7 +40,7 @@ class Trainer(EpochLoop):
 
     def __init__(
         self,
-        net: Model,
+        net: HasEngine,
         epochs: int | None,
         max_steps: int | None,
         callbacks: Iterable[Callback],
@@ -186,7 +186,7 @@ class Trainer(EpochLoop):
         state, held, self.state.held_batch = self.state, self.state.held_batch, None
         remaining: Iterator[Examples] = map(prepare, batches)
         if held and held[0] is batches:
-            remaining, self.net.metadata[segmenting.KEY] = chain([held[1]], remaining), held[2]
+            remaining, state.unfinished_batch = chain([held[1]], remaining), held[2]
         examples = None
         try:
             for examples in remaining:
@@ -196,7 +196,8 @@ class Trainer(EpochLoop):
                 raise DataError(_NO_BATCHES)
             return True
         finally:
-            if (place := segmenting.forget(self.net)) and examples:
+            place, state.unfinished_batch = state.unfinished_batch, None
+            if place and examples:
                 state.held_batch = batches, copy.deepcopy(examples), place
 
     def train_batch(self, examples: Examples, then: tuple[int, int] | None = None) -> bool:
@@ -204,14 +205,13 @@ class Trainer(EpochLoop):
         parts, carried, rows, first = [examples], None, count_rows(examples), 0
         if length := self.segment_length:
             parts, carried = list(cut_in_time(examples, self.engine.validator, length)), self.engine.segment_state(rows)
-            first = segmenting.resume(self.net, rows, carried) if then else 0
+            first = segmenting.resume(self.state, rows, length, carried) if then else 0
 
         def updated(count: int) -> None:
             if then and carried and count < len(parts):
-                segmenting.remember(self.net, count, rows, carried)
+                segmenting.remember(self.state, count, rows, length, carried)
             elif then:
-                segmenting.forget(self.net)
-                self.state.position = then
+                self.state.unfinished_batch, self.state.position = None, then
 
         for count, part in enumerate(parts[first:], first + 1):
             if self.is_over:

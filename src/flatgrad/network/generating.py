@@ -13,14 +13,13 @@ from flatgrad.graph.structure import Node
 from flatgrad.layers.context import Context, Step
 from flatgrad.layers.pretraining.variational import VariationalAutoencoder
 from flatgrad.layers.vertices.flatten import Flatten
-from flatgrad.network.model import engine_of
-from flatgrad.network.scaling import Scaled, should_normalize
+from flatgrad.network.network import Network
 from flatgrad.runtime.normalizing import input_maps, normalized
 from flatgrad.runtime.program_cache import Run
 from flatgrad.runtime.recording import Pass
 
 
-def _find(net: Scaled, layer: int | str | None) -> tuple[Node, VariationalAutoencoder]:
+def _find(net: Network, layer: int | str | None) -> tuple[Node, VariationalAutoencoder]:
     nodes = net.graph.nodes.values() if layer is None else [net.graph.nodes[net.vertex_name(layer)]]
     found = [(node, node.core) for node in nodes if isinstance(node.core, VariationalAutoencoder)]
     if len(found) != 1:
@@ -29,10 +28,10 @@ def _find(net: Scaled, layer: int | str | None) -> tuple[Node, VariationalAutoen
 
 
 def reconstruction_log_probability(
-    net: Scaled, x: Any, samples: int = 16, layer: int | str | None = None, *, normalize: bool | None = None
+    net: Network, x: Any, samples: int = 16, layer: int | str | None = None, *, normalize: bool | None = None
 ) -> np.ndarray:
     """For each example, the mean of log p(x | code) over `samples` codes drawn for it. Anomalies have low values."""
-    (node, autoencoder), engine, samples = _find(net, layer), engine_of(net), check_count("samples", samples)
+    (node, autoencoder), engine, samples = _find(net, layer), net.engine, check_count("samples", samples)
 
     def record(recording: Pass) -> dict[str, Tensor]:
         recording.forward(training=False, until=node.name)
@@ -41,13 +40,13 @@ def reconstruction_log_probability(
         return {"loss": recording.step.loss}
 
     examples = engine.validator.some_features(x)
-    examples = normalized(examples, engine.validator) if should_normalize(net, normalize) else examples
+    examples = normalized(examples, engine.validator) if net.preprocessing.should_normalize(normalize) else examples
     return -engine.row_by_row(("reconstruction", node.name, samples), record, examples)
 
 
-def decode(net: Scaled, codes: Any, layer: int | str | None = None, *, normalize: bool | None = None) -> np.ndarray:
+def decode(net: Network, codes: Any, layer: int | str | None = None, *, normalize: bool | None = None) -> np.ndarray:
     """For each code, the mean of the data's distribution. Where the layer reads an input, it is in that one's units."""
-    (node, autoencoder), engine, codes = _find(net, layer), engine_of(net), as_rows("codes", codes, net.dtype)
+    (node, autoencoder), engine, codes = _find(net, layer), net.engine, as_rows("codes", codes, net.dtype)
     if codes.shape[1:] != node.shape or not len(codes):
         raise ShapeError(f"codes must have a row of {node.shape[0]} numbers for each, but has shape {codes.shape}.")
     state, width = engine.state, node.input_shapes[0][0]
@@ -63,12 +62,12 @@ def decode(net: Scaled, codes: Any, layer: int | str | None = None, *, normalize
     with state.lock:
         run = engine.runs.get(("decode", node.name, codes.shape), record)
         run.once(state, {"codes": state.backend.vector(codes), "means": means})
-    return _unscaled(net, node, means) if should_normalize(net, normalize) else means
+    return _unscaled(net, node, means) if net.preprocessing.should_normalize(normalize) else means
 
 
-def _unscaled(net: Scaled, node: Node, rows: np.ndarray) -> np.ndarray:
+def _unscaled(net: Network, node: Node, rows: np.ndarray) -> np.ndarray:
     """Undo the normalizer on flat rows of the network input that `node` reads, if it reads one."""
-    if (affine := input_maps(engine_of(net).validator, net.dtype).get(node.inputs[0])) is None:
+    if (affine := input_maps(net.engine.validator, net.dtype).get(node.inputs[0])) is None:
         return rows
     channels, reshape = affine.scale.size, node.preprocessor
     is_last = isinstance(reshape, Flatten) and reshape.channels_last

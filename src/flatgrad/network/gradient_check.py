@@ -8,7 +8,6 @@ import numpy as np
 from flatgrad.core.checks import check_count
 from flatgrad.data.batching import Batch
 from flatgrad.errors import ConfigurationError
-from flatgrad.network.model import engine_of
 from flatgrad.network.network import Network
 from flatgrad.network.transfer import Transfer
 from flatgrad.runtime.validation import Examples, count_labelled
@@ -90,7 +89,7 @@ def slope(function: Callable[[], float], values: Any, index: int, step: float) -
 
 class _Check:
     def __init__(self, net: Network, examples: Examples, samples: int, step: float) -> None:
-        self.net, self.engine, self.examples = net, engine_of(net), examples
+        self.net, self.engine, self.examples = net, net.engine, examples
         self.samples, self.step, self.rng = samples, step, np.random.default_rng(0)
         self.rows = count_labelled(examples)
         self.trained = [param for param in net.graph.params if not (param.spec.frozen or param.spec.self_updating)]

@@ -1,32 +1,40 @@
-"""Training and inference, which `MultiLayerNetwork` and `ComputationGraph` share."""
+"""What `MultiLayerNetwork` and `ComputationGraph` share: the public face of a network, over its parts."""
 
 from __future__ import annotations
 
 import copy
+import secrets
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import cached_property, partial
-from typing import Any
+from dataclasses import fields, replace
+from numbers import Integral
+from typing import Any, ClassVar, Self
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from flatgrad.backends import make_backend
 from flatgrad.core.checks import check_count
-from flatgrad.data.batching import Batch, as_batch, as_features, as_rows, feature_data, labelled_data
-from flatgrad.data.blocks import block_rows, in_blocks
-from flatgrad.data.columns import has_frames
-from flatgrad.data.fingerprints import fingerprint_of_batches
-from flatgrad.data.normalizers import columns_of
+from flatgrad.data.batching import Batch, as_batch, as_features, as_rows, feature_data
 from flatgrad.errors import ConfigurationError, DataError, FlatgradWarning, ShapeError, TrainingError
-from flatgrad.layers.base import Pretrainable
-from flatgrad.layers.context import CarriedState
+from flatgrad.graph.structure import Graph, Wiring
+from flatgrad.layers.base import Layer, LayerSettings, Pretrainable, Shape, Vertex
+from flatgrad.network import summary
 from flatgrad.network.callback import Callback, History
-from flatgrad.network.epochs import Validation, listed_callbacks
+from flatgrad.network.epochs import listed_callbacks
 from flatgrad.network.fit import Trainer
-from flatgrad.network.scaling import Scaled, is_untrained, record_normalizing, should_normalize
-from flatgrad.network.streaming import StreamCheck, state_shapes
-from flatgrad.runtime.labels import check_assumed_loss, with_checked_labels
-from flatgrad.runtime.normalizing import input_maps, normalized, output_maps, pulled_back, restored
+from flatgrad.network.preprocessing import Preprocessing
+from flatgrad.network.records import restore_metadata, stored_metadata
+from flatgrad.network.streaming import Streaming
+from flatgrad.network.validating import copied, validation_of
+from flatgrad.runtime.accumulation import Accumulation
+from flatgrad.runtime.engine import Engine
+from flatgrad.runtime.forking import repair_after_fork
+from flatgrad.runtime.labels import check_assumed_loss
+from flatgrad.runtime.normalizing import Normalizer, input_maps, output_maps, pulled_back, restored
+from flatgrad.runtime.pairing import Pairing
+from flatgrad.runtime.state import NetworkState, ViewTable, aligned_copy, flat_vector, flat_vectors
+from flatgrad.runtime.updater import NetworkUpdater
 from flatgrad.runtime.validation import (
     Examples,
     by_name,
@@ -34,9 +42,12 @@ from flatgrad.runtime.validation import (
     count_rows,
     with_class_weights,
 )
+from flatgrad.updaters.rules import Sgd
+from flatgrad.updaters.schedules import Scheduled
+from flatgrad.updaters.shifting import started_by
 
 
-class Network(Scaled):
+class Network:
     """A network whose parameters, gradients and updater state are three flat vectors.
 
     Args:
@@ -53,13 +64,272 @@ class Network(Scaled):
         settings: `LayerSettings` for the layers that do not have their own, such as `updater`, `l2` and `dropout`.
 
     Attributes:
-        metadata: JSON values that are saved with the model, such as "class_names".
-        normalizer: Saved with the model, and applied by `normalize=True`.
-        normalizes: Whether the latest training went through the normalizer, or None if that is unknown. A call
-            without `normalize` does the same.
-        origin: What the reader of a model file keeps for writing it again.
         fit_notice: A warning for `fit` to give, about a loaded model that trains differently here.
+        engine: Records and runs the programs. Its `state` has the vectors, counters and lock. Not a stable interface.
+        preprocessing: Turns the user's data into the engine's examples. Not a stable interface either.
     """
+
+    updater_class: ClassVar[Callable[..., NetworkUpdater]]
+
+    def __init__(
+        self,
+        inputs: Mapping[str, Any],
+        wiring: Wiring,
+        outputs: Sequence[str],
+        order: Sequence[str] | None = None,
+        *,
+        seed: int | None = None,
+        dtype: DTypeLike = "float32",
+        threads: int | None = None,
+        device: str = "cpu",
+        backend: str | None = None,
+        precision: str | None = None,
+        channels_last: bool = False,
+        minibatch: bool = True,
+        tbptt_length: int | None = None,
+        params: Any = None,
+        updater_state: Any = None,
+        iteration: int = 0,
+        epoch: int = 0,
+        **settings: Any,
+    ) -> None:
+        known = [setting.name for setting in fields(LayerSettings)]
+        if unknown := [name for name in settings if name not in known]:
+            raise ConfigurationError(f"Unknown network setting {unknown[0]!r}. Layers can inherit: {', '.join(known)}.")
+        counts = _counter("iteration", iteration), _counter("epoch", epoch)
+        self.defaults = started_by(LayerSettings(**settings), *counts)
+        self.channels_last = channels_last
+        self.tbptt_length = None if tbptt_length is None else check_count("tbptt_length", tbptt_length)
+        self.fit_notice: str | None = None
+        self._placement = {"threads": threads, "device": device, "backend": backend, "precision": precision}
+
+        shapes = {name: _input_shape(name, shape, channels_last) for name, shape in inputs.items()}
+        graph = Graph(shapes, self._started(wiring, *counts), outputs, order)
+        seed = secrets.randbits(63) if seed is None else check_count("seed", seed, -(2**63))
+        placed = make_backend(dtype, threads, device, backend, precision)
+        self._state = NetworkState(graph, placed, *flat_vectors(graph, placed, params, seed), seed, minibatch, *counts)
+        self.engine = Engine(self._state, channels_last)
+        self.preprocessing, self._streaming = Preprocessing(self.engine), Streaming(self.engine)
+        self._pairing, self._accumulation = Pairing(self.engine), Accumulation(self._state)
+        self.updater = type(self).updater_class(self, updater_state)
+        repair_after_fork(self.engine)
+
+    def _started(self, wiring: Wiring, iteration: int, epoch: int) -> Wiring:
+        return {
+            name: (started_by(self._resolved(name, vertex), iteration, epoch), sources)
+            for name, (vertex, sources) in wiring.items()
+        }
+
+    def _resolved(self, name: str, vertex: Vertex) -> Vertex:
+        if not isinstance(vertex, Vertex):
+            raise ConfigurationError(f"{name!r} must be a layer or vertex, such as Dense(10), but is {vertex!r}.")
+        return vertex.inherit(self.defaults) if isinstance(vertex, Layer) else vertex
+
+    # What is saved with the model
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """JSON values, such as "class_names"."""
+        return self._state.metadata
+
+    @metadata.setter
+    def metadata(self, values: dict[str, Any]) -> None:
+        self._state.metadata = values
+
+    @property
+    def normalizer(self) -> Normalizer | None:
+        """What `normalize=True` applies."""
+        return self.engine.validator.normalizer
+
+    @normalizer.setter
+    def normalizer(self, normalizer: Normalizer | None) -> None:
+        self.engine.validator.normalizer = normalizer
+
+    @property
+    def normalizes(self) -> bool | None:
+        """Whether the latest training went through the normalizer, or None if that is unknown.
+
+        A call without `normalize` does the same.
+        """
+        return self.preprocessing.normalizes
+
+    @normalizes.setter
+    def normalizes(self, normalizes: bool | None) -> None:
+        self.preprocessing.normalizes = normalizes
+
+    @property
+    def origin(self) -> Any:
+        """What the reader of a model file keeps for writing it again."""
+        return self._state.origin
+
+    @origin.setter
+    def origin(self, origin: Any) -> None:
+        self._state.origin = origin
+
+    # Structure
+
+    @property
+    def graph(self) -> Graph:
+        return self._state.graph
+
+    @property
+    def defaults(self) -> LayerSettings:
+        """What layers take from the network, unless they have their own."""
+        rule = self._defaults.updater or Sgd()
+        if self._default_rate is None or not rule.has_learning_rate:
+            return self._defaults
+        return replace(self._defaults, updater=rule.with_learning_rate(self._default_rate))
+
+    @defaults.setter
+    def defaults(self, settings: LayerSettings) -> None:
+        self._defaults = settings
+        self._default_rate: Scheduled | None = None
+
+    @property
+    def n_params(self) -> int:
+        return self.graph.n_params
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._state.backend.dtype
+
+    @property
+    def seed(self) -> int:
+        return self._state.seed
+
+    @seed.setter
+    def seed(self, seed: int) -> None:
+        with self._state.lock:
+            self._state.seed = check_count("seed", seed, -(2**63))
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keyword arguments that build another network like this one, from the same or other layers."""
+        settings = {setting.name: getattr(self.defaults, setting.name) for setting in fields(LayerSettings)}
+        own = {"seed": self.seed, "dtype": self.dtype, "minibatch": self._state.minibatch}
+        return (
+            settings | own | self._placement | {"channels_last": self.channels_last, "tbptt_length": self.tbptt_length}
+        )
+
+    def vertex_name(self, layer: int | str) -> str:
+        """The key in `graph.nodes` of a layer, given by its name or, in a chain, by its index."""
+        if isinstance(layer, str) and layer in self.graph.nodes:
+            return layer
+        raise ConfigurationError(f"There is no layer {layer!r}. The names are: {list(self.graph.nodes)}.")
+
+    def shape_of(self, name: str) -> Shape:
+        """The shape of one example at an input or after a vertex, in this network's axis order."""
+        shape = self.graph.inputs[name] if name in self.graph.inputs else self.graph.nodes[self.vertex_name(name)].shape
+        return self.engine.validator.outer(shape)
+
+    def summary(self) -> str:
+        """A table of the layers."""
+        return summary.summary(self)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}: {len(self.graph.nodes)} layers, {self.n_params:,} parameters>"
+
+    def _repr_html_(self) -> str:
+        return summary.network_html(self)
+
+    # The flat vectors and the counters
+
+    @property
+    def params(self) -> Any:
+        """The flat parameters, live. Assigning copies values into them."""
+        return self._state.params.storage.array
+
+    @params.setter
+    def params(self, values: Any) -> None:
+        self._overwrite("params", self.params, values)
+
+    @property
+    def gradients(self) -> Any:
+        """The flat gradient of the last batch, live: the sum over its examples, without regularization."""
+        return self._state.gradients.storage.array
+
+    @gradients.setter
+    def gradients(self, values: Any) -> None:
+        self._overwrite("The gradient", self.gradients, values)
+
+    def _overwrite(self, name: str, vector: Any, values: Any) -> None:
+        if values is not vector:
+            checked = flat_vector(name, self.to_numpy(values), self.n_params, self.dtype)
+            with self._state.lock:
+                vector[...] = self._state.backend.vector(checked)
+
+    @property
+    def param_table(self) -> Mapping[str, Any]:
+        """Live views into `params` by DL4J's keys, such as "0_W"."""
+        return ViewTable(self._state.backend, self.graph.params, self._state.params, self._state.lock)
+
+    @property
+    def gradient_table(self) -> Mapping[str, Any]:
+        return ViewTable(self._state.backend, self.graph.params, self._state.gradients, self._state.lock)
+
+    def to_numpy(self, vector: Any) -> np.ndarray:
+        """A flat vector or view of this network on the host: itself, unless the network is on a GPU."""
+        return self._state.backend.to_numpy(vector)
+
+    @property
+    def updater(self) -> NetworkUpdater:
+        return self.engine.updater
+
+    @updater.setter
+    def updater(self, updater: NetworkUpdater) -> None:
+        self.engine.use(updater)
+
+    @property
+    def iteration(self) -> int:
+        """The number of updates so far."""
+        return self._state.iteration
+
+    @iteration.setter
+    def iteration(self, count: int) -> None:
+        with self._state.lock:
+            before = self.iteration
+            self.updater.recount(_counter("iteration", count))
+            if count < before:
+                self._rewind_schedules()
+
+    @property
+    def epoch(self) -> int:
+        """The number of finished passes over the data."""
+        return self._state.epoch
+
+    @epoch.setter
+    def epoch(self, count: int) -> None:
+        with self._state.lock:
+            before, self._state.epoch = self.epoch, _counter("epoch", count)
+            if count < before:
+                self._rewind_schedules()
+
+    def _rewind_schedules(self) -> None:
+        """A schedule that began later than the counts now say begins now."""
+        graph, counts = self.graph, (self.iteration, self.epoch)
+        wiring = {name: (started_by(vertex, *counts), sources) for name, (vertex, sources) in graph.wiring.items()}
+        self._defaults = started_by(self._defaults, *counts)
+        if any(vertex is not graph.wiring[name][0] for name, (vertex, _) in wiring.items()):
+            self._state.graph = Graph(graph.inputs, wiring, graph.outputs, graph.order)
+            self.engine.use(self.updater)
+
+    @property
+    def position(self) -> tuple[int, int]:
+        """In an unfinished epoch, the rows or listed batches done and in all. `fit` on the same data goes on there."""
+        return self._state.position
+
+    @position.setter
+    def position(self, position: Sequence[int]) -> None:
+        done = check_count("The rows done", position[0], 0)
+        with self._state.lock:
+            self._state.position = (done, check_count("The rows in all", position[1], done))
+
+    def set_learning_rate(self, learning_rate: Scheduled, layer: int | str | None = None) -> None:
+        """Set the rate or schedule of one layer's `updater`, or of all that have a rate. Bias updaters keep theirs."""
+        with self._state.lock:
+            self.engine.set_learning_rate(learning_rate, None if layer is None else self.vertex_name(layer))
+            if layer is None:
+                self._default_rate = learning_rate
 
     # Training
 
@@ -94,29 +364,24 @@ class Network(Scaled):
                 and at the end if `fit` stops within one.
             normalize: Apply `self.normalizer` to all data first. By default, as earlier training did.
         """
-        normalize = should_normalize(self, normalize)
+        normalize = self.preprocessing.should_normalize(normalize)
 
         def prepare(batch: Any) -> Examples:
-            examples = self._to_train_on(as_batch(batch), normalize)
+            examples = self.preprocessing.to_train_on(as_batch(batch), normalize)
             return (
-                examples if class_weight is None else with_class_weights(examples, class_weight, self._engine.validator)
+                examples if class_weight is None else with_class_weights(examples, class_weight, self.engine.validator)
             )
 
         if self.fit_notice:
             warnings.warn(self.fit_notice, FlatgradWarning, stacklevel=2)
-        validate = None if validation_data is None else validator(self, validation_data, normalize, divide_by_weights)
+        validate = None
+        if validation_data is not None:
+            validate = validation_of(self.engine, self.preprocessing, validation_data, normalize, divide_by_weights)
         trainer = Trainer(self, epochs, max_steps, callbacks, validate=validate, by_weight=divide_by_weights)
-        data = data_for(self, "fit", Batch(x, y, mask, label_mask, sample_weight))
+        data = self.preprocessing.data_for("fit", Batch(x, y, mask, label_mask, sample_weight))
         if isinstance(data, Batch):
             return trainer.fit_data(data, prepare, batch_size, shuffle, copies=normalize)
         return trainer.fit_batches(data, prepare, are_plain=class_weight is None and not normalize)
-
-    def _to_train_on(self, batch: Batch, normalize: bool) -> Examples:
-        validator = self._engine.validator
-        with training_on(self, batch, normalize):
-            examples = validator.labelled(batch, keep_sparse=not normalize)
-            check_assumed_loss(examples, validator)
-            return with_checked_labels(normalized(examples, validator) if normalize else examples, validator)
 
     def train_batch(
         self,
@@ -135,12 +400,12 @@ class Network(Scaled):
         is_plain = mask is None and label_mask is None and sample_weight is None and not self.tbptt_length
         if self.fit_notice:
             warnings.warn(self.fit_notice, FlatgradWarning, stacklevel=2)
-        normalize = should_normalize(self, normalize)
-        if is_plain and not normalize and (score := self._engine.train_as_they_are(x, y)) is not None:
-            record_normalizing(self, False)
+        normalize = self.preprocessing.should_normalize(normalize)
+        if is_plain and not normalize and (score := self.engine.train_as_they_are(x, y)) is not None:
+            self.preprocessing.record_normalizing(False)
             return score
         trainer = Trainer(self, 1, None, ())
-        trainer.train_batch(self._to_train_on(Batch(x, y, mask, label_mask, sample_weight), normalize))
+        trainer.train_batch(self.preprocessing.to_train_on(Batch(x, y, mask, label_mask, sample_weight), normalize))
         return float(trainer.history.scores.mean())
 
     def pretrain(
@@ -156,7 +421,7 @@ class Network(Scaled):
         normalize: bool | None = None,
     ) -> History:
         """Train an autoencoder layer without labels, or all of them in turn. Returns the last one's history."""
-        normalize, validator = should_normalize(self, normalize), self._engine.validator
+        normalize, validator = self.preprocessing.should_normalize(normalize), self.engine.validator
         able = [name for name, node in self.graph.nodes.items() if isinstance(node.vertex, Pretrainable)]
         names = able if layer is None else [self.vertex_name(layer)]
         if not names or names[0] not in able:
@@ -165,13 +430,13 @@ class Network(Scaled):
             )
         data, callbacks = feature_data(x, mask, len(self.graph.inputs)), listed_callbacks(callbacks)
         if not isinstance(data, Batch):
-            data = _copied(data) if isinstance(x, Iterator) else x
+            data = copied(data) if isinstance(x, Iterator) else x
 
         def prepare(item: Any) -> Examples:
             batch = as_features(item)
-            with training_on(self, Batch(batch.x), normalize):
+            with self.preprocessing.training_on(Batch(batch.x), normalize):
                 examples = validator.some_features(batch.x, batch.mask)
-                return normalized(examples, validator) if normalize else examples
+                return self.preprocessing.scaled(examples, normalize)
 
         trainers = (Trainer(self, epochs, None, callbacks, pretrain=name) for name in names)
         if isinstance(data, Batch):
@@ -190,11 +455,11 @@ class Network(Scaled):
         normalize: bool | None = None,
     ) -> float:
         """Fill `gradients` with the sum over this one batch, and return its score. Noise is that of the next update."""
-        normalize = self._normalized_gradients = should_normalize(self, normalize)
-        examples = self._labelled(Batch(x, y, mask, label_mask, sample_weight), normalize)
-        check_assumed_loss(examples, self._engine.validator)
-        with self._lock:
-            score = self._engine.gradients(examples, training=training)
+        normalize = self.preprocessing.gradients_normalized = self.preprocessing.should_normalize(normalize)
+        examples = self.preprocessing.labelled(Batch(x, y, mask, label_mask, sample_weight), normalize)
+        check_assumed_loss(examples, self.engine.validator)
+        with self._state.lock:
+            score = self.engine.gradients(examples, training=training)
             if training:
                 self._accumulation.note_pass(count_labelled(examples))
         return score
@@ -208,13 +473,13 @@ class Network(Scaled):
         """
         batches = None if batches is None else check_count("batches", batches)
         check_count("batch_size", batch_size)
-        with self._lock:
+        with self._state.lock:
             if gradient is not None:
                 self.gradients = gradient
             self._accumulation.average(batch_size, batches)
-            if self._normalized_gradients is not None:
-                record_normalizing(self, self._normalized_gradients)
-                self._normalized_gradients = None
+            if self.preprocessing.gradients_normalized is not None:
+                self.preprocessing.record_normalizing(self.preprocessing.gradients_normalized)
+                self.preprocessing.gradients_normalized = None
             try:
                 self.updater.step(batch_size)
             except TrainingError:  # the finite elements have moved
@@ -230,9 +495,9 @@ class Network(Scaled):
         The outputs meant are those of `predict` with the same `x`, `mask`, `training` and `normalize`. Without
         `training` it runs in training mode, and refuses an error that can only have come from other outputs.
         """
-        validator, examples = self._engine.validator, self._engine.validator.some_features(x, mask)
-        normalize = self._normalized_gradients = should_normalize(self, normalize)
-        examples = normalized(examples, validator) if normalize else examples
+        validator, examples = self.engine.validator, self.engine.validator.some_features(x, mask)
+        normalize = self.preprocessing.gradients_normalized = self.preprocessing.should_normalize(normalize)
+        examples = self.preprocessing.scaled(examples, normalize)
         features = dict(examples)
         restoring = output_maps(validator, self.dtype) if normalize else {}
         for name, values in by_name("error", error, self.graph.outputs, required=True).items():
@@ -244,11 +509,11 @@ class Network(Scaled):
             if not len(given) or (len(given) != count_rows(examples) and not self.graph.changes_batch):
                 raise ShapeError(f"x has {count_rows(examples)} rows, but the error of {name!r} has {len(given)}.")
             examples["error/" + name] = pulled_back(given, restoring.get(name), validator)
-        with self._lock:
+        with self._state.lock:
             if training is None:
                 self._pairing.check(features)
             training = training is None or training
-            found = self._engine.input_gradients(examples, training=training, keep=True)
+            found = self.engine.input_gradients(examples, training=training, keep=True)
             if training:
                 self._accumulation.note_pass(count_rows(examples))
         return self._by_input(found, normalize)
@@ -257,40 +522,16 @@ class Network(Scaled):
         self, x: Any, y: Any, *, mask: Any = None, label_mask: Any = None, normalize: bool | None = None
     ) -> Any:
         """The gradient of each example's loss by its features, at inference. `gradients` stays as it is."""
-        normalize = should_normalize(self, normalize)
-        examples = self._labelled(Batch(x, y, mask, label_mask), normalize)
-        return self._by_input(self._engine.input_gradients(examples, training=False, keep=False), normalize)
+        normalize = self.preprocessing.should_normalize(normalize)
+        examples = self.preprocessing.labelled(Batch(x, y, mask, label_mask), normalize)
+        return self._by_input(self.engine.input_gradients(examples, training=False, keep=False), normalize)
 
     def _by_input(self, gradients: Sequence[np.ndarray], normalize: bool) -> Any:
         """The gradients at the network's inputs, as those of the features that the user gave."""
-        validator, names = self._engine.validator, self.graph.inputs
+        validator, names = self.engine.validator, self.graph.inputs
         maps = input_maps(validator, self.dtype) if normalize else {}
         pairs = zip(names, gradients, strict=True)
         return _unwrapped(names, [pulled_back(gradient, maps.get(name), validator) for name, gradient in pairs])
-
-    def _features(self, x: Any, mask: Any, normalize: bool) -> Examples:
-        examples = self._engine.validator.features(x, mask)
-        return normalized(examples, self._engine.validator) if normalize else examples
-
-    def _labelled(self, batch: Batch, normalize: bool) -> Examples:
-        validator = self._engine.validator
-        examples = validator.labelled(batch)
-        return with_checked_labels(normalized(examples, validator) if normalize else examples, validator)
-
-    @property
-    def _bookmark(self) -> bytes:
-        """What `fit` needs beside the counters to go on from this moment."""
-        return self._state.encoded_bookmark()
-
-    @_bookmark.setter
-    def _bookmark(self, data: bytes) -> None:
-        self._state.bookmark = data
-
-    def __getstate__(self) -> dict[str, Any]:
-        with self._lock:
-            state = super().__getstate__()
-            state["attributes"]["_bookmark"] = self._bookmark
-            return state
 
     # Inference
 
@@ -303,22 +544,22 @@ class Network(Scaled):
                 `backpropagate` and `compute_gradients` do. The network does not change.
         """
         self._pairing.has_inferred |= not training
-        normalize = should_normalize(self, normalize)
-        if mask is None and not (normalize or training) and (y := self._engine.predict_as_it_is(x)) is not None:
+        normalize = self.preprocessing.should_normalize(normalize)
+        if mask is None and not (normalize or training) and (y := self.engine.predict_as_it_is(x)) is not None:
             return y
         names = self._state.graph.outputs
         outputs = self._activations(x, mask, names, normalize, training)
-        return _unwrapped(names, restored(outputs, self._engine.validator) if normalize else outputs)
+        return _unwrapped(names, restored(outputs, self.engine.validator) if normalize else outputs)
 
     def _activations(self, x: Any, mask: Any, names: tuple[str, ...], normalize: bool, training: bool) -> Any:
         def work(batch: Batch) -> list[np.ndarray]:
-            features = self._features(batch.x, batch.mask, normalize)
+            features = self.preprocessing.features(batch.x, batch.mask, normalize)
             if training:
                 self._pairing.note_training_pass(features)
-            return self._engine.activations(features, names, training=training)
+            return self.engine.activations(features, names, training=training)
 
         data = feature_data(x, mask, len(self.graph.inputs))
-        parts = over_blocks(self, data, work, whole=training, is_copied=normalize)
+        parts = self.preprocessing.over_blocks(data, work, whole=training, is_copied=normalize)
         if not parts:
             raise DataError("The iterable gave no batches. Give at least one.")
         return parts[0] if len(parts) == 1 else [np.concatenate(arrays) for arrays in zip(*parts, strict=True)]
@@ -334,7 +575,7 @@ class Network(Scaled):
     ) -> Any:
         """One layer's output, or every layer's as a dict by name. The options are those of `predict`."""
         names = tuple(self.graph.nodes) if layer is None else (self.vertex_name(layer),)
-        results = self._activations(x, mask, names, should_normalize(self, normalize), training)
+        results = self._activations(x, mask, names, self.preprocessing.should_normalize(normalize), training)
         return dict(zip(names, results, strict=True)) if layer is None else results[0]
 
     def score(
@@ -348,158 +589,117 @@ class Network(Scaled):
         normalize: bool | None = None,
     ) -> float:
         """The mean loss at inference, plus the regularization terms. Lower is better. Data is given as for `fit`."""
-        normalize = should_normalize(self, normalize)
+        normalize = self.preprocessing.should_normalize(normalize)
 
         def work(batch: Batch) -> tuple[float, int]:
-            examples = self._labelled(batch, normalize)
-            return self._engine.loss(examples), count_labelled(examples)
+            examples = self.preprocessing.labelled(batch, normalize)
+            return self.engine.loss(examples), count_labelled(examples)
 
-        data = data_for(self, "score", Batch(x, y, mask, label_mask, sample_weight))
-        with self._lock:
-            if not (parts := over_blocks(self, data, work, is_copied=normalize)):
+        data = self.preprocessing.data_for("score", Batch(x, y, mask, label_mask, sample_weight))
+        with self._state.lock:
+            if not (parts := self.preprocessing.over_blocks(data, work, is_copied=normalize)):
                 raise DataError("The iterable gave no batches. Give at least one.")
             losses, rows = np.array(parts).T
             return (
-                float(losses @ (rows / rows.sum()) if self._state.minibatch else losses.sum()) + self._engine.penalty()
+                float(losses @ (rows / rows.sum()) if self._state.minibatch else losses.sum()) + self.engine.penalty()
             )
 
     def score_examples(self, x: Any, y: Any = None, *, normalize: bool | None = None, **factors: Any) -> np.ndarray:
         """Each example's loss at inference, without the regularization terms. The arguments are those of `score`."""
-        normalize = should_normalize(self, normalize)
+        normalize = self.preprocessing.should_normalize(normalize)
 
         def work(batch: Batch) -> np.ndarray:
-            return self._engine.losses(self._labelled(batch, normalize))
+            return self.engine.losses(self.preprocessing.labelled(batch, normalize))
 
-        data = data_for(self, "score_examples", Batch(x, y, **factors))
-        return np.concatenate(over_blocks(self, data, work, is_copied=normalize) or [[]])
+        data = self.preprocessing.data_for("score_examples", Batch(x, y, **factors))
+        return np.concatenate(self.preprocessing.over_blocks(data, work, is_copied=normalize) or [[]])
 
     def rnn_time_step(self, x: Any, *, mask: Any = None, normalize: bool | None = None) -> Any:
         """`predict` for the next steps of sequences, going on from the last call. `(N, features)` is a single step.
 
         A result without a time axis is that of all steps so far. A network that needs whole sequences is refused.
         """
-        validator, time_axis = self._engine.validator, 1 if self.channels_last else 2
-        named, normalize = by_name("x", x, self.graph.inputs, required=True), should_normalize(self, normalize)
+        validator, time_axis = self.engine.validator, 1 if self.channels_last else 2
+        named, normalize = (
+            by_name("x", x, self.graph.inputs, required=True),
+            self.preprocessing.should_normalize(normalize),
+        )
         given = {name: validator.numbers("x", "x/" + name, values) for name, values in named.items()}
         single = [name for name, values in given.items() if values.ndim == len(self.graph.inputs[name]) == 2]
         given |= {name: np.expand_dims(given[name], time_axis) for name in single}
         examples = validator.some_features(given, mask, any_length=True)
-        examples, rows = normalized(examples, validator) if normalize else examples, count_rows(examples)
-        with self._lock:
-            self._stream_check.require(self, examples)
-            known_rows, stream = self._stepping or (rows, CarriedState(self._state.backend, is_stream=True))
-            if known_rows != rows:
-                raise ShapeError(
-                    f"The stored state is for {known_rows} sequences, but x has {rows}. Call rnn_clear_state() first."
-                )
-            outputs = self._engine.activations(examples, self.graph.outputs, stream)
-            self._stepping = rows, stream
+        outputs = self._streaming.step(self.preprocessing.scaled(examples, normalize), self._float64_engine)
         outputs = restored(outputs, validator) if normalize else outputs
         is_one_step = [single and y.ndim == 3 and y.shape[time_axis] == 1 for y in outputs]
         pairs = zip(outputs, is_one_step, strict=True)
         return _unwrapped(self.graph.outputs, [y.squeeze(time_axis) if is_step else y for y, is_step in pairs])
 
-    @cached_property
-    def _stream_check(self) -> StreamCheck:
-        return StreamCheck(self)
+    def _float64_engine(self) -> Engine:
+        return self.copy(dtype="float64", precision=None, device="cpu", backend="cpu").engine
 
     def rnn_get_state(self, layer: int | str) -> dict[str, np.ndarray]:
         """A copy of what `rnn_time_step` has left in a layer, which is nothing before the first step.
 
         That is "h", and for an LSTM "c"; for a causal window, "history", its latest inputs.
         """
-        with self._lock:
-            name, held = self.vertex_name(layer), self._stepping[1].tensors if self._stepping else {}
-            views = {slot: self._state.backend.view(tensor) for (own, slot), tensor in held.items() if own == name}
-            if "h" in views:
-                views.pop("last", None)  # in LastTimeStep, it equals h
-            return {slot: self.to_numpy(view).copy() for slot, view in views.items()}
+        return self._streaming.get_state(self.vertex_name(layer))
 
     def rnn_set_state(self, layer: int | str, state: Mapping[str, Any]) -> None:
         """Make `rnn_time_step` go on from a state like that of `rnn_get_state`."""
-        node, backend = self.graph.nodes[self.vertex_name(layer)], self._state.backend
-        arrays = {slot: as_rows(f"The state {slot!r}", values, self.dtype) for slot, values in state.items()}
-        with self._lock:
-            rows = self._stepping[0] if self._stepping else max(map(len, arrays.values()), default=1)
-            stream = self._stepping[1] if self._stepping else CarriedState(backend, is_stream=True)
-            wanted = {slot: (rows, *shape) for slot, shape in state_shapes(self, node.name).items()}
-            if "h" in arrays and wanted.get("last") == arrays["h"].shape:
-                arrays["last"] = arrays["h"]
-            found = {slot: array.shape for slot, array in arrays.items()}
-            if not wanted or found != wanted:
-                shown = {slot: shape for slot, shape in wanted.items() if slot != "last" or "h" not in wanted}
-                raise ShapeError(
-                    f"Layer {node.name!r} has the states {list(shown)}, of the shapes {list(shown.values())}, "
-                    f"but got {found}."
-                )
-            for slot, array in arrays.items():
-                backend.view(stream.tensor(node.name, slot, array.shape))[...] = backend.vector(array)
-            self._stepping = rows, stream
+        self._streaming.set_state(self.vertex_name(layer), state)
 
     def rnn_clear_state(self) -> None:
         """Make the next `rnn_time_step` start new sequences."""
-        with self._lock:
-            self._stepping = None
+        self._streaming.clear()
+
+    # Copies
+
+    def copy(self, **placement: Any) -> Self:
+        """An independent network in the same state; `threads`, `device`, `dtype` and the like may differ."""
+        state = self.__getstate__()
+        state["attributes"] = copy.deepcopy(state["attributes"])
+        state["options"] |= placement
+        twin = object.__new__(type(self))
+        twin.__setstate__(state)
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        kept = ("iteration", "epoch", "position", "origin", "fit_notice", "normalizer", "normalizes")
+        with self._state.lock:  # another thread may be training
+            graph, vectors = self.graph, {"params": self.params, "updater_state": self.updater.state}
+            shapes = {name: self.shape_of(name) for name in graph.inputs}
+            return {
+                "structure": (shapes, graph.wiring, graph.outputs, graph.order),
+                "options": self.options | {name: aligned_copy(self.to_numpy(v)) for name, v in vectors.items()},
+                "ages": self.updater.ages,
+                "attributes": {name: getattr(self, name) for name in kept} | {"metadata": stored_metadata(self.engine)},
+                "bookmark": self._state.encoded_bookmark(),
+                "is_imported": self._state.is_imported,
+            }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        counts = {name: state["attributes"][name] for name in ("iteration", "epoch")}
+        Network.__init__(self, *state["structure"], **counts | state["options"])
+        self.updater.ages = state.get("ages", {})
+        for name, value in state["attributes"].items():
+            setattr(self, name, value)
+        restore_metadata(self.engine, self.metadata)
+        self._state.bookmark, self._state.is_imported = state.get("bookmark", b""), state.get("is_imported", False)
 
 
-@contextmanager
-def training_on(net: Network, batch: Batch, normalize: bool) -> Iterator[None]:
-    """Around the checks of a training batch. If they pass, the network records its columns and how it is scaled."""
-    with net._engine.validator.learning_columns(batch, normalize=normalize, is_first=is_untrained(net)):
-        yield
-    record_normalizing(net, normalize)
+def _counter(name: str, count: int) -> int:
+    """Schedules and noise count on from here in 64-bit integers."""
+    if check_count(name, count, 0) >= 2**62:
+        raise ConfigurationError(f"{name} must be below 2**62, but is {count}.")
+    return int(count)
 
 
-def data_for(net: Network, call: str, given: Batch) -> Batch | Iterable[Any]:
-    return labelled_data(call, given, [len(shape) for shape in net.graph.inputs.values()])
-
-
-def validator(net: Network, validation_data: Any, normalize: bool, by_weight: bool = False) -> Validation:
-    """The score is per example, or `by_weight` per unit of weight, as an epoch's is."""
-    data, engine = data_for(net, "validation_data", Batch(validation_data)), net._engine
-
-    def sums(examples: Examples) -> tuple[float, float]:
-        rows = count_labelled(examples)
-        weights = (array for port, array in examples.items() if by_weight and port.startswith("sample_weight/"))
-        return engine.loss(examples) * (rows if engine.state.minibatch else 1), np.sum(next(weights, rows), dtype=float)
-
-    checked = None
-    if isinstance(data, Iterator):
-        data = _copied(map(as_batch, data))
-    elif isinstance(data, Batch) and block_rows(data, net.dtype, is_copied=normalize) is None:
-        checked = net._labelled(data, normalize)
-        if "column_names" not in net.metadata and (has_frames(data) or columns_of(net.normalizer)):
-            checked = None  # training has yet to settle the columns' order
-
-    def work(batch: Batch) -> tuple[float, float]:
-        return sums(net._labelled(batch, normalize))
-
-    def score() -> float:
-        with net._lock:
-            if not (parts := [sums(checked)] if checked else over_blocks(net, data, work, is_copied=normalize)):
-                raise DataError("validation_data gave no batches. Give at least one, after every epoch.")
-            loss, weight = np.sum(parts, axis=0)
-            if not weight:
-                raise DataError("The weights of validation_data are all 0. Give some example a weight.")
-            return float(loss / weight) + engine.penalty()
-
-    return Validation(score, partial(fingerprint_of_batches, [data] if isinstance(data, Batch) else data))
-
-
-def _copied(batches: Iterable[Batch]) -> list[Batch]:
-    """A generator's batches, to be read again. It may refill its buffers."""
-    return [copy.deepcopy(batch) for batch in batches]
-
-
-def over_blocks(
-    net: Network, data: Batch | Iterable[Any], work: Callable[[Batch], Any], *, whole: bool = False, is_copied: bool
-) -> list[Any]:
-    """The result of `work` on each batch, and unless they must stay `whole`, on each block of a bulky one."""
-    results: list[Any] = []
-    for batch in [data] if isinstance(data, Batch) else map(as_batch, data):
-        size = None if whole or net.graph.changes_batch else block_rows(batch, net.dtype, is_copied=is_copied)
-        results += in_blocks(batch, size, work)
-    return results
+def _input_shape(name: str, shape: Any, channels_last: bool) -> Shape:
+    sizes = tuple(shape) if isinstance(shape, Iterable) else (shape,) if isinstance(shape, Integral) else ()
+    if not sizes:
+        raise ConfigurationError(f"The shape of input {name!r} must be a tuple such as (20,), but is {shape!r}.")
+    sizes = tuple(size if size is None else check_count(f"Each size of input {name!r}", size) for size in sizes)
+    return (sizes[-1], *sizes[:-1]) if channels_last else sizes
 
 
 def _unwrapped(names: Iterable[str], arrays: Sequence[np.ndarray]) -> Any:

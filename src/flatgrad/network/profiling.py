@@ -12,7 +12,6 @@ from flatgrad.core.program import Feed, Instruction, Map, Product
 from flatgrad.core.sizes import current
 from flatgrad.data.batching import Batch
 from flatgrad.errors import UnsupportedError
-from flatgrad.network.model import engine_of
 from flatgrad.network.network import Network
 from flatgrad.runtime.validation import count_rows, layout_of
 
@@ -53,12 +52,12 @@ class Profile:
 
 def profile(net: Network, x: Any, y: Any, *, mask: Any = None, label_mask: Any = None, steps: int = 50) -> Profile:
     """Time every instruction of a training step on the one batch `x`, `y`. A copy is trained, so `net` is unchanged."""
-    engine = engine_of(net.copy())
+    engine = net.copy().engine
     backend: Any = engine.state.backend
     if not hasattr(backend, "timed"):
         raise UnsupportedError('Profiles need the CPU backend. Profile net.copy(device="cpu", backend="cpu").')
     backend.timed = True
-    examples = net._labelled(Batch(x, y, mask, label_mask), bool(net.normalizer and net.normalizes))
+    examples = net.preprocessing.labelled(Batch(x, y, mask, label_mask), bool(net.normalizer and net.normalizes))
     run = engine.training(layout_of(examples))
     program: Any = run.program
     order = np.tile(np.arange(count_rows(examples)), check_count("steps", steps))

@@ -1,42 +1,27 @@
-"""Where truncated BPTT stands inside a batch. It is kept in `net.metadata`, so every copy and file has it."""
-
-import base64
-from typing import Any
+"""Keeps the place of truncated BPTT inside a batch in the network's state, so that every copy and file has it."""
 
 import numpy as np
 
 from flatgrad.layers.context import CarriedState
-from flatgrad.network.model import Model
-
-KEY = "unfinished_batch"
+from flatgrad.runtime.state import NetworkState, UnfinishedBatch
 
 
-def remember(net: Model, segments_done: int, rows: int, carried: CarriedState) -> None:
-    states = [(*key, tensor.shape, net.to_numpy(tensor.storage.array)) for key, tensor in carried.tensors.items()]
-    if all(np.isfinite(state[-1]).all() for state in states):
-        listed = [
-            [layer, slot, list(shape), base64.b64encode(values.astype("<f8").data).decode()]
-            for layer, slot, shape, values in states
-        ]
-        net.metadata[KEY] = {"place": _place(net, rows), "segments": segments_done, "states": listed}
-    else:
-        forget(net)
+def remember(state: NetworkState, segments_done: int, rows: int, length: int | None, carried: CarriedState) -> None:
+    arrays = {key: state.backend.to_numpy(tensor.storage.array) for key, tensor in carried.tensors.items()}
+    states = [(*key, list(carried.tensors[key].shape), array.astype("<f8").tobytes()) for key, array in arrays.items()]
+    is_finite = all(np.isfinite(array).all() for array in arrays.values())
+    state.unfinished_batch = UnfinishedBatch(_place(state, rows, length), segments_done, states) if is_finite else None
 
 
-def forget(net: Model) -> Any:
-    return net.metadata.pop(KEY, None)
-
-
-def resume(net: Model, rows: int, carried: CarriedState) -> int:
+def resume(state: NetworkState, rows: int, length: int, carried: CarriedState) -> int:
     """Put the recurrent state back, if this batch was begun. Returns how many of its segments are done."""
-    kept = net.metadata.get(KEY)
-    if not isinstance(kept, dict) or kept.get("place") != _place(net, rows):
+    if (kept := state.unfinished_batch) is None or kept.place != _place(state, rows, length):
         return 0
-    for layer, slot, shape, values in kept["states"]:
-        state = np.frombuffer(base64.b64decode(values), "<f8").astype(net.dtype)
-        carried.tensor(layer, slot, shape).storage.array[...] = carried.backend.vector(state)
-    return kept["segments"]
+    for layer, slot, shape, values in kept.states:
+        array = np.frombuffer(values, "<f8").astype(state.backend.dtype)
+        carried.tensor(layer, slot, shape).storage.array[...] = state.backend.vector(array)
+    return kept.segments
 
 
-def _place(net: Model, rows: int) -> list[int | None]:
-    return [net.epoch, net.iteration, *net.position, rows, net.tbptt_length]
+def _place(state: NetworkState, rows: int, length: int | None) -> list[int | None]:
+    return [state.epoch, state.iteration, *state.position, rows, length]

@@ -18,7 +18,7 @@ from flatgrad.layers.base import Layer, LayerSettings, Vertex, Wrapper
 from flatgrad.layers.frozen import Frozen
 from flatgrad.network.chain_and_graph import ComputationGraph, MultiLayerNetwork
 from flatgrad.network.network import Network
-from flatgrad.network.scaling import NORMALIZING
+from flatgrad.network.records import restore_metadata, stored_metadata
 from flatgrad.updaters.schedules import Schedule
 from flatgrad.updaters.shifting import has_run_out, starting_at
 
@@ -194,8 +194,8 @@ class Transfer:
         """`outputs` has the source's name for each output of `net`, or None for one that starts afresh."""
         source = self._source
         same_outputs = outputs == list(source.graph.outputs)
-        for attribute in NORMALIZING:
-            setattr(net, attribute, copy.deepcopy(getattr(source, attribute)))
+        net.normalizer, net.normalizes = copy.deepcopy(source.normalizer), source.normalizes
+        net.engine.state.is_imported = source.engine.state.is_imported
         if not same_outputs:  # the scale of the old labels says nothing about new ones
             if isinstance(net.normalizer, MultiNormalizer):
                 scalers = dict(zip(source.graph.outputs, net.normalizer.labels, strict=False))
@@ -204,11 +204,12 @@ class Transfer:
             elif isinstance(net.normalizer, Scaler):
                 net.normalizer.labels = None
         outdated = ("training_curves",) if same_outputs else ("training_curves", "class_names")
-        net.metadata = {key: copy.deepcopy(value) for key, value in source.metadata.items() if key not in outdated}
-        if known := net.metadata.get("column_names"):  # a new output has no label columns yet
-            ports = {f"x/{name}": f"x/{name}" for name in net.graph.inputs}
-            ports |= {f"y/{old}": f"y/{new}" for old, new in zip(outputs, net.graph.outputs, strict=True) if old}
-            net.metadata["column_names"] = {ports[port]: names for port, names in known.items() if port in ports}
+        kept_entries = {key: value for key, value in stored_metadata(source.engine).items() if key not in outdated}
+        restore_metadata(net.engine, copy.deepcopy(kept_entries))
+        ports = {f"x/{name}": f"x/{name}" for name in net.graph.inputs}  # a new output has no label columns yet
+        ports |= {f"y/{old}": f"y/{new}" for old, new in zip(outputs, net.graph.outputs, strict=True) if old}
+        validator = net.engine.validator
+        validator.column_names = {ports[port]: names for port, names in validator.column_names.items() if port in ports}
 
 
 def _set_once(edits: dict[Any, Any], key: Any, value: Any, subject: str) -> None:
@@ -277,4 +278,4 @@ def _revive_rate(net: Network, node: Node) -> None:
 
 def _moved(values: np.ndarray, net: Network) -> Any:
     """In the type and on the device of `net`."""
-    return net._state.backend.vector(values.astype(net.dtype))
+    return net.engine.state.backend.vector(values.astype(net.dtype))

@@ -5,22 +5,22 @@ from typing import Any
 import numpy as np
 
 from flatgrad.errors import ConfigurationError
-from flatgrad.network.model import Model, engine_of
+from flatgrad.network.records import HasEngine
+from flatgrad.runtime.engine import Engine
 from flatgrad.runtime.updater import NetworkUpdater
 from flatgrad.updaters.settings import ParamGroup
 
 
 class _Updater(NetworkUpdater):
-    def __init__(self, network: Model, state: Any = None) -> None:
+    def __init__(self, network: HasEngine, state: Any = None) -> None:
         """
         Args:
             network: Whose parameters, settings and counters to use. Assign to `network.updater` to make `fit` use this.
             state: An existing state vector to build on, without a copy if its type suits. By default, fresh state.
                 What is not fresh in it is as old as the network's own state.
         """
-        if not isinstance(network, Model):
+        if not isinstance(engine := getattr(network, "engine", None), Engine):
             raise ConfigurationError(f"{type(self).__name__} takes a network, but got {network!r:.40}.")
-        engine = engine_of(network)
         super().__init__(engine.state, state)
         if state is not None and (current := getattr(engine, "updater", None)):
             self.ages = {

@@ -47,7 +47,7 @@ def check_assumed_loss(examples: Examples, validator: InputValidator) -> None:
 
     The first labels that are quantities settle it.
     """
-    if not validator.metadata.get("loss_is_assumed"):
+    if not validator.loss_is_assumed:
         return
     is_settled = True
     for name in (name for name, head in validator.graph.heads.items() if isinstance(head.loss_function, L2)):
@@ -60,5 +60,4 @@ def check_assumed_loss(examples: Examples, validator: InputValidator) -> None:
                 'loss="mcxent" for one class of several, loss="xent" for yes or no, or loss="mse" for quantities.'
             )
         is_settled = False
-    if is_settled:
-        del validator.metadata["loss_is_assumed"]
+    validator.loss_is_assumed = not is_settled

@@ -1,11 +1,15 @@
 """The mutable part of a network, which its updater and programs share."""
 
+from __future__ import annotations
+
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
 import numpy as np
+from numpy.typing import ArrayLike
 
 from flatgrad.core.params import Param
 from flatgrad.core.program import Backend
@@ -16,6 +20,20 @@ from flatgrad.graph.structure import Graph
 _ALIGNMENT = 64
 
 
+class UnfinishedBatch(msgspec.Struct):
+    """Where truncated BPTT stands inside a batch.
+
+    Attributes:
+        place: The counters, the rows and the segment length that the rest belongs to.
+        segments: How many are done.
+        states: The layer, slot, shape and little-endian float64 values of each recurrent state.
+    """
+
+    place: list[int | None]
+    segments: int
+    states: list[tuple[str, str, list[int], bytes]]
+
+
 @dataclass
 class NetworkState:
     """The structure, two of the three flat vectors, and the counters.
@@ -23,6 +41,10 @@ class NetworkState:
     Attributes:
         position: In an unfinished pass, the rows or listed batches done and those in all; otherwise (0, 0).
         bookmark: What else `fit` needs to go on, encoded; during `fit`, the function that gives that.
+        origin: What the reader of a DL4J file keeps for writing it again.
+        is_imported: Whether the weights came from another library.
+        metadata: The user's JSON values.
+        records: Those of flatgrad's own packages, each of which is read through its `Record`.
         held_batch: A generator, the batch of it that truncated BPTT has not finished, and where it stands in that.
         lock: Held while a program runs, as programs share their buffers between calls.
         new_rate: A learning rate for all layers that programs use already, and that `graph` takes when it is read.
@@ -40,7 +62,17 @@ class NetworkState:
     lock: threading.RLock = field(default_factory=threading.RLock)
     new_rate: float | None = None
     bookmark: bytes | Callable[[], bytes] = b""
-    held_batch: tuple[Iterator[object], dict[str, np.ndarray], object] | None = None
+    unfinished_batch: UnfinishedBatch | None = None
+    held_batch: tuple[Iterator[object], dict[str, np.ndarray], UnfinishedBatch] | None = None
+    origin: object = None
+    is_imported: bool = False
+    metadata: dict[str, Any] = field(default_factory=dict)
+    records: dict[str, object] = field(default_factory=dict)
+
+    @property
+    def is_untrained(self) -> bool:
+        """Whether it was built here and has made no update, so that it cannot expect any scale or order of its data."""
+        return not (self.is_imported or self.origin or self.iteration)
 
     def encoded_bookmark(self) -> bytes:
         return self.bookmark() if callable(self.bookmark) else self.bookmark
@@ -61,7 +93,7 @@ class NetworkState:
 class ViewTable(Mapping[str, Any]):
     """Live views into a flat vector by parameter key. Assigning to a key copies values into its view."""
 
-    def __init__(self, backend: Backend, params: Iterable[Param], flat: Tensor, lock: Any) -> None:
+    def __init__(self, backend: Backend, params: Iterable[Param], flat: Tensor, lock: threading.RLock) -> None:
         self._backend, self._flat, self._lock = backend, flat, lock
         self._params = {param.key: param for param in params}
 
@@ -87,6 +119,16 @@ class ViewTable(Mapping[str, Any]):
         return f"<views {', '.join(f'{key}: {param.spec.shape}' for key, param in self._params.items())}>"
 
 
+def flat_vectors(graph: Graph, backend: Backend, params: ArrayLike | None, seed: int) -> tuple[Tensor, Tensor]:
+    """The parameters, which are drawn unless they are given, and a zeroed gradient."""
+    if params is None:
+        params, rng = aligned_zeros(graph.n_params, backend.dtype), np.random.default_rng(seed % 2**64)
+        for param in graph.params:
+            params[param.start : param.stop] = param.spec.initial_values(rng)
+    values = flat_vector("params", backend.to_numpy(params), graph.n_params, backend.dtype)
+    return Tensor.of(backend.vector(values)), Tensor.of(backend.vector(aligned_zeros(graph.n_params, backend.dtype)))
+
+
 def aligned_zeros(size: int, dtype: np.dtype) -> np.ndarray:
     """A vector that starts on a cache line."""
     try:
@@ -103,7 +145,7 @@ def aligned_copy(vector: np.ndarray) -> np.ndarray:
     return twin
 
 
-def flat_vector(name: str, values: Any, size: int, dtype: np.dtype) -> np.ndarray:
+def flat_vector(name: str, values: ArrayLike, size: int, dtype: np.dtype) -> np.ndarray:
     """`values` as a writable vector of `size` numbers: the same memory if it is that already."""
     array = np.asarray(values)
     if array.dtype.kind not in "biuf":

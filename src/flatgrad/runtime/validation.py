@@ -96,14 +96,16 @@ class InputValidator:
     """Turns batches into `Examples` for one graph. Arrays keep the user's axis order.
 
     Attributes:
-        metadata: The network's. Its "column_names" are those of the first frames that were trained on, by port.
+        column_names: Those of the first frames that were trained on, by port.
+        loss_is_assumed: Whether the model was imported without a loss, and no labels have confirmed ours yet.
         normalizer: The network's. Where training has given no names, frames are matched to those that it was fitted on.
     """
 
     def __init__(self, graph: Graph, dtype: np.dtype, channels_last: bool) -> None:
         self.graph, self.dtype, self.channels_last = graph, dtype, channels_last
         self.shapes_for = lru_cache(64)(lambda shapes: graph.shapes_for(dict(zip(graph.inputs, shapes, strict=True))))
-        self.metadata: dict[str, Any] = {}
+        self.column_names: dict[str, list[str]] = {}
+        self.loss_is_assumed = False
         self.normalizer: Any = None
         self._places = {
             f"{role}/{name}": (role, index)
@@ -128,8 +130,7 @@ class InputValidator:
         return self.shapes_for(tuple([shape if x is None else self.inner(x.shape[1:]) for x, shape in given]))
 
     def trained_columns(self) -> ColumnNames:
-        known = self.metadata.get("column_names", {})
-        return {self._places[port]: names for port, names in known.items() if port in self._places}
+        return {self._places[port]: names for port, names in self.column_names.items() if port in self._places}
 
     @contextmanager
     def learning_columns(self, batch: Batch, *, normalize: bool, is_first: bool) -> Iterator[None]:
@@ -137,7 +138,7 @@ class InputValidator:
 
         Arrays have the order of the normalizer that they go through. So has a network that is trained already.
         """
-        known, found = self.metadata.get("column_names", {}), {}
+        known, found = self.column_names, {}
         scaled = columns_of(self.normalizer) if normalize else {}
         for role, given, names in (("x", batch.x, self.graph.inputs), ("y", batch.y, self.graph.heads)):
             for name, values in by_name(role, given, names, required=False).items():
@@ -145,15 +146,11 @@ class InputValidator:
                     own, fitted = column_names(values), scaled.get(self._places[port])
                     if columns := (own or fitted) if is_first else (fitted or own):
                         found[port] = columns
-        if found:
-            self.metadata["column_names"] = known | found
+        self.column_names = known | found
         try:
             yield
         except BaseException:
-            if found and known:
-                self.metadata["column_names"] = known
-            elif found:
-                del self.metadata["column_names"]
+            self.column_names = known
             raise
 
     def numbers(self, title: str, port: str, values: Any) -> np.ndarray:

@@ -13,7 +13,6 @@ from flatgrad.core.expr import Expr
 from flatgrad.core.program import Feed
 from flatgrad.errors import DataError, TrainingError
 from flatgrad.network.chain_and_graph import MultiLayerNetwork
-from flatgrad.network.model import engine_of
 from flatgrad.runtime.program_cache import Run
 from flatgrad.runtime.sparse import stays_sparse
 from flatgrad.runtime.state import NetworkState
@@ -76,7 +75,7 @@ class _Stretch:
 
 def epoch_runner(net: MultiLayerNetwork, rows: TrainingRows, order: np.ndarray, batch_size: int) -> Callable[[], float]:
     """A function that trains on the rows that `order` lists when it is called, and returns their mean score."""
-    engine = engine_of(net)
+    engine = net.engine
     per_row = values_per_row(net.graph, engine.validator.shapes({}))
     last = last_batch(len(order), batch_size, per_row)
 

@@ -7,7 +7,6 @@ from scipy import optimize
 
 from flatgrad.errors import ConfigurationError, DataError
 from flatgrad.network.chain_and_graph import MultiLayerNetwork
-from flatgrad.network.model import engine_of
 from flatgrad.sklearn.descent import NOT_FINITE
 from flatgrad.sklearn.objective import is_penalized
 from flatgrad.sklearn.rows import TrainingRows, pieces
@@ -27,7 +26,7 @@ def minimize(net: MultiLayerNetwork, rows: TrainingRows, alpha: float, **options
         gradient = penalty * params
         loss = (gradient * params).sum() / 2
         for examples in [rows.whole] if rows.whole else map(rows.take, pieces(rows.x, len(rows))):
-            loss += engine_of(net).gradients(examples, training=True)
+            loss += net.engine.gradients(examples, training=True)
             gradient += net.gradients
         return loss / total_weight, gradient / total_weight
 

@@ -12,7 +12,6 @@ from flatgrad.distributed.metric_accumulators import tally
 from flatgrad.errors import ConfigurationError, DataError
 from flatgrad.monitoring.evaluation import NOTHING_TO_EVALUATE, NamesByOutput, cases_of, names_of, task_of, threshold_of
 from flatgrad.network.network import Network
-from flatgrad.network.scaling import should_normalize
 from flatgrad.spark.cluster import session_of
 from flatgrad.spark.columns import BatchColumns, ColumnNames
 from flatgrad.spark.jobs import raising, reduce_partitions
@@ -38,7 +37,7 @@ def predict(
     """
     if not is_frame(frame):
         raise DataError(f"predict takes a Spark DataFrame, but got {type(frame).__name__}.")
-    outputs, normalize = net.graph.outputs, should_normalize(net, normalize)
+    outputs, normalize = net.graph.outputs, net.preprocessing.should_normalize(normalize)
     added = [output_col] if len(outputs) == 1 else [f"{output_col}_{name}" for name in outputs]
     if taken := [name for name in added if name in frame.columns]:
         raise ConfigurationError(f"The DataFrame already has a column {taken[0]!r}. Choose another output_col.")
@@ -80,7 +79,7 @@ def evaluate(
 
     Only sums reach the driver, so the result has no `roc_auc`, `log_loss` or single predictions.
     """
-    normalize = should_normalize(net, normalize)
+    normalize = net.preprocessing.should_normalize(normalize)
     source = SparkSource.of(data, BatchColumns(net, features_col, mask_col, label_col, label_mask_col, weight_col))
     tasks = {output: task_of(net, output, task) for output in net.graph.heads}
     shipped = ShippedNetwork(session_of(source.batches), net)

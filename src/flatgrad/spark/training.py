@@ -14,8 +14,8 @@ from flatgrad.distributed.trainer import DistributedTrainer, check_network
 from flatgrad.errors import DataError
 from flatgrad.network.callback import Callback, History
 from flatgrad.network.epochs import Validation
-from flatgrad.network.network import Network, validator
-from flatgrad.network.scaling import record_normalizing, should_normalize
+from flatgrad.network.network import Network
+from flatgrad.network.validating import validation_of
 from flatgrad.spark.cluster import session_of, task_slots
 from flatgrad.spark.columns import BatchColumns, ColumnNames
 from flatgrad.spark.partitions import SerializedPartitions
@@ -75,7 +75,7 @@ class SparkTraining:
             validation_data: A DataFrame or RDD like `data`, or a local tuple `(x, y)`; scored after each epoch.
         """
         check_network(net)
-        normalize = should_normalize(net, normalize)
+        normalize = net.preprocessing.should_normalize(normalize)
         trainer = self._trainer(net, epochs, callbacks)
         columns = BatchColumns(net, features_col, mask_col, label_col, label_mask_col, weight_col)
         source = self._suited(SparkSource.of(data, columns))
@@ -94,7 +94,7 @@ class SparkTraining:
                 unweighted = Preparation(net, normalize=normalize)
                 trainer.validate = _validator(net, validation_data, columns, unweighted, workers, cleanup)
             counts, total = [census.items for census in censuses], sum(censuses, DatasetStatistics())
-            record_normalizing(net, normalize)
+            net.preprocessing.record_normalizing(normalize)
             trainer.checksum = total.checksum
             return self._train(trainer, Setup(chunks, counts, total, division, workers, cleanup, started))
 
@@ -113,7 +113,7 @@ def _validator(
     net: Network, data: Any, columns: BatchColumns, preparation: Preparation, workers: Workers, cleanup: ExitStack
 ) -> Validation:
     if not is_distributed(data):
-        return validator(net, data, preparation.normalize)
+        return validation_of(net.engine, net.preprocessing, data, preparation.normalize)
     chunks = SparkSource.of(data, columns).chunks(preparation, cleanup, StorageLevel.MEMORY_AND_DISK)
     censuses = take_census(chunks, preparation)
     if not any(census.items for census in censuses):

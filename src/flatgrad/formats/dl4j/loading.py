@@ -23,8 +23,8 @@ from flatgrad.formats.dl4j.stand_ins import stand_in_wiring, take_back
 from flatgrad.formats.dl4j.vectors import in_other_block_order, in_other_layout
 from flatgrad.formats.streams import Readable
 from flatgrad.layers.base import Shape
-from flatgrad.network.model import engine_of
 from flatgrad.network.network import Network
+from flatgrad.network.records import restore_metadata
 from flatgrad.runtime.state import aligned_zeros
 
 _CONV1D_LAYOUTS = {name: name for name in ("out_in_kernel", "kernel_in_out")}
@@ -239,7 +239,7 @@ class _Loader:
                 net.normalizer = AbsentNormalizer(data, str(error))
                 self.warnings.append(f"{error} Give one as normalizer=, or scale the model's inputs yourself.")
         net.normalizes = contents.sidecar.normalizes if contents.sidecar else None
-        net.metadata = contents.sidecar.metadata if contents.sidecar else {}
+        restore_metadata(net.engine, contents.sidecar.metadata if contents.sidecar else {})
         if contents.exact and BOOKMARK in archive.entries:
-            engine_of(net).state.bookmark = archive.read(BOOKMARK)
+            net.engine.state.bookmark = archive.read(BOOKMARK)
         net.origin = Origin(contents.release, contents.document, foreign, self.reading.java_classes, self.has_old_state)

@@ -34,8 +34,8 @@ from flatgrad.formats.nd4j import put_array, type_name
 from flatgrad.formats.streams import Destination, name_of, writing
 from flatgrad.functions.losses import FunctionLoss
 from flatgrad.network.bookmark import without_callbacks
-from flatgrad.network.model import engine_of
 from flatgrad.network.network import Network
+from flatgrad.network.records import stored_metadata
 from flatgrad.runtime.normalizing import normalizer_of
 
 _ZIP64_FROM = 2**31 - 2**27
@@ -64,7 +64,7 @@ def save(net: Network, destination: Destination, *, save_updater: bool = True) -
         )
     origin = net.origin if isinstance(net.origin, Origin) else Origin()
     context = Writing(type_name(net.dtype), origin.java_classes)
-    with engine_of(net).state.lock:  # another thread may be training
+    with net.engine.state.lock:  # another thread may be training
         held = stand_in(net)
         document = in_java_order(_with_foreign_keys(write_document(held, context), origin.document))
         note_surprises(net, context, with_state=save_updater)
@@ -75,7 +75,7 @@ def save(net: Network, destination: Destination, *, save_updater: bool = True) -
         if STATE in others:  # as it was loaded, for an updater that was not supplied
             is_unread = save_updater and any(hides_its_state(block.updater) for block in net.updater.blocks)
             (vectors if is_unread else others).pop(STATE, None)
-        bookmark = engine_of(net).state.encoded_bookmark()
+        bookmark = net.engine.state.encoded_bookmark()
         if bookmark := bookmark if save_updater else without_callbacks(bookmark):
             others[BOOKMARK] = bookmark
         if not save_updater:
@@ -102,7 +102,7 @@ def save(net: Network, destination: Destination, *, save_updater: bool = True) -
         needs = [(limit, value) for limit, _, value in claims(held.graph)]
     sizes = {info.filename: info.file_size for info in archive.infolist()}
     needs += [("json_bytes", sizes[name]) for name in (CONFIGURATION, sidecar.ENTRY)]
-    needs += [("json_depth", depth_of({"metadata": net.metadata})), ("entry_bytes", max(sizes.values()))]
+    needs += [("json_depth", depth_of({"metadata": stored_metadata(net.engine)})), ("entry_bytes", max(sizes.values()))]
     needs += [("array_size", vector.size) for vector in vectors.values()]
     for name in (name for name, size in sizes.items() if size > _LARGEST_FOR_JAVA):
         replace(context, name=name).note("DL4J cannot load the file, as it refuses an entry over 2 GiB")
@@ -150,7 +150,7 @@ def _normalizer_bytes(net: Network) -> bytes:
         channels = (graph.inputs[name] if name in graph.inputs else graph.nodes[name].shape)[0] or 1
         return MinMaxScaler(scaler.low, scaler.high, np.zeros(channels), np.full(channels, float(scaler.max_pixel)))
 
-    normalizer, graph = normalizer_of(engine_of(net).validator), net.graph
+    normalizer, graph = normalizer_of(net.engine.validator), net.graph
     if isinstance(normalizer, AbsentNormalizer):
         return normalizer.data
     if isinstance(normalizer, Scaler) and (own := normalizer.labels) and ImageScaler in (type(normalizer), type(own)):

@@ -17,8 +17,8 @@ from flatgrad.formats.dl4j.reader import Structure
 from flatgrad.formats.dl4j.schema import Json, get, located
 from flatgrad.layers.base import LayerSettings, Vertex
 from flatgrad.network.chain_and_graph import MultiLayerNetwork
-from flatgrad.network.model import engine_of
 from flatgrad.network.network import Network
+from flatgrad.network.records import stored_metadata
 from flatgrad.runtime.normalizing import normalizer_of
 
 ENTRY = "flatgrad.json"
@@ -105,10 +105,10 @@ def sidecar_bytes(net: Network, document: Json, java_classes: Mapping[str, str])
     for name, (vertex, sources) in graph.wiring.items():
         with located(f"Layer {name!r}"):
             vertices.append(_Vertex(name, sources, encode(vertex)))
-    columns = {} if net.normalizer is None else columns_of(normalizer_of(engine_of(net).validator))
+    columns = {} if net.normalizer is None else columns_of(normalizer_of(net.engine.validator))
     sidecar = Sidecar(
         configuration_sha256=_digest(document),
-        metadata=net.metadata,
+        metadata=stored_metadata(net.engine),
         seed=net.seed,
         position=net.position,
         input_shapes={name: net.shape_of(name) for name in graph.inputs},
@@ -127,8 +127,6 @@ def sidecar_bytes(net: Network, document: Json, java_classes: Mapping[str, str])
         ages=net.updater.ages,
     )
     try:
-        if not isinstance(net.metadata, dict):
-            raise TypeError(f"it is a {type(net.metadata).__name__}")
         return json.dumps(sidecar, default=_plain, indent=1).encode()
     except (TypeError, ValueError) as error:
         raise ConfigurationError(f"net.metadata must be a dict of JSON values, but {error}.") from None

@@ -16,9 +16,7 @@ from flatgrad.formats.export.values import ExportedArray
 from flatgrad.graph.structure import TiedParameter, blaming
 from flatgrad.layers.base import Vertex
 from flatgrad.layers.context import masked
-from flatgrad.network.model import engine_of
 from flatgrad.network.network import Network
-from flatgrad.network.scaling import should_normalize
 from flatgrad.runtime.normalizing import Affine, input_maps, output_maps
 
 
@@ -67,8 +65,8 @@ class Blueprint:
         }
         self.reads_padding = net.graph.reads_padding
         self.counters = (net.iteration, net.epoch)
-        if should_normalize(net, normalize):
-            validator, dtype, self.normalizes = engine_of(net).validator, dtype or net.dtype, True
+        if net.preprocessing.should_normalize(normalize):
+            validator, dtype, self.normalizes = net.engine.validator, dtype or net.dtype, True
             self.input_maps, self.output_maps = input_maps(validator, dtype), output_maps(validator, dtype)
 
     def inward(self, x: ExportedArray) -> ExportedArray:

@@ -61,7 +61,7 @@ def build(
     else:
         net = ComputationGraph(inputs, {name: (e.vertex, *e.sources) for name, e in kept.items()}, outputs, **options)
         names = {name: name for name in kept}
-    net._is_imported = True
+    net.engine.state.is_imported = True
     table: Any = net.param_table
     for name, entry in kept.items():
         for key, values in entry.weights.items():

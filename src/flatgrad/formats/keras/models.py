@@ -223,7 +223,7 @@ def _network(file: Import, model: Spec, shapes: dict[str, Any], training: Json, 
         shapes, entries, outputs, optimizer_settings(file, training) | options | {"channels_last": file.is_last}
     )
     if loss is None and "loss" not in training:
-        net.metadata["loss_is_assumed"] = True
+        net.engine.validator.loss_is_assumed = True
     if file.notices:
         net.fit_notice = f"This model trains differently than in Keras: {'; '.join(sorted(file.notices))}."
     return net

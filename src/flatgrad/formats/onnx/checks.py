@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from flatgrad.core.expr import equal, floor, is_finite, where
 from flatgrad.formats.export.values import ExportedArray
 from flatgrad.formats.onnx.builder import OnnxBuilder
-from flatgrad.network.model import engine_of
 from flatgrad.network.network import Network
 
 
@@ -16,7 +15,7 @@ def checked_inputs(
     checked, first = {}, next(iter(arrays.values()))
     for name, x in arrays.items():
         is_fine, wanted = is_finite(x), "finite numbers"
-        if (limit := engine_of(net).validator.index_limits.get(name)) is not None:
+        if (limit := net.engine.validator.index_limits.get(name)) is not None:
             is_fine, wanted = (x >= 0) & (x < limit) & equal(x, floor(x)), f"whole numbers from 0 to {limit - 1}"
         if x is not first:
             ops.require_equal(x.shape[0], first.shape[0], "All inputs must have one row per example.")

@@ -11,7 +11,6 @@ from flatgrad.formats.export.network import Blueprint
 from flatgrad.formats.export.values import ExportedArray
 from flatgrad.formats.torch.operators import TorchBuilder
 from flatgrad.graph.structure import Node
-from flatgrad.network.model import engine_of
 from flatgrad.network.network import Network
 from flatgrad.runtime.normalizing import normalizer_of
 from flatgrad.runtime.validation import by_name
@@ -43,7 +42,7 @@ class NetworkModule(torch.nn.Module):
         super().__init__()
         self.blueprint = Blueprint(net, normalize)
         if self.blueprint.normalizes:
-            self._scaling = {"normalizer": copy.deepcopy(normalizer_of(engine_of(net).validator)), "normalizes": True}
+            self._scaling = {"normalizer": copy.deepcopy(normalizer_of(net.engine.validator)), "normalizes": True}
         self._kind, self._structure, self._options = type(net), net.__getstate__()["structure"], net.options
         self.layers = torch.nn.ModuleDict()
         self.keys: dict[str, str] = {}
@@ -81,8 +80,9 @@ class NetworkModule(torch.nn.Module):
         dtype = "float64" if self._like.dtype == torch.float64 else "float32"
         net = object.__new__(self._kind)
         settings = {**self._options, "device": "cpu", "dtype": dtype, **options}
-        attributes = {**copy.deepcopy(self._scaling), "_is_imported": True, "iteration": 0, "epoch": 0}
+        attributes = {**copy.deepcopy(self._scaling), "iteration": 0, "epoch": 0}
         net.__setstate__({"structure": self._structure, "options": settings, "attributes": attributes})
+        net.engine.state.is_imported = True
         table: Any = net.param_table
         for name, node in net.graph.nodes.items():
             for param in node.params:

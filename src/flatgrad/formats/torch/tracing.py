@@ -8,6 +8,7 @@ from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
+import msgspec
 import numpy as np
 import torch
 from torch import fx, nn
@@ -29,8 +30,8 @@ from flatgrad.functions.losses import Loss
 from flatgrad.layers.base import Shape
 from flatgrad.layers.embedding import Embedding
 from flatgrad.network.chain_and_graph import MultiLayerNetwork
-from flatgrad.network.model import engine_of
 from flatgrad.network.network import Network
+from flatgrad.network.records import Record
 from flatgrad.runtime.validation import fits
 
 _PROBE_SIZES = (8, 32, 128, 256)
@@ -69,14 +70,23 @@ def convert(module: Any, input_shape: Any, loss: Loss | str | None, options: Map
         check(net, module, shapes)
     except UnsupportedError as error:
         raise type(error)(f"{error} To train any module as it is, use flatgrad.torch.TrainStep.") from error.__cause__
-    net.metadata["from_torch"] = {"shapes": {name: list(shape) for name, shape in shapes.items()}}
+    TRACED.put(net, Traced(shapes))
     if loss is None:
-        net.metadata["loss_is_assumed"] = True
+        net.engine.validator.loss_is_assumed = True
     return net
 
 
 def _like(module: nn.Module) -> torch.Tensor:
     return next(module.parameters(), torch.zeros((), dtype=torch.float32))
+
+
+class Traced(msgspec.Struct):
+    """The shapes of the inputs with which a network's module was traced."""
+
+    shapes: dict[str, tuple[int | None, ...]]
+
+
+TRACED = Record("from_torch", Traced)
 
 
 def traced(module: nn.Module, shapes: Mapping[str, Shape], loss: Any, options: Mapping[str, Any]) -> Network:
@@ -222,7 +232,7 @@ def check(net: Network, module: nn.Module, shapes: Mapping[str, Shape]) -> None:
     with torch.no_grad(), _evaluating(module):
         expected = [tensor.double().cpu().numpy().ravel() for tensor in _tensors(module(*tensors))]
     share = 1e-3 if like.device.type == "cpu" and like.dtype.itemsize > 2 else 0.05  # GPUs may round to TF32
-    engine = engine_of(net)  # `predict` would count as the user's, when `backpropagate` asks where an error came from
+    engine = net.engine  # `predict` would count as the user's, when `backpropagate` asks where an error came from
     outputs = engine.activations(engine.validator.features(arrays), net.graph.outputs)
     for ours, theirs in zip(outputs, expected, strict=True):
         bound = share * np.abs(theirs).max() + 1e-6

@@ -6,7 +6,6 @@ from typing import Literal
 
 from flatgrad.errors import ConfigurationError, look_up
 from flatgrad.network.history import History
-from flatgrad.network.model import engine_of
 from flatgrad.network.network import Network
 
 Figure = str | Callable[[Network], float] | None
@@ -50,7 +49,7 @@ class Monitor:
         return f"{self.sign} {name or 'validation_loss'}"
 
     def begin(self, net: Network) -> None:
-        self.penalty = engine_of(net).penalty()
+        self.penalty = net.engine.penalty()
 
     def reads_within_epoch(self, history: History) -> bool:
         """Whether `fit` has stopped within an epoch, and the figure is known for that moment too."""
@@ -60,7 +59,7 @@ class Monitor:
     def read(self, net: Network, history: History) -> float:
         if callable(self.figure):
             return _number(self.figure(net))
-        before, self.penalty = self.penalty, engine_of(net).penalty()
+        before, self.penalty = self.penalty, net.engine.penalty()
         series = {
             "validation_loss": [score - self.penalty for score in history.validation_scores[-1:]],
             "loss": [score - (before + self.penalty) / 2 for score in history.epoch_scores[-1:]],

@@ -11,7 +11,6 @@ import numpy as np
 
 import flatgrad as fg
 from flatgrad.layers.tabular import Tokens, Waves
-from flatgrad.network.model import engine_of
 from flatgrad.tables.ensemble.features import FeatureLayout
 
 HEAD = "out"
@@ -160,4 +159,4 @@ def train(member: Member, net: fg.Network, data: fg.Batch, plan: tuple[int, int,
 
 
 def stopping_loss(net: fg.Network, held_out: fg.Batch) -> float:
-    return net.score(held_out) - engine_of(net).penalty()
+    return net.score(held_out) - net.engine.penalty()
