@@ -17,7 +17,7 @@ import flatgrad as fg
 from benchmarks.peers import flatgrad_, torch_
 from benchmarks.workloads import LEARNING_RATE, WORKLOADS
 from flatgrad.core.ops import Ops
-from flatgrad.layers.context import Step
+from flatgrad.core.step import Step
 from flatgrad.runtime.program_cache import Run
 
 TARGET_SPEEDUPS = {"tiny": 3, "mnist": 3, "lenet": 3}
@@ -95,7 +95,7 @@ def update_bandwidth(size, device, rounds):
     """Bytes per second of Adam's update, as a training step runs it, and of a copy of as many bytes."""
     net = fg.MultiLayerNetwork([fg.Dense(size // 1024)], 1023, updater=fg.Adam(), device=device, backend="torch")
     net.gradients[:] = 0.01
-    step = Step(Ops(net.engine.state.backend), 1)
+    step = Step(Ops(net.engine.state.backend))
     fault = step.ops.constant([0])
     net.updater.recorder(step).apply(None, fault)
     step.guard(fault, fg.TrainingError, "The update is not finite.")

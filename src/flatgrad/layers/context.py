@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,14 +12,14 @@ import numpy as np
 
 from flatgrad.core.expr import Expr, as_expr, log, maximum, sin, sqrt
 from flatgrad.core.ops import Ops
-from flatgrad.core.program import Backend, Statement
+from flatgrad.core.program import Backend
+from flatgrad.core.step import Step
 from flatgrad.core.tensor import Tensor
 from flatgrad.core.window import known
-from flatgrad.errors import ConfigurationError, FlatgradError, ShapeError
+from flatgrad.errors import ConfigurationError, ShapeError
 from flatgrad.functions.activations import Activation, as_activation
 from flatgrad.functions.losses import Loss, Outputs
 from flatgrad.layers.flow import Flow, Recorded
-from flatgrad.updaters.step_values import StepValues
 
 
 class Target(NamedTuple):
@@ -31,14 +30,6 @@ class Target(NamedTuple):
     sample_weight: Tensor | None
     are_classes: bool = False
     dl4j_masks: bool = False
-
-
-class Guard(NamedTuple):
-    """A flag that stops a run, and the error to raise for it."""
-
-    flag: Tensor
-    error: type[FlatgradError]
-    message: str
 
 
 class CarriedState:
@@ -65,11 +56,10 @@ class CarriedState:
             tensor.storage.array[...] = 0
 
 
-class Step:
+class NetworkStep(Step):
     """What all layers of one program share.
 
     Attributes:
-        values: Numbers that change between steps, such as schedules.
         batch_size: The number of examples in the network's input.
         inputs, input_masks: The network's inputs and their masks by name.
         sparse: For a tensor that only stands in for sparse features, each row's columns and their values.
@@ -77,27 +67,13 @@ class Step:
     """
 
     def __init__(self, ops: Ops, batch_size: int, carried: CarriedState | None = None) -> None:
-        self.ops = ops
-        self.values = StepValues(ops)
+        super().__init__(ops)
         self.batch_size = batch_size
         self.carried = carried
         self.inputs: dict[str, Tensor] = {}
         self.input_masks: dict[str, Tensor | None] = {}
         self.sparse: dict[Expr, tuple[Tensor, Tensor]] = {}
-        self.guards: list[Guard] = []
         self.loss = ops.assign(ops.empty((1,)), 0)
-        self.salts = itertools.count()
-
-    def guard(self, flag: Tensor, error: type[FlatgradError], message: str) -> None:
-        """Stop here with an error if the constant `flag` has been raised."""
-        self.guards.append(Guard(flag, error, message))
-        self.ops.stop_if(flag)
-
-    def forbid(self, violation: Expr, error: type[FlatgradError], message: str) -> None:
-        """Stop here with an error if any element of `violation` is true."""
-        flag = self.ops.constant(0)
-        self.ops.map(Statement(flag, violation, "flag"))
-        self.guard(flag, error, message)
 
 
 @dataclass(frozen=True)
@@ -114,7 +90,7 @@ class Context:
         shows_masked: Inside `MaskedBy`, where masked steps give what they do in Keras, and not 0.
     """
 
-    step: Step
+    step: NetworkStep
     name: str
     training: bool
     params: Mapping[str, Tensor] = field(default_factory=dict)

@@ -10,7 +10,7 @@ from flatgrad.core.tensor import Tensor
 from flatgrad.data.batching import as_rows
 from flatgrad.errors import ConfigurationError, ShapeError
 from flatgrad.graph.structure import Node
-from flatgrad.layers.context import Context, Step
+from flatgrad.layers.context import Context, NetworkStep
 from flatgrad.layers.pretraining.variational import VariationalAutoencoder
 from flatgrad.layers.vertices.flatten import Flatten
 from flatgrad.network.network import Network
@@ -52,7 +52,7 @@ def decode(net: Network, codes: Any, layer: int | str | None = None, *, normaliz
     state, width = engine.state, node.input_shapes[0][0]
 
     def record() -> Run:
-        step = Step(ops := Ops(state.backend), len(codes))
+        step = NetworkStep(ops := Ops(state.backend), len(codes))
         params = {param.spec.key: param.view(state.params) for param in node.params}
         ctx = Context(step, node.name, False, params, {key: ops.empty_like(view) for key, view in params.items()})
         ops.store("means", autoencoder.decode(ctx, ops.load("codes", codes.shape), width))

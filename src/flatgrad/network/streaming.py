@@ -16,7 +16,7 @@ from flatgrad.errors import ShapeError, UnsupportedError
 from flatgrad.graph.structure import Graph, Node
 from flatgrad.layers.base import Shape, Vertex, Wrapper
 from flatgrad.layers.batch_norm import BatchNormalization
-from flatgrad.layers.context import CarriedState, Context, Step
+from flatgrad.layers.context import CarriedState, Context, NetworkStep
 from flatgrad.layers.dense import ActivationLayer, Dense, Dropout
 from flatgrad.layers.embedding import EmbeddingSequence
 from flatgrad.layers.frozen import Frozen
@@ -188,7 +188,7 @@ def _state_shapes(engine: Engine, name: str) -> dict[str, Shape]:
     params = {param.spec.key: param.view(flat) for param in node.params}
     params |= {loan.param.spec.key: loan.seen(loan.param.view(flat)) for loan in node.loans}
     inputs = [ops.zeros(1, *(size or _reach(graph) for size in shape)) for shape in node.input_shapes]
-    step = Step(ops, 1, stream)
+    step = NetworkStep(ops, 1, stream)
     step.input_masks = dict.fromkeys(graph.inputs)
     node.vertex.apply(Context(step, name, False, params, params, (None,) * len(inputs)), *inputs)
     return {slot: tensor.shape[1:] for (_, slot), tensor in stream.tensors.items()}

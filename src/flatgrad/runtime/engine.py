@@ -10,10 +10,11 @@ import numpy as np
 from flatgrad.core.expr import is_finite, where
 from flatgrad.core.ops import Ops
 from flatgrad.core.sizes import Symbols
+from flatgrad.core.step import Guard, Step
 from flatgrad.core.tensor import Tensor
 from flatgrad.data.batching import Batch, blanked, hidden_by
 from flatgrad.errors import ConfigurationError, DataError, TrainingError, UnsupportedError
-from flatgrad.layers.context import CarriedState, Guard, Step, masked
+from flatgrad.layers.context import CarriedState, masked
 from flatgrad.runtime.fast_path import DOUBT, as_it_is, check_in_program
 from flatgrad.runtime.labels import check_assumed_loss, with_checked_labels
 from flatgrad.runtime.micro_batches import MicroBatch, MicroBatches, choose_micro_batch
@@ -332,7 +333,7 @@ class Engine:
         """Apply the layers' constraints to the parameters, as every update does."""
 
         def record() -> Run:
-            step = Step(Ops(self.state.backend), 1)
+            step = Step(Ops(self.state.backend))
             self.updater.recorder(step).constrain()
             return Run(step)
 

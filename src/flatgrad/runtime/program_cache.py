@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from flatgrad.core.program import Feed, Load, Program, Store
 from flatgrad.core.sizes import Symbols
-from flatgrad.layers.context import Guard, Step
+from flatgrad.core.step import Guard, Step
 from flatgrad.runtime.bounds import compile_checked
 from flatgrad.runtime.open_sizes import OpenLayout
 from flatgrad.runtime.state import NetworkState

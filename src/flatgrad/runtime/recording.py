@@ -13,7 +13,7 @@ from flatgrad.core.tensor import Tensor
 from flatgrad.errors import FlatgradError, ShapeError
 from flatgrad.graph.structure import Graph, Node, blaming
 from flatgrad.layers.base import Pretrainable
-from flatgrad.layers.context import CarriedState, Context, Step, Target, example_mask
+from flatgrad.layers.context import CarriedState, Context, NetworkStep, Target, example_mask
 from flatgrad.runtime.validation import BatchLayout
 
 
@@ -35,7 +35,7 @@ class Pass:
         self.channels_last = channels_last
         ops.label = "batch"
         self.loaded = {port: ops.load(port, shape) for port, shape in layout}
-        self.step = Step(ops, layout[0][1][0], carried)
+        self.step = NetworkStep(ops, layout[0][1][0], carried)
         for name in graph.inputs:
             if "columns/" + name in self.loaded:
                 x = ops.zeros(self.step.batch_size, *graph.inputs[name])

@@ -13,9 +13,9 @@ import numpy as np
 from flatgrad.core.checks import check_count
 from flatgrad.core.ops import Ops
 from flatgrad.core.program import Feed
+from flatgrad.core.step import Step
 from flatgrad.core.tensor import Tensor
 from flatgrad.errors import ConfigurationError, ShapeError, TrainingError
-from flatgrad.layers.context import Step
 from flatgrad.runtime.program_cache import ProgramCache, Run
 from flatgrad.runtime.state import NetworkState, aligned_zeros, flat_vector
 from flatgrad.updaters.ages import Ages, Clock
@@ -214,7 +214,7 @@ class NetworkUpdater:
 
     def _record(self, result: str) -> Run:
         ops = Ops(self._network.backend)
-        step, fault, size = Step(ops, 1), ops.constant([0]), self._network.params.size
+        step, fault, size = Step(ops), ops.constant([0]), self._network.params.size
         share = ops.load("share", (1, 1))[0]
         if result == "steps":
             steps = ops.assign(ops.empty((1, size)), 0)
@@ -228,7 +228,7 @@ class NetworkUpdater:
     def _penalty(self) -> float:
         def record() -> Run:
             ops = Ops(self._network.backend)
-            step, total = Step(ops, 1), ops.assign(ops.empty((1,)), 0)
+            step, total = Step(ops), ops.assign(ops.empty((1,)), 0)
             self.recorder(step).add_penalty(total)
             ops.store("penalty", total)
             return Run(step)

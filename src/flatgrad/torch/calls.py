@@ -41,18 +41,20 @@ class Call:
     def has_numbers(self) -> bool:
         return not all(isinstance(x, _Tensor) for x in self.fed)
 
-    def arrays(self, dtype: np.dtype) -> list[np.ndarray]:
+    def arrays(self) -> list[np.ndarray]:
         try:
-            return [np.asarray(x.detach().numpy() if isinstance(x, _Tensor) else x, dtype, "C") for x in self.fed]
+            return [
+                np.asarray(x.detach().numpy() if isinstance(x, _Tensor) else x, _fed_type(x), "C") for x in self.fed
+            ]
         except TypeError as error:
             raise DataError(f"TrainStep takes dense tensors on the CPU, but one is not: {error}") from None
 
-    def stand_ins(self, dtype: torch.dtype) -> list[torch.Tensor]:
+    def stand_ins(self) -> list[torch.Tensor]:
         """Copies that the loss may write to, with tensors for the numbers."""
         return [
             x.detach().clone(memory_format=torch.contiguous_format).requires_grad_(x.requires_grad)
             if isinstance(x, _Tensor)
-            else torch.tensor(x, dtype=torch.int64 if isinstance(x, int | np.integer) else dtype)
+            else torch.from_numpy(np.array(x, _fed_type(x)))
             for x in self.fed
         ]
 
@@ -62,6 +64,10 @@ class Call:
             leaves[place] = value
         args, kwargs = (leaves, {}) if self._structure is None else tree_unflatten(leaves, self._structure)
         return loss(*args, **kwargs)
+
+
+def _fed_type(fed: Any) -> str | None:
+    return None if isinstance(fed, _Tensor) else "int64" if isinstance(fed, int | np.integer) else "float64"
 
 
 def _describe(leaf: Any, is_fed: bool) -> Any:

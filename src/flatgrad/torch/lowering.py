@@ -3,17 +3,21 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import DTypeLike
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from flatgrad.core.dtypes import COMPARISONS, DTYPES, LOGIC, cast
 from flatgrad.core.expr import Call, Constant, Expr, Operand, as_expr, stop_gradient, walk
 from flatgrad.core.recorder import shape_of
-from flatgrad.core.tensor import Tensor
-from flatgrad.errors import DataError, FlatgradError
-from flatgrad.layers.context import Step
+from flatgrad.core.sizes import Symbolic, typical
+from flatgrad.core.step import Step
+from flatgrad.core.tensor import Tensor, largest
+from flatgrad.errors import DataError, FlatgradError, UnsupportedError
 from flatgrad.torch.graph import Backward, Node, Value
 from flatgrad.torch.recording import refusal
 
@@ -21,7 +25,8 @@ Operands = Literal["formulas", "shaped formulas", "tensors"]
 """What a lowering is given. Formulas may be plain numbers; shaped ones have the operand's shape."""
 
 _LONGEST_FORMULA = 40
-_EFFECTS = ("assume",)
+_FREE = {"identity", *DTYPES}
+_EFFECTS = ("assume", "_assert_async", "_assert_scalar")
 
 
 class Rule(NamedTuple):
@@ -53,26 +58,41 @@ def rewrites(names: str) -> Callable[[Any], Any]:
     return register
 
 
+def numpy_type(dtype: torch.dtype) -> np.dtype:
+    if (found := DTYPES.get(str(dtype).removeprefix("torch."))) is None:
+        raise UnsupportedError(
+            f'A compiled step has no tensors of {dtype}. Use float32, and for 16-bit products precision="bfloat16".'
+        )
+    return found
+
+
 class Lowering:
-    """The state of one graph's lowering.
+    """The state of one graph's lowering. Each of its `values` has the type that it has in PyTorch.
+
+    Args:
+        random_key: Gives the key of a draw from an explicit generator, or from None. By default it is the step's own.
 
     Attributes:
         node: The operator at hand.
-        exact: Integers are kept as floats, which hold them up to this size.
     """
 
     node: Node
     has_inner_gradients: bool
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: Step, random_key: Callable[[torch.Generator | None], Tensor] | None = None) -> None:
         self.step, self.ops = step, step.ops
         self.values: dict[Value, Expr] = {}
-        self.exact = 2.0 ** (np.finfo(self.ops.backend.dtype).nmant + 1)
+        self._random_key = random_key or (lambda generator: step.values.random_key())
         self._uses: Counter[Value] = Counter()
 
     @property
     def result(self) -> Value:
         return next(filter(None, self.node.results))
+
+    @property
+    def dtype(self) -> np.dtype:
+        """That of the result."""
+        return numpy_type(self.result.dtype)
 
     def needed(self, nodes: Sequence[Node], wanted: Iterable[Value | None]) -> list[Node]:
         """The nodes that the `wanted` values depend on."""
@@ -95,10 +115,9 @@ class Lowering:
         for node in nodes:
             self.node, rule, start = node, LOWERINGS[node.name], len(self.ops.tape)
             self.ops.label = f"{node.name} forward"
-            args, kwargs = tree_map_only(
-                Value, lambda v, how=rule.takes: self.operand(v, how), (node.args, node.kwargs)
-            )
             try:
+                args, kwargs = tree_map_only(Value, partial(self.operand, takes=rule.takes), (node.args, node.kwargs))
+                dtypes = [value and numpy_type(value.dtype) for value in node.results]
                 results = tree_leaves(rule.lower(self, *args, **kwargs))
             except FlatgradError as error:
                 raise refusal(f"this use of aten.{node.name}", str(error), node.place) from None
@@ -106,93 +125,105 @@ class Lowering:
                 made = {view.storage for each in self.ops.tape[start:] for view in each.writes}
                 del self.ops.tape[start:]
                 results = [y if isinstance(y, Tensor) and y.storage in made else _stopped(y) for y in results]
-            for value, result in zip(node.results, results, strict=False):
+            for value, result, dtype in zip(node.results, results, dtypes, strict=False):
                 if value is not None and self._uses[value] and math.prod(value.shape):
                     if result is None:
                         raise refusal(f"an inner result of aten.{node.name}", "Use its first result only.", node.place)
-                    self.values[value] = self._settled(as_expr(result), value)
+                    self.values[value] = self._settled(self.converted(result, dtype), value)
 
     def _settled(self, result: Expr, value: Value) -> Expr:
         if value.is_variable:
-            return self.copy(result, value.shape)
+            return self.copy(result, value.shape, numpy_type(value.dtype))
         if isinstance(result, Constant):
             return result
-        length = sum(isinstance(part, Call) and part.name != "identity" for part in walk([result]))
+        length = sum(isinstance(part, Call) and part.name not in _FREE for part in walk([result]))
         if length > (1 if self._uses[value] > 1 else _LONGEST_FORMULA) or shape_of(result) != value.shape:
-            return self.hold(result).broadcast_to(value.shape)
+            return self.hold(result, numpy_type(value.dtype)).broadcast_to(value.shape)
         return result
 
     def operand(self, value: Value, takes: Operands = "tensors") -> Expr:
         if value not in self.values:
             self.values[value] = self._constant(value)
-        result = self.values[value]
+        result, dtype = self.values[value], numpy_type(value.dtype)
         if isinstance(result, Constant):
-            return result if takes == "formulas" else self.ops.constant(result.value).broadcast_to(value.shape)
+            return result if takes == "formulas" else self.hold(result, dtype).broadcast_to(value.shape)
         is_broadcast = takes == "formulas" and any(
-            y and math.prod(y.shape) > math.prod(value.shape) for y in self.node.results
+            y and typical(math.prod(y.shape)) > typical(math.prod(value.shape)) for y in self.node.results
         )
         if takes == "tensors" or is_broadcast:
-            result = self.hold(result)
+            result = self.hold(result, dtype)
             if not self.node.is_frozen and self.ops.rounds is None:
                 self.values[value] = result
-        return result
+        return self.hold(result, np.float32) if takes == "formulas" and self._yields_to_float32(value) else result
+
+    def _yields_to_float32(self, value: Value) -> bool:
+        """A single float64 counts as a plain number. Unless it is rounded first, the whole pass runs in float64."""
+        if value.shape or value.dtype != torch.float64:
+            return False
+        types = {each.dtype for each in self.node.inputs if each.shape}
+        return torch.float32 in types and torch.float64 not in types
 
     def _constant(self, value: Value) -> Expr:
         if not math.prod(value.shape):
-            return self.ops.zeros(*value.shape)
+            return self.ops.constant(0, numpy_type(value.dtype)).broadcast_to(value.shape)
         assert value.constant is not None
-        numbers = value.constant.double().numpy()
+        dtype, numbers = numpy_type(value.dtype), value.constant.numpy(force=True)
         if (numbers == numbers.flat[0]).all():
-            return Constant(numbers.flat[0])
-        if not value.dtype.is_floating_point and np.abs(numbers).max() > self.exact:
-            raise refusal("these constants", self.too_large, self.node.place)
-        with np.errstate(over="ignore"):
-            return self.ops.constant(numbers)
+            return Constant(numbers.flat[0].item())
+        return self.ops.constant(numbers, dtype)
 
     # For the lowerings
 
     def is_used(self, value: Value | None) -> bool:
         return value is not None and self._uses[value] > 0
 
-    def hold(self, value: Operand) -> Tensor:
-        """The formula's values as a tensor."""
+    def converted(self, value: Operand, dtype: DTypeLike) -> Expr:
+        """A formula of this type. A test counts as a bool, and arithmetic on narrow integers wraps."""
+        value, dtype = as_expr(value), np.dtype(dtype)
+        if isinstance(value, Constant):
+            if isinstance(value.value, Symbolic):
+                return Constant(value.value * 1.0) if dtype.kind == "f" else value
+            with np.errstate(all="ignore"):
+                return Constant(np.array(value.value).astype(dtype).item())
+        if isinstance(value, Call) and dtype.kind != "f" and value.name != dtype.name:
+            if dtype.kind == "b" and value.name in COMPARISONS | LOGIC:
+                return value
+            if dtype.itemsize < 8:
+                return cast(value, dtype)
+        return value if self.ops.dtype_of(value) == dtype else cast(value, dtype)
+
+    def hold(self, value: Operand, dtype: DTypeLike | None = None) -> Tensor:
+        """The formula's values as a tensor, by default of its own type."""
         value = as_expr(value)
         if isinstance(value, Constant):
-            return self.ops.constant(value.value)
-        return value if isinstance(value, Tensor) else self.copy(value, shape_of(value))
+            return self.ops.constant(value.value, dtype)
+        if isinstance(value, Tensor) and (dtype is None or value.dtype == dtype):
+            return value
+        return self.copy(value, shape_of(value), dtype)
 
-    def copy(self, value: Expr, shape: Sequence[int]) -> Tensor:
-        return self.ops.assign(self.empty_like(value, shape), value)
+    def copy(self, value: Expr, shape: Sequence[int], dtype: DTypeLike | None = None) -> Tensor:
+        return self.ops.assign(self.empty_like(value, shape, dtype), value)
 
-    def empty_like(self, value: Expr, shape: Sequence[int]) -> Tensor:
+    def empty(self, shape: Sequence[int], order: Sequence[int] | None = None) -> Tensor:
+        """Scratch of the result's type."""
+        return self.ops.empty(shape, order, self.dtype)
+
+    def empty_like(self, value: Expr, shape: Sequence[int], dtype: DTypeLike | None = None) -> Tensor:
         """In the order of the formula's largest tensor, or else row-major as in PyTorch."""
-        tensors = [x for x in walk([value]) if isinstance(x, Tensor) and x.ndim == len(shape) and not x.overlaps]
-        model = max(tensors, key=lambda x: x.size, default=None)
+        model = largest(x for x in walk([value]) if isinstance(x, Tensor) and x.ndim == len(shape) and not x.overlaps)
         is_whole = model is not None and all(n > 1 or size == 1 for n, size in zip(model.shape, shape, strict=True))
-        return self.ops.empty(shape, model.order if model is not None and is_whole else None)
+        order = model.order if model is not None and is_whole else None
+        return self.ops.empty(shape, order, self.ops.dtype_of(value) if dtype is None else dtype)
 
     def forbid(self, violation: Expr, message: str) -> None:
         self.step.forbid(violation, DataError, f"In aten.{self.node.name} at {self.node.place}, {message}")
 
-    def whole(self, value: Expr) -> Expr:
-        """The result of arithmetic, checked if it is to be an integer."""
-        if self.result.dtype == torch.bool:
-            return value != 0
-        if self.result.dtype == torch.uint8:
-            return value - 256 * Call("floor", value / 256)
-        if not self.result.dtype.is_floating_point:
-            value = self.hold(value)
-            self.forbid(abs(value) >= min(self.exact, torch.iinfo(self.result.dtype).max + 1), self.too_large)
-        return value
-
-    @property
-    def too_large(self) -> str:
-        return f"an integer overflows or reaches {self.exact:,.0f}, which floats do not hold. Call module.double()."
-
     def uniform(self, shape: Sequence[int] | None = None, like: Expr | None = None) -> Tensor:
-        shape = self.result.shape if shape is None else shape
-        out = self.ops.empty(shape) if like is None else self.empty_like(like, shape)
-        return self.ops.random(out, self.step.values.random_key(), next(self.step.salts))
+        """Draws from (0, 1) with 23 random bits, by default in the result's shape."""
+        shape, dtype = self.result.shape if shape is None else shape, self.dtype if self.dtype.kind == "f" else "f4"
+        out = self.ops.empty(shape, dtype=dtype) if like is None else self.empty_like(like, shape, dtype)
+        given = (each for each in (*self.node.args, *self.node.kwargs.values()) if isinstance(each, torch.Generator))
+        return self.ops.random(out, self._random_key(next(given, None)), next(self.step.salts))
 
 
 def _stopped(result: Any) -> Any:

@@ -10,13 +10,12 @@ from flatgrad.core.autodiff import derive
 from flatgrad.core.expr import is_finite
 from flatgrad.core.ops import Ops
 from flatgrad.core.program import Backend
-from flatgrad.core.tensor import Tensor
-from flatgrad.errors import DataError, FlatgradError, TrainingError, UnsupportedError
-from flatgrad.layers.context import Step
+from flatgrad.core.step import Step
+from flatgrad.errors import FlatgradError, TrainingError, UnsupportedError
 from flatgrad.runtime.program_cache import Run
-from flatgrad.torch.graph import Graph, Value
+from flatgrad.torch.graph import Graph
 from flatgrad.torch.holders import Holders
-from flatgrad.torch.lowering import Lowering
+from flatgrad.torch.lowering import Lowering, numpy_type
 from flatgrad.torch.memory import Bindings, span_of
 from flatgrad.torch.updater import Updater
 
@@ -38,9 +37,9 @@ class StepProgram:
     def __init__(self, graph: Graph, updater: Updater, holders: Holders, backend: Backend, clip: float | None) -> None:
         reached = set(map(id, graph.leaves))
         self.trained = [index for index, p in enumerate(updater.params) if id(p) in reached and p.numel()]
-        self.updater, self.options, self.bindings = updater, updater.options, Bindings(updater.dtype)
+        self.updater, self.options, self.bindings = updater, updater.options, Bindings()
         self.watch = holders.watch([*updater.params, *(live.tensor for live in graph.live)])
-        step = Step(ops := Ops(backend), 1)
+        step = Step(ops := Ops(backend))
         self._trial_flag, self._dtype = ops.constant(0), backend.dtype
         self._record(step, graph, clip)
         self.run, self.publish = Run(step), updater.publisher(self.trained)
@@ -54,11 +53,11 @@ class StepProgram:
         nodes = cx.needed(graph.nodes, [graph.loss, *(live.last for live in changed)])
         for number, value in enumerate(graph.arguments):
             if cx.is_used(value):
-                given = ops.load(str(number), value.shape or (1,)).reshape(*value.shape)
-                cx.values[value] = _exact(cx, given, value, f"argument {number + 1}")
+                given = ops.load(str(number), value.shape or (1,), numpy_type(value.dtype)).reshape(*value.shape)
+                cx.values[value] = given
         for tensor, first, _ in graph.live:
             if cx.is_used(first):
-                cx.values[first] = _exact(cx, bindings.view(tensor), first, "a tensor that the loss reads")
+                cx.values[first] = bindings.view(tensor)
         cx.lower(nodes)
         loss = cx.operand(graph.loss)
         step.forbid(~is_finite(loss), TrainingError, _BAD_LOSS)
@@ -70,22 +69,20 @@ class StepProgram:
             if gradient is None:
                 ops.assign(home, 0)
         ops.label = "update"
-        ops.store("loss", ops.reshape(loss, 1))
+        ops.store("loss", ops.reshape(ops.compute(loss, self._dtype), 1))
         step.guard(self._trial_flag, FlatgradError, _TRIAL)
         for live, successor in zip(changed, successors, strict=True):
-            ops.assign(bindings.view(live.tensor, is_written=True), successor)
+            ops.assign(bindings.view(live.tensor), successor)
         updater.record(ops, bindings, self.trained, clip)
 
     def once(self, counters: Any, arrays: Sequence[np.ndarray]) -> np.ndarray:
         """One step, and its loss."""
-        loss, bindings = np.empty((), self._dtype), self.bindings
+        loss = np.empty((), self._dtype)
         feeds = {port: array for port, array in zip(self.ports, arrays, strict=True) if port}
         feeds["loss"] = loss
-        bindings.read()
         guard = self.run.once(counters, feeds)
         if guard and guard.message != _TRIAL:
             raise guard.error(guard.message)
-        bindings.write()
         return loss
 
     def check(self, counters: Any, arrays: Sequence[np.ndarray], eager: Callable[..., Any], tolerance: float) -> None:
@@ -110,9 +107,3 @@ class StepProgram:
                     f"{size:.3g}. Nothing was updated. Python values, such as counters and NumPy's random numbers, are "
                     "fixed at tracing: pass them as arguments. If there are none, this is a fault of flatgrad."
                 )
-
-
-def _exact(cx: Lowering, tensor: Tensor, value: Value, subject: str) -> Tensor:
-    if value.dtype in (torch.int32, torch.int64):
-        cx.step.forbid(abs(tensor) >= cx.exact, DataError, f"In {subject}, {cx.too_large}")
-    return tensor

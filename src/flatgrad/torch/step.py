@@ -22,7 +22,7 @@ from flatgrad.runtime.program_cache import MAX_IDLE_BYTES
 from flatgrad.torch.calls import Call
 from flatgrad.torch.graph import Graph
 from flatgrad.torch.holders import Holders
-from flatgrad.torch.memory import numpy_type
+from flatgrad.torch.lowering import numpy_type
 from flatgrad.torch.operators.autograd import OutdatedError
 from flatgrad.torch.program import StepProgram
 from flatgrad.torch.tracing import leaves_of, trace
@@ -105,7 +105,7 @@ class TrainStep:
         while not self._updater.follow(self.optimizer):
             self._start_over()
         call = Call(args, kwargs, fixes_numbers=self._fixes_numbers)
-        arrays, known = call.arrays(self._backend.dtype), self._programs.get((call.key, self.clip_grad_norm), [])
+        arrays, known = call.arrays(), self._programs.get((call.key, self.clip_grad_norm), [])
         for program in known:
             if program.options == self._updater.options and program.watch.holds():
                 try:
@@ -120,7 +120,7 @@ class TrainStep:
             return self._step(args, kwargs)
         call, program = self._compile(call, args, kwargs)
         try:
-            return self._run(program, call.arrays(self._backend.dtype)), program
+            return self._run(program, call.arrays()), program
         except OutdatedError as error:
             raise UnsupportedError(
                 f"TrainStep cannot compile a shape or a choice that depends on random numbers, at {error}. "
@@ -146,14 +146,14 @@ class TrainStep:
             program = StepProgram(graph, self._updater, holders, self._backend, self.clip_grad_norm)
             if not graph.is_random:
                 eager = partial(self._eager, call, graph, holders)
-                program.check(self._counters, call.arrays(self._backend.dtype), eager, self._tolerance)
+                program.check(self._counters, call.arrays(), eager, self._tolerance)
         if graph.is_random and self._counters.seed is None:
             self._counters.seed = int(torch.randint(2**62, ()))
         self._keep((call.key, self.clip_grad_norm), program)
         return call, program
 
     def _trace(self, call: Call) -> tuple[Graph, Holders]:
-        holders, fed, own = Holders(self.module, self.loss), call.stand_ins(self._updater.dtype), self._updater.params
+        holders, fed, own = Holders(self.module, self.loss), call.stand_ins(), self._updater.params
         kinds = [(tensor, not isinstance(x, torch.Tensor)) for tensor, x in zip(fed, call.fed, strict=True)]
         graph = trace(lambda: call.apply(self.loss, fed), kinds, holders)
         ids, given = set(map(id, own)), [x for x in call.fed if isinstance(x, torch.Tensor)]
@@ -173,7 +173,7 @@ class TrainStep:
     def _eager(self, call: Call, graph: Graph, holders: Holders, params: list[torch.Tensor]) -> list[torch.Tensor]:
         """PyTorch's own loss and gradients. What the loss changes is put back."""
         kept = [(live.tensor, live.tensor.detach().clone()) for live in graph.live if live.last is not live.first]
-        copies = call.stand_ins(self._updater.dtype)
+        copies = call.stand_ins()
         fed = [copy if isinstance(x, torch.Tensor) else x for copy, x in zip(copies, call.fed, strict=True)]
         try:
             with holders.watching(), torch.enable_grad():
@@ -226,13 +226,12 @@ class TrainStep:
         while len(order):  # an ordinary step finds the program, which then runs on for as long as it holds
             loss, program = self._step(tuple(tensor[order[:batch_size]] for tensor in tensors), {})
             history.add_scores(loss[None])
-            order, arrays = order[batch_size:], arrays or Call(tuple(tensors), {}).arrays(self._backend.dtype)
+            order, arrays = order[batch_size:], arrays or Call(tuple(tensors), {}).arrays()
             while steps := min(len(order) // batch_size, program.run.steps_per_call):
                 losses = np.empty(steps, self._backend.dtype)
                 feeds = {port: Feed(x, order.numpy()) for port, x in zip(program.ports, arrays, strict=True) if port}
                 with DeferredInterrupts():
                     done, guard = program.run(self._counters, steps, feeds | {"loss": Feed(losses)})
-                    program.bindings.write()
                     self._counters.iteration += done
                     history.add_scores(losses[:done])
                 order = order[done * batch_size :]

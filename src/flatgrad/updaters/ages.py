@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from flatgrad.core.step_values import StepFormula, StepValues
 from flatgrad.updaters.rules import Updater
 from flatgrad.updaters.shifting import ShiftedSchedule, map_schedules
-from flatgrad.updaters.step_values import StepFormula, StepValues
 
 
 class Clock(NamedTuple):

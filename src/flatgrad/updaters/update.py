@@ -11,12 +11,12 @@ from flatgrad.core.expr import Expr, Operand, clip, is_finite, sign, sqrt, where
 from flatgrad.core.ops import Ops
 from flatgrad.core.params import Param
 from flatgrad.core.program import Statement
+from flatgrad.core.step_values import StepValues
 from flatgrad.core.tensor import Tensor
 from flatgrad.updaters.ages import Ages
 from flatgrad.updaters.blocks import Block
 from flatgrad.updaters.settings import ParamGroup, Regularization
 from flatgrad.updaters.sparse_update import TouchedRows
-from flatgrad.updaters.step_values import StepValues
 
 
 def is_supervised(param: Param) -> bool:

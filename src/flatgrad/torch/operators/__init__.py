@@ -2,6 +2,7 @@
 
 from flatgrad.torch.lowering import LOWERINGS, REWRITES
 from flatgrad.torch.operators import (  # noqa: F401
+    attention,
     autograd,
     elementwise,
     indexing,

@@ -101,22 +101,22 @@ def _scaled(x: Any, factor: Any) -> Expr:
 
 @lowers("add", "formulas")
 def _add(cx: Lowering, a: Expr, b: Any, alpha: float = 1) -> Expr:
-    return cx.whole(a + _scaled(b, alpha))
+    return a + _scaled(b, alpha)
 
 
 @lowers("sub", "formulas")
 def _sub(cx: Lowering, a: Expr, b: Any, alpha: float = 1) -> Expr:
-    return cx.whole(a - _scaled(b, alpha))
+    return a - _scaled(b, alpha)
 
 
 @lowers("rsub", "formulas")
 def _rsub(cx: Lowering, a: Expr, b: Any, alpha: float = 1) -> Expr:
-    return cx.whole(b - _scaled(a, alpha))
+    return b - _scaled(a, alpha)
 
 
 @lowers("mul", "formulas")
 def _mul(cx: Lowering, a: Expr, b: Any) -> Expr:
-    return cx.whole(_scaled(a, b))
+    return _scaled(a, b)
 
 
 @lowers("div", "formulas")
@@ -127,7 +127,7 @@ def _div(cx: Lowering, a: Expr, b: Any, rounding_mode: str | None = None) -> Exp
 @lowers("pow", "formulas")
 def _pow(cx: Lowering, base: Any, exponent: Any) -> Expr:
     result = special.power(as_expr(base), as_expr(exponent))
-    return result if cx.result.dtype.is_floating_point else cx.whole(special.round_to_even(result))
+    return result if cx.result.dtype.is_floating_point else special.round_to_even(result)
 
 
 @lowers("round", "formulas")
@@ -168,26 +168,17 @@ for _name in ("not", "and", "or", "xor"):
 
 @lowers("_to_copy", "formulas")
 def _converted(cx: Lowering, x: Expr, **options: Any) -> Expr:
-    return _cast(cx, x, cx.node.args[0].dtype)
+    return x
 
 
 @lowers("copy fill", "formulas")
 def _copy(cx: Lowering, target: Expr, source: Any, non_blocking: bool = False) -> Expr:
-    return _cast(cx, as_expr(source), getattr(cx.node.args[1], "dtype", torch.float64))
+    return source
 
 
 @lowers("zero", "formulas")
 def _zero(cx: Lowering, target: Expr) -> float:
     return 0
-
-
-def _cast(cx: Lowering, x: Expr, source: torch.dtype) -> Expr:
-    target = cx.result.dtype
-    if target.is_floating_point and target.itemsize < 4:
-        raise UnsupportedError(f'It converts to {target}. Leave that out, and give TrainStep precision="bfloat16".')
-    if target.is_floating_point or target == source or source == torch.bool:
-        return x
-    return _truth(x) if target == torch.bool else cx.whole(special.trunc(x))
 
 
 @rewrites("binary_cross_entropy_with_logits")

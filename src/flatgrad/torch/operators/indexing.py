@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from flatgrad.core.dtypes import INT64, cast
 from flatgrad.core.expr import Expr, stop_gradient, where, with_slope
 from flatgrad.core.program import Lookup
 from flatgrad.core.recorder import shape_of
@@ -19,7 +20,7 @@ aten = torch.ops.aten
 
 def positions(cx: Lowering, shape: Sequence[int], axis: int) -> Tensor:
     """Each element's index along an axis, shaped to broadcast."""
-    return cx.ops.arange(shape[axis]).reshape(*(n if i == axis % len(shape) else 1 for i, n in enumerate(shape)))
+    return cx.ops.arange(shape[axis], INT64).reshape(*(n if i == axis % len(shape) else 1 for i, n in enumerate(shape)))
 
 
 def _checked(cx: Lowering, index: Expr, size: int, *, wraps: bool = False) -> Expr:
@@ -29,11 +30,11 @@ def _checked(cx: Lowering, index: Expr, size: int, *, wraps: bool = False) -> Ex
 
 
 def _row_numbers(cx: Lowering, indices: Sequence[Expr], sizes: Sequence[int]) -> Tensor:
-    number = indices[0]
+    number = indices[0] if len(indices) == 1 else cast(indices[0], INT64)
     for index, size in zip(indices[1:], sizes[1:], strict=True):
         number = number * size + index
     return cx.ops.reshape(
-        number if isinstance(number, Tensor) else cx.ops.assign(cx.ops.empty(shape_of(number)), number), -1
+        number if isinstance(number, Tensor) else cx.ops.assign(cx.ops.empty(shape_of(number), dtype=INT64), number), -1
     )
 
 
@@ -48,12 +49,12 @@ def _put(cx: Lowering, x: Tensor, indices: Sequence[Expr], values: Tensor, *, ad
     """`x` after `x[indices] += values` or, with the last of equal indices winning, `x[indices] = values`."""
     ops, sizes, rest = cx.ops, x.shape[: len(indices)], x.shape[len(indices) :]
     numbers, count = _row_numbers(cx, indices, sizes), math.prod(sizes)
-    rows = ops.reshape(values.broadcast_to((*shape_of(*indices), *rest)), numbers.size, -1)
+    rows = ops.reshape(cx.hold(values, x.dtype).broadcast_to((*shape_of(*indices), *rest)), numbers.size, -1)
     sums = ops.scatter(rows, numbers, count).reshape(*x.shape)
     if adds:
         return x + sums
-    winners = ops.assign(ops.empty((count, 1)), -1)
-    ops.record(Lookup(ops.arange(numbers.size)[:, None], winners, numbers, scatter=True, overwrites=True))
+    winners = ops.assign(ops.empty((count, 1), dtype=INT64), -1)
+    ops.record(Lookup(ops.arange(numbers.size, INT64)[:, None], winners, numbers, scatter=True, overwrites=True))
     is_written = winners.reshape(*sizes).with_rank(x.ndim) >= 0
     written = ops.take(rows, winners[:, 0]).reshape(*x.shape)
     return where(is_written, with_slope(written, sums, 1), x)  # in PyTorch, the losers get the gradient too
@@ -81,7 +82,7 @@ def _scatter(cx: Lowering, x: Tensor, dim: int, index: Tensor, values: Any, redu
         raise UnsupportedError(f"It does not know reduce={reduce!r}.")
     if not index.size:
         return x
-    x, index, values = (t.with_rank(max(x.ndim, 1)) for t in (x, index, cx.hold(values)))
+    x, index, values = (t.with_rank(max(x.ndim, 1)) for t in (x, index, cx.hold(values, x.dtype)))
     _checked(cx, index, x.shape[dim])
     part, adds = values[tuple(map(slice, index.shape))], cx.node.name == "scatter_add" or reduce == "add"
     result = _put(cx, x, _everywhere(cx, x, dim, index), part, adds=adds)
@@ -184,7 +185,7 @@ def _embedding_bag(table: Any, index: Any, starts: Any, by_frequency: bool = Fal
 def _one_hot(cx: Lowering, index: Tensor, num_classes: int = -1) -> Expr:
     if num_classes < 0:
         raise UnsupportedError("Without num_classes, its shape depends on the data. Give num_classes.")
-    return _checked(cx, stop_gradient(index[..., None]), num_classes) == cx.ops.arange(num_classes)
+    return _checked(cx, stop_gradient(index[..., None]), num_classes) == cx.ops.arange(num_classes, INT64)
 
 
 # Masks. The number of true elements is a shape, so a program holds for one count.

@@ -11,38 +11,18 @@ from flatgrad.core.expr import Constant, Expr, where
 from flatgrad.core.tensor import Tensor
 from flatgrad.core.window import Window
 from flatgrad.torch.lowering import Lowering, lowers, rewrites
-from flatgrad.torch.operators.reductions import first_extreme, safe_softmax
+from flatgrad.torch.operators.reductions import first_extreme
 
 
 @lowers("mm bmm")
 def _product(cx: Lowering, a: Tensor, b: Tensor) -> Tensor:
-    return cx.ops.einsum("...ik,...kj->...ij", a, b, out=cx.ops.empty((*a.shape[:-1], b.shape[-1])))
+    return cx.ops.einsum("...ik,...kj->...ij", a, b, out=cx.empty((*a.shape[:-1], b.shape[-1])))
 
 
 @lowers("addmm baddbmm")
 def _added_product(cx: Lowering, c: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Expr:
     product = _product(cx, a, b) if alpha == 1 else _product(cx, a, b) * alpha
     return product + (c if beta == 1 else c * beta) if beta else product
-
-
-@lowers("_scaled_dot_product_flash_attention_for_cpu")
-def _attention(
-    cx: Lowering, q: Tensor, k: Tensor, v: Tensor, dropout: float = 0, is_causal: bool = False, **options: Any
-) -> tuple[Tensor, None]:
-    """Scores are indexed `(batch, key, group, head, query)`, so that softmax runs along whole vectors."""
-    ops, (batch, heads, queries, width), (_, groups, keys, _) = cx.ops, q.shape, k.shape
-    shape, scale = (batch, keys, groups, heads // groups, queries), options.get("scale")
-    scores: Expr = ops.einsum(
-        "nghqd,ngkd->nkghq", q.reshape(batch, groups, -1, queries, width), k, out=ops.empty(shape)
-    )
-    scores = scores * (width**-0.5 if scale is None else scale)
-    if (mask := options.get("attn_mask")) is not None:
-        scores = scores + mask.broadcast_to((batch, heads, queries, keys)).moveaxis(-1, 1).reshape(*shape)
-    if is_causal:
-        scores = scores + ops.constant(np.where(np.tri(queries, keys).T, 0, -np.inf))[:, None, None]
-    mixed = ops.empty((batch, queries, groups, heads // groups, v.shape[-1]))
-    ops.einsum("nkghq,ngkd->nqghd", safe_softmax(cx, scores, 1), v, out=mixed)
-    return mixed.reshape(batch, queries, heads, -1).transpose(0, 2, 1, 3), None
 
 
 def _per_axis(setting: Any, rank: int) -> tuple[int, ...]:
@@ -103,7 +83,7 @@ def _average_pool(cx: Lowering, x: Tensor, kernel: Any, stride: Any = (), paddin
         starts, margin = np.arange(n) * step - before, before * counts_padding
         counts = np.multiply.outer(counts, np.minimum(starts + span, size + margin) - np.maximum(starts, -margin))
     factors, means = window.taps / (divisor or counts), cx.ops.pool(cx.ops.pad(x, margins), window, "mean")
-    return means if np.all(factors == 1) else means * cx.ops.constant(factors)
+    return means if np.all(factors == 1) else means * cx.ops.constant(factors, x.dtype)
 
 
 @rewrites("_adaptive_avg_pool2d _adaptive_avg_pool3d")

@@ -43,9 +43,9 @@ def _sweep(ops: Ops, kind: str, params: Sequence[Tensor], x: Tensor, first: Sequ
     if bias is not None and own_bias is not None and kind != "gru":
         bias = ops.compute(bias + own_bias)
     # Products are fastest on weights whose outputs lie together, and their gradient gathers in the same layout.
-    recurrent = ops.assign(ops.empty(params[1].shape, (1, 0)), params[1])
+    recurrent = ops.assign(ops.empty(params[1].shape, (1, 0), x.dtype), params[1])
     weights = params[0], recurrent, bias, own_bias, params[-1] if len(params) % 2 else None
-    out = ops.empty((x.shape[0], params[0].shape[0], x.shape[2]), (2, 0, 1))
+    out = ops.empty((x.shape[0], params[0].shape[0], x.shape[2]), (2, 0, 1), x.dtype)
     inputs = ops.einsum("nit,oi->not", ops.arrange(x, (2, 0, 1)), params[0], out=out)
 
     def step(states: Any, from_input: Tensor) -> tuple[Any, Expr]:
@@ -77,7 +77,7 @@ def _layers(cx: Lowering, x: Tensor, states: Any, params: Sequence[Tensor], has_
             lasts.append(last)
             outputs.append(y.flip(*turned))
         x = ops.concat(outputs) if is_two_way else outputs[0]
-    stacked = [ops.empty(state.shape) for state in states]
+    stacked = [cx.empty(state.shape) for state in states]
     for index, last in enumerate(lasts):
         for stack, state in zip(stacked, last, strict=True):
             ops.assign(stack[index], state)

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from flatgrad.core.expr import Constant, Expr, exp, is_finite, log, sqrt, stop_gradient, where, with_slope
-from flatgrad.core.program import Statement
 from flatgrad.core.recorder import shape_of
 from flatgrad.core.tensor import Tensor
 from flatgrad.errors import UnsupportedError
@@ -32,10 +31,10 @@ def _count(x: Expr, dim: Any) -> int:
 
 def total(cx: Lowering, x: Expr, dim: Any, how: Any = "sum") -> Tensor:
     """The sum or the maximum. The axes stay, with size 1."""
-    axes = _axes(x, dim)
-    out = cx.empty_like(x, [1 if axis in axes else size for axis, size in enumerate(shape_of(x))])
-    cx.ops.map(Statement(cx.ops.assign(out, 0 if how == "sum" else -math.inf), x, how))
-    return out
+    axes, dtype = _axes(x, dim), cx.ops.dtype_of(x)
+    shape = [1 if axis in axes else size for axis, size in enumerate(shape_of(x))]
+    out = cx.empty_like(x, shape, np.int64 if how == "sum" and dtype.kind != "f" else dtype)
+    return (cx.ops.sum if how == "sum" else cx.ops.max)(x, out=out)
 
 
 def _shaped(cx: Lowering, x: Expr) -> Expr:
@@ -44,12 +43,12 @@ def _shaped(cx: Lowering, x: Expr) -> Expr:
 
 @lowers("sum", "shaped formulas")
 def _sum(cx: Lowering, x: Expr, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Expr:
-    return cx.whole(_shaped(cx, total(cx, x, dim)))
+    return _shaped(cx, total(cx, cx.converted(x, cx.dtype), dim))
 
 
 @lowers("mean", "shaped formulas")
 def _mean(cx: Lowering, x: Expr, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Expr:
-    return _shaped(cx, total(cx, x * (1 / _count(x, dim)), dim))
+    return _shaped(cx, total(cx, cx.converted(x, cx.dtype) * (1 / _count(x, dim)), dim))
 
 
 @lowers("var_mean var")
@@ -175,12 +174,12 @@ def _running(cx: Lowering, x: Tensor, dim: int, join: Callable[[Any, Any], Expr]
 
 @lowers("cumsum")
 def _cumsum(cx: Lowering, x: Tensor, dim: int, dtype: Any = None) -> Expr:
-    return cx.whole(_running(cx, x, dim, operator.add, 0))
+    return _running(cx, cx.hold(x, cx.dtype), dim, operator.add, 0)
 
 
 @lowers("cumprod")
 def _cumprod(cx: Lowering, x: Tensor, dim: int, dtype: Any = None) -> Expr:
-    return cx.whole(_running(cx, x, dim, operator.mul, 1))
+    return _running(cx, cx.hold(x, cx.dtype), dim, operator.mul, 1)
 
 
 @lowers("logcumsumexp")
@@ -191,7 +190,9 @@ def _logcumsumexp(cx: Lowering, x: Tensor, dim: int) -> Expr:
 @lowers("prod")
 def _prod(cx: Lowering, x: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Expr:
     x, dim = (cx.ops.reshape(x, -1), 0) if dim is None or not x.ndim else (x, dim)
-    return cx.whole(along(_running(cx, x, dim, operator.mul, 1), dim, slice(-1, None)).reshape(*cx.result.shape))
+    return along(_running(cx, cx.hold(x, cx.dtype), dim, operator.mul, 1), dim, slice(-1, None)).reshape(
+        *cx.result.shape
+    )
 
 
 @lowers("sort")
@@ -204,7 +205,7 @@ def _topk(cx: Lowering, x: Tensor, k: int, dim: int = -1, largest: bool = True, 
     if not x.ndim:
         return x, 0
     index = sorting_order(cx, x.moveaxis(dim, -1), k, largest).moveaxis(-1, dim)
-    return gathered(cx, x, dim, index), index
+    return gathered(cx, x, dim, cx.hold(index, np.int64)), index
 
 
 def sorting_order(cx: Lowering, x: Tensor, k: int, descending: bool) -> Tensor:

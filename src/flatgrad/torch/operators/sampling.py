@@ -62,7 +62,7 @@ def _randint(cx: Lowering, *args: Any, **options: Any) -> Expr:
     if not (bounds := [arg for arg in args if isinstance(arg, int)]):
         raise UnsupportedError("Give it an upper bound.")
     low, high = (0, *bounds)[-2:]
-    return cx.whole(minimum(floor(cx.uniform() * (high - low)), high - low - 1) + low)
+    return minimum(floor(cx.uniform() * (high - low)), high - low - 1) + low
 
 
 @lowers("randperm", is_random=True)

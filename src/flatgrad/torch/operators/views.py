@@ -32,9 +32,9 @@ def _reshaped(cx: Lowering, x: Expr, *args: Any) -> Expr:
     shape = cx.result.shape
     if shape_of(x) == shape:
         return x
-    held = x if isinstance(x, Tensor) else cx.empty_like(x, shape_of(x))
+    held = x if isinstance(x, Tensor) else cx.empty_like(x, shape_of(x), cx.dtype)
     if held.try_reshape(*shape) is None:
-        held = cx.ops.empty(held.shape)
+        held = cx.empty(held.shape)
     return (held if held is x else cx.ops.assign(held, x)).reshape(*shape)
 
 
@@ -102,7 +102,7 @@ def _cat(cx: Lowering, parts: Sequence[Expr], dim: int = 0) -> Expr:
     parts = [part for part in parts if math.prod(shape_of(part))]
     if len(parts) == 1:
         return parts[0]
-    y = cx.empty_like(parts[0], cx.result.shape)
+    y = cx.empty_like(parts[0], cx.result.shape, cx.dtype)
     for part, span in zip(parts, pairwise(accumulate((shape_of(x)[dim] for x in parts), initial=0)), strict=True):
         cx.ops.assign(along(y, dim, slice(*span)), part)
     return y
@@ -122,7 +122,7 @@ def padded(cx: Lowering, x: Tensor, pad: Sequence[int], value: float = 0) -> Ten
 def _laid_out(cx: Lowering, base: Geometry, *views: Geometry) -> list[Tensor]:
     """Views on new memory that lies as PyTorch's does."""
     size = 1 + sum((n - 1) * stride for n, stride in zip(base.shape, base.strides, strict=True))
-    storage = Storage(size, cx.ops.backend.dtype)
+    storage = Storage(size, cx.dtype)
     return [Tensor(storage, view.shape, view.strides, view.offset - base.offset) for view in (base, *views)]
 
 

@@ -1,13 +1,13 @@
 """Numbers that change from step to step. They are worked out ahead, so that many steps run without Python."""
 
 from collections.abc import Callable, Hashable
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
 from flatgrad.core.ops import Ops
 from flatgrad.core.program import Load
 from flatgrad.core.tensor import Storage, Tensor
-from flatgrad.updaters.schedules import Schedule, Scheduled
 
 StepFormula = Callable[[np.ndarray, int], tuple[np.ndarray, ...]]
 """From an array of iterations and the epoch to some values for each iteration."""
@@ -15,6 +15,13 @@ StepFormula = Callable[[np.ndarray, int], tuple[np.ndarray, ...]]
 _SeededFormula = Callable[[np.ndarray, int, int], tuple[np.ndarray, ...]]
 
 _LOOK_AHEAD = 256
+
+
+@runtime_checkable
+class Changing(Protocol):
+    """A setting that is a function of the counters."""
+
+    def value_at(self, iteration: np.ndarray, epoch: int) -> np.ndarray: ...
 
 
 def _random_key(iteration: np.ndarray, epoch: int, seed: int) -> tuple[np.ndarray, ...]:
@@ -52,8 +59,8 @@ class StepValues:
             self._formulas[identity] = formula, self._row.restride((width,), (1,), start)
         return self._formulas[identity][1]
 
-    def scheduled(self, setting: Scheduled) -> Tensor | float:
-        if not isinstance(setting, Schedule):
+    def scheduled(self, setting: Changing | float) -> Tensor | float:
+        if not isinstance(setting, Changing):
             return setting
         return self.define(setting, lambda iteration, epoch: (setting.value_at(iteration, epoch),))[0]
 
