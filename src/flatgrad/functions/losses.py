@@ -12,7 +12,7 @@ from flatgrad.core.derivatives import derivative
 from flatgrad.core.expr import Expr, clip, equal, exp, log, maximum, softplus, sqrt, stop_gradient, where, with_slope
 from flatgrad.core.ops import Ops
 from flatgrad.core.tensor import Tensor
-from flatgrad.errors import ConfigurationError, ShapeError, look_up
+from flatgrad.errors import ConfigurationError, DataError, FlatgradError, ShapeError, look_up
 from flatgrad.functions.activations import (
     Activation,
     HardSigmoid,
@@ -41,6 +41,7 @@ class Outputs(NamedTuple):
 
     `are_classes` says that the labels came as class indices, so that each row of them adds up to 1. With
     `dl4j_masks`, padding can reach the result as in DL4J, where a row of labels that is all 0 has a gradient.
+    `forbid` stops the step with an error if a formula is true anywhere.
     """
 
     a: Tensor
@@ -48,6 +49,7 @@ class Outputs(NamedTuple):
     pullback: Pullback
     are_classes: bool = False
     dl4j_masks: bool = False
+    forbid: Callable[[Expr, type[FlatgradError], str], None] | None = None
 
 
 def _weighted(value: Expr, *weights: Expr | None) -> Expr:
@@ -59,7 +61,7 @@ def _weighted(value: Expr, *weights: Expr | None) -> Expr:
 
 @dataclass(frozen=True)
 class Loss:
-    """A loss that adds one term per output. A subclass defines `term`.
+    """A subclass defines `term`, a formula for one output, or `per_example`, which sees whole tensors.
 
     Attributes:
         weights: One factor per output, such as class weights.
@@ -86,6 +88,22 @@ class Loss:
     def term(self, a: Expr, y: Expr) -> Expr:
         raise NotImplementedError
 
+    def per_example(self, ops: Ops, output: Tensor, label: Tensor) -> Expr:
+        """From `(N, C, *space)` tensors to each example's loss, `(N, 1)`. The gradient is derived.
+
+        The result may also keep the axes of the outputs, steps or pixels, and is then weighed and summed over those.
+        What a mask hides is 0 in both tensors.
+        """
+        raise NotImplementedError
+
+    @property
+    def _sees_whole(self) -> bool:
+        return type(self).per_example is not Loss.per_example
+
+    def _computes_as(self, kind: type[Loss]) -> bool:
+        """Whether a subclass has left the formula of `kind` as it is, so that its shortcuts hold."""
+        return type(self).term is kind.term and not self._sees_whole
+
     def slope(self, a: Expr, y: Expr) -> Expr:
         """The derivative of `term` by `a`. It is derived, unless a subclass gives it."""
         return derivative(self.term(a, y), a)
@@ -103,9 +121,49 @@ class Loss:
 
     def apply(self, ops: Ops, outputs: Outputs, y: Tensor, mask: Expr | None) -> tuple[Expr, Expr]:
         """Terms that add up to the loss, and its gradient before the activation. `mask` weighs the terms."""
-        terms, slopes = self.terms_and_slopes(ops, outputs.a, y)
+        try:
+            if self._sees_whole:
+                terms = self._whole_terms(ops, outputs, y, mask)
+                return terms, outputs.pullback(ops.grad(terms, outputs.a))
+            terms, slopes = self.terms_and_slopes(ops, outputs.a, y)
+        except AttributeError as error:
+            if not isinstance(error.obj, Expr):
+                raise
+            raise ConfigurationError(
+                f"Its loss asks a formula for {error.name!r}, which it does not have. Element functions are in "
+                "fg.expr. To sum or compare outputs, subclass fg.losses.Loss, define per_example(self, ops, output, "
+                "label), and use ops.sum(formula, axis) or ops.max there."
+            ) from error
         weights = self._weights(ops, y.ndim)
         return _weighted(terms, weights, mask), outputs.pullback(_weighted(slopes, weights, mask))
+
+    def _whole_terms(self, ops: Ops, outputs: Outputs, y: Tensor, mask: Expr | None) -> Expr:
+        """The result of `per_example`, under the mask and the weights."""
+        a, name = outputs.a, f"{type(self).__name__}.per_example"
+        factor = None if mask is None else ops.compute(mask)
+        if factor is not None and any(size != 1 for size in factor.shape[1:]):
+            a, y = (ops.compute(where(equal(factor, 0), 0, values)) for values in (a, y))
+        if not isinstance(result := self.per_example(ops, a, y), Expr):
+            raise ConfigurationError(f"{name} must return a formula, but gave {result!r:.60}.")
+        terms = (given := ops.compute(result)).with_rank(a.ndim)
+        sizes = list(zip(terms.shape, a.shape, strict=False))
+        if terms.ndim != a.ndim or terms.shape[0] != a.shape[0] or any(own not in (1, full) for own, full in sizes):
+            raise ShapeError(
+                f"{name} must give shape ({a.shape[0]}, 1) for outputs of shape {a.shape}, but gave {given.shape}. "
+                "Sum over all axes but the first, as in ops.sum(formula, axis=1)."
+            )
+        if self.weights is not None and terms.shape[1] != len(self.weights):
+            raise ShapeError(f"The loss has weights, so {name} must give a column for each, but gave {given.shape}.")
+        if factor is not None and (summed := [i for i, (own, _) in enumerate(sizes) if own == 1 != factor.shape[i]]):
+            finer, factor = factor, ops.max(factor, summed)
+            if outputs.forbid:
+                outputs.forbid(
+                    (finer > 0) & (finer < factor),
+                    DataError,
+                    f"{name} gives one figure for outputs, steps or pixels whose weights differ. Use a mask of 0 and "
+                    "1 and one weight per example, or let its result keep those axes.",
+                )
+        return _weighted(terms, self._weights(ops, a.ndim), factor)
 
     def _weights(self, ops: Ops, ndim: int) -> Tensor | None:
         return None if self.weights is None else ops.constant([self.weights]).with_rank(ndim)
@@ -179,7 +237,7 @@ class MCXENT(Loss):
         return -y * log(a)
 
     def apply(self, ops: Ops, outputs: Outputs, y: Tensor, mask: Expr | None) -> tuple[Expr, Expr]:
-        if outputs.activation != Softmax() or type(self).term is not MCXENT.term:
+        if outputs.activation != Softmax() or not self._computes_as(MCXENT):
             return super().apply(ops, outputs, y, mask)
         a, weights = outputs.a, self._weights(ops, y.ndim)
         terms = self.term(clip(a, self.clip_eps, 1 - self.clip_eps), y)
@@ -220,7 +278,7 @@ class BinaryXENT(Loss):
 
     def apply(self, ops: Ops, outputs: Outputs, y: Tensor, mask: Expr | None) -> tuple[Expr, Expr]:
         terms, delta = super().apply(ops, outputs, y, mask)
-        is_canonical = outputs.activation == Sigmoid() and type(self).term is BinaryXENT.term
+        is_canonical = outputs.activation == Sigmoid() and self._computes_as(BinaryXENT)
         return terms, _weighted(outputs.a - y, self._weights(ops, y.ndim), mask) if is_canonical else delta
 
 
@@ -292,6 +350,8 @@ class _Mixing(Loss):
         return terms, ops.grad(terms, a)
 
     def apply(self, ops: Ops, outputs: Outputs, y: Tensor, mask: Expr | None) -> tuple[Expr, Expr]:
+        if self._sees_whole:
+            return super().apply(ops, outputs, y, mask)
         terms, slopes = self.terms_and_slopes(ops, outputs.a, y, mask)
         return terms, outputs.pullback(slopes)
 
@@ -394,6 +454,8 @@ class LogitCrossEntropy(Loss):
     label_range = DISTRIBUTIONS
 
     def apply(self, ops: Ops, outputs: Outputs, y: Tensor, mask: Expr | None) -> tuple[Expr, Expr]:
+        if self._sees_whole:
+            return super().apply(ops, outputs, y, mask)
         log_p, pullback = LogSoftmax().apply(ops, outputs.a)
         counted = _weighted(-y, self._weights(ops, y.ndim), mask)
         return counted * log_p, outputs.pullback(pullback(counted))

@@ -138,7 +138,7 @@ class Context:
         a, pullback = activation.apply(ops, z := as_expr(z), self.uniform if self.training else None)
         if a is not z:
             ops.custom_vjp(start, [a], [z], lambda da: [pullback(da)])
-        return Outputs(a, activation, pullback)
+        return Outputs(a, activation, pullback, forbid=self.step.forbid)
 
     def follow(self, method: Callable[..., Any], vertex: Any, inputs: Sequence[Tensor], gives_tuple: bool) -> Flow:
         """Call a vertex's `forward` or `apply`, and make a whole `Flow` of what it returns. `Vertex` does this."""

@@ -1,18 +1,27 @@
 """Layers that end in a loss."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import ClassVar
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, Literal
 
-from flatgrad.core.checks import normalize_fields
-from flatgrad.core.expr import Expr
+from flatgrad.core.checks import check_number, normalize_fields
+from flatgrad.core.expr import Expr, as_expr
 from flatgrad.core.params import ParamSpec
 from flatgrad.core.tensor import Tensor
 from flatgrad.errors import ConfigurationError
-from flatgrad.functions.activations import Activation, HardSigmoid, Identity, Sigmoid, Softmax, as_activation
-from flatgrad.functions.losses import FMeasure, Loss, LossLike, as_loss, usual_loss
+from flatgrad.functions.activations import (
+    Activation,
+    HardSigmoid,
+    Identity,
+    LogSoftmax,
+    Sigmoid,
+    Softmax,
+    as_activation,
+)
+from flatgrad.functions.labels import DISTRIBUTIONS, PROBABILITIES
+from flatgrad.functions.losses import BinaryXENT, FMeasure, LogitBinaryXENT, Loss, LossLike, as_loss, usual_loss
 from flatgrad.layers.base import Flow, Layer, Shape, Vertex, require_rank
-from flatgrad.layers.context import Context, fit_mask, masked
+from flatgrad.layers.context import Context, Target, fit_mask, masked
 from flatgrad.layers.dense import add_bias, linear
 from flatgrad.layers.vertices.flatten import into_features
 from flatgrad.layers.vertices.temporal import into_sequences
@@ -23,14 +32,52 @@ Wiring = Mapping[str, tuple[Vertex, tuple[str, ...]]]
 
 @dataclass(frozen=True)
 class Head(Layer):
-    """A layer with an `activation` and a `loss`, judged on each example, step or pixel."""
+    """A layer with an `activation` and a `loss`, judged on each example, step or pixel.
+
+    Attributes:
+        loss_weight: The factor on this output's loss in the network's.
+        label_smoothing: The share of each label that is spread evenly over the classes, or over yes and no.
+    """
+
+    loss_weight: float = field(default=1.0, kw_only=True)
+    label_smoothing: float = field(default=0.0, kw_only=True)
 
     input_ranks: ClassVar[tuple[int, ...]] = (1, 2, 3, 4)
     advice: ClassVar[str] = ""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        normalize_fields(self, loss=self.loss_function)
+        normalize_fields(
+            self,
+            loss=self.loss_function,
+            loss_weight=check_number("loss_weight", self.loss_weight, 0),
+            label_smoothing=check_number("label_smoothing", self.label_smoothing, 0, maximum=1),
+        )
+        if self.label_smoothing and not self._label_kind:
+            raise ConfigurationError(
+                f"label_smoothing is for classes, but this {type(self).__name__} has the loss "
+                f'{type(self.loss_function).__name__}. Use a cross-entropy, such as "mcxent" or "xent".'
+            )
+
+    @property
+    def _label_kind(self) -> Literal["one of several", "yes or no"] | None:
+        """What the labels are probabilities of, if they are any."""
+        loss, activation = self.loss_function, vars(self).get("activation")
+        if type(loss) is Loss or loss.label_range not in (None, DISTRIBUTIONS, PROBABILITIES):
+            return None
+        if loss.label_range is DISTRIBUTIONS:
+            return "one of several"
+        if isinstance(activation, Sigmoid | HardSigmoid) or isinstance(loss, BinaryXENT | LogitBinaryXENT):
+            return "yes or no"
+        is_softmax = isinstance(activation, Softmax | LogSoftmax) or loss.usual_activation == "softmax"
+        return "one of several" if is_softmax else None
+
+    def _smoothed(self, ctx: Context, target: Target) -> Target:
+        """A row of labels keeps its sum, so one that is all 0 still adds no loss."""
+        y, even = target.labels, as_expr(0.5)
+        if self._label_kind == "one of several":
+            even = (as_expr(1) if target.are_classes else ctx.ops.sum(y, 1)) / y.shape[1]
+        return target._replace(labels=ctx.ops.compute(y + self.label_smoothing * (even - y)))
 
     @property
     def loss_function(self) -> Loss:
@@ -56,6 +103,8 @@ class Head(Layer):
             a = ctx.activate(activation, z)
         else:
             weight = mask if target.sample_weight is None else masked(fit_mask(target.sample_weight, like.shape), mask)
+            if self.label_smoothing:
+                ctx = replace(ctx, target=(target := self._smoothed(ctx, target)))
             a = ctx.judge(z, activation, self.loss_function, target.labels, weight)
         return Flow(masked(a, mask if self.zeroes_masked_outputs else None), mask=None)
 

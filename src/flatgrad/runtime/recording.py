@@ -1,6 +1,7 @@
 """Records a graph's forward and backward passes for one batch layout. A chain is a graph like any other."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -18,7 +19,11 @@ from flatgrad.runtime.validation import BatchLayout
 
 
 class Pass:
-    """One recording. After `forward`, `values` holds every input and vertex's activations by name."""
+    """One recording. After `forward`, `values` holds every input and vertex's activations by name.
+
+    Attributes:
+        head_losses: The summed loss of each output that has labels, before its `loss_weight`.
+    """
 
     def __init__(
         self,
@@ -48,6 +53,7 @@ class Pass:
         self.values = dict(self.step.inputs)
         self.masks = dict(self.step.input_masks)
         self.targets: dict[str, Target] = {}
+        self.head_losses: dict[str, Tensor] = {}
 
     @property
     def rows(self) -> int:
@@ -72,8 +78,20 @@ class Pass:
                 if name in self.graph.heads and (target := self._target(node, inputs[0])):
                     self.targets[name] = target
                     ctx = replace(ctx, target=target)
-                flow = node.vertex.apply(ctx, *inputs)
+                with self._own_loss(name) if ctx.target else nullcontext():
+                    flow = node.vertex.apply(ctx, *inputs)
             self.values[name], self.masks[name] = flow.value, flow.mask
+
+    @contextmanager
+    def _own_loss(self, name: str) -> Iterator[None]:
+        """Around an output layer, which adds to the step's loss. The only one, with no weight, needs no sum apart."""
+        ops, total, weight = self.ops, self.step.loss, self.graph.heads[name].loss_weight
+        is_apart = len(self.graph.heads) > 1 or weight != 1
+        own = self.step.loss = self.head_losses[name] = ops.assign(ops.empty((1,)), 0) if is_apart else total
+        yield
+        self.step.loss = total
+        if is_apart and weight:
+            ops.add_to(total, own * weight)
 
     def pretrain(self, name: str) -> None:
         """Record one layer's own loss, behind the vertices in front of it at inference."""

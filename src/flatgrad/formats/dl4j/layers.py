@@ -241,7 +241,8 @@ def _inner(*names: str) -> FieldCodec:
 def _custom_row(java: str, python: Any) -> LayerRow:
     names = {setting.name for setting in fields(python)}
     known = {"activation": ACTIVATION, "loss": LOSS}
-    own = own_fields(python, [*known, *(setting.name for setting in fields(Layer))], [ACTIVATIONS, LOSSES, SCHEDULES])
+    inherited = [setting.name for setting in fields(output.Head if issubclass(python, output.Head) else Layer)]
+    own = own_fields(python, [*known, *inherited], [ACTIVATIONS, LOSSES, SCHEDULES])
     return trained_row(java, python, *(part for name, part in known.items() if name in names), *own)
 
 
