@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from flatgrad.data.batching import Batch
-from flatgrad.data.streaming import cut, split
+from flatgrad.data.rows import cut
+from flatgrad.data.streaming import split
 from flatgrad.errors import DataError
 
 

@@ -7,7 +7,8 @@ import numpy as np
 
 import flatgrad as fg
 from flatgrad.auto.options import TrainingOptions
-from flatgrad.data.streaming import ShuffledChunks, Split, cut
+from flatgrad.data.rows import cut
+from flatgrad.data.streaming import ShuffledChunks, Split
 from flatgrad.network.bookmark import CallbackState
 from flatgrad.runtime.updater import TrainingSnapshot
 

@@ -11,7 +11,8 @@ from flatgrad.auto.sources import Source, Wanted, open_data
 from flatgrad.auto.sources.arrays import ArraySource
 from flatgrad.data.digits import load_digits
 from flatgrad.data.notices import notify
-from flatgrad.data.streaming import Split, rows_of, split
+from flatgrad.data.rows import rows_of
+from flatgrad.data.streaming import Split, split
 from flatgrad.errors import ConfigurationError
 from flatgrad.network.network import Network
 

@@ -19,7 +19,8 @@ from flatgrad.auto.sources import ReadOptions, Wanted, open_data
 from flatgrad.auto.sources.tables import TableSource
 from flatgrad.data.batching import Batch
 from flatgrad.data.notices import notify
-from flatgrad.data.streaming import cut, rows_of, split, take
+from flatgrad.data.rows import cut, rows_of, take
+from flatgrad.data.streaming import split
 from flatgrad.errors import ConfigurationError, DataError, FlatgradError, FlatgradWarning, UnsupportedError
 from flatgrad.spark import GradientSharing, evaluate
 from flatgrad.spark.cluster import is_connect, require_barrier_mode, session_of

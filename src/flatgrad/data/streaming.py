@@ -2,44 +2,18 @@
 
 import tempfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain, pairwise
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 
 from flatgrad.data.batching import Batch
+from flatgrad.data.rows import arrays_of, map_arrays, rows_of, take
 from flatgrad.errors import DataError
 
 _VALUES_IN_MEMORY = 1 << 26
-
-
-def arrays_of(batch: Batch) -> list[np.ndarray]:
-    parts = (part.values() if isinstance(part, Mapping) else [part] for part in batch)
-    return [array for array in chain.from_iterable(parts) if array is not None]
-
-
-def map_arrays(change: Callable[[np.ndarray], Any], batch: Batch) -> Batch:
-    return Batch(*(_mapped(change, part) for part in batch))
-
-
-def _mapped(change: Callable[[np.ndarray], Any], part: Any) -> Any:
-    if isinstance(part, Mapping):
-        return {name: _mapped(change, array) for name, array in part.items()}
-    return None if part is None else change(part)
-
-
-def rows_of(batch: Batch) -> int:
-    return len(arrays_of(batch)[0])
-
-
-def take(batch: Batch, rows: slice | np.ndarray) -> Batch:
-    return map_arrays(lambda array: array[rows], batch)
-
-
-def cut(batch: Batch, rows: int) -> Iterator[Batch]:
-    return (take(batch, slice(start, start + rows)) for start in range(0, rows_of(batch), rows))
 
 
 class _Records:

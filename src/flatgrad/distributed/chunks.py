@@ -13,6 +13,7 @@ import numpy as np
 
 from flatgrad.data.batching import Batch
 from flatgrad.data.fingerprints import fingerprint
+from flatgrad.data.rows import join
 from flatgrad.errors import ShapeError
 from flatgrad.layers.embedding import Embedding
 from flatgrad.network.network import Network
@@ -32,14 +33,6 @@ def batches_in(chunk: Chunk) -> Sequence[Examples]:
 
 def count_bytes(chunk: Chunk) -> int:
     return sum(array.nbytes for examples in batches_in(chunk) for array in examples.values())
-
-
-def take(chunk: Chunk, items: np.ndarray | slice) -> Chunk:
-    return {port: array[items] for port, array in chunk.items()}
-
-
-def join(chunks: Sequence[Chunk]) -> Chunk:
-    return {port: np.concatenate([chunk[port] for chunk in chunks]) for port in chunks[0]}
 
 
 def enlarged(chunks: Iterable[Chunk], min_bytes: int) -> Iterator[Chunk]:

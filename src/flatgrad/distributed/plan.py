@@ -10,7 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from flatgrad.distributed.chunks import Chunk, join, take
+from flatgrad.data.rows import join, take
+from flatgrad.distributed.chunks import Chunk
 from flatgrad.runtime.validation import count_rows
 
 NumberedChunk = tuple[np.ndarray, Chunk]

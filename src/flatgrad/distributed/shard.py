@@ -5,7 +5,8 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from flatgrad.distributed.chunks import Chunk, batches_in, take
+from flatgrad.data.rows import take
+from flatgrad.distributed.chunks import Chunk, batches_in
 from flatgrad.distributed.plan import NumberedChunk, WorkPlan, assemble
 from flatgrad.runtime.validation import Examples, count_rows
 

@@ -15,6 +15,7 @@ from flatgrad.core.program import Feed
 from flatgrad.data import blocks
 from flatgrad.data.batching import Batch
 from flatgrad.data.fingerprints import fingerprint, fingerprint_of_batches, is_repeatable
+from flatgrad.data.rows import rows_of, take
 from flatgrad.errors import DataError
 from flatgrad.layers.context import CarriedState
 from flatgrad.network import segmenting
@@ -65,11 +66,11 @@ class Trainer(EpochLoop):
 
         def block(order: np.ndarray, least: int) -> tuple[Examples, dict[str, Any], np.ndarray]:
             chosen = order[: max(size // least, 1) * least]
-            examples = prepare(blocks.take(data, chosen))
+            examples = prepare(take(data, chosen))
             return examples, self._resident(examples), np.arange(len(chosen))
 
         identify = partial(fingerprint_of_batches, [data])
-        return self._fit_rows(blocks.row_count(data), block, identify, per_row, batch_size, shuffle)
+        return self._fit_rows(rows_of(data), block, identify, per_row, batch_size, shuffle)
 
     def fit_arrays(self, examples: Examples, batch_size: int, shuffle: bool) -> History:
         rows, resident = count_rows(examples), self._resident(examples)
@@ -136,7 +137,7 @@ class Trainer(EpochLoop):
                     return False
                 self.move_to(done, rows)
                 if self.segment_length:
-                    batch = {port: array[places[:size]] for port, array in examples.items()}
+                    batch = take(examples, places[:size])
                     used = size * self.train_batch(batch, then=(done + size, rows))
                 else:
                     feeds = {port: Feed(array, places) for port, array in resident.items()}

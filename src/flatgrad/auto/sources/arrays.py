@@ -10,7 +10,7 @@ from flatgrad.auto.sources.base import KeptColumns, ReadOptions, Wanted
 from flatgrad.data.arrays import idx_labels_beside, is_idx, read_idx, read_numpy
 from flatgrad.data.batching import Batch
 from flatgrad.data.notices import notify, some_of
-from flatgrad.data.streaming import arrays_of, cut
+from flatgrad.data.rows import arrays_of, cut
 from flatgrad.data.task import MOST_NUMBERED_CLASSES, Task
 from flatgrad.errors import ConfigurationError, DataError
 from flatgrad.tables.reading.options import Roles
