@@ -27,13 +27,11 @@ from flatgrad.network.records import HasEngine
 from flatgrad.runtime.engine import training_error
 from flatgrad.runtime.segments import cut_in_time
 from flatgrad.runtime.statistics import last_batch, values_per_row
+from flatgrad.runtime.stretches import BlockReader, stretches
 from flatgrad.runtime.updater import BAD_GRADIENT
 from flatgrad.runtime.validation import BatchLayout, Examples, count_rows, layout_of
 
 _NO_BATCHES = "The iterable gave no batches. Give at least one, in every epoch."
-
-BlockReader = Callable[[np.ndarray, int], tuple[Examples, dict[str, Any], np.ndarray]]
-"""From the rows to come and a batch size to examples that hold the next batches, also as the backend's, and where."""
 
 
 class Trainer(EpochLoop):
@@ -128,21 +126,21 @@ class Trainer(EpochLoop):
             else np.arange(rows)
         )
         done = self.state.position[0]  # counted here, as a callback may train the same network on other data
-        while done < rows:
-            whole = rows - done - last_batch(rows - done, batch_size, per_row)
-            size = batch_size if whole else rows - done
-            examples, resident, places = block(order[done : done + (whole or size)], size)
-            while len(places):
+        for stretch in stretches(order[done:], block, batch_size, per_row):
+            examples, _, places, size = stretch
+            first = 0
+            while first < len(places):
                 if self.is_over:
                     return False
                 self.move_to(done, rows)
                 if self.segment_length:
-                    batch = take(examples, places[:size])
-                    used = size * self.train_batch(batch, then=(done + size, rows))
+                    used = size * self.train_batch(
+                        take(examples, places[first : first + size]), then=(done + size, rows)
+                    )
                 else:
-                    feeds = {port: Feed(array, places) for port, array in resident.items()}
-                    used = size * self._train(layout_of(examples, size), feeds, len(places) // size, total_rows=rows)
-                done, places = done + used, places[used:]
+                    steps = (len(places) - first) // size
+                    used = size * self._train(stretch.layout, stretch.feeds(first), steps, total_rows=rows)
+                done, first = done + used, first + used
         return True
 
     def _pass_over_batches(

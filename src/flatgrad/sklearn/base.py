@@ -15,6 +15,7 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
 from flatgrad.data.batching import as_rows, checked_sparse
+from flatgrad.data.rows import spans
 from flatgrad.errors import ConfigurationError, DataError, ShapeError
 from flatgrad.functions.activations import Sigmoid
 from flatgrad.functions.losses import Loss
@@ -25,7 +26,7 @@ from flatgrad.sklearn.architecture import build_network, own_head, weights_and_b
 from flatgrad.sklearn.arguments import Arguments
 from flatgrad.sklearn.descent import DivergedError, epoch_runner, update_rule
 from flatgrad.sklearn.objective import Penalized, is_penalized
-from flatgrad.sklearn.rows import TrainingRows, pieces, read_weights
+from flatgrad.sklearn.rows import TrainingRows, dense_rows, read_weights
 
 _FEATURES: dict[str, Any] = {"accept_sparse": "csr", "dtype": (np.float64, np.float32)}
 
@@ -289,7 +290,7 @@ class FlatEstimator(Arguments, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
     def _forward(self, x: Any, compute: Callable[[Any], np.ndarray]) -> np.ndarray:
         if sparse.issparse(x):
-            return np.concatenate([compute(x[piece]) for piece in pieces(x, x.shape[0])])
+            return np.concatenate([compute(x[span]) for span in spans(x.shape[0], dense_rows(x))])
         return compute(x)
 
     def _outputs(self, x: Any) -> np.ndarray:

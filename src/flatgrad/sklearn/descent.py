@@ -1,11 +1,10 @@
 """The solvers "sgd" and "adam", one epoch at a time.
 
-`Network.fit` is not used: the order of the rows must be scikit-learn's, and epochs here can be so short that its
-bookkeeping would take as long as they do.
+They cut and feed batches as `Network.fit` does, but without its `EpochLoop`: an epoch here can be a single short step,
+which bookmarks, callbacks and a history would slow down, and schedules take over the network's epoch counter.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -14,12 +13,10 @@ from flatgrad.core.program import Feed
 from flatgrad.errors import DataError, TrainingError
 from flatgrad.network.chain_and_graph import MultiLayerNetwork
 from flatgrad.runtime.program_cache import Run
-from flatgrad.runtime.sparse import stays_sparse
-from flatgrad.runtime.state import NetworkState
-from flatgrad.runtime.statistics import last_batch, values_per_row
-from flatgrad.runtime.validation import Examples, layout_of
+from flatgrad.runtime.statistics import values_per_row
+from flatgrad.runtime.stretches import stretches
 from flatgrad.sklearn.arguments import Arguments
-from flatgrad.sklearn.rows import TrainingRows, pieces
+from flatgrad.sklearn.rows import TrainingRows
 from flatgrad.updaters.rules import Adam, Nesterovs, RuleResult, Updater
 from flatgrad.updaters.schedules import ExponentialSchedule, InverseSchedule, Scheduled
 
@@ -57,53 +54,27 @@ def update_rule(settings: Arguments) -> Updater:
     return (Nesterovs if settings.nesterovs_momentum else Momentum)(rates[settings.learning_rate], settings.momentum)
 
 
-@dataclass(frozen=True, slots=True)
-class _Stretch:
-    """Batches of one size, ready to be trained on."""
-
-    run: Run
-    batch_size: int
-    feeds: dict[str, Feed]
-    scores: np.ndarray
-
-    def train(self, state: NetworkState) -> None:
-        try:
-            self.run.complete(state, len(self.scores), self.feeds, counted=True)
-        except TrainingError:
-            raise DivergedError(NOT_FINITE) from None
-
-
 def epoch_runner(net: MultiLayerNetwork, rows: TrainingRows, order: np.ndarray, batch_size: int) -> Callable[[], float]:
     """A function that trains on the rows that `order` lists when it is called, and returns their mean score."""
     engine = net.engine
     per_row = values_per_row(net.graph, engine.validator.shapes({}))
-    last = last_batch(len(order), batch_size, per_row)
 
-    def stretches(examples: Examples, places: np.ndarray) -> Iterator[_Stretch]:
-        full = len(places) - last_batch(len(places), batch_size, per_row)
-        for part, size in ((places[:full], batch_size), (places[full:], len(places) - full)):
-            if not len(part):
-                continue
-            run = engine.training(layout_of(examples, size), by_weight=rows.weights is not None)
-            scores = np.empty(len(part) // size, net.dtype)
-            feeds = {port: Feed(array, part) for port, array in examples.items()}
-            yield _Stretch(run, size, feeds | {"score": Feed(scores)}, scores)
+    def planned() -> Iterator[tuple[Run, dict[str, Feed], np.ndarray, int]]:
+        for stretch in stretches(order, rows.block, batch_size, per_row):
+            scores = np.empty(len(stretch.places) // stretch.batch_size, net.dtype)
+            run = engine.training(stretch.layout, by_weight=rows.weights is not None)
+            yield run, stretch.feeds() | {"score": Feed(scores)}, scores, stretch.batch_size
 
-    def streamed() -> Iterator[_Stretch]:
-        is_kept = stays_sparse(net.graph, net.INPUT)
-        full = order[: len(order) - last]
-        batches = (slice(start, start + batch_size) for start in range(0, len(full), batch_size))
-        parts = [full[piece] for piece in (batches if is_kept else pieces(rows.x, len(full), batch_size))]
-        for part in filter(len, [*parts, order[len(full) :]]):
-            yield from stretches(rows.take(part, keep_sparse=is_kept), np.arange(len(part)))
-
-    resident = rows.whole and list(stretches(rows.whole, order))
+    resident = rows.whole and list(planned())  # its feeds are views of `order`, which is shuffled in place
 
     def run_epoch() -> float:
         total = 0.0
-        for stretch in resident or streamed():
-            stretch.train(engine.state)
-            total += stretch.batch_size * sum(stretch.scores.tolist())
+        for run, feeds, scores, size in resident or planned():
+            try:
+                run.complete(engine.state, len(scores), feeds, counted=True)
+            except TrainingError:
+                raise DivergedError(NOT_FINITE) from None
+            total += size * sum(scores.tolist())
         return total / len(order)
 
     return run_epoch

@@ -5,11 +5,12 @@ from typing import Any
 import numpy as np
 from scipy import optimize
 
+from flatgrad.data.rows import spans
 from flatgrad.errors import ConfigurationError, DataError
 from flatgrad.network.chain_and_graph import MultiLayerNetwork
 from flatgrad.sklearn.descent import NOT_FINITE
 from flatgrad.sklearn.objective import is_penalized
-from flatgrad.sklearn.rows import TrainingRows, pieces
+from flatgrad.sklearn.rows import TrainingRows, dense_rows
 from flatgrad.updaters.settings import Regularization
 
 
@@ -25,7 +26,7 @@ def minimize(net: MultiLayerNetwork, rows: TrainingRows, alpha: float, **options
         net.params = params
         gradient = penalty * params
         loss = (gradient * params).sum() / 2
-        for examples in [rows.whole] if rows.whole else map(rows.take, pieces(rows.x, len(rows))):
+        for examples in [rows.whole] if rows.whole else map(rows.take, spans(len(rows), dense_rows(rows.x))):
             loss += net.engine.gradients(examples, training=True)
             gradient += net.gradients
         return loss / total_weight, gradient / total_weight

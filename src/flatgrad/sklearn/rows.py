@@ -1,6 +1,5 @@
 """Validated data as the engine takes it. A large sparse matrix is never made dense all at once."""
 
-from collections.abc import Iterator
 from numbers import Number
 from typing import Any
 
@@ -12,7 +11,7 @@ from flatgrad.data.batching import check_weights
 from flatgrad.errors import DataError, ShapeError
 from flatgrad.network.chain_and_graph import MultiLayerNetwork
 from flatgrad.runtime.labels import check_range
-from flatgrad.runtime.sparse import sparse_ports
+from flatgrad.runtime.sparse import sparse_ports, stays_sparse
 from flatgrad.runtime.validation import Examples, check_single_output
 
 MAX_DENSE_VALUES = 1 << 23
@@ -22,10 +21,9 @@ def dense_if_small(x: Any) -> Any:
     return x.toarray() if sparse.issparse(x) and x.shape[0] * x.shape[1] <= MAX_DENSE_VALUES else x
 
 
-def pieces(x: Any, rows: int, multiple: int = 1) -> Iterator[slice]:
-    """Cuts `rows` rows, at multiples of `multiple`, into runs of x that may be made dense."""
-    size = max(MAX_DENSE_VALUES // x.shape[1] // multiple, 1) * multiple
-    return (slice(start, start + size) for start in range(0, rows, size))
+def dense_rows(x: Any) -> int:
+    """How many rows of x may be made dense at once."""
+    return max(MAX_DENSE_VALUES // x.shape[1], 1)
 
 
 def read_weights(sample_weight: Any, x: Any) -> np.ndarray:
@@ -45,7 +43,7 @@ class TrainingRows:
     """Features, dense targets and optional weights for one network.
 
     Attributes:
-        whole: All rows, or None if they must be taken in pieces.
+        whole: All rows, or None if they must be taken in blocks.
     """
 
     def __init__(self, net: MultiLayerNetwork, x: Any, targets: np.ndarray, weights: np.ndarray | None) -> None:
@@ -53,10 +51,19 @@ class TrainingRows:
         self._dtype, self._output = net.dtype, net.graph.outputs[0]
         check_single_output(self._output, net.graph.heads[self._output], net.output_shape[0], targets)
         check_range(self._output, net.graph.heads[self._output], targets, [] if weights is None else [weights])
+        self._stays_sparse = stays_sparse(net.graph, net.INPUT)
         self.whole = None if sparse.issparse(self.x) else self.take(slice(None))
 
     def __len__(self) -> int:
         return len(self.targets)
+
+    def block(self, order: np.ndarray, batch_size: int) -> tuple[Examples, Examples, np.ndarray]:
+        """A `BlockReader`. Rows that stay sparse are padded batch by batch."""
+        if self.whole:
+            return self.whole, self.whole, order
+        chosen = order[: batch_size * (1 if self._stays_sparse else max(dense_rows(self.x) // batch_size, 1))]
+        examples = self.take(chosen, keep_sparse=self._stays_sparse)
+        return examples, examples, np.arange(len(chosen))
 
     def take(self, chosen: slice | np.ndarray, *, keep_sparse: bool = False) -> Examples:
         x, name = self.x[chosen], MultiLayerNetwork.INPUT
