@@ -51,7 +51,9 @@ def check_gradients(
     twin = net.copy(dtype="float64", precision=None)
     if any(getattr(node.core, "weight_noise", None) for node in net.graph.nodes.values()):
         twin = Transfer(twin).configure(weight_noise=0).build()
-    given = twin._labelled(Batch(x, y, mask, label_mask, sample_weight), bool(net.normalizer and net.normalizes))
+    given = twin.preprocessing.labelled(
+        Batch(x, y, mask, label_mask, sample_weight), bool(net.normalizer and net.normalizes)
+    )
     examples = {port: array.copy() for port, array in given.items()}
     check = _Check(twin, examples, check_count("samples", samples), step)
     pairs = check.measure(inputs)
