@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from flatgrad.data.images import class_folders, find_images, read_image, typical_shape
+from flatgrad.data.image_files import find_images
+from flatgrad.data.image_folder import ImageFolder
+from flatgrad.data.images import read_image, typical_shape
 from flatgrad.errors import DataError, FormatError
 
 
@@ -47,10 +49,10 @@ def test_linked_folders_are_classes_and_loose_images_are_refused(tmp_path):
     root = tmp_path / "data"
     (root / "cat").symlink_to(tmp_path / "store")
     (tmp_path / "store/back").symlink_to(root)
-    assert class_folders(root, find_images(root)) == ["cat"]
+    assert ImageFolder(root).class_names == ["cat"]
     Image.new("L", (2, 2)).save(root / "loose.png")
     with pytest.raises(DataError, match=r"'loose\.png' is in none"):
-        class_folders(root, find_images(root))
+        list(ImageFolder(root))
 
 
 @pytest.mark.parametrize("kind", ["EPS", "ICO", "PCX", "TGA", "SGI"])

@@ -48,7 +48,7 @@ def _is_linear_regression(net: fg.Network, output: str) -> bool:
 
 
 def _standardizer(x: np.ndarray, mask: Any) -> fg.Standardizer:
-    scaler = fg.Standardizer().fit(x, mask=mask)
+    scaler = fg.Standardizer().fit(x, mask=mask, channels_last=False)
     # A feature that was constant in training must not explode when it varies later. One in tiny units is not constant.
     others = (0, *range(2, x.ndim))
     is_tiny = (x.min(others) < x.max(others)) & (np.abs(scaler.mean) < 100 * SMALLEST_SPREAD)

@@ -1,6 +1,7 @@
 """Feature scaling with DL4J's formulas. Assign one to `net.normalizer` to keep it with the model.
 
-Arrays are channels first: statistics are per index of axis 1, pooled over examples, time and space.
+Statistics are per channel, pooled over examples, time and space. The channels are axis 1, unless a scaler is told
+otherwise, or its network shows that its data had them last.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from flatgrad.data.batching import Batch, as_numbers, blanked, check_finite, fea
 from flatgrad.data.blocks import block_rows, in_blocks
 from flatgrad.data.columns import ColumnNames, column_names, in_order, positions
 from flatgrad.errors import ConfigurationError, DataError, ShapeError
+from flatgrad.layers.base import Shape
 
 SMALLEST_SPREAD = 1e-5
 """DL4J's floor under what a feature is divided by. `fit` gives a constant feature a spread of 1."""
@@ -73,13 +75,11 @@ class _Moments(NamedTuple):
         return cls(rows, mean, squares, *extremes)
 
     @classmethod
-    def of(cls, batches: Iterable[Batch]) -> _Moments:
-        parts = [
-            part
-            for batch in batches
-            for part in in_blocks(batch, block_rows(batch, np.dtype(float), is_copied=True), cls.of_block)
-            if part
-        ]
+    def of_blocks(cls, batch: Batch) -> list[_Moments]:
+        return list(filter(None, in_blocks(batch, block_rows(batch, np.dtype(float), is_copied=True), cls.of_block)))
+
+    @classmethod
+    def joined(cls, parts: Sequence[_Moments]) -> _Moments:
         if not parts:
             raise DataError("There are no values to fit the normalizer on. Give at least one unmasked example.")
         if len(widths := {len(part.mean) for part in parts}) > 1:
@@ -95,6 +95,35 @@ class _Moments(NamedTuple):
         return self.high == self.low
 
 
+def _channels_first(values: Any, mask: Any) -> tuple[Any, Any]:
+    """From an array with its channels last. Only a mask per value has them too."""
+    if np.ndim(values) < 3:
+        return values, mask
+    is_per_value = np.ndim(mask) == np.ndim(values)
+    return np.moveaxis(np.asanyarray(values), -1, 1), np.moveaxis(np.asarray(mask), -1, 1) if is_per_value else mask
+
+
+def _moments_by_layout(batches: Iterable[Batch], channels_last: bool | None) -> dict[bool, _Moments]:
+    """In one pass, for the given layout or else for each that fits the data, by whether its channels are last."""
+    parts: dict[bool, list[_Moments]] = {last: [] for last in (False, True) if channels_last in (None, last)}
+    for batch in batches:
+        if not hasattr(batch.x, "shape"):
+            batch = batch._replace(x=as_numbers("The data", batch.x, np.dtype(float)))
+        if len(parts) > 1 and len(batch.x.shape) < 3:
+            del parts[True]
+        for last in list(parts)[::-1]:
+            try:
+                x, mask = _channels_first(batch.x, batch.mask) if last else (batch.x, batch.mask)
+                parts[last] += _Moments.of_blocks(Batch(x, mask=mask))
+                if parts[last] and len(parts[last][0].mean) != len(parts[last][-1].mean):
+                    _Moments.joined(parts[last])  # which says so
+            except ShapeError:
+                if len(parts) == 1:
+                    raise
+                del parts[last]
+    return {last: _Moments.joined(found) for last, found in parts.items()}
+
+
 @dataclass(eq=False)
 class Scaler:
     """A linear map of each feature.
@@ -105,6 +134,8 @@ class Scaler:
 
     labels: Scaler | None = field(default=None, kw_only=True)
     _columns = cast(list[str] | None, None)  # those of the frame that it was fitted on; not a field
+    _channels_last = False  # the layout of the arrays that `transform` takes
+    _if_channels_last = cast("Scaler | None", None)  # what `fit` found for that layout, until a network decides
 
     def _measure(self, moments: _Moments) -> None:
         raise NotImplementedError
@@ -113,12 +144,17 @@ class Scaler:
         """None before `fit`."""
         raise NotImplementedError
 
-    def fit(self, x: Any, y: Any = None, *, mask: Any = None, label_mask: Any = None) -> Self:
+    def fit(
+        self, x: Any, y: Any = None, *, mask: Any = None, label_mask: Any = None, channels_last: bool | None = None
+    ) -> Self:
         """Take the statistics of `x`: an array, or the features of a tuple, a `Batch` or an iterable of batches.
 
         Give `y` only if labels are to be scaled too, as for regression.
+
+        Args:
+            channels_last: The layout of images and sequences. By default, that of the network which gets the scaler.
         """
-        labels = None if y is None else replace(self).fit(y, mask=label_mask)
+        labels = None if y is None else replace(self).fit(y, mask=label_mask, channels_last=channels_last)
         data, columns = feature_data(x, mask), None
 
         def features(batch: Batch) -> Batch:
@@ -126,18 +162,39 @@ class Scaler:
             columns = columns or column_names(batch.x)
             return Batch(in_order("The data", batch.x, columns), mask=batch.mask)
 
-        self._measure(_Moments.of(map(features, [data] if isinstance(data, Batch) else data)))
+        moments = _moments_by_layout(map(features, [data] if isinstance(data, Batch) else data), channels_last)
+        self._channels_last, self._if_channels_last = False not in moments, None
+        self._measure(moments[self._channels_last])
+        if len(moments) > 1:
+            self._if_channels_last = replace(self, labels=None)
+            self._if_channels_last._measure(moments[True])
         self.labels, self._columns = labels, columns
         return self
 
+    def _settle_layout(self, channels: int | None, channels_last: bool) -> None:
+        """Data for a network with its channels last had them last too, unless their number says otherwise."""
+        other, self._if_channels_last = self._if_channels_last, None
+        if other and channels_last and (found := other._map()) and np.size(found.origin) == channels:
+            vars(self).update(vars(other), labels=self.labels, _channels_last=True)
+
     def transform(self, x: Any, mask: Any = None) -> np.ndarray:
         """A scaled copy of `x`, with 0 at masked positions."""
+        if self._channels_last and np.ndim(x) > 2:
+            return np.moveaxis(self._scaled(*_channels_first(x, mask)), 1, -1)
+        return self._scaled(x, mask)
+
+    def inverse_transform(self, x: Any) -> np.ndarray:
+        if self._channels_last and np.ndim(x) > 2:
+            return np.moveaxis(self._unscaled(_channels_first(x, None)[0]), 1, -1)
+        return self._unscaled(x)
+
+    def _scaled(self, x: Any, mask: Any) -> np.ndarray:
         x = _numbers(in_order("The data", x, self._columns), mask)
         origin, spread, low = self._map_for(x)
         scaled = (x - origin) / spread + low
         return scaled if mask is None else scaled * _mask_for(mask, x)
 
-    def inverse_transform(self, x: Any) -> np.ndarray:
+    def _unscaled(self, x: Any) -> np.ndarray:
         x = _numbers(in_order("The data", x, self._columns))
         origin, spread, low = self._map_for(x)
         return (x - low) * spread + origin
@@ -155,16 +212,19 @@ class Scaler:
         along_features = (-1, *[1] * (x.ndim - 2))
         return _Map(origin.reshape(along_features), spread.reshape(along_features), fitted.low)
 
-    # What a network asks of its normalizer
+    # What a network asks of its normalizer, always with the channels first
 
     def normalize_input(self, index: int, x: np.ndarray, mask: np.ndarray | None = None) -> np.ndarray:
-        return self.transform(x, mask)
+        return self._scaled(x, mask) if self._channels_last else self.transform(x, mask)
 
     def normalize_label(self, index: int, y: np.ndarray, mask: np.ndarray | None = None) -> np.ndarray:
-        return y if self.labels is None else self.labels.transform(y, mask)
+        return y if self.labels is None else self.labels.normalize_input(0, y, mask)
 
     def restore_label(self, index: int, y: np.ndarray) -> np.ndarray:
-        return y if self.labels is None else self.labels.inverse_transform(y)
+        return y if self.labels is None else self.labels._restored(y)
+
+    def _restored(self, y: np.ndarray) -> np.ndarray:
+        return self._unscaled(y) if self._channels_last else self.inverse_transform(y)
 
 
 @dataclass(eq=False)
@@ -222,7 +282,9 @@ class ImageScaler(_Ranged):
         super().__post_init__()
         check_number("max_pixel", self.max_pixel, SMALLEST_SPREAD)
 
-    def fit(self, x: Any, y: Any = None, *, mask: Any = None, label_mask: Any = None) -> Self:
+    def fit(
+        self, x: Any, y: Any = None, *, mask: Any = None, label_mask: Any = None, channels_last: bool | None = None
+    ) -> Self:
         return self
 
     def _map(self) -> _Map:
@@ -242,20 +304,28 @@ class MultiNormalizer:
             if not isinstance(scaler, Scaler | None):
                 raise ConfigurationError(f"Each entry must be a scaler such as Standardizer(), or None: {scaler!r}.")
 
-    def fit(self, x: Sequence[Any], y: Sequence[Any] = (), *, mask: Any = None, label_mask: Any = None) -> Self:
+    def fit(
+        self,
+        x: Sequence[Any],
+        y: Sequence[Any] = (),
+        *,
+        mask: Any = None,
+        label_mask: Any = None,
+        channels_last: bool | None = None,
+    ) -> Self:
         """Take statistics from lists of arrays, and of masks or Nones, in the order of the scalers."""
-        self.inputs = _fitted("x", self.inputs, x, mask)
-        self.labels = _fitted("y", self.labels, y, label_mask) if self.labels else []
+        self.inputs = _fitted("x", self.inputs, x, mask, channels_last)
+        self.labels = _fitted("y", self.labels, y, label_mask, channels_last) if self.labels else []
         return self
 
     def normalize_input(self, index: int, x: np.ndarray, mask: np.ndarray | None = None) -> np.ndarray:
-        return scaler.transform(x, mask) if (scaler := _entry(self.inputs, index)) else x
+        return scaler.normalize_input(0, x, mask) if (scaler := _entry(self.inputs, index)) else x
 
     def normalize_label(self, index: int, y: np.ndarray, mask: np.ndarray | None = None) -> np.ndarray:
-        return scaler.transform(y, mask) if (scaler := _entry(self.labels, index)) else y
+        return scaler.normalize_input(0, y, mask) if (scaler := _entry(self.labels, index)) else y
 
     def restore_label(self, index: int, y: np.ndarray) -> np.ndarray:
-        return scaler.inverse_transform(y) if (scaler := _entry(self.labels, index)) else y
+        return scaler._restored(y) if (scaler := _entry(self.labels, index)) else y
 
 
 def scalers_of(normalizer: object) -> dict[tuple[str, int], Scaler]:
@@ -266,6 +336,13 @@ def scalers_of(normalizer: object) -> dict[tuple[str, int], Scaler]:
     elif isinstance(normalizer, MultiNormalizer):
         sides = {"x": normalizer.inputs, "y": normalizer.labels}
     return {(role, index): scaler for role, side in sides.items() for index, scaler in enumerate(side) if scaler}
+
+
+def settle_layout(normalizer: object, inputs: Sequence[Shape], outputs: Sequence[Shape], channels_last: bool) -> None:
+    """Tell freshly fitted scalers the layout of their network. The shapes have their channels first."""
+    for (role, index), scaler in scalers_of(normalizer).items():
+        if scaler._if_channels_last and index < len(shapes := inputs if role == "x" else outputs):
+            scaler._settle_layout(shapes[index][0], channels_last)
 
 
 def columns_of(normalizer: object) -> ColumnNames:
@@ -299,12 +376,14 @@ def _entry(scalers: Sequence[Scaler | None], index: int) -> Scaler | None:
     return scalers[index] if index < len(scalers) else None
 
 
-def _fitted(role: str, scalers: Sequence[Scaler | None], arrays: Any, masks: Any) -> list[Scaler | None]:
+def _fitted(
+    role: str, scalers: Sequence[Scaler | None], arrays: Any, masks: Any, channels_last: bool | None
+) -> list[Scaler | None]:
     masks = [None] * len(scalers) if masks is None else masks
     if not all(isinstance(part, list | tuple) and len(part) == len(scalers) for part in (arrays, masks)):
         raise DataError(f"{role} and its masks must be lists with one entry for each of the {len(scalers)} scalers.")
     # Copies, because the same scaler object may be listed for several arrays.
     return [
-        scaler and replace(scaler).fit(array, mask=mask)
+        scaler and replace(scaler).fit(array, mask=mask, channels_last=channels_last)
         for scaler, array, mask in zip(scalers, arrays, masks, strict=True)
     ]

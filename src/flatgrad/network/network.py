@@ -16,6 +16,7 @@ from numpy.typing import DTypeLike
 from flatgrad.backends import make_backend
 from flatgrad.core.checks import check_count
 from flatgrad.data.batching import Batch, as_batch, as_features, as_rows, feature_data
+from flatgrad.data.loading import Loader
 from flatgrad.errors import ConfigurationError, DataError, FlatgradWarning, ShapeError, TrainingError
 from flatgrad.graph.structure import Graph, Wiring
 from flatgrad.layers.base import Layer, LayerSettings, Pretrainable, Shape, Vertex
@@ -23,6 +24,7 @@ from flatgrad.network import summary
 from flatgrad.network.callback import Callback, History
 from flatgrad.network.epochs import listed_callbacks
 from flatgrad.network.fit import Trainer
+from flatgrad.network.loading import start_training, training_batches
 from flatgrad.network.preprocessing import Preprocessing
 from flatgrad.network.records import restore_metadata, stored_metadata
 from flatgrad.network.streaming import Streaming
@@ -31,7 +33,7 @@ from flatgrad.runtime.accumulation import Accumulation
 from flatgrad.runtime.engine import Engine
 from flatgrad.runtime.forking import repair_after_fork
 from flatgrad.runtime.labels import check_assumed_loss
-from flatgrad.runtime.normalizing import Normalizer, input_maps, output_maps, pulled_back, restored
+from flatgrad.runtime.normalizing import Normalizer, input_maps, output_maps, pulled_back, restored, settle_normalizer
 from flatgrad.runtime.pairing import Pairing
 from flatgrad.runtime.state import NetworkState, ViewTable, aligned_copy, flat_vector, flat_vectors
 from flatgrad.runtime.updater import NetworkUpdater
@@ -144,6 +146,7 @@ class Network:
     @normalizer.setter
     def normalizer(self, normalizer: Normalizer | None) -> None:
         self.engine.validator.normalizer = normalizer
+        settle_normalizer(self.engine.validator)
 
     @property
     def normalizes(self) -> bool | None:
@@ -364,6 +367,9 @@ class Network:
                 and at the end if `fit` stops within one.
             normalize: Apply `self.normalizer` to all data first. By default, as earlier training did.
         """
+        if isinstance(x, Loader):
+            normalize = start_training(self.engine, x, normalize, self.normalizes)
+            x = training_batches(self.engine, x, batch_size, shuffle)
         normalize = self.preprocessing.should_normalize(normalize)
 
         def prepare(batch: Any) -> Examples:
@@ -428,6 +434,7 @@ class Network:
             raise ConfigurationError(
                 f"Only autoencoder layers that are not frozen can be pretrained. Here those are: {able}."
             )
+        x = training_batches(self.engine, x, batch_size, shuffle, labelled=False) if isinstance(x, Loader) else x
         data, callbacks = feature_data(x, mask, len(self.graph.inputs)), listed_callbacks(callbacks)
         if not isinstance(data, Batch):
             data = copied(data) if isinstance(x, Iterator) else x
@@ -558,7 +565,7 @@ class Network:
                 self._pairing.note_training_pass(features)
             return self.engine.activations(features, names, training=training)
 
-        data = feature_data(x, mask, len(self.graph.inputs))
+        data = self.preprocessing.features_for(x, mask)
         parts = self.preprocessing.over_blocks(data, work, whole=training, is_copied=normalize)
         if not parts:
             raise DataError("The iterable gave no batches. Give at least one.")

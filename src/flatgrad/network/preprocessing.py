@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from flatgrad.data.batching import Batch, as_batch, labelled_data
+from flatgrad.data.batching import Batch, as_batch, feature_data, labelled_data
 from flatgrad.data.blocks import block_rows, in_blocks
+from flatgrad.data.loading import Loader
 from flatgrad.errors import ConfigurationError
+from flatgrad.network.loading import inference_batches
 from flatgrad.runtime.engine import Engine
 from flatgrad.runtime.labels import check_assumed_loss, with_checked_labels
 from flatgrad.runtime.normalizing import normalized
@@ -24,7 +26,7 @@ class Preprocessing:
     """
 
     def __init__(self, engine: Engine) -> None:
-        self._state, self._validator = engine.state, engine.validator
+        self._engine, self._state, self._validator = engine, engine.state, engine.validator
         self.normalizes: bool | None = None
         self.gradients_normalized: bool | None = None
 
@@ -71,7 +73,13 @@ class Preprocessing:
 
     def data_for(self, call: str, given: Batch) -> Batch | Iterable[Any]:
         """The arguments of `call` as one batch, or as the iterable of batches that they are."""
-        return labelled_data(call, given, [len(shape) for shape in self._validator.graph.inputs.values()])
+        data = labelled_data(call, given, [len(shape) for shape in self._validator.graph.inputs.values()])
+        return inference_batches(self._engine, data, labelled=True) if isinstance(data, Loader) else data
+
+    def features_for(self, x: Any, mask: Any) -> Batch | Iterable[Batch]:
+        """`data_for`, for calls that need no labels."""
+        x = inference_batches(self._engine, x, labelled=False) if isinstance(x, Loader) else x
+        return feature_data(x, mask, len(self._validator.graph.inputs))
 
     def over_blocks(
         self, data: Batch | Iterable[Any], work: Callable[[Batch], T], *, whole: bool = False, is_copied: bool

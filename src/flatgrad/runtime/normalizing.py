@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import DTypeLike
 
-from flatgrad.data.normalizers import for_columns
+from flatgrad.data.normalizers import for_columns, settle_layout
 from flatgrad.errors import ConfigurationError, UnsupportedError
 from flatgrad.layers.base import Shape
 from flatgrad.runtime.validation import Examples, InputValidator
@@ -37,7 +37,14 @@ def normalizer_of(validator: InputValidator) -> Normalizer:
     """The network's normalizer, for columns in the network's order."""
     if validator.normalizer is None:
         raise ConfigurationError("normalize=True needs a normalizer, but this network has none. Set net.normalizer.")
+    settle_normalizer(validator)  # it may have been fitted since it was assigned
     return for_columns(validator.normalizer, validator.trained_columns())
+
+
+def settle_normalizer(validator: InputValidator) -> None:
+    graph = validator.graph
+    outputs = [graph.nodes[name].shape for name in graph.outputs]
+    settle_layout(validator.normalizer, list(graph.inputs.values()), outputs, validator.channels_last)
 
 
 def normalized(examples: Examples, validator: InputValidator) -> Examples:

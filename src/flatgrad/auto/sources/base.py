@@ -1,20 +1,17 @@
 """What a source of data offers, and what it is asked for."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any, Protocol
 
 import numpy as np
 
 from flatgrad.core.limits import Limits
 from flatgrad.data.batching import Batch
 from flatgrad.data.task import Task
-from flatgrad.layers.base import Shape
+from flatgrad.data.wanted import Wanted
 from flatgrad.tables.reading.options import Roles, TableOptions
-
-_VALUES_PER_BATCH = 1 << 21
 
 
 @dataclass(frozen=True)
@@ -37,51 +34,6 @@ class ReadOptions:
     @property
     def limits(self) -> Limits:
         return self.table.limits
-
-
-@dataclass(frozen=True)
-class Wanted:
-    """What a model takes. For one that is yet to be built, only the metadata need be known.
-
-    Attributes:
-        inputs, outputs: The shape of an example by name.
-        chunk_rows: The most examples to hand over at a time.
-    """
-
-    metadata: Mapping[str, Any]
-    inputs: Mapping[str, Shape] = field(default_factory=dict)
-    outputs: Mapping[str, Shape] = field(default_factory=dict)
-    channels_last: bool = False
-    dtype: Any = np.float32
-    chunk_rows: int | None = None
-
-    @classmethod
-    def by(cls, net: Any) -> Self:
-        """What an existing network takes."""
-        inputs, outputs = (
-            {name: net.shape_of(name) for name in names} for names in (net.graph.inputs, net.graph.outputs)
-        )
-        return cls(net.metadata, inputs, outputs, net.channels_last, net.dtype)
-
-    @property
-    def class_names(self) -> list[str] | None:
-        return [str(name) for name in self.metadata.get("class_names") or ()] or None
-
-    @property
-    def shape(self) -> Shape | None:
-        """That of the only input."""
-        return next(iter(self.inputs.values())) if len(self.inputs) == 1 else None
-
-    def rows_per_batch(self, values_per_example: int) -> int:
-        rows = max(_VALUES_PER_BATCH // values_per_example, 1)
-        return min(rows, self.chunk_rows or rows)
-
-    def shaped(self, x: np.ndarray) -> np.ndarray:
-        """Rows as images, or images as rows, if the model takes them so. No axes are ever swapped."""
-        shape = self.shape
-        if shape is None or None in shape or math.prod(shape) != math.prod(x.shape[1:]):
-            return x
-        return x.reshape(len(x), *shape) if len(shape) == 1 or x.ndim == 2 else x
 
 
 KeptColumns = Mapping[str, Sequence[str]]
