@@ -20,7 +20,7 @@ from flatgrad.data.batching import Batch
 from flatgrad.data.image_files import find_images
 from flatgrad.data.images import MODES, Levels, read_image, sample_of, typical_levels, typical_shape
 from flatgrad.data.loading import DEFAULT_BATCH_SIZE, Batches, Loader, RowReader, batch_sizes, prefetched
-from flatgrad.data.notices import has_flags, option, some_of
+from flatgrad.data.notices import has_flags, notify, option, some_of
 from flatgrad.data.splitting import held_out_groups
 from flatgrad.data.wanted import Wanted
 from flatgrad.errors import ConfigurationError, DataError, FormatError
@@ -217,7 +217,9 @@ class ImageFolder(Loader):
             return self._for_outputs(self._given_names, wanted)
         self._require_subfolders()
         digits = [str(index) for index in range(_class_count(wanted))]
-        if len(digits) <= 10 and "0" in self._found_names and set(self._found_names) <= set(digits):
+        counts_from_zero = "0" in self._found_names or len(digits) == 10
+        if len(digits) <= 10 and counts_from_zero and set(self._found_names) <= set(digits):
+            notify("The model has no class names, so a folder's digit is taken for the index of its output.")
             return digits  # in the same order as numbers and as text
         raise DataError(
             f"The model has no class names, so nothing says which of its outputs is the folder {self._found_names[0]!r}"
