@@ -175,6 +175,7 @@ from .updaters.rules import AdaGrad as AdaGrad
 from .updaters.rules import Adam as Adam
 from .updaters.rules import AdaMax as AdaMax
 from .updaters.rules import AMSGrad as AMSGrad
+from .updaters.rules import Lamb as Lamb
 from .updaters.rules import Momentum as Momentum
 from .updaters.rules import Nadam as Nadam
 from .updaters.rules import Nesterovs as Nesterovs

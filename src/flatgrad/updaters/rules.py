@@ -2,25 +2,32 @@
 
 from __future__ import annotations
 
+import inspect
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from flatgrad.core.checks import check_number, normalize_fields
-from flatgrad.core.expr import Expr, maximum, sqrt
+from flatgrad.core.expr import Expr, equal, maximum, sqrt, where
 from flatgrad.errors import ConfigurationError, ShapeError
 from flatgrad.updaters.schedules import Scheduled, check_scheduled, value_at
 
 RuleResult = tuple[Expr, ...]
 """The amount to subtract from the parameter, then the new value of each slot."""
 
+Norm = Callable[[Expr], Expr]
+"""The L2 norm of a formula, over all the elements of one parameter."""
+
 
 @dataclass(frozen=True)
 class Updater:
-    """A rule. A subclass names its state in `slots`, and defines `rule(grad, *state, *coefficients)`."""
+    """A rule. A subclass names its state in `slots`, and defines `rule(grad, *state, *coefficients)`.
+
+    A rule that declares the keyword-only argument `param` also gets the parameter's value, and for `norm`, a `Norm`.
+    """
 
     slots: ClassVar[tuple[str, ...]] = ()
 
@@ -34,6 +41,10 @@ class Updater:
 
     def rule(self, *args: Any, **kwargs: Any) -> RuleResult:
         raise NotImplementedError
+
+    def asks_for(self, keyword: str) -> bool:
+        argument = inspect.signature(self.rule).parameters.get(keyword)
+        return argument is not None and argument.kind is argument.KEYWORD_ONLY
 
     def coefficients(self, iteration: np.ndarray, epoch: int) -> tuple[np.ndarray, ...]:
         """The values that `rule` gets after the state, for an array of iterations. By default, the learning rate."""
@@ -216,6 +227,33 @@ class AdaBelief(_Moments):
         m = _decay(m, grad, self.beta1)
         s = _decay(s, (grad - m) ** 2, self.beta2) + self.epsilon
         return alpha * m / (sqrt(s) + self.epsilon), m, s
+
+
+@dataclass(frozen=True)
+class Lamb(_Moments):
+    """Adam whose step is scaled to `learning_rate` times the norm of its parameter (You et al., 2020).
+
+    As in optax, u = m' / (sqrt(v') + epsilon) + weight_decay * w, with corrected moments, and the step is
+    rate * u * |w| / |u|. If either norm is 0, it is rate * u.
+    """
+
+    epsilon: float = 1e-6
+    weight_decay: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_number("Lamb's weight_decay", self.weight_decay, 0)
+
+    def coefficients(self, iteration: np.ndarray, epoch: int) -> tuple[np.ndarray, ...]:
+        return self.rate_at(iteration, epoch), *(1 - beta ** (iteration + 1.0) for beta in (self.beta1, self.beta2))
+
+    def rule(
+        self, grad: Expr, m: Expr, v: Expr, rate: Expr, m_bias: Expr, v_bias: Expr, *, param: Expr, norm: Norm
+    ) -> RuleResult:
+        m, v = _decay(m, grad, self.beta1), _decay(v, grad * grad, self.beta2)
+        direction = m / (m_bias * (sqrt(v / v_bias) + self.epsilon)) + self.weight_decay * param
+        size, length = norm(param), norm(direction)
+        return rate * where(equal(size, 0) | equal(length, 0), 1, size / length) * direction, m, v
 
 
 @dataclass(frozen=True)

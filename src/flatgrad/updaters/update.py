@@ -13,6 +13,7 @@ from flatgrad.core.params import Param
 from flatgrad.core.program import Statement
 from flatgrad.core.step_values import StepValues
 from flatgrad.core.tensor import Tensor
+from flatgrad.errors import ConfigurationError
 from flatgrad.updaters.ages import Ages
 from flatgrad.updaters.blocks import Block
 from flatgrad.updaters.settings import ParamGroup, Regularization
@@ -33,6 +34,8 @@ class _Treatment(NamedTuple):
     limit: float | None
     regularization: Regularization
     table: str | None
+    normed: str | None
+    """The parameter's key, if its rule takes norms of it."""
 
 
 @dataclass(frozen=True)
@@ -107,6 +110,7 @@ class Update:
         self, per_example: Tensor | None, chosen: Callable[[Param], bool], tables: Container[str]
     ) -> Iterator[tuple[_Treatment | None, Param]]:
         block_of = {param.key: number for number, block in enumerate(self.blocks) for param in block.params}
+        takes_norms = [block.updater.asks_for("norm") for block in self.blocks]
         jointly = [group for group in self.groups if group.settings.gradient_normalization == "clip_global_norm"]
         pooled = [p for group in jointly for p in group.params if chosen(p) and not p.spec.self_updating]
         unclipped = {param.key: per_example if param.spec.averaged else None for param in pooled}
@@ -128,9 +132,15 @@ class Update:
             for param in group.params:
                 regularization = group.settings.regularization_for(param.spec)
                 is_active, table = param.key in scales, param.key if param.key in tables else None
-                cohort = self.ages.cohorts.get(param.key)
+                cohort, number = self.ages.cohorts.get(param.key), block_of[param.key]
+                normed = param.key if takes_norms[number] else None
+                if normed and table:
+                    raise ConfigurationError(
+                        f"{type(self.blocks[number].updater).__name__} takes norms of the whole of {table!r}, so it "
+                        "cannot leave unused rows alone. Give that layer another updater, or drop lazy_updates."
+                    )
                 yield (
-                    _Treatment(block_of[param.key], cohort, scales[param.key], limit, regularization, table)
+                    _Treatment(number, cohort, scales[param.key], limit, regularization, table, normed)
                     if is_active
                     else None,
                     param,
@@ -162,7 +172,7 @@ class Update:
         steps: Tensor | None,
     ) -> None:
         """`key` names one of the run's parameters, which are all of one age."""
-        (number, cohort, scale, limit, regularization, _), (gradient, theta, *state) = treatment, vectors
+        (number, cohort, scale, limit, regularization, *_), (gradient, theta, *state) = treatment, vectors
         block = self.blocks[number]
         rule, scheduled = block.unit_rule or block.updater, self.values.scheduled
         rate = self.rates[number] if block.unit_rule else None
@@ -176,7 +186,10 @@ class Update:
             grad = grad + scheduled(regularization.l2) * theta
         coefficients = self.values.define((rule, cohort), self.ages.coefficients(rule, key, self.values))
         step, *new_state = rule.rule(
-            grad, *state, *(_scaled(coefficients[i], None if i else rate) for i in range(coefficients.size))
+            grad,
+            *state,
+            *(_scaled(coefficients[i], None if i else rate) for i in range(coefficients.size)),
+            **{name: value for name, value in (("param", theta), ("norm", self._norm)) if rule.asks_for(name)},
         )
         if regularization.weight_decay:
             decay: Operand = scheduled(regularization.weight_decay)
@@ -194,6 +207,11 @@ class Update:
         if penalty is not None and (term := self._penalty(regularization, theta)) is not None:
             statements.append(Statement(penalty, term, "sum"))
         self.ops.map(*statements, Statement(fault, ~ok, "flag"))
+
+    def _norm(self, value: Expr) -> Tensor:
+        """NaN if it overflows, so that the update reports it."""
+        squares = self.ops.sum(value * value)
+        return self.ops.compute(where(is_finite(squares), sqrt(squares), float("nan")))
 
     def constrain(self, chosen: Callable[[Param], bool] = is_supervised) -> None:
         for group in self.groups:

@@ -143,9 +143,14 @@ _RATE = scheduled("learningRate", "learningRateSchedule", "learning_rate")
 _MOMENTUM = scheduled("momentum", "momentumISchedule", "momentum")
 
 
-def _note_look_ahead(rule: rules.Updater, writing: Writing) -> Json:
-    writing.note("DL4J trains with Nesterovs in place of Momentum")
-    return {}
+def _in_place_of(java: str, python: type, *parts: FieldCodec) -> ClassCodec:
+    """A rule that DL4J lacks, written as its nearest one with the same slots."""
+
+    def note(rule: rules.Updater, writing: Writing) -> Json:
+        writing.note(f"DL4J trains with {java} in place of {python.__name__}")
+        return {}
+
+    return ClassCodec(java, python, [*parts, written(note)])
 
 
 UPDATERS = ClassTable(
@@ -156,11 +161,12 @@ UPDATERS = ClassTable(
         ClassCodec("Sgd", rules.Sgd, [_RATE]),
         ClassCodec("NoOp", rules.NoOp),
         ClassCodec("Nesterovs", rules.Nesterovs, [_RATE, _MOMENTUM]),
-        ClassCodec("Nesterovs", rules.Momentum, [_RATE, _MOMENTUM, written(_note_look_ahead)]),
+        _in_place_of("Nesterovs", rules.Momentum, _RATE, _MOMENTUM),
         *(
             ClassCodec(name, getattr(rules, name), [_RATE, *numbers("beta1", "beta2", "epsilon")])
             for name in ("Adam", "AdaMax", "Nadam", "AMSGrad", "AdaBelief")
         ),
+        _in_place_of("Adam", rules.Lamb, _RATE, *numbers("beta1", "beta2", "epsilon")),
         ClassCodec("AdaGrad", rules.AdaGrad, [_RATE, *numbers("epsilon")]),
         ClassCodec("AdaDelta", rules.AdaDelta, numbers("rho", "epsilon")),
         ClassCodec("RmsProp", rules.RmsProp, [_RATE, *numbers("rms_decay", "epsilon")]),
