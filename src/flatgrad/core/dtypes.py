@@ -33,6 +33,11 @@ def cast(x: Operand, dtype: DTypeLike) -> Expr:
     return Call(np.dtype(dtype).name, x)
 
 
+def lowest_value(dtype: np.dtype) -> float:
+    """What a maximum starts from."""
+    return -np.inf if dtype.kind == "f" else 0 if dtype.kind == "b" else np.iinfo(dtype).min
+
+
 def dtype_of(value: Expr, default: np.dtype) -> np.dtype:
     """The type to store a formula in. Weak results and those of tests take the `default` float type."""
     if isinstance(value := value.formula, Tensor):

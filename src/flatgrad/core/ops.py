@@ -1,5 +1,6 @@
 """The operations that layers, losses and updaters are written against."""
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import reduce
@@ -8,7 +9,7 @@ from typing import Any
 
 from flatgrad.core.autodiff import derive
 from flatgrad.core.convolution import ConvolutionOps
-from flatgrad.core.expr import Expr, Operand, as_expr, exp, stop_gradient
+from flatgrad.core.expr import Expr, Operand, as_expr, exp, log, stop_gradient, where
 from flatgrad.core.recorder import channels_last, shape_of
 from flatgrad.core.tensor import Tensor
 from flatgrad.errors import ConfigurationError, ShapeError
@@ -79,11 +80,7 @@ class Ops(ConvolutionOps):
         return self.matmul(a, b, out=total, accumulate=True)
 
     def softmax(self, z: Expr, axis: int = 1) -> Tensor:
-        start = len(self.tape)
-        scaled = self.compute(exp(z - self.max(stop_gradient(z), axis)))
-        a = self.compute(scaled / self.sum(scaled, axis))
-        self.custom_vjp(start, [a], [z], lambda da: [softmax_gradient(self, a, da, axis)])
-        return a
+        return softmax(self, z, axis)
 
     def scan(self, step: ScanStep, state: Any, xs: Any) -> tuple[Any, Any]:
         """Run `step(state, x_t) -> (state, y_t)` along the last axis of `xs`, and return the last state and all y_t.
@@ -126,6 +123,21 @@ def stepped(step: ScanStep, state: Any, x: Any) -> tuple[list[Expr], Any]:
     if not (isinstance(result, tuple) and len(result) == 2 and len(as_tuple(result[0])) == len(as_tuple(state))):
         raise ConfigurationError("The step of a scan must return (state, output), with a state like the one it got.")
     return [as_expr(new) for new in as_tuple(result[0])], result[1]
+
+
+def softmax(ops: Ops, z: Expr, axis: int, *, masked: bool = False) -> Tensor:
+    """With `masked`, a line that is all minus infinity gives zeros."""
+    start, peak = len(ops.tape), ops.max(stop_gradient(z), axis)
+    scaled = ops.compute(exp(z - (ops.compute(where(peak == -math.inf, 0, peak)) if masked else peak)))
+    sums = ops.sum(scaled, axis)
+    a = ops.compute(scaled / (ops.compute(where(sums == 0, 1, sums)) if masked else sums))
+    ops.custom_vjp(start, [a], [z], lambda da: [softmax_gradient(ops, a, da, axis)])
+    return a
+
+
+def log_softmax(ops: Ops, z: Expr, axis: int) -> Expr:
+    shifted = z - ops.max(stop_gradient(z), axis)
+    return shifted - ops.compute(log(ops.sum(exp(shifted), axis)))
 
 
 def softmax_gradient(ops: Ops, a: Tensor, da: Operand, axis: int) -> Expr:

@@ -92,14 +92,14 @@ class Product(Instruction):
 class Lookup(Instruction):
     """`rows = table[indices]`, or with `scatter`, `table[indices] += rows`. Indices are clamped to the table.
 
-    A scatter that `overwrites` sets the rows instead. Those of equal indices must then be equal.
+    A scatter may `combine` otherwise: with "set", the last of equal indices wins, except on a GPU; "max" passes NaN on.
     """
 
     rows: Tensor
     table: Tensor
     indices: Tensor
     scatter: bool
-    overwrites: bool = False
+    combine: Literal["sum", "set", "max"] = "sum"
 
     @property
     def reads(self) -> Sequence[Tensor]:
@@ -108,6 +108,42 @@ class Lookup(Instruction):
     @property
     def writes(self) -> Sequence[Tensor]:
         return (self.table if self.scatter else self.rows,)
+
+
+@dataclass(frozen=True, eq=False)
+class Sort(Instruction):
+    """Fill each row of the row-major `order` with the indices of the first values of that row of `keys`, once sorted.
+
+    Equal keys keep their order, and NaN is the largest.
+    """
+
+    order: Tensor
+    keys: Tensor
+    descending: bool
+
+    @property
+    def reads(self) -> Sequence[Tensor]:
+        return (self.keys,)
+
+    @property
+    def writes(self) -> Sequence[Tensor]:
+        return (self.order,)
+
+
+@dataclass(frozen=True, eq=False)
+class CumulativeSum(Instruction):
+    """The running totals along the rows of a matrix. Floats add up in float64."""
+
+    totals: Tensor
+    values: Tensor
+
+    @property
+    def reads(self) -> Sequence[Tensor]:
+        return (self.values,)
+
+    @property
+    def writes(self) -> Sequence[Tensor]:
+        return (self.totals,)
 
 
 @dataclass(frozen=True, eq=False)

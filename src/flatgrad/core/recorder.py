@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from flatgrad.core.dead_code import eliminate_dead_code, without_history
-from flatgrad.core.dtypes import INT64, dtype_of
+from flatgrad.core.dtypes import INT64, dtype_of, lowest_value
 from flatgrad.core.expr import Constant, Expr, Operand, as_expr, walk
 from flatgrad.core.program import (
     Backend,
@@ -186,22 +186,20 @@ class Recorder:
 
     def sum(self, value: Expr, axis: Axes = None, *, out: Tensor | None = None) -> Tensor:
         """Sum over `axis`, which stays with size 1, or over the axes where `out` has size 1."""
-        return self._reduce(value, axis, out, "sum", 0)
+        return self._reduce(value, axis, out, "sum")
 
     def max(self, value: Expr, axis: Axes = None, *, out: Tensor | None = None) -> Tensor:
         """Like `sum`, for the maximum."""
-        return self._reduce(value, axis, out, "max", -math.inf)
+        return self._reduce(value, axis, out, "max")
 
-    def _reduce(self, value: Expr, axis: Axes, out: Tensor | None, how: Literal["sum", "max"], start: float) -> Tensor:
+    def _reduce(self, value: Expr, axis: Axes, out: Tensor | None, how: Literal["sum", "max"]) -> Tensor:
         if out is None:
             shape = shape_of(value)
             axes = range(len(shape)) if axis is None else np.atleast_1d(axis) % len(shape)
             dtype = self.dtype_of(value)
             dtype = INT64 if how == "sum" and dtype.kind != "f" else dtype
             out = self.empty_like(value, [1 if i in axes else size for i, size in enumerate(shape)], dtype)
-        if how == "max" and out.dtype.kind != "f":
-            start = 0 if out.dtype.kind == "b" else np.iinfo(out.dtype).min
-        self.map(Statement(self.assign(out, start), value, how))
+        self.map(Statement(self.assign(out, 0 if how == "sum" else lowest_value(out.dtype)), value, how))
         return out
 
     # Products and lookups

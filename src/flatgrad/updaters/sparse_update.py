@@ -32,7 +32,7 @@ class TouchedRows:
         return ops.take(self._view(vector), self.indices)
 
     def write(self, ops: Ops, vector: Tensor, rows: Tensor) -> None:
-        ops.record(Lookup(rows, self._view(vector), self.indices, scatter=True, overwrites=True))
+        ops.record(Lookup(rows, self._view(vector), self.indices, scatter=True, combine="set"))
 
     def _view(self, vector: Tensor) -> Tensor:
         return vector.restride(self.table.shape, self.table.strides)
@@ -74,7 +74,7 @@ def _narrowed(ops: Ops, group: ParamGroup, param: Param, gradient: Tensor) -> To
 
     def clear(which: Tensor) -> None:
         zeros = ops.zeros(which.size, table.shape[1])
-        ops.record(replace(lookups[0], rows=zeros, indices=which, overwrites=True))
+        ops.record(replace(lookups[0], rows=zeros, indices=which, combine="set"))
 
     clear(earlier)
     ops.assign(rows.indices, indices)

@@ -9,17 +9,31 @@ import numpy as np
 
 from flatgrad.backends.cpu import jit
 from flatgrad.backends.cpu.host import CACHE_LINE
-from flatgrad.backends.cpu.kernels import data_movement
+from flatgrad.backends.cpu.kernels import data_movement, sorting
 from flatgrad.backends.cpu.plan import STEP_NUMBER, Plan, Section, Stage, cut, shifted
 from flatgrad.backends.cpu.plan_loop import plan_by_rows, shares_of_rows
 from flatgrad.backends.cpu.plan_map import plan_map
 from flatgrad.backends.cpu.plan_product import plan_product
 from flatgrad.backends.cpu.pool import ANY_FLOAT
-from flatgrad.core.program import Instruction, Load, Lookup, Loop, Map, Product, Random, Stop, Store
-from flatgrad.core.sizes import typical
-from flatgrad.core.tensor import Tensor
+from flatgrad.core.program import (
+    CumulativeSum,
+    Instruction,
+    Load,
+    Lookup,
+    Loop,
+    Map,
+    Product,
+    Random,
+    Sort,
+    Stop,
+    Store,
+)
+from flatgrad.core.sizes import highest, larger, smaller, typical
+from flatgrad.core.tensor import Storage, Tensor
 
 CACHED_TABLE_BYTES = 4 << 20
+LEAST_SORTED = 16
+"""Top-k collects at least so many keys before it sorts them."""
 
 
 class Port(NamedTuple):
@@ -58,6 +72,13 @@ class Planner:
                 self._add_copy(value, port, is_store=True)
             case Lookup():
                 self._add_lookup(instruction)
+            case Sort():
+                self._add_sort(instruction)
+            case CumulativeSum(totals, values):
+                kernel = jit.kernel(sorting.cumulative_sum, ANY_FLOAT, values.dtype)
+                sizes = (values.shape[1], *values.strides, *totals.strides)
+                spans = cut(values.shape[0], plan.tasks_for(values.size * 4))
+                plan.add([[[kernel, span.size, *sizes, *_from_row(span.start, values, totals)]] for span in spans])
             case Random(out, key, salt):
                 spans = cut(out.size, plan.tasks_for(out.size), CACHE_LINE)
                 kernel = jit.kernel(data_movement.random, out.dtype, key.dtype)
@@ -94,18 +115,38 @@ class Planner:
         plan.add([[[kernel, span.start, span.stop, *rest]] for span in cut(batch, plan.tasks_for(tensor.size))])
 
     def _add_lookup(self, lookup: Lookup) -> None:
-        """Threads share the columns, so repeated indices add up in one order."""
+        """In a scatter, threads share the columns, so repeated indices add up in one order."""
         plan, rows, table, indices = self._plan, lookup.rows, lookup.table, lookup.indices
         kernel, strides = (
-            plan.kernel(data_movement.lookup, lookup.scatter, lookup.overwrites, indices.dtype, table.dtype),
+            plan.kernel(data_movement.lookup, lookup.scatter, lookup.combine, indices.dtype, table.dtype),
             (*indices.strides, *rows.strides, *table.strides),
         )
         # Each element of a large column-major table is in a cache line of its own, and a core waits for few at a time.
         misses = table.strides[1] != 1 and typical(table.size) * table.dtype.itemsize > CACHED_TABLE_BYTES
         stage: Stage = []
-        for span in cut(
-            table.shape[1], plan.tasks_for(rows.size * (16 if misses else 2)), CACHE_LINE // table.dtype.itemsize
-        ):
-            parts = (shifted(matrix, span.start * matrix.strides[1]) for matrix in (rows, table))
-            stage.append([[kernel, indices.size, span.size, table.shape[0], *strides, indices, *parts]])
+        tasks = plan.tasks_for(rows.size * (16 if misses else 2))
+        if not lookup.scatter and table.strides[1] == 1:
+            for span in cut(indices.size, tasks):
+                own = _from_row(span.start, indices, rows)
+                stage.append([[kernel, span.size, *table.shape[::-1], *strides, *own, table]])
+        else:
+            for span in cut(table.shape[1], tasks, CACHE_LINE // table.dtype.itemsize):
+                parts = (shifted(matrix, span.start * matrix.strides[1]) for matrix in (rows, table))
+                stage.append([[kernel, indices.size, span.size, table.shape[0], *strides, indices, *parts]])
         plan.add(stage)
+
+    def _add_sort(self, sort: Sort) -> None:
+        plan, order, keys = self._plan, sort.order, sort.keys
+        (rows, count), wanted = keys.shape, order.shape[1]
+        capacity = smaller(count, larger(2 * wanted, LEAST_SORTED))
+        kernel, words = jit.kernel(sorting.sort, ANY_FLOAT, keys.dtype), sorting.scratch_words(highest(capacity))
+        sizes = (count, wanted, capacity, -sort.descending, *keys.strides)
+        stage: Stage = []
+        for span in cut(rows, plan.tasks_for(keys.size * 4 + order.size * 64)):
+            scratch = Tensor.dense(Storage(words, order.dtype), (words,))
+            stage.append([[kernel, span.size, *sizes, *_from_row(span.start, keys, order), scratch]])
+        plan.add(stage)
+
+
+def _from_row(row: int, *tensors: Tensor) -> list[Tensor]:
+    return [shifted(tensor, row * tensor.strides[0]) for tensor in tensors]

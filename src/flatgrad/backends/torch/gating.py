@@ -41,9 +41,9 @@ class Gate:
             yield replace(instruction, statements=tuple(map(self._statement, instruction.statements)))
         elif isinstance(instruction, Lookup) and instruction.scatter:
             rows = self._workspace.take(instruction.rows)
-            if instruction.overwrites:
-                yield replace(instruction, rows=rows, scatter=False, overwrites=False)
-            unchanged = rows if instruction.overwrites else 0
+            if instruction.combine == "set":
+                yield replace(instruction, rows=rows, scatter=False, combine="sum")
+            unchanged = _NEUTRAL.get(instruction.combine, rows)
             yield Map(rows.shape, (Statement(rows, where(self._running, instruction.rows, unchanged)),))
             yield replace(instruction, rows=rows)
         else:

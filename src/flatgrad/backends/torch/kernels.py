@@ -11,7 +11,7 @@ from flatgrad.backends.torch.lowering import Matmul
 from flatgrad.backends.torch.memory import DeviceMemory, View, torch_type
 from flatgrad.core.dtypes import DTYPES
 from flatgrad.core.expr import Constant
-from flatgrad.core.program import Instruction, Lookup, Loop, Map, Random
+from flatgrad.core.program import CumulativeSum, Instruction, Lookup, Loop, Map, Random, Sort
 from flatgrad.core.tensor import Tensor
 
 TorchKernel = Callable[[], Any]
@@ -66,6 +66,11 @@ class Kernels:
                 return partial(self._matmul, instruction)
             case Lookup():
                 return partial(self._lookup, instruction)
+            case Sort(order, keys, descending):
+                return partial(self._rows, order, keys, partial(_argsort, order.shape[1], descending))
+            case CumulativeSum(totals, values):
+                dtype = torch.float64 if values.dtype.kind == "f" else torch.int64
+                return partial(self._rows, totals, values, partial(torch.cumsum, dim=1, dtype=dtype))
         return lambda turn: self.traffic(instruction, turn)
 
     def map(self, instruction: Map) -> KernelByRound:
@@ -122,14 +127,20 @@ class Kernels:
             return partial(out[0].addmm_, a[0], b[0], beta=beta)
         return partial(out.baddbmm_, a, b, beta=beta)
 
+    def _rows(self, out: Tensor, x: Tensor, function: Callable[[torch.Tensor], torch.Tensor], turn: int) -> TorchKernel:
+        target, source = self.memory.view(out, turn), self.memory.view(x, turn)
+        return lambda: target.data.copy_(target.aligned(function(source.read())))
+
     def _lookup(self, instruction: Lookup, turn: int) -> TorchKernel:
         views = (instruction.rows, instruction.table, instruction.indices)
         rows, table, indices = (self.memory.view(tensor, turn) for tensor in views)
 
         def run() -> None:
             chosen = indices.read().long().clamp_(0, len(table.data) - 1)
-            if instruction.overwrites:
+            if instruction.combine == "set":
                 table.data.index_copy_(0, chosen, rows.read())
+            elif instruction.combine == "max":
+                table.data.scatter_reduce_(0, chosen[:, None].expand_as(rows.data), rows.read(), "amax")
             elif instruction.scatter:
                 table.data.index_add_(0, chosen, rows.read())
             else:
@@ -149,6 +160,10 @@ def _store(combine: str, shape: tuple[int, ...], axes: tuple[int, ...], target: 
         target.data.copy_(torch.maximum(target.data, value.amax(axes, keepdim=True) if axes else value))
     else:
         target.data.masked_fill_(value.any(axes, keepdim=True) if axes else value, 1)
+
+
+def _argsort(count: int, descending: bool, keys: torch.Tensor) -> torch.Tensor:
+    return keys.argsort(stable=True, descending=descending)[:, :count]
 
 
 def _mix(x: torch.Tensor) -> torch.Tensor:

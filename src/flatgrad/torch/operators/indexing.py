@@ -54,7 +54,7 @@ def _put(cx: Lowering, x: Tensor, indices: Sequence[Expr], values: Tensor, *, ad
     if adds:
         return x + sums
     winners = ops.assign(ops.empty((count, 1), dtype=INT64), -1)
-    ops.record(Lookup(ops.arange(numbers.size, INT64)[:, None], winners, numbers, scatter=True, overwrites=True))
+    ops.record(Lookup(ops.arange(numbers.size, INT64)[:, None], winners, numbers, scatter=True, combine="set"))
     is_written = winners.reshape(*sizes).with_rank(x.ndim) >= 0
     written = ops.take(rows, winners[:, 0]).reshape(*x.shape)
     return where(is_written, with_slope(written, sums, 1), x)  # in PyTorch, the losers get the gradient too

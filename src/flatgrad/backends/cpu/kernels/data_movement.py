@@ -1,6 +1,7 @@
 """Kernels that move or make numbers: batches in and out, table lookups, random draws and the stop test."""
 
-import operator
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 from llvmlite import ir
@@ -41,12 +42,21 @@ def copy_rows(e: Emitter, is_store: bool) -> None:
                 copy(row, chosen[row], 1)
 
 
-def lookup(e: Emitter, scatters: bool, overwrites: bool, index_type: np.dtype, dtype: np.dtype) -> None:
+def lookup(e: Emitter, scatters: bool, how: str, index_type: np.dtype, dtype: np.dtype) -> None:
     """Arguments: the numbers of indices, columns and entries; the strides of indices, rows and table; those three."""
     count, columns, limit, index_stride, row_stride, row_step, table_stride, table_step = e.words(8)
     (indices,), (rows, table) = e.arrays(1, element_type(index_type)), e.arrays(2, element_type(dtype))
-    add = operator.or_ if dtype.kind == "b" else operator.add
-    adds = scatters and not overwrites
+
+    def joined(new: IrValue, old: Callable[[], IrValue]) -> IrValue:
+        if not scatters or how == "set":
+            return new
+        if dtype.kind == "b":
+            return new | old()
+        if how == "sum":
+            return new + old()
+        if dtype.kind == "u":  # comparisons are signed
+            return (new ^ -128).at_least(old() ^ -128) ^ -128
+        return new.differs(new).select(new, old().at_least(new))
 
     def entry_of(i: IrValue) -> IrValue:
         index = indices[i * index_stride]
@@ -59,13 +69,13 @@ def lookup(e: Emitter, scatters: bool, overwrites: bool, index_type: np.dtype, d
         return (row, entry) if scatters else (entry, row)
 
     entries = e.stack(WORD, _INDICES_AT_ONCE)
-    for is_contiguous in e.cases(row_step.equals(1) & table_step.equals(1)):
+    for is_contiguous in e.cases(row_step.equals(1) & table_step.equals(1) & (columns > 1)):
         if is_contiguous:
             for i in e.range(count):
                 source, target = ends(rows + i * row_stride, table + entry_of(i))
                 for at, lanes in e.vectors(columns):
                     found = (source + at).load(lanes)
-                    (target + at).store(add(found, (target + at).load(lanes)) if adds else found, lanes)
+                    (target + at).store(joined(found, partial((target + at).load, lanes)), lanes)
             continue
         for first in e.range(count, step=_INDICES_AT_ONCE):
             size = (count - first).at_most(_INDICES_AT_ONCE)
@@ -77,7 +87,7 @@ def lookup(e: Emitter, scatters: bool, overwrites: bool, index_type: np.dtype, d
                 for i in e.range(size):
                     source, target = ends(own_rows + i * row_stride, entry := column + entries[i])
                     (entry + ahead).prefetch()
-                    target[0] = add(source[0], target[0]) if adds else source[0]
+                    target[0] = joined(source[0], partial(target.__getitem__, 0))
 
 
 def random(e: Emitter, key_type: np.dtype) -> None:

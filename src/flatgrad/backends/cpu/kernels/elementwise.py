@@ -1,6 +1,5 @@
 """The kernel of a `Map`: any formulas over strided operands, vectorized along the innermost axis."""
 
-import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple
@@ -10,6 +9,7 @@ from llvmlite import ir
 
 from flatgrad.backends.cpu.emitter import WORD, Emitter, IrValue, Pointer, element_type
 from flatgrad.backends.cpu.kernels.primitives import apply, as_integer, as_number, as_truth, from_memory, to_memory
+from flatgrad.core.dtypes import lowest_value
 
 Access = Literal["contiguous", "broadcast", "strided", "column"]
 """How an operand moves along the innermost axis. A "column" is contiguous, and is reduced along the next axis."""
@@ -29,9 +29,7 @@ _COMBINE: dict[str, Callable[[IrValue, IrValue], IrValue]] = {
 
 def neutral(how: str, dtype: np.dtype) -> float:
     """What a total starts from."""
-    if how != "max" or dtype.kind == "b":
-        return 0
-    return -math.inf if dtype.kind == "f" else np.iinfo(dtype).min
+    return lowest_value(dtype) if how == "max" else 0
 
 
 class MapCode(NamedTuple):

@@ -54,6 +54,12 @@ def _shifted_right(a: IrValue, b: IrValue) -> IrValue:
     return IrValue(a.e, a.e.builder.ashr(a.ir, (b < 0).select(63, b.at_most(63)).ir))
 
 
+def _softplus(x: IrValue) -> IrValue:
+    """What rounding takes from `1 + small` is added back, which is all of it in the left tail."""
+    small = exp(-x.e.math("fabs", x))
+    return x.at_least(0) + (log(1 + small) + (small - ((1 + small) - 1)))
+
+
 _SHARED: dict[str, Callable[..., IrValue]] = {
     "add": operator.add,
     "subtract": operator.sub,
@@ -74,7 +80,7 @@ _ON_FLOATS: dict[str, Callable[..., IrValue]] = _SHARED | {
     "log": log,
     "tanh": tanh,
     "sigmoid": lambda x: x.like(1) / (1 + exp(-x)),
-    "softplus": lambda x: x.at_least(0) + log(1 + exp(-x.e.math("fabs", x))),
+    "softplus": _softplus,
     "sin": partial(sine, shift=0),
     "cos": partial(sine, shift=0.5),
     "erf": erf,
