@@ -26,6 +26,7 @@ MOVED = {
     "layers.spatial": "layers.spatial.base",
     "layers.variational": "layers.pretraining.variational",
     "layers.vertices": "layers.vertices.basic",
+    "monitoring.metrics": "metrics.results",
     "network.base": "network.network",
     "network.networks": "network.chain_and_graph",
     "params": "core.params",
@@ -36,7 +37,7 @@ MOVED = {
     "training.callbacks.progress": "monitoring.callbacks.progress",
     "training.callbacks.tensorboard": "monitoring.callbacks.tensorboard",
     "training.callbacks.update_ratios": "monitoring.callbacks.update_ratios",
-    "training.metrics": "monitoring.metrics",
+    "training.metrics": "metrics.results",
 }
 """The module that now holds each one's names, all below `flatgrad`."""
 

@@ -5,7 +5,7 @@ import pytest
 from sklearn import metrics
 
 import flatgrad as fg
-from flatgrad.distributed.metric_accumulators import tally
+from flatgrad.metrics.accumulators import accumulated
 from flatgrad.monitoring.evaluation import cases_of
 
 rng = np.random.default_rng(0)
@@ -16,7 +16,7 @@ KNOWN = rng.random((60, 3)) < [0.9, 0.4, 0]
 def in_two_tallies(net, task, y):
     """As Spark adds them up."""
     batches = [fg.Batch(X[rows], y[rows], label_mask=KNOWN[rows]) for rows in (slice(1), slice(1, None))]
-    first, second = (tally(task, cases_of(net, batch, False)["0"], 0.5) for batch in batches)
+    first, second = (accumulated(task, cases_of(net, batch, False)["0"], 0.5) for batch in batches)
     return (first + second).evaluation(None)
 
 

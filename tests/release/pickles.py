@@ -8,7 +8,7 @@ import numpy as np
 
 import flatgrad as fg
 from flatgrad.formats.classes import classes
-from flatgrad.monitoring import metrics
+from flatgrad.metrics import results as metrics
 from flatgrad.network.profiling import Profile, Timing
 from flatgrad.sklearn import FlatClassifier, FlatRegressor, TableClassifier, TableRegressor
 from tests.formats.dl4j.support import as_from_java, saved, small_network

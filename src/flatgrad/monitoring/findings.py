@@ -7,7 +7,7 @@ import numpy as np
 
 from flatgrad.display.charts import chart, shortened
 from flatgrad.display.tables import html_table
-from flatgrad.monitoring.metrics import format_number
+from flatgrad.metrics.results import format_number
 
 _MOST_COLUMNS = 20
 

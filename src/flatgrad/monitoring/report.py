@@ -13,10 +13,10 @@ from flatgrad.display.charts import GREY, MAX_LINES, Series, chart, draw_lines, 
 from flatgrad.display.tables import html_table
 from flatgrad.errors import ConfigurationError
 from flatgrad.formats.streams import writing
+from flatgrad.metrics.results import Classification, Evaluation, Regression, format_number
 from flatgrad.monitoring.curves import Curve, Curves
 from flatgrad.monitoring.evaluation import evaluate
 from flatgrad.monitoring.findings import findings_html
-from flatgrad.monitoring.metrics import Classification, Evaluation, Regression, format_number
 from flatgrad.network.history import History, history_chart
 from flatgrad.network.network import Network
 from flatgrad.network.summary import network_html

@@ -8,8 +8,8 @@ import pyarrow as pa
 from pyspark.sql import DataFrame, types
 
 from flatgrad.data.batching import as_batch
-from flatgrad.distributed.metric_accumulators import tally
 from flatgrad.errors import ConfigurationError, DataError
+from flatgrad.metrics.accumulators import accumulated
 from flatgrad.monitoring.evaluation import NOTHING_TO_EVALUATE, NamesByOutput, cases_of, names_of, task_of, threshold_of
 from flatgrad.network.network import Network
 from flatgrad.spark.cluster import session_of
@@ -18,7 +18,7 @@ from flatgrad.spark.jobs import raising, reduce_partitions
 from flatgrad.spark.replicas import ShippedNetwork
 from flatgrad.spark.source import SparkSource, is_frame
 
-Tallies = dict[str, Any]
+Accumulators = dict[str, Any]
 
 
 def predict(
@@ -84,16 +84,16 @@ def evaluate(
     tasks = {output: task_of(net, output, task) for output in net.graph.heads}
     shipped = ShippedNetwork(session_of(source.batches), net)
 
-    def tallies_of(item: Any) -> Tallies:
+    def accumulators_of(item: Any) -> Accumulators:
         replica = shipped.replica()
         return {
-            output: tally(tasks[output], cases, threshold_of(replica, output))
+            output: accumulated(tasks[output], cases, threshold_of(replica, output))
             for output, cases in cases_of(replica, as_batch(raising(item)), normalize, task).items()
             if len(cases.labels)
         }
 
     try:
-        totals = reduce_partitions(source.batches, lambda _, items: _added(map(tallies_of, items)), _added)
+        totals = reduce_partitions(source.batches, lambda _, items: _added(map(accumulators_of, items)), _added)
     finally:
         shipped.close()
     if not totals or len(totals) < len(tasks):
@@ -102,8 +102,8 @@ def evaluate(
     return results if len(results) > 1 else next(iter(results.values()))
 
 
-def _added(parts: Iterable[Tallies]) -> Tallies:
-    totals: Tallies = {}
+def _added(parts: Iterable[Accumulators]) -> Accumulators:
+    totals: Accumulators = {}
     for part in parts:
         totals |= {output: totals[output] + more if output in totals else more for output, more in part.items()}
     return totals

@@ -13,8 +13,8 @@ from pyspark.sql import Column, DataFrame, functions
 
 from flatgrad.data.predictions import ClassScores
 from flatgrad.errors import ConfigurationError, UnsupportedError
+from flatgrad.metrics.results import Classification
 from flatgrad.monitoring.evaluation import task_of
-from flatgrad.monitoring.metrics import Classification
 from flatgrad.network.network import Network
 from flatgrad.spark.cluster import context_of
 from flatgrad.spark.columns import column_named

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from sklearn import metrics
 
-from flatgrad.distributed.metric_accumulators import tally
 from flatgrad.errors import ConfigurationError
-from flatgrad.monitoring.evaluation import Cases
+from flatgrad.metrics.accumulators import accumulated
+from flatgrad.metrics.cases import Cases
 
 
 @pytest.fixture(params=["plain", "weighted"])
@@ -18,7 +18,7 @@ def weights(request):
 
 def evaluated(task, labels, outputs, weights):
     a, b, c = (
-        tally(task, Cases(labels[part], outputs[part], weights[part]), 0.5)
+        accumulated(task, Cases(labels[part], outputs[part], weights[part]), 0.5)
         for part in (slice(1), slice(1, 25), slice(25, None))
     )
     result = (a + b + c).evaluation(None)
@@ -49,7 +49,7 @@ def test_multilabel(weights):
 
 
 def test_the_names_of_labels_are_checked():
-    total = tally("multilabel", Cases(np.eye(2), np.eye(2), np.ones(2)), 0.5)
+    total = accumulated("multilabel", Cases(np.eye(2), np.eye(2), np.ones(2)), 0.5)
     assert list(total.evaluation(np.array(["a", "b"])).details) == ["a", "b"]
     for names in (["a"], ["a", "a"]):
         with pytest.raises(ConfigurationError, match="2 different label names"):

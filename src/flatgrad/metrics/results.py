@@ -1,11 +1,13 @@
-"""The results of an evaluation, worked out by scikit-learn from labels and predictions with one row per case."""
+"""The results of an evaluation, from labels and predictions with one row per case.
+
+The figures are scikit-learn's. Its functions take milliseconds for each class, so the sums behind them are taken here.
+"""
 
 from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
@@ -14,6 +16,16 @@ import numpy as np
 from flatgrad.core.checks import check_count
 from flatgrad.display.tables import html_table, text_table
 from flatgrad.errors import ConfigurationError, UnsupportedError
+from flatgrad.metrics.sums import (
+    ErrorSums,
+    class_figures,
+    confusion_counts,
+    label_counts,
+    label_figures,
+    log_losses,
+    mean_auc,
+    ranks,
+)
 
 Metrics = dict[str, Any]
 """Numbers by name. One that the data leaves undefined is None."""
@@ -97,9 +109,7 @@ class Classification(Evaluation):
     def top_n_accuracy(self, n: int) -> float:
         """The share of cases whose class is among the `n` highest outputs. Of equal ones, the first is higher."""
         classes, outputs, weights = self._cases()
-        own = outputs[np.arange(len(classes)), classes][:, None]
-        is_higher = (outputs > own) | ((outputs == own) & (np.arange(outputs.shape[1]) < classes[:, None]))
-        return float(np.average(is_higher.sum(1) < check_count("n", n), weights=weights))
+        return float(np.average(ranks(classes, outputs) < check_count("n", n), weights=weights))
 
     def roc_curve(self, label: Any = None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """False and true positive rates and thresholds, of a class against the rest: by default the last class."""
@@ -110,12 +120,14 @@ class Classification(Evaluation):
         return self._curve("precision_recall_curve", label)
 
     def _curve(self, name: str, label: Any) -> Any:
+        from sklearn import metrics
+
         (classes, outputs, weights), names = self._cases(), list(self.details)
         index = len(names) - 1 if label is None else names.index(str(label)) if str(label) in names else label
         if index not in range(len(names)):
             raise ConfigurationError(f"There is no class {label!r}. Give an index, or one of {names!r:.200}.")
-        with _scikit_metrics() as sk:
-            return getattr(sk, name)(classes == index, outputs[:, index], sample_weight=weights)
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # on a class that has no cases
+            return getattr(metrics, name)(classes == index, outputs[:, index], sample_weight=weights)
 
     def _cases(self) -> tuple[np.ndarray, np.ndarray, Any]:
         if self.cases is None:
@@ -134,29 +146,19 @@ class Classification(Evaluation):
         cls, classes: np.ndarray, outputs: np.ndarray, names: Sequence[Any] | None = None, weights: Any = None
     ) -> Self:
         """From class indices `(N,)` and the probabilities, or other scores, `(N, classes)`."""
-        from scipy.sparse import coo_array
-
-        labels = np.arange(outputs.shape[1])
-        counts = np.ones(len(classes), np.int64) if weights is None else np.asarray(weights)
-        matrix = coo_array((counts, (classes, outputs.argmax(1))), shape=(len(labels),) * 2).tocsr()
-        with _scikit_metrics() as sk:
-            figures = {"roc_auc": _mean_auc(sk, classes[:, None] == labels, outputs, weights), "log_loss": None}
-            if outputs.min() >= 0 and np.allclose(outputs.sum(1), 1, atol=1e-3):
-                eps = np.finfo(outputs.dtype).eps
-                given = outputs[np.arange(len(classes)), classes].clip(eps, 1 - eps)
-                figures["log_loss"] = -np.average(np.log(given, dtype=np.float64), weights=weights)
+        matrix = confusion_counts(classes, outputs, weights)
+        truth = classes[:, None] == np.arange(outputs.shape[1])
+        figures = {"roc_auc": mean_auc(truth, outputs, weights), "log_loss": None}
+        if outputs.min() >= 0 and np.allclose(outputs.sum(1), 1, atol=1e-3):
+            figures["log_loss"] = np.average(log_losses(classes, outputs), weights=weights)
         result = cls.from_confusion(matrix, names)
         return cls(len(classes), result.metrics | _plain(figures), result.details, matrix, (classes, outputs, weights))
 
     @classmethod
     def from_confusion(cls, matrix: Any, names: Sequence[Any] | None = None) -> Self:
         """From a confusion matrix alone, which can be summed over parts of the data. It has no roc_auc or log_loss."""
-        true, predicted = matrix.nonzero()
-        weights = matrix[true, predicted]
-        with _scikit_metrics() as sk:
-            figures = {"accuracy": sk.accuracy_score(true, predicted, sample_weight=weights)}
-            figures |= _averages(sk, true, predicted, weights)
-            details = _per_class(sk, true, predicted, checked_names("class", names, matrix.shape[0]), weights)
+        figures, columns = class_figures(matrix)
+        details = _by_name(checked_names("class", names, matrix.shape[0]), columns)
         return cls(round(matrix.sum()), _plain(figures), details, matrix)
 
     def to_dict(self) -> dict[str, Any]:
@@ -188,58 +190,16 @@ class MultiLabel(Evaluation):
         threshold: float = 0.5,
     ) -> Self:
         """From booleans, and scores that mean "yes" above `threshold`, both `(N, labels)`. So may `weights` be."""
-        predicted = outputs > threshold
-        if np.ndim(weights) == 2:
-            return cls._of_known(truth, outputs, predicted, names, weights)
-        with _scikit_metrics() as sk:
-            figures = {
-                "accuracy": sk.accuracy_score(truth, predicted, sample_weight=weights),
-                "label_accuracy": 1 - sk.hamming_loss(truth, predicted, sample_weight=weights),
-                **_averages(sk, truth, predicted, weights),
-                "roc_auc": _mean_auc(sk, truth, outputs, weights),
-            }
-            details = _per_class(sk, truth, predicted, checked_names("label", names, truth.shape[1]), weights)
-        return cls(len(truth), _plain(figures), details)
-
-    @classmethod
-    def _of_known(
-        cls,
-        truth: np.ndarray,
-        outputs: np.ndarray,
-        predicted: np.ndarray,
-        names: Sequence[Any] | None,
-        weights: np.ndarray,
-    ) -> Self:
-        """Where each label of a case has its own weight, which is 0 if it is unknown."""
-        counts = [[(weights * ((truth == true) & (predicted == said))).sum(0) for said in (0, 1)] for true in (0, 1)]
-        is_right = ((truth == predicted) | (weights == 0)).all(1)
-        accuracy = np.average(is_right, weights=weights.max(1))
-        result = cls.from_counts(len(truth), np.moveaxis(np.array(counts), 2, 0), accuracy, names)
-        with _scikit_metrics() as sk:
-            areas = [
-                _mean_auc(sk, truth[known, i, None], outputs[known, i, None], weights[known, i])
-                for i, known in enumerate(weights.T > 0)
-            ]
-        defined = [area for area in areas if area is not None]
-        return replace(result, metrics=result.metrics | {"roc_auc": float(np.mean(defined)) if defined else None})
+        matrices, all_right, total = label_counts(truth, outputs > threshold, weights)
+        result = cls.from_counts(len(truth), matrices, all_right / total, names)
+        return replace(result, metrics=result.metrics | {"roc_auc": mean_auc(truth, outputs, weights)})
 
     @classmethod
     def from_counts(cls, count: int, matrices: np.ndarray, accuracy: float, names: Sequence[Any] | None = None) -> Self:
         """From each label's confusion matrix, `(labels, 2, 2)`. A label that was never known is in no mean."""
-        (rejected, false_alarms), (misses, hits) = np.moveaxis(matrices, 0, 2)
-        with np.errstate(invalid="ignore"):
-            columns = {
-                "precision": hits / (hits + false_alarms),
-                "recall": hits / (hits + misses),
-                "f1": 2 * hits / (2 * hits + misses + false_alarms),
-            }
-        figures = {
-            "accuracy": accuracy,
-            "label_accuracy": (hits + rejected).sum() / matrices.sum(),
-            **{name: np.nan_to_num(values[matrices.any((1, 2))]).mean() for name, values in columns.items()},
-        }
-        details = _by_name(checked_names("label", names, len(matrices)), columns | {"support": hits + misses})
-        return cls(count, _plain(figures), details)
+        figures, columns = label_figures(matrices)
+        details = _by_name(checked_names("label", names, len(matrices)), columns)
+        return cls(count, _plain({"accuracy": accuracy} | figures), details)
 
 
 @dataclass(frozen=True, repr=False)
@@ -260,36 +220,17 @@ class Regression(Evaluation):
     def of(cls, targets: Any, predictions: Any, names: Sequence[Any] | None = None, weights: Any = None) -> Self:
         """From two arrays `(N,)` or `(N, columns)`, with a weight per row or per value."""
         targets, predictions = (np.asarray(a, np.float64).reshape(len(a), -1) for a in (targets, predictions))
-        with _scikit_metrics() as sk:
-            functions = {
-                "r2": sk.r2_score,
-                "rmse": sk.root_mean_squared_error,
-                "mae": sk.mean_absolute_error,
-                "mse": sk.mean_squared_error,
-            }
-            if np.ndim(weights) < 2:
-                shares, options = None, {"sample_weight": weights, "multioutput": "raw_values"}
-                columns = {name: function(targets, predictions, **options) for name, function in functions.items()}
-            else:
-                shares, triples = weights.sum(0), list(zip(targets.T, predictions.T, weights.T, strict=True))
-                columns = {
-                    name: [function(y, said, sample_weight=w) if w.any() else np.nan for y, said, w in triples]
-                    for name, function in functions.items()
-                }
-                targets = np.where(weights > 0, targets, np.nan)
-        result = cls.from_columns(len(targets), columns, names, shares)
+        sums = ErrorSums.of(targets, predictions, np.ones(len(targets)) if weights is None else np.asarray(weights))
+        result = cls.from_sums(len(targets), sums, names)
+        targets = np.where(weights > 0, targets, np.nan) if np.ndim(weights) == 2 else targets
         return replace(result, targets=targets, predictions=predictions)
 
     @classmethod
-    def from_columns(
-        cls, count: int, columns: dict[str, Any], names: Sequence[Any] | None = None, shares: np.ndarray | None = None
-    ) -> Self:
-        """From figures worked out elsewhere: by metric, one value per output column. `shares` weigh the columns."""
-        details = _by_name(checked_names("output", names, len(columns["mse"])), columns)
-        known = slice(None) if shares is None else shares > 0
-        weights = None if shares is None else shares[known]
-        means = {name: np.average(np.atleast_1d(values)[known], weights=weights) for name, values in columns.items()}
-        return cls(count, _plain(means), details)
+    def from_sums(cls, count: int, sums: ErrorSums, names: Sequence[Any] | None = None) -> Self:
+        figures, columns = sums.figures()
+        if count < 2:  # as in scikit-learn
+            figures["r2"], columns["r2"] = math.nan, np.full(1, math.nan)
+        return cls(count, _plain(figures), _by_name(checked_names("output", names, len(sums.weight)), columns))
 
 
 def format_number(value: float | None) -> str:
@@ -298,37 +239,6 @@ def format_number(value: float | None) -> str:
     if 0.1 <= value <= 1 and isinstance(value, float):
         return f"{value:.4f}"
     return f"{value:,.0f}" if isinstance(value, int) or 1e4 <= abs(value) < 1e12 else f"{value:#.4g}".rstrip(".")
-
-
-@contextmanager
-def _scikit_metrics() -> Iterator[Any]:
-    """scikit-learn's metrics, without its warnings on absent classes and undefined figures, which become None."""
-    from sklearn import metrics
-
-    with warnings.catch_warnings(action="ignore", category=UserWarning):
-        yield metrics
-
-
-def _averages(sk: Any, truth: np.ndarray, predicted: np.ndarray, weights: Any) -> Metrics:
-    means = sk.precision_recall_fscore_support(
-        truth, predicted, average="macro", sample_weight=weights, zero_division=0
-    )
-    return dict(zip(("precision", "recall", "f1"), means, strict=False))
-
-
-def _per_class(sk: Any, truth: np.ndarray, predicted: np.ndarray, names: list[str], weights: Any) -> dict[str, Metrics]:
-    precision, recall, f1, support = sk.precision_recall_fscore_support(
-        truth, predicted, labels=np.arange(len(names)), sample_weight=weights, zero_division=np.nan
-    )
-    support = support.astype(int if weights is None else np.asarray(weights).dtype)
-    return _by_name(names, {"precision": precision, "recall": recall, "f1": f1, "support": support})
-
-
-def _mean_auc(sk: Any, truth: np.ndarray, outputs: np.ndarray, weights: Any) -> float | None:
-    """Each class against the rest, over the classes that have cases on both sides."""
-    mixed = np.flatnonzero(truth.any(0) & ~truth.all(0))
-    areas = [sk.roc_auc_score(truth[:, i], outputs[:, i], sample_weight=weights) for i in mixed]
-    return float(np.mean(areas)) if areas else None
 
 
 def checked_names(subject: str, given: Sequence[Any] | None, count: int) -> list[str]:
