@@ -197,6 +197,7 @@ from .updaters.schedules import StepSchedule as StepSchedule
 
 __version__: str
 from .data.augmenting import Augmented as Augmented
+from .data.image_folder import ImageFolder as ImageFolder
 from .network.generating import decode as decode
 from .network.generating import reconstruction_log_probability as reconstruction_log_probability
 from .tables.reading.sequences import read_sequences as read_sequences

@@ -1,6 +1,7 @@
 """Training on this machine."""
 
 import math
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
@@ -9,6 +10,7 @@ from flatgrad.auto.figures import held_out_figures, in_words
 from flatgrad.auto.job import Job
 from flatgrad.auto.sources import Source, Wanted, open_data
 from flatgrad.auto.sources.arrays import ArraySource
+from flatgrad.auto.sources.images import ImageSource
 from flatgrad.data.digits import load_digits
 from flatgrad.data.notices import notify
 from flatgrad.data.rows import rows_of
@@ -30,7 +32,7 @@ def train_here(job: Job) -> dict[str, Any]:
             return train_ensemble(job, table, metadata)
     wanted = replace(job.wanted_from(source), chunk_rows=options.chunk_rows)
     fraction = 0 if options.validation_data else options.validation
-    with split(source.batches(wanted), fraction, job.seed, options.chunk_rows) as data:
+    with _split(source, wanted, fraction, job.seed) as data:
         if options.validation_data:
             data = _validating_on(job, options.validation_data, data, wanted)
         if data.everything is None and not options.validation_data and not options.quiet:
@@ -49,6 +51,12 @@ def train_here(job: Job) -> dict[str, Any]:
         if refits and data.everything:
             job.net = session.refit(data.everything)
     return summary | {"refit": refits}
+
+
+def _split(source: Source, wanted: Wanted, fraction: float, seed: int) -> AbstractContextManager[Split]:
+    if isinstance(source, ImageSource):
+        return source.split(wanted, fraction, seed)
+    return split(source.batches(wanted), fraction, seed, wanted.chunk_rows)
 
 
 def _open(job: Job, path: Path | None) -> Source:

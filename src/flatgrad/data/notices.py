@@ -12,16 +12,30 @@ from flatgrad.errors import FlatgradWarning
 
 _log = logging.getLogger("flatgrad")
 _has_flags = ContextVar("has_flags", default=False)
+_collected = ContextVar[list[str] | None]("collected", default=None)
 
 
 def notify(message: str) -> None:
     """Log a note at the level INFO, and raise it as a warning at the user's own line."""
+    if (notes := _collected.get()) is not None:
+        notes.append(message)
+        return
     _log.info("%s", message)
     frame: FrameType | None = sys._getframe(1)
     level = 2
     while frame and frame.f_globals.get("__name__", "").startswith("flatgrad."):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, FlatgradWarning, stacklevel=level)
+
+
+@contextmanager
+def collected_notes() -> Iterator[list[str]]:
+    """Within this, notes go into a list, for the caller to sum up."""
+    token = _collected.set(notes := [])
+    try:
+        yield notes
+    finally:
+        _collected.reset(token)
 
 
 @contextmanager

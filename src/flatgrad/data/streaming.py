@@ -11,6 +11,7 @@ import numpy as np
 
 from flatgrad.data.batching import Batch
 from flatgrad.data.rows import arrays_of, map_arrays, rows_of, take
+from flatgrad.data.splitting import held_out_rows
 from flatgrad.errors import DataError
 
 _VALUES_IN_MEMORY = 1 << 26
@@ -106,6 +107,10 @@ class Split(NamedTuple):
         return next(self.training.chunks(np.random.default_rng(0)))
 
 
+def default_chunk_rows(values_per_example: int) -> int:
+    return max(_VALUES_IN_MEMORY // values_per_example, 1)
+
+
 @contextmanager
 def split(batches: Iterable[Batch], fraction: float, seed: int, chunk_rows: int | None = None) -> Iterator[Split]:
     """Read all `batches`, and hold out `fraction` of the examples, but at most one chunk. Classes keep their shares.
@@ -117,7 +122,7 @@ def split(batches: Iterable[Batch], fraction: float, seed: int, chunk_rows: int 
     if (first := next(remaining, None)) is None:
         raise DataError("The data has no rows with a target, so there is nothing to learn from.")
     records = _Records(first)
-    chunk_rows = chunk_rows or max(_VALUES_IN_MEMORY // records.values, 1)
+    chunk_rows = chunk_rows or default_chunk_rows(records.values)
     runs = _runs(map(records.pack, chain([first], remaining)), chunk_rows)
     run, is_last = next(runs)
     if is_last:
@@ -150,13 +155,9 @@ def _runs(pieces: Iterable[np.ndarray], rows: int) -> Iterator[tuple[np.ndarray,
 
 
 def _split_in_memory(everything: Batch, fraction: float, rng: np.random.Generator) -> Split:
-    """Every so many examples are held out from a shuffled order, sorted by class. Each class keeps one for training."""
-    order, y = rng.permutation(rows_of(everything)), everything.y
+    y = everything.y
     has_classes = isinstance(y, np.ndarray) and y.ndim == 1 and y.dtype.kind in "iu"
-    classes = y[order] if has_classes else np.zeros(len(order), int)
-    order, classes = order[np.argsort(classes, kind="stable")], np.sort(classes)
-    is_held = np.diff(np.floor(np.arange(len(order) + 1) * fraction + 1e-9)) > 0
-    is_held[np.unique(classes, return_index=True)[1]] = False
+    is_held = held_out_rows(y if has_classes else np.zeros(rows_of(everything), int), fraction, rng)
     if not is_held.any():
         return Split(everything, None, everything)
-    return Split(take(everything, np.sort(order[~is_held])), take(everything, np.sort(order[is_held])), everything)
+    return Split(take(everything, np.flatnonzero(~is_held)), take(everything, np.flatnonzero(is_held)), everything)

@@ -8,12 +8,16 @@ from typing import Any
 import numpy as np
 
 from flatgrad.data.batching import Batch
+from flatgrad.data.notices import collected_notes, counted, notify
 from flatgrad.errors import ConfigurationError, DataError
 from flatgrad.tables.reading.encoder import NumberColumn, TableEncoder
 from flatgrad.tables.reading.options import TableOptions
+from flatgrad.tables.reading.plain import PlainFormat
 from flatgrad.tables.reading.table import Table
 
 _SUFFIXES = (".csv", ".tsv", ".txt")
+_ROWS_COMPARED = 50
+_KINDS_SHOWN = 10
 
 
 def read_sequences(
@@ -70,12 +74,33 @@ def read_sequences(
 
 
 def _read_all(files: list[Path], options: TableOptions) -> tuple[list[str], list[np.ndarray]]:
-    """Later files' columns are matched to the first one's."""
-    names, matrices = Table(files[0], options).names, []
-    encoder = TableEncoder([NumberColumn(name) for name in names], [], names)
-    for path in files:
-        table = Table(path, options, names)
-        if len(table.names) != len(names):
-            raise DataError(f"{path} has {len(table.names)} columns, but {files[0].name} has {len(names)}.")
-        matrices.append(np.concatenate([x for _, x in encoder.examples(table)]))
+    """The first file shows the form of the others, whose columns are matched to its own."""
+    with collected_notes() as notes:
+        first = Table(files[0], options)
+        names = first.names
+        encoder = TableEncoder([NumberColumn(name) for name in names], [], names)
+        plain = PlainFormat.of(files[0], first, next(encoder.examples(first, _ROWS_COMPARED))[1])
+
+        def read(path: Path) -> np.ndarray:
+            if plain and (matrix := plain.read(path)) is not None:
+                return matrix
+            table = Table(path, options, names)
+            if len(table.names) != len(names):
+                raise DataError(f"{path} has {len(table.names)} columns, but {files[0].name} has {len(names)}.")
+            return np.concatenate([x for _, x in encoder.examples(table)])
+
+        matrices = [read(path) for path in files]
+    if notes:
+        notify(_summary(notes, files[0].parent))
     return names, matrices
+
+
+def _summary(notes: list[str], folder: Path) -> str:
+    """The first note of each kind. Notes of one kind differ in their file and their numbers."""
+    kinds: dict[str, list[str]] = {}
+    particulars = re.compile(rf"(?i){re.escape(str(folder / '_')[:-1])}.*?\.(csv|tsv|txt)|\d+")
+    for note in dict.fromkeys(notes):
+        kinds.setdefault(particulars.sub("", note), []).append(note)
+    lines = [first + f" ({counted(len(rest), 'more note')} like this.)" * bool(rest) for first, *rest in kinds.values()]
+    others = [f"And {counted(len(lines) - _KINDS_SHOWN, 'other kind')} of notes."] * (len(lines) > _KINDS_SHOWN)
+    return "\n".join(lines[:_KINDS_SHOWN] + others)
