@@ -26,19 +26,19 @@ def rows(count):
 
 def fit(net, batches, plan, epochs=1, *, whole=False, attempts=1, spy=None, callbacks=(), weighted=True):
     """Train as a cluster would, with one replica that plays every worker."""
-    preparation, pieces, first = Preparation(net), defaultdict(list), 0
+    preparation, parts, first = Preparation(net), defaultdict(list), 0
     for batch in batches:
         chunk = preparation.chunk(fg.Batch(*batch), whole=whole)
-        for part, piece in plan.deal(chunk, first):
-            pieces[part].append(piece)
-        first += preparation.census(chunk).items
+        for part, dealt in plan.deal(chunk, first):
+            parts[part].append(dealt)
+        first += preparation.statistics(chunk).items
     replica = net.copy()
 
     def run_round(assignment):
         assignment, results = pickle.loads(pickle.dumps(assignment)), []
         for worker, part in enumerate(plan.parts_of(assignment.round.block)):
-            if pieces[part]:
-                tries = [assignment.carry_out(replica, worker, assemble(pieces[part])) for _ in range(attempts)]
+            if parts[part]:
+                tries = [assignment.carry_out(replica, worker, assemble(parts[part])) for _ in range(attempts)]
                 results.append(tries[-1])
         if spy is not None:
             spy.append(results)
@@ -194,10 +194,12 @@ def test_truncated_sequences_count_an_iteration_per_segment():
 def test_rows_of_different_shapes_are_refused():
     preparation = Preparation(fg.MultiLayerNetwork([fg.RnnOutput(2)], (2, None)))
     batches = [fg.Batch(np.zeros((3, 2, steps)), np.zeros((3, steps))) for steps in (4, 5)]
-    whole = sum((preparation.census(preparation.chunk(batch, whole=True)) for batch in batches), DatasetStatistics())
+    whole = sum(
+        (preparation.statistics(preparation.chunk(batch, whole=True)) for batch in batches), DatasetStatistics()
+    )
     assert (whole.items, whole.multiply_adds) == (2, 6 * 3 * 9)
     with pytest.raises(fg.ShapeError, match="Pad sequences"):
-        sum((preparation.census(preparation.chunk(batch, whole=False)) for batch in batches), DatasetStatistics())
+        sum((preparation.statistics(preparation.chunk(batch, whole=False)) for batch in batches), DatasetStatistics())
 
 
 @pytest.mark.parametrize("minibatch", [True, False])

@@ -18,7 +18,7 @@ import flatgrad as fg
 torch = pytest.importorskip("torch", reason="PyTorch is not installed")
 
 from flatgrad.distributed import fit_shared, records  # noqa: E402
-from flatgrad.distributed.process_group import listen, meeting, world  # noqa: E402
+from flatgrad.distributed.process_group import listen, rendezvous, world  # noqa: E402
 from flatgrad.distributed.segment import Report  # noqa: E402
 
 X = np.random.default_rng(0).normal(size=(48, 4)).astype(np.float32)
@@ -65,10 +65,10 @@ def together(monkeypatch):
     def run(nets, **options):
         listener = listen("127.0.0.1")
 
-        def work(net, rank, door):
-            with meeting(rank, ["127.0.0.1"] * 2, door, CPU, 60) as team:
+        def work(net, rank, endpoint):
+            with rendezvous(rank, ["127.0.0.1"] * 2, endpoint, CPU, 60) as group:
                 try:
-                    return fit_shared(net, X, Y, batch_size=8, group=team.group, **options)
+                    return fit_shared(net, X, Y, batch_size=8, group=group.group, **options)
                 except fg.FlatgradError as error:
                     return error
 
@@ -132,9 +132,9 @@ def test_a_schedule_with_code_works_if_all_have_built_it_and_is_never_sent(toget
     [
         pickle.dumps(Report()),
         msgspec.msgpack.encode({"seconds": "1"}),
-        msgspec.msgpack.encode({"backlogs": [["|O", [1], bytes(8)]]}),
-        msgspec.msgpack.encode({"backlogs": [["<f4", [2**40], bytes(8)]]}),
-        records.encode(Report(backlogs=[np.ones(3)]))[:-9],
+        msgspec.msgpack.encode({"local_states": [["|O", [1], bytes(8)]]}),
+        msgspec.msgpack.encode({"local_states": [["<f4", [2**40], bytes(8)]]}),
+        records.encode(Report(local_states=[np.ones(3)]))[:-9],
     ],
 )
 def test_a_message_of_another_type_is_refused(message):

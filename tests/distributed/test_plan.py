@@ -13,13 +13,13 @@ from flatgrad.distributed.sizing import make_plan
 
 def visits(plan, epoch=0, cuts=()):
     """For each round, the numbers of the items that each worker gets."""
-    pieces = defaultdict(list)
+    parts = defaultdict(list)
     for items in np.split(np.arange(plan.items), cuts):
-        for part, piece in plan.deal({"item": items}, items[0]):
-            pieces[part].insert(0, piece)
+        for part, dealt in plan.deal({"item": items}, items[0]):
+            parts[part].insert(0, dealt)
     return [
         [
-            plan.select(assemble(pieces[part]), worker, epoch, round_)["item"].tolist() if pieces[part] else []
+            plan.select(assemble(parts[part]), worker, epoch, round_)["item"].tolist() if parts[part] else []
             for worker, part in enumerate(plan.parts_of(round_.block))
         ]
         for round_ in plan.rounds(epoch)
@@ -59,8 +59,8 @@ def test_small_chunks_are_joined_in_order():
 
 def planned(items, *, row_bytes=4, multiply_adds=100, frequency=None):
     net = fg.MultiLayerNetwork([fg.Output(10)], (9,), seed=0)
-    census = DatasetStatistics(items, items * row_bytes, items * multiply_adds)
-    return make_plan(net, census, workers=4, batch_items=32, frequency=frequency, shuffle=True)
+    statistics = DatasetStatistics(items, items * row_bytes, items * multiply_adds)
+    return make_plan(net, statistics, workers=4, batch_items=32, frequency=frequency, shuffle=True)
 
 
 def test_default_rounds_are_long_for_quick_steps_and_bounded_by_epoch_and_memory():

@@ -18,7 +18,7 @@ torch = pytest.importorskip("torch", reason="PyTorch is not installed")
 
 from flatgrad.distributed import fit_shared, sharing  # noqa: E402
 from flatgrad.distributed.encoding import ThresholdEncoder  # noqa: E402
-from flatgrad.distributed.process_group import listen, meeting  # noqa: E402
+from flatgrad.distributed.process_group import listen, rendezvous  # noqa: E402
 from tests.distributed.threads import fit  # noqa: E402
 
 X = np.random.default_rng(0).normal(size=(50, 4))
@@ -132,12 +132,12 @@ def test_callbacks_and_validation_see_each_state_without_stopping_the_workers():
 
         on_epoch_end = on_step
 
-    net, alone, ours, theirs, stints = classifier(), classifier(), Diary(), Diary(), []
-    history = fit(net, (X, Y), 2, 5, epochs=3, callbacks=[ours], validate=lambda: net.score(X, Y), stints=stints)
+    net, alone, ours, theirs, segments = classifier(), classifier(), Diary(), Diary(), []
+    history = fit(net, (X, Y), 2, 5, epochs=3, callbacks=[ours], validate=lambda: net.score(X, Y), segments=segments)
     expected = alone.fit(X, Y, batch_size=10, epochs=3, shuffle=False, callbacks=[theirs], validation_data=(X, Y))
     np.testing.assert_allclose(ours.seen, theirs.seen, rtol=1e-9)
     np.testing.assert_allclose(history.validation_scores, expected.validation_scores, rtol=1e-9)
-    assert len(stints) == 1
+    assert len(segments) == 1
 
 
 @pytest.mark.parametrize(
@@ -158,7 +158,7 @@ def test_a_callback_acts_as_if_the_workers_had_waited(action):
 
 
 @pytest.mark.parametrize("threshold", [None, 1e-3])
-def test_neither_stints_nor_checkpoints_change_a_bit(threshold, tmp_path, monkeypatch):
+def test_neither_segments_nor_checkpoints_change_a_bit(threshold, tmp_path, monkeypatch):
     options = {"threshold": threshold, "shuffle": True}
     whole, stepwise, stopped = (classifier(dropout=0.2, dtype="float32") for _ in range(3))
     fit(whole, (X, Y), 3, 4, epochs=2, **options)
@@ -170,9 +170,9 @@ def test_neither_stints_nor_checkpoints_change_a_bit(threshold, tmp_path, monkey
         fit(resumed, (X, Y), 3, 4, **options)
         assert_same_bits(resumed, whole)
 
-    monkeypatch.setattr(sharing, "_LONGEST_STINT", 0)
-    fit(stepwise, (X, Y), 3, 4, epochs=2, seconds=0, stints=(stints := []), **options)
-    assert len(stints) == 10
+    monkeypatch.setattr(sharing, "_LONGEST_SEGMENT", 0)
+    fit(stepwise, (X, Y), 3, 4, epochs=2, seconds=0, segments=(segments := []), **options)
+    assert len(segments) == 10
     assert_same_bits(stepwise, whole)
 
 
@@ -181,8 +181,8 @@ def test_states_on_the_way_are_sent_only_if_something_looks_at_them(threshold, m
     monkeypatch.setattr(sharing, "_REPORTED_BYTES", 2000)  # room for a state or so
     watched, unwatched = classifier(), classifier()
     options = {"epochs": 4, "threshold": threshold}
-    expected = fit(watched, (X, Y), 3, 4, callbacks=[fg.Callback()], stints=(many := []), **options)
-    history = fit(unwatched, (X, Y), 3, 4, stints=(few := []), **options)
+    expected = fit(watched, (X, Y), 3, 4, callbacks=[fg.Callback()], segments=(many := []), **options)
+    history = fit(unwatched, (X, Y), 3, 4, segments=(few := []), **options)
     assert (len(many), len(few)) == (4, 1)
     assert_same_bits(unwatched, watched)
     np.testing.assert_array_equal(history.scores, expected.scores)
@@ -274,12 +274,12 @@ def test_residuals_are_kept_only_while_they_are_of_use(tmp_path):
 
 def test_a_worker_that_never_comes_or_falls_silent_is_an_error():
     hosts, cpu = ["127.0.0.1"] * 2, torch.device("cpu")
-    with pytest.raises(fg.ClusterError, match="could not reach"), meeting(0, hosts, listen(hosts[0]), cpu, 0.2):
+    with pytest.raises(fg.ClusterError, match="could not reach"), rendezvous(0, hosts, listen(hosts[0]), cpu, 0.2):
         pass
 
-    def work(rank, door):
-        with meeting(rank, hosts, door, cpu, 2) as team:
-            return team.add_up(torch.ones(3)) if rank == 0 else waiting.exception()
+    def work(rank, endpoint):
+        with rendezvous(rank, hosts, endpoint, cpu, 2) as group:
+            return group.all_reduce(torch.ones(3)) if rank == 0 else waiting.exception()
 
     listener = listen(hosts[0])
     port = listener.getsockname()[1]

@@ -88,7 +88,9 @@ def test_no_worker_gets_a_tiny_last_batch(rows, workers, size, frequency, rounds
     preparation = Preparation(net)
     chunk = preparation.chunk(fg.Batch(x, Y[:rows]), whole=False)
     options = {"workers": workers, "batch_items": size, "frequency": frequency, "shuffle": shuffle}
-    plan = dataclasses.replace(make_plan(net, preparation.census(chunk), **options), rounds_per_block=rounds_per_block)
+    plan = dataclasses.replace(
+        make_plan(net, preparation.statistics(chunk), **options), rounds_per_block=rounds_per_block
+    )
     seen = []
     for worker in range(workers):
         share = Shard(plan, worker, (entry for entry in plan.deal(chunk, 0) if entry[0] % workers == worker))

@@ -158,7 +158,7 @@ def test_a_task_that_keeps_failing_is_one_clear_error(frame, monkeypatch):
 
 
 def test_killing_an_executor_changes_no_bit(spark, frame, tmp_path, monkeypatch):
-    """With shuffling, dropout, updater state and residuals. The first epoch is a stint that the driver keeps."""
+    """With shuffling, dropout, updater state and residuals. The first epoch is a segment that the driver keeps."""
 
     def wait_for_the_end():
         if TaskContext.get().partitionId() == 1 and not (tmp_path / "killed").exists():

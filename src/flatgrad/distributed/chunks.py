@@ -1,4 +1,4 @@
-"""Checked training data in pieces, and a census of them that is small enough to send to the driver.
+"""Checked training data in chunks, and statistics of them that are small enough to send to the driver.
 
 An *item* is what is dealt out to workers: a row or, where the user has made the batches, a whole batch.
 """
@@ -120,7 +120,7 @@ class Preparation:
             examples = with_class_weights(examples, self._class_weight, self._validator)
         return {WHOLE_BATCHES: np.array([examples], object)} if whole else examples
 
-    def census(self, chunk: Chunk) -> DatasetStatistics:
+    def statistics(self, chunk: Chunk) -> DatasetStatistics:
         hashes = _hashes(chunk)
         return DatasetStatistics(
             items=count_rows(chunk),

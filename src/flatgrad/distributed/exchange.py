@@ -6,12 +6,12 @@ import numpy as np
 
 from flatgrad.distributed.encoding import Message, count_words
 from flatgrad.distributed.process_group import ProcessGroup, torch
-from flatgrad.distributed.residuals import backlog_of, take_up
+from flatgrad.distributed.residuals import local_state_of, restore_local_state
 from flatgrad.network.network import Network
 from flatgrad.runtime.accumulation import running_statistics
 
 
-class News(NamedTuple):
+class StepStatus(NamedTuple):
     """What a worker tells the others with each update. They all learn the sum, and so come to the same decisions.
 
     The first four are `score_sums`. The others count the workers that have more segments of this batch, whose time is
@@ -39,25 +39,25 @@ class Exchange(Protocol):
     def prepare(self, rows: int) -> None:
         """Make a message from the network's gradient of so many rows, which may be none."""
 
-    def share(self, news: News) -> News:
+    def share(self, status: StepStatus) -> StepStatus:
         """Trade messages with the other workers."""
 
     def apply(self, rows: int) -> None:
         """Make and count the update. `rows` are those of all workers."""
 
-    def backlog(self) -> np.ndarray | None:
+    def local_state(self) -> np.ndarray | None:
         """What this worker would need to go on, beside the state that all have in common."""
 
 
 class ExactExchange:
-    """One all-reduce of the gradient, with the news at its end. Running statistics take the mean, weighted by rows."""
+    """One all-reduce of the gradient, followed by the status. Running statistics take the mean, weighted by rows."""
 
-    def __init__(self, net: Network, team: ProcessGroup) -> None:
-        self._net, self._team = net, team
+    def __init__(self, net: Network, group: ProcessGroup) -> None:
+        self._net, self._group = net, group
         self._gradients = torch.as_tensor(net.gradients)
-        self._message = self._gradients.new_zeros(net.n_params + len(News._fields))
-        self._sums, self._news = self._message.split([net.n_params, len(News._fields)])
-        self._statistics = torch.from_numpy(running_statistics(net.graph)).to(team.device)
+        self._message = self._gradients.new_zeros(net.n_params + len(StepStatus._fields))
+        self._sums, self._status = self._message.split([net.n_params, len(StepStatus._fields)])
+        self._statistics = torch.from_numpy(running_statistics(net.graph)).to(group.device)
         self.sent_bytes = self._message.nbytes
 
     def prepare(self, rows: int) -> None:
@@ -68,10 +68,10 @@ class ExactExchange:
         if len(self._statistics):
             self._sums[self._statistics] *= rows
 
-    def share(self, news: News) -> News:
-        self._news.copy_(torch.from_numpy(np.array(news, float)))
-        self._team.add_up(self._message)
-        return News(*self._news.tolist())
+    def share(self, status: StepStatus) -> StepStatus:
+        self._status.copy_(torch.from_numpy(np.array(status, float)))
+        self._group.all_reduce(self._message)
+        return StepStatus(*self._status.tolist())
 
     def apply(self, rows: int) -> None:
         if len(self._statistics):
@@ -79,7 +79,7 @@ class ExactExchange:
         self._gradients.copy_(self._sums)
         self._net.apply_gradients(batch_size=rows, batches=1)
 
-    def backlog(self) -> None:
+    def local_state(self) -> None:
         return None
 
 
@@ -89,8 +89,8 @@ class EncodedExchange:
     Running statistics are few, and could not follow the data by a threshold a step, so they travel as they are.
     """
 
-    def __init__(self, net: Network, team: ProcessGroup, backlog: np.ndarray) -> None:
-        self._net, self._team, self._encoder = net, team, take_up(net, backlog)
+    def __init__(self, net: Network, group: ProcessGroup, local_state: np.ndarray) -> None:
+        self._net, self._group, self._encoder = net, group, restore_local_state(net, local_state)
         self._params, self._statistics = torch.as_tensor(net.params), running_statistics(net.graph)
         self._changes = np.zeros(len(self._statistics))
         self._message = Message(0, 0, np.zeros(0, np.int32))
@@ -103,20 +103,20 @@ class EncodedExchange:
         self._changes, steps[self._statistics] = rows * steps[self._statistics].astype(float), 0
         self._message = self._encoder.encode(steps, net.iteration)
 
-    def share(self, news: News) -> News:
-        own, team = self._message, self._team
-        head = np.concatenate([[own.threshold, own.count], news, self._changes])
-        heads = team.gather(head)
+    def share(self, status: StepStatus) -> StepStatus:
+        own, group = self._message, self._group
+        head = np.concatenate([[own.threshold, own.count], status, self._changes])
+        heads = group.all_gather(head)
         thresholds, counts = heads[:, 0].tolist(), heads[:, 1].astype(int).tolist()
         words = np.zeros(count_words(max(counts), len(self._steps)), np.int32)  # all must send as much as the longest
         words[: len(own.words)] = own.words
         self._steps[:] = 0
         if len(words):
-            for parts in zip(thresholds, counts, team.gather(words), strict=True):
+            for parts in zip(thresholds, counts, group.all_gather(words), strict=True):
                 Message(*parts).add_to(self._steps)
         self.sent_bytes = head.nbytes + words.nbytes
-        total, self._changes = np.split(heads[:, 2:].sum(axis=0), [len(news)])
-        return News(*total.tolist())
+        total, self._changes = np.split(heads[:, 2:].sum(axis=0), [len(status)])
+        return StepStatus(*total.tolist())
 
     def apply(self, rows: int) -> None:
         self._steps[self._statistics] = self._changes / rows
@@ -124,5 +124,5 @@ class EncodedExchange:
         self._net.engine.constrain()
         self._net.iteration += 1
 
-    def backlog(self) -> np.ndarray:
-        return backlog_of(self._net, self._encoder)
+    def local_state(self) -> np.ndarray:
+        return local_state_of(self._net, self._encoder)

@@ -66,32 +66,32 @@ def fit_shared(
         chunk = preparation.chunk(batch, whole=False)
     if validation_data is not None:
         trainer.validate = validation_of(net.engine, net.preprocessing, validation_data, normalize)
-    census, batch_size = preparation.census(chunk), check_count("batch_size", batch_size)
-    trainer.checksum = census.checksum
+    statistics, batch_size = preparation.statistics(chunk), check_count("batch_size", batch_size)
+    trainer.checksum = statistics.checksum
 
-    team = ProcessGroup(world(device_of(net)) if group is None else group, device_of(net))
-    _check_agreement(team, net, chunk)
-    plan = sharing_plan(net, census, workers=team.size, batch_items=batch_size, shuffle=shuffle)
-    plan = team.broadcast(WorkPlan, replace(plan, shuffle_seed=net.seed % 2**64 if shuffle else None))
-    with closing(_Process(net, team, plan, chunk)) as process:
-        return process.follow() if team.rank else process.lead(trainer, plan)
+    group = ProcessGroup(world(device_of(net)) if group is None else group, device_of(net))
+    _check_agreement(group, net, chunk)
+    plan = sharing_plan(net, statistics, workers=group.size, batch_items=batch_size, shuffle=shuffle)
+    plan = group.broadcast(WorkPlan, replace(plan, shuffle_seed=net.seed % 2**64 if shuffle else None))
+    with closing(_Process(net, group, plan, chunk)) as process:
+        return process.follow() if group.rank else process.lead(trainer, plan)
 
 
-def _check_agreement(team: ProcessGroup, net: Network, chunk: Chunk) -> None:
+def _check_agreement(group: ProcessGroup, net: Network, chunk: Chunk) -> None:
     checksum = 0
     for array in chunk.values():
         checksum = zlib.crc32(np.ascontiguousarray(array).data, checksum)
-    hashes = team.gather(np.array([structure_hash(net), checksum], np.int64))
+    hashes = group.all_gather(np.array([structure_hash(net), checksum], np.int64))
     other_networks, other_data = map(np.flatnonzero, (hashes != hashes[0]).T)
     if len(other_networks):
-        team.part()
+        group.barrier()
         raise ConfigurationError(
             f"Every process must build the same network, but that of process {other_networks[0]} differs from that of "
             "process 0 in its layers or settings. Only parameters, updater state, counters and learning rates are "
             "sent. Build or load it in the same way everywhere."
         )
     if len(other_data):
-        team.part()
+        group.barrier()
         raise DataError(
             f"Every process must give fit_shared all the data, in the same order, but that of process {other_data[0]} "
             "differs from that of process 0. Seed what is random in loading it."
@@ -101,27 +101,27 @@ def _check_agreement(team: ProcessGroup, net: Network, chunk: Chunk) -> None:
 class _Process:
     """Process 0 is the driver as well as a worker. Each process trains a copy of the network that it has built."""
 
-    def __init__(self, net: Network, team: ProcessGroup, plan: WorkPlan, chunk: Chunk) -> None:
-        self._net, self._team, self._replica = net, team, net.copy()
-        own = (entry for entry in plan.deal(chunk, 0) if entry[0] % team.size == team.rank)
-        self._share = Shard(plan, team.rank, own)
+    def __init__(self, net: Network, group: ProcessGroup, plan: WorkPlan, chunk: Chunk) -> None:
+        self._net, self._group, self._replica = net, group, net.copy()
+        own = (entry for entry in plan.deal(chunk, 0) if entry[0] % group.size == group.rank)
+        self._shard = Shard(plan, group.rank, own)
         self._rates = learning_rates(net)  # as of the last order that all could follow
-        self._is_first_order, self._is_in_stint = True, False
+        self._is_first_order, self._is_in_segment = True, False
 
     def lead(self, trainer: SharingTrainer, plan: WorkPlan) -> History:
         failure = None
         try:
             self._order(None)  # the rates before any callback, which the others may have built themselves
-            return trainer.fit_stints(plan, self._order)
+            return trainer.fit_segments(plan, self._order)
         except BaseException as error:
             failure = error if isinstance(error, FlatgradError) else TrainingError(f"Process 0 has met {error!r}.")
             raise
         finally:
-            if not self._is_in_stint:  # or else the others are not listening, and learn of it as this process ends
-                self._team.broadcast(
+            if not self._is_in_segment:  # or else the others are not listening, and learn of it as this process ends
+                self._group.broadcast(
                     WorkOrder, WorkOrder(self._changes(), ending=Ending.of(self._net, trainer.history, failure))
                 )
-                self._team.part()
+                self._group.barrier()
 
     def _changes(self) -> list[tuple[str | None, PlainValue]]:
         rates = learning_rates(self._net).items()
@@ -129,19 +129,19 @@ class _Process:
             (name, PlainValue.of(rate)) for name, rate in rates if self._is_first_order or rate is not self._rates[name]
         ]
 
-    def _order(self, stint: TrainingSegment | None) -> list[Report]:
-        order = WorkOrder(self._changes(), stint and replace(stint, seed=stint.seed % 2**64))
-        self._is_in_stint = True
-        reports = self._work(self._team.broadcast(WorkOrder, order))
-        self._is_in_stint = False
-        if stint is None and (error := next((report.error for report in reports if report.error), None)):
+    def _order(self, segment: TrainingSegment | None) -> list[Report]:
+        order = WorkOrder(self._changes(), segment and replace(segment, seed=segment.seed % 2**64))
+        self._is_in_segment = True
+        reports = self._work(self._group.broadcast(WorkOrder, order))
+        self._is_in_segment = False
+        if segment is None and (error := next((report.error for report in reports if report.error), None)):
             raise error
         return reports
 
     def follow(self) -> History:
-        while (ending := (order := self._team.broadcast(WorkOrder)).ending) is None:
+        while (ending := (order := self._group.broadcast(WorkOrder)).ending) is None:
             self._work(order)
-        self._team.part()
+        self._group.barrier()
         try:
             ending.copy_into(self._net, self._rates_after(order))
         finally:
@@ -151,24 +151,24 @@ class _Process:
 
     def _rates_after(self, order: WorkOrder) -> dict[str | None, Scheduled]:
         """A schedule that holds code cannot be sent, but this process may have started with the same."""
-        if self._team.rank == 0:
+        if self._group.rank == 0:
             return learning_rates(self._net)
         own = {name: PlainValue.of(rate) for name, rate in self._rates.items()} if self._is_first_order else {}
         return self._rates | {name: rate.built() for name, rate in order.rates if rate != own.get(name)}
 
     def _work(self, order: WorkOrder) -> list[Report]:
-        team, report = self._team, Report()
+        group, report = self._group, Report()
         try:
             rates = self._rates_after(order)
         except ConfigurationError as error:
             report.error = error
-        if not (order.rates and team.gather(np.array([report.error is not None], np.int64)).any()):
+        if not (order.rates and group.all_gather(np.array([report.error is not None], np.int64)).any()):
             self._rates, self._is_first_order = rates, False
-            if order.stint:
-                self._replica.iteration, self._replica.epoch = order.stint.iteration, order.stint.epochs.start
+            if order.segment:
+                self._replica.iteration, self._replica.epoch = order.segment.iteration, order.segment.epochs.start
                 set_learning_rates(self._replica, rates)
-                report = carry_out(order.stint, self._replica, team, self._share)
-        return [team.broadcast(Report, report, root) for root in range(team.size)]
+                report = carry_out(order.segment, self._replica, group, self._shard)
+        return [group.broadcast(Report, report, root) for root in range(group.size)]
 
     def close(self) -> None:
-        self._share.close()
+        self._shard.close()

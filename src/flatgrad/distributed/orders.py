@@ -30,7 +30,7 @@ class Ending:
     epoch: int
     position: tuple[int, int]
     seed: str
-    backlogs: bytes
+    local_states: bytes
     bookmark: bytes
     scores: np.ndarray
     records: dict[str, PlainValue]
@@ -47,7 +47,7 @@ class Ending:
         net.iteration, net.epoch, net.position, net.seed = self.iteration, self.epoch, self.position, int(self.seed)
         set_learning_rates(net, rates)  # they decide the layout of the updater state
         self.snapshot.copy_into(net)
-        keep_entry(net, self.backlogs)
+        keep_entry(net, self.local_states)
         net.engine.state.bookmark = self.bookmark
 
     def history(self) -> History:
@@ -59,8 +59,8 @@ class Ending:
 
 @dataclass(frozen=True)
 class WorkOrder:
-    """The learning rates that have changed, by layer, and then a stint to carry out, or else the end."""
+    """The learning rates that have changed, by layer, and then a training segment to carry out, or else the end."""
 
     rates: list[tuple[str | None, PlainValue]]
-    stint: TrainingSegment | None = None
+    segment: TrainingSegment | None = None
     ending: Ending | None = None

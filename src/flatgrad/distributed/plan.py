@@ -103,9 +103,9 @@ class WorkPlan:
         return np.random.default_rng(np.random.SeedSequence((self.shuffle_seed or 0) % 2**64, spawn_key=purpose))
 
 
-def assemble(pieces: Sequence[NumberedChunk]) -> Chunk:
-    """A part from its pieces, in whatever order they arrived."""
-    slots, chunks = zip(*pieces, strict=True)
+def assemble(numbered_chunks: Sequence[NumberedChunk]) -> Chunk:
+    """A part from its chunks, in whatever order they arrived."""
+    slots, chunks = zip(*numbered_chunks, strict=True)
     return take(join(chunks), np.argsort(np.concatenate(slots)))
 
 

@@ -36,11 +36,11 @@ class ProcessGroup:
     def size(self) -> int:
         return self.group.size()
 
-    def add_up(self, tensor: Any) -> None:
+    def all_reduce(self, tensor: Any) -> None:
         """Replace a tensor by the sum over all workers. They get the same bits, whatever the timing."""
         self._call(self.group.allreduce, [tensor])
 
-    def gather(self, vector: np.ndarray) -> np.ndarray:
+    def all_gather(self, vector: np.ndarray) -> np.ndarray:
         """Every worker's vector, as rows. All have one length."""
         own = torch.from_numpy(vector).to(self.device)
         rows = own.new_empty((self.size, len(own)))
@@ -50,16 +50,16 @@ class ProcessGroup:
     def broadcast(self, kind: type[T], record: T | None = None, root: int = 0) -> T:
         """The record that worker `root` gives. PyTorch's collectives for objects would unpickle it."""
         data = records.encode(record) if self.rank == root else b""
-        size = int(self.gather(np.array([len(data)], np.int64))[root, 0])
+        size = int(self.all_gather(np.array([len(data)], np.int64))[root, 0])
         own = np.frombuffer(data, np.uint8).copy() if self.rank == root else np.empty(size, np.uint8)
         tensor = torch.from_numpy(own).to(self.device)
         self._call(self.group.broadcast, tensor, root)
         return records.decode(tensor.cpu().numpy().tobytes(), kind)
 
-    def part(self) -> None:
+    def barrier(self) -> None:
         """Wait until all have finished. A worker that leaves resets its connections, and data on its way is lost."""
         with suppress(ClusterError):  # which can now befall only this last message
-            self.gather(np.zeros(1))
+            self.all_gather(np.zeros(1))
 
     def _call(self, collective: Callable[..., Any], *arguments: Any) -> None:
         try:
@@ -128,30 +128,30 @@ def _gloo_on_loopback() -> Iterator[None]:
 
 
 @contextmanager
-def meeting(
-    rank: int, hosts: Sequence[str], door: socket.socket | int, device: Any, timeout: float
+def rendezvous(
+    rank: int, hosts: Sequence[str], endpoint: socket.socket | int, device: Any, timeout: float
 ) -> Iterator[ProcessGroup]:
-    """A team of its own, which leaves PyTorch's default group alone: with NCCL on GPUs, and otherwise with Gloo.
+    """A group of its own, which leaves PyTorch's default group alone: with NCCL on GPUs, and otherwise with Gloo.
 
     Args:
         hosts: The address of each worker's machine.
-        door: For worker 0 the socket from `listen`, and for the others its port.
+        endpoint: For worker 0 the socket from `listen`, and for the others its port.
         timeout: The seconds after which a worker stops waiting for another, and raises a `ClusterError`.
     """
-    port, listener = (door, None) if isinstance(door, int) else (door.getsockname()[1], door.detach())
+    port, listener = (endpoint, None) if isinstance(endpoint, int) else (endpoint.getsockname()[1], endpoint.detach())
     patience = timedelta(seconds=timeout)
     try:
         store = torch.distributed.TCPStore(hosts[0], port, len(hosts), rank == 0, patience, master_listen_fd=listener)
         with yielding_threads():
-            group = _group(store, rank, hosts, device, patience)
+            backend = _group(store, rank, hosts, device, patience)
     except RuntimeError as error:
         raise ClusterError(
             f"Worker {rank} on {hosts[rank]} could not reach the others, which must accept connections on any port: "
             f"{error}"
         ) from error
-    team = ProcessGroup(group, device)
-    yield team
-    team.part()
+    group = ProcessGroup(backend, device)
+    yield group
+    group.barrier()
 
 
 def _group(store: Any, rank: int, hosts: Sequence[str], device: Any, patience: timedelta) -> Any:

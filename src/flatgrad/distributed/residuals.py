@@ -1,6 +1,6 @@
 """What each worker keeps to itself under threshold encoding, and its place in a model file.
 
-A *backlog* is one vector: the worker's threshold, its residual and its updater state. All of them stay with the
+A worker's local state is one vector: its threshold, its residual and its updater state. All of them stay with the
 network as an entry of `net.origin`, so that copies, pickles and checkpoints hold them.
 """
 
@@ -17,23 +17,23 @@ from flatgrad.formats.dl4j.contents import SHARING_STATE, Origin
 from flatgrad.network.network import Network
 
 
-def backlog_of(net: Network, encoder: ThresholdEncoder) -> np.ndarray:
+def local_state_of(net: Network, encoder: ThresholdEncoder) -> np.ndarray:
     return np.concatenate([[encoder.threshold], encoder.residual, net.to_numpy(net.updater.state)], dtype=net.dtype)
 
 
-def take_up(net: Network, backlog: np.ndarray) -> ThresholdEncoder:
+def restore_local_state(net: Network, local_state: np.ndarray) -> ThresholdEncoder:
     """Give a worker's network its updater state, and return its encoder."""
     clock = net.updater.clock  # all workers go by the same ages
-    threshold, residual, net.updater.state = np.split(backlog, [1, 1 + net.n_params])
+    threshold, residual, net.updater.state = np.split(local_state, [1, 1 + net.n_params])
     net.updater.clock = clock
     return ThresholdEncoder(float(threshold[0]), residual.copy())
 
 
-def keep_backlogs(net: Network, backlogs: Sequence[np.ndarray], threshold: float) -> None:
-    """Store the backlogs that belong to the network as it is now; without any, remove those that it has."""
+def keep_local_states(net: Network, local_states: Sequence[np.ndarray], threshold: float) -> None:
+    """Store the local states that belong to the network as it is now; without any, remove those that it has."""
     entry = b""
-    if len(backlogs):
-        entry = _header(net, len(backlogs), threshold) + ParameterVector(np.concatenate(backlogs)).to_bytes()
+    if len(local_states):
+        entry = _header(net, len(local_states), threshold) + ParameterVector(np.concatenate(local_states)).to_bytes()
     keep_entry(net, entry)
 
 
@@ -50,17 +50,17 @@ def keep_entry(net: Network, entry: bytes) -> None:
         net.origin = replace(origin, entries=entries)
 
 
-def kept_backlogs(net: Network, workers: int, threshold: float) -> np.ndarray:
+def kept_local_states(net: Network, workers: int, threshold: float) -> np.ndarray:
     """A row per worker: the stored ones if they are from this iteration and these settings, or else fresh ones."""
-    fresh = backlog_of(net, ThresholdEncoder(threshold, np.zeros(net.n_params, net.dtype)))
+    fresh = local_state_of(net, ThresholdEncoder(threshold, np.zeros(net.n_params, net.dtype)))
     data, header = kept_entry(net), _header(net, workers, threshold)
     if not data.startswith(header):
         return np.tile(fresh, (workers, 1))
-    backlogs = _read(data[len(header) :], workers, len(fresh)).astype(net.dtype)
+    local_states = _read(data[len(header) :], workers, len(fresh)).astype(net.dtype)
     state = slice(1 + net.n_params, None)
-    if not np.array_equal(backlogs[0, state], fresh[state]):  # someone has changed that of worker 0, the network's
-        backlogs[:, state] = fresh[state]
-    return backlogs
+    if not np.array_equal(local_states[0, state], fresh[state]):  # someone has changed that of worker 0, the network's
+        local_states[:, state] = fresh[state]
+    return local_states
 
 
 def _read(message: bytes, workers: int, length: int) -> np.ndarray:

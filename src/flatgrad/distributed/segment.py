@@ -1,7 +1,7 @@
 """What travels in gradient sharing between the driver and the workers.
 
-In a *stint*, the workers train on their own for some seconds, across epochs. At each *mark*, where a callback or
-validation is due, they note their state and go on. Where a stint ends has no effect on the result.
+In a training segment, the workers train on their own for some seconds, across epochs. At each *mark*, where a callback
+or validation is due, they note their state and go on. Where a segment ends has no effect on the result.
 """
 
 from dataclasses import dataclass, field
@@ -18,16 +18,16 @@ class TrainingSegment:
     """All that the workers need, beside their data and a network of the right structure.
 
     Attributes:
-        backlogs: With threshold encoding, a row per worker.
+        local_states: With threshold encoding, a row per worker.
         epochs: The epochs that are left, of which the first has `done` items behind it.
         intervals: A mark is due when the iteration count passes a multiple of one of these, and after each epoch.
-        seconds, marks: The stint ends when it has taken so long, or made so many.
+        seconds, marks: The training segment ends when it has taken so long, or made so many.
         is_watched: Whether anything looks at the states on the way. If not, all marks share the last one.
     """
 
     plan: WorkPlan
     snapshot: Snapshot
-    backlogs: np.ndarray | None
+    local_states: np.ndarray | None
     iteration: int
     seed: int
     epochs: range
@@ -60,13 +60,13 @@ class Report:
 
     Attributes:
         marks: Those of worker 0 stand for all, so the others give none.
-        backlogs, thresholds: With threshold encoding, this worker's at each mark.
+        local_states, thresholds: With threshold encoding, this worker's at each mark.
         error: What kept this worker from making the step after the last mark.
         seconds: The time spent in training.
     """
 
     marks: list[Mark] = field(default_factory=list)
-    backlogs: list[np.ndarray] = field(default_factory=list)
+    local_states: list[np.ndarray] = field(default_factory=list)
     thresholds: list[float] = field(default_factory=list)
     error: FlatgradError | None = None
     seconds: float = 0.0

@@ -14,17 +14,17 @@ _BYTES_IN_MEMORY = 256 << 20
 
 
 class Shard:
-    """A worker's pieces, which arrive in any order. Many go to a temporary file, and come back a block at a time."""
+    """A worker's chunks, which arrive in any order. Many go to a temporary file, and come back a block at a time."""
 
-    def __init__(self, plan: WorkPlan, worker: int, pieces: Iterable[tuple[int, NumberedChunk]]) -> None:
+    def __init__(self, plan: WorkPlan, worker: int, numbered_chunks: Iterable[tuple[int, NumberedChunk]]) -> None:
         self._plan, self._worker = plan, worker
         self._file = tempfile.SpooledTemporaryFile(_BYTES_IN_MEMORY)  # noqa: SIM115
         self._places: dict[int, list[int]] = defaultdict(list)
         self._latest: tuple[int, Chunk] | None = None
-        for part, piece in pieces:
-            assert part % plan.workers == worker, "a piece has reached the wrong worker"
+        for part, numbered_chunk in numbered_chunks:
+            assert part % plan.workers == worker, "a chunk has reached the wrong worker"
             self._places[part // plan.workers].append(self._file.tell())
-            pickle.dump(piece, self._file, pickle.HIGHEST_PROTOCOL)
+            pickle.dump(numbered_chunk, self._file, pickle.HIGHEST_PROTOCOL)
 
     def batches(self, epoch: int, done: int) -> Iterator[tuple[Examples | None, int]]:
         """For each step after `done` items of an epoch: this worker's batch, if any, and the items done by then."""
@@ -46,10 +46,10 @@ class Shard:
         if block not in self._places:
             return None
         if self._latest is None or self._latest[0] != block:
-            self._latest = block, assemble([self._piece_at(place) for place in self._places[block]])
+            self._latest = block, assemble([self._chunk_at(place) for place in self._places[block]])
         return self._latest[1]
 
-    def _piece_at(self, place: int) -> NumberedChunk:
+    def _chunk_at(self, place: int) -> NumberedChunk:
         self._file.seek(place)
         return pickle.load(self._file)
 

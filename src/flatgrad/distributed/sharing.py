@@ -16,7 +16,7 @@ import numpy as np
 from flatgrad.core.checks import check_number
 from flatgrad.distributed.averaging import Snapshot
 from flatgrad.distributed.plan import WorkPlan
-from flatgrad.distributed.residuals import keep_backlogs, kept_backlogs
+from flatgrad.distributed.residuals import keep_local_states, kept_local_states
 from flatgrad.distributed.segment import Mark, Report, TrainingSegment
 from flatgrad.distributed.trainer import DistributedTrainer
 from flatgrad.errors import ConfigurationError, FlatgradError
@@ -24,14 +24,14 @@ from flatgrad.network.callback import Callback, History
 from flatgrad.network.interrupts import DeferredInterrupts
 from flatgrad.network.network import Network
 
-RunStint = Callable[[TrainingSegment], Sequence[Report]]
-"""Has all workers carry out the stint together, and returns their reports in order."""
+RunSegment = Callable[[TrainingSegment], Sequence[Report]]
+"""Has all workers carry out the training segment together, and returns their reports in order."""
 
-_Stop = tuple[Mark, list[np.ndarray], list[float]]  # with each worker's backlog and threshold
+_Stop = tuple[Mark, list[np.ndarray], list[float]]  # with each worker's local state and threshold
 
 _WORK_PER_OVERHEAD = 20
 _GROWTH = 4
-_LONGEST_STINT = 120.0
+_LONGEST_SEGMENT = 120.0
 _REPORTED_BYTES = 64 << 20
 
 
@@ -45,7 +45,7 @@ class SharingTrainer(DistributedTrainer):
 
     Args:
         threshold: Where threshold encoding starts, or None for exact gradients.
-        least_seconds: The length of the first stint. Later ones are longer if their overhead calls for it.
+        least_seconds: The length of the first training segment. Later ones are longer if their overhead calls for it.
     """
 
     def __init__(
@@ -67,20 +67,20 @@ class SharingTrainer(DistributedTrainer):
         self._sent_bytes: list[np.ndarray] = []
         self._catching_up = ExitStack()
 
-    def fit_stints(self, plan: WorkPlan, run_stint: RunStint) -> History:
+    def fit_segments(self, plan: WorkPlan, run_segment: RunSegment) -> History:
         with self._catching_up:
-            return self._follow(plan, lambda: self._pass_over_marks(plan, run_stint))
+            return self._follow(plan, lambda: self._pass_over_marks(plan, run_segment))
 
-    def _pass_over_marks(self, plan: WorkPlan, run_stint: RunStint) -> bool:
+    def _pass_over_marks(self, plan: WorkPlan, run_segment: RunSegment) -> bool:
         """Go on from the network's position. Returns whether the pass was finished."""
         net, metrics = self.net, self.history.metrics
         while net.position[0] < plan.items:
             if self.is_over:
                 return False
-            mark, backlogs, thresholds = self._next_mark(plan, run_stint)
+            mark, local_states, thresholds = self._next_mark(plan, run_segment)
             with DeferredInterrupts():
                 self._adopt(mark.snapshot, mark.scores, (mark.done, plan.items))
-                keep_backlogs(net, backlogs, self._threshold or 0)
+                keep_local_states(net, local_states, self._threshold or 0)
                 rows, examples = int(mark.rows.sum()), int(mark.examples.sum())
                 self.count_scores(float(mark.scores @ mark.rows), rows, len(mark.rows), examples)
             self._expected = self._situation(plan)
@@ -95,7 +95,7 @@ class SharingTrainer(DistributedTrainer):
                 self._catching_up.close()
         return True
 
-    def _next_mark(self, plan: WorkPlan, run_stint: RunStint) -> _Stop:
+    def _next_mark(self, plan: WorkPlan, run_segment: RunSegment) -> _Stop:
         if self._expected and self._expected != self._situation(plan):
             # A callback that has changed the network may well do so again, so less is ventured for a while.
             self._ahead.clear()
@@ -103,7 +103,7 @@ class SharingTrainer(DistributedTrainer):
         elif not self._ahead:
             self._marks_wanted = min(2 * self._marks_wanted, _REPORTED_BYTES)
         if not (self._ahead or self._error):
-            self._run_ahead(plan, run_stint)
+            self._run_ahead(plan, run_segment)
         if self._error and not self._ahead:
             raise self._error
         self._marks_used += 1
@@ -114,15 +114,15 @@ class SharingTrainer(DistributedTrainer):
         net = self.net
         return net.graph, net.iteration, net.epoch * plan.items + net.position[0], net.seed, Snapshot.of(net)
 
-    def _run_ahead(self, plan: WorkPlan, run_stint: RunStint) -> None:
+    def _run_ahead(self, plan: WorkPlan, run_segment: RunSegment) -> None:
         net, snapshot = self.net, Snapshot.of(self.net)
-        backlogs = None if self._threshold is None else kept_backlogs(net, plan.workers, self._threshold)
-        mark_bytes = len(snapshot.params) + len(snapshot.state) + (0 if backlogs is None else backlogs.nbytes)
+        local_states = None if self._threshold is None else kept_local_states(net, plan.workers, self._threshold)
+        mark_bytes = len(snapshot.params) + len(snapshot.state) + (0 if local_states is None else local_states.nbytes)
         is_watched = bool(self.callbacks or self.validate)
-        stint = TrainingSegment(
+        segment = TrainingSegment(
             plan,
             snapshot,
-            backlogs,
+            local_states,
             net.iteration,
             net.seed,
             epochs=range(net.epoch, net.epoch + (self.epochs or 0) - len(self.history.epoch_scores)),
@@ -133,14 +133,16 @@ class SharingTrainer(DistributedTrainer):
             is_watched=is_watched,
         )
         started = time.perf_counter()
-        reports = run_stint(stint)
+        reports = run_segment(segment)
         overhead = time.perf_counter() - started - reports[0].seconds
         # The first overhead includes imports and compiling, so one measurement is not trusted far.
-        wanted = min(_WORK_PER_OVERHEAD * overhead, _GROWTH * self._seconds, _LONGEST_STINT)
+        wanted = min(_WORK_PER_OVERHEAD * overhead, _GROWTH * self._seconds, _LONGEST_SEGMENT)
         self._seconds = max(self._least_seconds, wanted)
         if reports[0].marks and not is_watched:  # until the last mark, the counters lag behind the parameters
             self._catching_up.enter_context(DeferredInterrupts())
-        encoders = [report for report in reports if report.backlogs]
+        encoders = [report for report in reports if report.local_states]
         for at, mark in enumerate(reports[0].marks):
-            self._ahead.append((mark, [own.backlogs[at] for own in encoders], [own.thresholds[at] for own in encoders]))
+            self._ahead.append(
+                (mark, [own.local_states[at] for own in encoders], [own.thresholds[at] for own in encoders])
+            )
         self._error, self._marks_used = next((report.error for report in reports if report.error), None), 0

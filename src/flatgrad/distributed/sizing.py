@@ -24,13 +24,13 @@ _MAX_PART_BYTES = 1 << 30
 
 
 def make_plan(
-    net: Network, census: DatasetStatistics, *, workers: int, batch_items: int, frequency: int | None, shuffle: bool
+    net: Network, statistics: DatasetStatistics, *, workers: int, batch_items: int, frequency: int | None, shuffle: bool
 ) -> WorkPlan:
     """The plan for batches of `batch_items` items and rounds of `frequency` batches, or of a suitable number."""
-    batch_bytes = _batch_bytes(census, batch_items)
-    epoch_steps = math.ceil(census.items / (workers * batch_items))
+    batch_bytes = _batch_bytes(statistics, batch_items)
+    epoch_steps = math.ceil(statistics.items / (workers * batch_items))
     if frequency is None:
-        steps = _steps_worth_a_round(net, batch_items * census.multiply_adds / census.items)
+        steps = _steps_worth_a_round(net, batch_items * statistics.multiply_adds / statistics.items)
         rounds = max(1, epoch_steps // steps, math.ceil(epoch_steps * batch_bytes / _LARGE_PART_BYTES))
         frequency = math.ceil(epoch_steps / rounds)
     frequency = min(frequency, epoch_steps)
@@ -42,34 +42,36 @@ def make_plan(
         )
     # A round reads a whole part, so parts are small; but not so small that short rounds make a great many.
     rounds_per_block = max(1, int(_SMALL_PART_BYTES / round_bytes))
-    seed, spare = net.seed if shuffle else None, _spare(net, census, workers, batch_items)
-    return WorkPlan(census.items, workers, batch_items, frequency, rounds_per_block, seed, spare)
+    seed, spare = net.seed if shuffle else None, _spare(net, statistics, workers, batch_items)
+    return WorkPlan(statistics.items, workers, batch_items, frequency, rounds_per_block, seed, spare)
 
 
-def sharing_plan(net: Network, census: DatasetStatistics, *, workers: int, batch_items: int, shuffle: bool) -> WorkPlan:
+def sharing_plan(
+    net: Network, statistics: DatasetStatistics, *, workers: int, batch_items: int, shuffle: bool
+) -> WorkPlan:
     """The plan for gradient sharing, where a round is no more than the data that a worker holds in memory at once."""
-    frequency = max(1, int(_LARGE_PART_BYTES / _batch_bytes(census, batch_items)))
-    seed, spare = net.seed if shuffle else None, _spare(net, census, workers, batch_items)
-    return WorkPlan(census.items, workers, batch_items, frequency, shuffle_seed=seed, spare=spare)
+    frequency = max(1, int(_LARGE_PART_BYTES / _batch_bytes(statistics, batch_items)))
+    seed, spare = net.seed if shuffle else None, _spare(net, statistics, workers, batch_items)
+    return WorkPlan(statistics.items, workers, batch_items, frequency, shuffle_seed=seed, spare=spare)
 
 
-def _spare(net: Network, census: DatasetStatistics, workers: int, batch_items: int) -> int:
+def _spare(net: Network, statistics: DatasetStatistics, workers: int, batch_items: int) -> int:
     """The rows of an odd last step, if some worker's share of them would join the batch before it in `fit`."""
-    if census.row_layout is None:
+    if statistics.row_layout is None:
         return 0
-    row = {port: np.empty(shape) for port, shape in census.row_layout}
+    row = {port: np.empty(shape) for port, shape in statistics.row_layout}
     per_row = values_per_row(net.graph, net.engine.validator.shapes(row))
-    steps, rest = divmod(census.items, workers * batch_items)
+    steps, rest = divmod(statistics.items, workers * batch_items)
     least = max(rest // workers, 1)
     if not net.graph.changes_batch:
         check_sample((batch_items if steps else least) * per_row)
     return rest if last_batch(steps * batch_items + least, batch_items, per_row) > batch_items else 0
 
 
-def _batch_bytes(census: DatasetStatistics, batch_items: int) -> float:
-    if not census.items:
+def _batch_bytes(statistics: DatasetStatistics, batch_items: int) -> float:
+    if not statistics.items:
         raise DataError("The training data has no rows. Give at least one example.")
-    return batch_items * census.nbytes / census.items
+    return batch_items * statistics.nbytes / statistics.items
 
 
 def _steps_worth_a_round(net: Network, forward_multiply_adds: float) -> int:

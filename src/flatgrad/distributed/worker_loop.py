@@ -1,4 +1,4 @@
-"""A worker's side of a stint."""
+"""A worker's side of a training segment."""
 
 import math
 import time
@@ -9,7 +9,7 @@ from itertools import islice
 import numpy as np
 
 from flatgrad.distributed.averaging import Snapshot
-from flatgrad.distributed.exchange import EncodedExchange, ExactExchange, Exchange, News
+from flatgrad.distributed.exchange import EncodedExchange, ExactExchange, Exchange, StepStatus
 from flatgrad.distributed.process_group import ProcessGroup
 from flatgrad.distributed.scoring import total_score
 from flatgrad.distributed.segment import Mark, Report, TrainingSegment
@@ -21,32 +21,32 @@ from flatgrad.runtime.segments import cut_in_time
 from flatgrad.runtime.validation import Examples, count_labelled, count_rows
 
 
-def carry_out(stint: TrainingSegment, replica: Network, team: ProcessGroup, share: Shard) -> Report:
+def carry_out(segment: TrainingSegment, replica: Network, group: ProcessGroup, shard: Shard) -> Report:
     """Train `replica`, whose earlier state plays no part, so a second attempt gives the same result."""
-    first = _WorkerLoop(stint, replica, team)
-    if first.train(share):
+    first = _WorkerLoop(segment, replica, group)
+    if first.train(shard):
         return first.report
     # The failed step may have left traces. Going the way again is cheaper than a copy of the state at every step.
-    second = _WorkerLoop(replace(stint, seconds=math.inf), replica, team)
-    second.train(share, first.batches)
+    second = _WorkerLoop(replace(segment, seconds=math.inf), replica, group)
+    second.train(shard, first.batches)
     return replace(second.report, error=first.report.error)
 
 
 class _WorkerLoop:
-    """One attempt at a stint.
+    """One attempt at a training segment.
 
     Attributes:
         batches: The steps that have succeeded. With truncated sequences, a step has an update for each segment.
     """
 
-    def __init__(self, stint: TrainingSegment, net: Network, team: ProcessGroup) -> None:
-        self._stint, self._net, self._team = stint, net, team
-        net.iteration, net.seed = stint.iteration, seed_of_worker(stint.seed, team.rank)
-        stint.snapshot.copy_into(net)
+    def __init__(self, segment: TrainingSegment, net: Network, group: ProcessGroup) -> None:
+        self._segment, self._net, self._group = segment, net, group
+        net.iteration, net.seed = segment.iteration, seed_of_worker(segment.seed, group.rank)
+        segment.snapshot.copy_into(net)
         self._exchange: Exchange = (
-            ExactExchange(net, team)
-            if stint.backlogs is None
-            else EncodedExchange(net, team, stint.backlogs[team.rank])
+            ExactExchange(net, group)
+            if segment.local_states is None
+            else EncodedExchange(net, group, segment.local_states[group.rank])
         )
         self._started = time.perf_counter()
         self._updates: list[tuple[float, float, int, float]] = []
@@ -54,55 +54,57 @@ class _WorkerLoop:
         self._marks = self.batches = 0
         self.report = Report()
 
-    def train(self, share: Shard, limit: int | None = None) -> bool:
-        """Make the stint's steps, or `limit` of them. Returns False, on every worker, if one has failed."""
-        stint, net = self._stint, self._net
-        for batch, done in islice(self._batches(share), limit):
+    def train(self, shard: Shard, limit: int | None = None) -> bool:
+        """Make the training segment's steps, or `limit` of them. Returns False, on every worker, if one has failed."""
+        segment, net = self._segment, self._net
+        for batch, done in islice(self._batches(shard), limit):
             before = net.iteration
-            news = self._step(batch)
-            if news.faults:
+            status = self._step(batch)
+            if status.faults:
                 return False
             self.batches += 1
-            is_due = any(net.iteration // interval > before // interval for interval in stint.intervals)
-            if is_due or news.late or done == stint.plan.items or self.batches == limit:
+            is_due = any(net.iteration // interval > before // interval for interval in segment.intervals)
+            if is_due or status.late or done == segment.plan.items or self.batches == limit:
                 self._mark(done)
-                if news.late or self._marks == stint.marks:
+                if status.late or self._marks == segment.marks:
                     break
         if self._stretches:
             self._note_state()
         self.report.seconds = time.perf_counter() - self._started
         return True
 
-    def _batches(self, share: Shard) -> Iterator[tuple[Examples | None, int]]:
-        for epoch in self._stint.epochs:
+    def _batches(self, shard: Shard) -> Iterator[tuple[Examples | None, int]]:
+        for epoch in self._segment.epochs:
             self._net.epoch = epoch
-            yield from share.batches(epoch, self._stint.done if epoch == self._stint.epochs[0] else 0)
+            yield from shard.batches(epoch, self._segment.done if epoch == self._segment.epochs[0] else 0)
 
-    def _step(self, batch: Examples | None) -> News:
-        """The updates for one batch of every worker. Returns the last news."""
+    def _step(self, batch: Examples | None) -> StepStatus:
+        """The updates for one batch of every worker. Returns the last status."""
         net, exchange, gradients = self._net, self._exchange, self._gradients(batch)
         is_first = True
         while True:
             try:
-                own = next(gradients, News())
+                own = next(gradients, StepStatus())
                 exchange.prepare(int(own.rows))
             except FlatgradError as error:
-                self._blame(f"Worker {self._team.rank}", error)
-                own = News(faults=1)
-            news = exchange.share(own._replace(late=time.perf_counter() - self._started >= self._stint.seconds))
-            if news.faults:
-                return news
-            self._updates.append((total_score(net, news[:4]), news.rows, exchange.sent_bytes, news.rows * is_first))
+                self._blame(f"Worker {self._group.rank}", error)
+                own = StepStatus(faults=1)
+            status = exchange.share(own._replace(late=time.perf_counter() - self._started >= self._segment.seconds))
+            if status.faults:
+                return status
+            self._updates.append(
+                (total_score(net, status[:4]), status.rows, exchange.sent_bytes, status.rows * is_first)
+            )
             is_first = False
             try:
-                exchange.apply(int(news.rows))
+                exchange.apply(int(status.rows))
             except TrainingError:  # all have the same sum, so all fail here
                 self._blame("The update", TrainingError("It is not finite. Try a lower learning rate."))
-                return News(faults=1)
-            if not news.unfinished:
-                return news
+                return StepStatus(faults=1)
+            if not status.unfinished:
+                return status
 
-    def _gradients(self, batch: Examples | None) -> Iterator[News]:
+    def _gradients(self, batch: Examples | None) -> Iterator[StepStatus]:
         """Fill the gradient vector from the batch, or from each of its segments in turn."""
         if batch is None:
             return
@@ -114,7 +116,7 @@ class _WorkerLoop:
             score, rows = engine.gradients(segment, training=True, carried=carried), count_labelled(segment)
             if not math.isfinite(score):
                 raise TrainingError("Its loss is not finite. Try a lower learning rate, or scale the features.")
-            yield News(score, score * rows, rows, 1, unfinished=segment is not segments[-1])
+            yield StepStatus(score, score * rows, rows, 1, unfinished=segment is not segments[-1])
 
     def _blame(self, culprit: str, error: FlatgradError) -> None:
         self.report.error = type(error)(f"{culprit} failed, so the network stays as it was before that step. {error}")
@@ -122,16 +124,16 @@ class _WorkerLoop:
     def _mark(self, done: int) -> None:
         self._stretches.append((done, np.array(self._updates).T))
         self._updates, self._marks = [], self._marks + 1
-        if (backlog := self._exchange.backlog()) is not None:
-            self.report.thresholds.append(float(backlog[0]))
-        if self._stint.is_watched:
+        if (local_state := self._exchange.local_state()) is not None:
+            self.report.thresholds.append(float(local_state[0]))
+        if self._segment.is_watched:
             self._note_state()
 
     def _note_state(self) -> None:
         """Give the present state to the marks that have none yet."""
-        if self._team.rank == 0:
+        if self._group.rank == 0:
             snapshot = Snapshot.of(self._net)
             self.report.marks += [Mark(snapshot, done, *columns) for done, columns in self._stretches]
-        if (backlog := self._exchange.backlog()) is not None:
-            self.report.backlogs += [backlog] * len(self._stretches)
+        if (local_state := self._exchange.local_state()) is not None:
+            self.report.local_states += [local_state] * len(self._stretches)
         self._stretches = []

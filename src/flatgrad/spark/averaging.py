@@ -58,6 +58,6 @@ class ParameterAveraging(SparkTraining):
         )
 
     def _train(self, trainer: AveragingTrainer, setup: Setup) -> History:
-        plan = make_plan(trainer.net, setup.census, frequency=self.averaging_frequency, **setup.division)
+        plan = make_plan(trainer.net, setup.statistics, frequency=self.averaging_frequency, **setup.division)
         parts = deal_out(setup.chunks, setup.counts, plan, setup.cleanup)
         return trainer.fit_rounds(plan, partial(setup.workers.run_round, parts), weighted=self.weighted)

@@ -47,7 +47,7 @@ def _number(session: SparkSession, name: str) -> Fraction:
 
 
 def require_barrier_mode(session: SparkSession) -> None:
-    """Spark itself would refuse only the first stint, after all the data has been loaded."""
+    """Spark itself would refuse only the first training segment, after all the data has been loaded."""
 
     def is_on(name: str) -> bool:
         return _setting(session, f"spark.dynamicAllocation.{name}").strip().lower() == "true"

@@ -95,12 +95,12 @@ def _cells(origin: int, addressed: Iterable[tuple[int, Any]]) -> Iterator[tuple[
 
 
 def _objects(cells: Iterable[tuple[bool, Any]]) -> Iterator[Any]:
-    pieces = []
+    frames = []
     for is_last, data in cells:
-        pieces.append(data)
+        frames.append(data)
         if is_last:
-            yield pickle.loads(b"".join(pieces))
-            pieces = []
+            yield pickle.loads(b"".join(frames))
+            frames = []
 
 
 def _unpacked(tables: Iterator[pa.RecordBatch]) -> Iterator[Any]:

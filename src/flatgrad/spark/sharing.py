@@ -1,4 +1,4 @@
-"""Gradient sharing, with one job in barrier mode for each stint."""
+"""Gradient sharing, with one job in barrier mode for each training segment."""
 
 import importlib.util
 import re
@@ -75,31 +75,31 @@ class GradientSharing(SparkTraining):
         return replace(source, batches=SerializedPartitions.of(source.batches))
 
     def _train(self, trainer: SharingTrainer, setup: Setup) -> History:
-        plan = sharing_plan(trainer.net, setup.census, **setup.division)
+        plan = sharing_plan(trainer.net, setup.statistics, **setup.division)
         sent = SerializedPartitions.of(setup.chunks).send(partial(_addressed, plan, setup.counts), plan.workers)
-        shares = persisted(sent, setup.cleanup, StorageLevel.MEMORY_AND_DISK)
-        shares.frame.count()
-        # A stint reads its data first, and after the loss of an executor must make some of it again.
+        shards = persisted(sent, setup.cleanup, StorageLevel.MEMORY_AND_DISK)
+        shards.frame.count()
+        # A training segment reads its data first, and after the loss of an executor must make some of it again.
         loading = _LOADS_ALLOWED * (time.perf_counter() - setup.started)
 
-        def run_stint(stint: TrainingSegment) -> list[Report]:
-            task = partial(_work, stint, setup.workers.shipped(), self.timeout + loading)
-            return self._run_together(shares.mapPartitionsWithIndex(task, barrier=True), stint, loading)
+        def run_segment(segment: TrainingSegment) -> list[Report]:
+            task = partial(_work, segment, setup.workers.shipped(), self.timeout + loading)
+            return self._run_together(shards.mapPartitionsWithIndex(task, barrier=True), segment, loading)
 
-        return trainer.fit_stints(plan, run_stint)
+        return trainer.fit_segments(plan, run_segment)
 
-    def _run_together(self, job: SerializedPartitions, stint: TrainingSegment, loading: float) -> list[Report]:
+    def _run_together(self, job: SerializedPartitions, segment: TrainingSegment, loading: float) -> list[Report]:
         """Spark does not retry a job whose last stage is in barrier mode."""
-        state = f"The network stays as it was at iteration {stint.iteration}, and fit can go on from there."
-        seconds = self.timeout + loading + 2 * stint.seconds  # a stint that meets a fault goes its way twice
+        state = f"The network stays as it was at iteration {segment.iteration}, and fit can go on from there."
+        seconds = self.timeout + loading + 2 * segment.seconds  # after a fault, the segment is replayed
         for _ in range(_ATTEMPTS):
             try:
                 # A DataFrame keeps its plan, and with it the failure of its first action.
                 results = within(seconds, session_of(job), replace(job, frame=job.frame.select("*")).collect)
             except TimeoutError:
                 raise ClusterError(
-                    f"The workers have not answered in {seconds:.0f} s. All {stint.plan.workers} must run at once, so "
-                    f"Spark needs as many free task slots. Lower workers, add executors, or raise timeout. {state}"
+                    f"The workers have not answered in {seconds:.0f} s. All {segment.plan.workers} must run at once, "
+                    f"so Spark needs as many free task slots. Lower workers, add executors, or raise timeout. {state}"
                 ) from None
             except Exception as error:  # its class depends on Spark's version and mode
                 failure = error
@@ -124,23 +124,23 @@ def _gist(error: Exception) -> str:
 
 
 def _addressed(plan: WorkPlan, counts: list[int], partition: int, chunks: Iterator[Any]) -> Iterator[tuple[int, Any]]:
-    for part, piece in dealer(plan, counts)(partition, chunks):
-        yield part % plan.workers, (part, piece)
+    for part, numbered_chunk in dealer(plan, counts)(partition, chunks):
+        yield part % plan.workers, (part, numbered_chunk)
 
 
 def _work(
-    stint: TrainingSegment,
+    segment: TrainingSegment,
     shipped: ShippedNetwork,
     timeout: float,
     rank: int,
-    pieces: Iterator[tuple[int, NumberedChunk]],
+    numbered_chunks: Iterator[tuple[int, NumberedChunk]],
 ) -> list[Report | FlatgradError | None]:
     """One worker's task. It fails if it loses touch with another, which makes Spark end them all."""
-    context, share = BarrierTaskContext.get(), Shard(stint.plan, rank, pieces)
+    context, shard = BarrierTaskContext.get(), Shard(segment.plan, rank, numbered_chunks)
     hosts = [info.address.rpartition(":")[0].strip("[]") for info in context.getTaskInfos()]
     addresses = ["127.0.0.1"] * len(hosts) if len(set(hosts)) == 1 else hosts  # one machine opens no port to others
     try:
-        from flatgrad.distributed.process_group import device_of, listen, meeting
+        from flatgrad.distributed.process_group import device_of, listen, rendezvous
         from flatgrad.distributed.worker_loop import carry_out
 
         replica = shipped.replica()
@@ -151,7 +151,7 @@ def _work(
     answers = context.allGather(str(listener.getsockname()[1] if listener else 0))
     if "unable" in answers:
         return [None]
-    with closing(share), meeting(rank, addresses, listener or int(answers[0]), device_of(replica), timeout) as team:
-        report = carry_out(stint, replica, team, share)
+    with closing(shard), rendezvous(rank, addresses, listener or int(answers[0]), device_of(replica), timeout) as group:
+        report = carry_out(segment, replica, group, shard)
     forget_zip_importers()
     return [report]

@@ -84,17 +84,17 @@ def _or_error(convert: Callable[[Any], Any], item: Any) -> Any:
         return type(error)(f"In a batch of partition {TaskContext.get().partitionId()}: {error}")
 
 
-def take_census(chunks: RDD | SerializedPartitions, preparation: Preparation) -> list[DatasetStatistics]:
-    """One census for each partition. This raises the first error in the data."""
+def partition_statistics(chunks: RDD | SerializedPartitions, preparation: Preparation) -> list[DatasetStatistics]:
+    """The statistics of each partition. This raises the first error in the data."""
 
     def count(_: int, items: Iterator[Any]) -> list[DatasetStatistics]:
-        return [sum((preparation.census(raising(chunk)) for chunk in items), DatasetStatistics())]
+        return [sum((preparation.statistics(raising(chunk)) for chunk in items), DatasetStatistics())]
 
     return reduce_partitions(chunks, count, lambda lists: list(chain.from_iterable(lists))) or []
 
 
 def dealer(plan: WorkPlan, counts: list[int]) -> PartitionTask:
-    """A task that cuts a partition's chunks into pieces, each with the number of its part."""
+    """A task that splits a partition's chunks by the number of the part that their items go to."""
     starts = [0, *accumulate(counts)]
 
     def deal(partition: int, items: Iterator[Any]) -> Iterator[tuple[int, NumberedChunk]]:
@@ -116,11 +116,11 @@ def deal_out(chunks: RDD, counts: list[int], plan: WorkPlan, cleanup: ExitStack)
     """An RDD with each of the plan's parts in a partition of its own. The first round that needs one caches it."""
 
     def gather(numbered: Iterator[tuple[int, NumberedChunk]]) -> list[Chunk]:
-        pieces = [piece for _, piece in numbered]
-        return [assemble(pieces)] if pieces else []
+        numbered_chunks = [numbered_chunk for _, numbered_chunk in numbered]
+        return [assemble(numbered_chunks)] if numbered_chunks else []
 
-    pieces = chunks.mapPartitionsWithIndex(dealer(plan, counts)).partitionBy(plan.n_blocks * plan.workers, int)
-    return persisted(pieces.mapPartitions(gather), cleanup, StorageLevel.MEMORY_AND_DISK)
+    numbered_chunks = chunks.mapPartitionsWithIndex(dealer(plan, counts)).partitionBy(plan.n_blocks * plan.workers, int)
+    return persisted(numbered_chunks.mapPartitions(gather), cleanup, StorageLevel.MEMORY_AND_DISK)
 
 
 def persisted(data: Spread, cleanup: ExitStack, level: StorageLevel) -> Spread:

@@ -19,7 +19,7 @@ from flatgrad.network.validating import validation_of
 from flatgrad.spark.cluster import session_of, task_slots
 from flatgrad.spark.columns import BatchColumns, ColumnNames
 from flatgrad.spark.partitions import SerializedPartitions
-from flatgrad.spark.source import SparkSource, is_distributed, take_census
+from flatgrad.spark.source import SparkSource, is_distributed, partition_statistics
 from flatgrad.spark.workers import Workers
 
 
@@ -35,7 +35,7 @@ class Setup:
 
     chunks: RDD | SerializedPartitions
     counts: list[int]
-    census: DatasetStatistics
+    statistics: DatasetStatistics
     division: dict[str, Any]
     workers: Workers
     cleanup: ExitStack
@@ -83,7 +83,7 @@ class SparkTraining:
         with ExitStack() as cleanup:
             preparation = Preparation(net, normalize=normalize, class_weight=class_weight)
             chunks = source.chunks(preparation, cleanup, StorageLevel.DISK_ONLY)
-            censuses = take_census(chunks, preparation)
+            by_partition = partition_statistics(chunks, preparation)
             division = {
                 "workers": self.workers or task_slots(session),  # by now, executors have started
                 "batch_items": 1 if source.whole else self.batch_size,
@@ -93,7 +93,7 @@ class SparkTraining:
             if validation_data is not None:
                 unweighted = Preparation(net, normalize=normalize)
                 trainer.validate = _validator(net, validation_data, columns, unweighted, workers, cleanup)
-            counts, total = [census.items for census in censuses], sum(censuses, DatasetStatistics())
+            counts, total = [each.items for each in by_partition], sum(by_partition, DatasetStatistics())
             net.preprocessing.record_normalizing(normalize)
             trainer.checksum = total.checksum
             return self._train(trainer, Setup(chunks, counts, total, division, workers, cleanup, started))
@@ -115,7 +115,7 @@ def _validator(
     if not is_distributed(data):
         return validation_of(net.engine, net.preprocessing, data, preparation.normalize)
     chunks = SparkSource.of(data, columns).chunks(preparation, cleanup, StorageLevel.MEMORY_AND_DISK)
-    censuses = take_census(chunks, preparation)
-    if not any(census.items for census in censuses):
+    by_partition = partition_statistics(chunks, preparation)
+    if not any(each.items for each in by_partition):
         raise DataError("validation_data has no rows. Give at least one example, or leave it out.")
-    return Validation(partial(workers.score, chunks), partial(str, sum(census.hash_sum for census in censuses) % 2**64))
+    return Validation(partial(workers.score, chunks), partial(str, sum(each.hash_sum for each in by_partition) % 2**64))
