@@ -65,7 +65,7 @@ class BatchNormalization(Layer):
             mean = ops.compute(ops.sum(masked(x, mask), axes) * share)
             variance = ops.compute(ops.sum(masked((x - mean) ** 2, mask), axes) * share)
         gain = ops.compute(params.get("gamma", self.gamma) / sqrt(variance + self.eps))
-        y = ops.compute(masked((x - mean) * gain + params.get("beta", self.beta), mask))
+        y = ops.compute(masked((x - mean) * gain + params.get("beta", self.beta), None if ctx.shows_masked else mask))
         if ctx.training:
             rate = (1 - self.decay) * (1 if mask is None else ops.reshape(where(sample > 1, 1, 0), -1, 1))
             self._follow_batch(ctx, y, rate, *(ops.compute(value).reshape(1, x.shape[1]) for value in (mean, variance)))

@@ -61,6 +61,7 @@ class NetworkStep(Step):
 
     Attributes:
         batch_size: The number of examples in the network's input.
+        memory: Where stateful layers keep their state from batch to batch.
         inputs, input_masks: The network's inputs and their masks by name.
         sparse: For a tensor that only stands in for sparse features, each row's columns and their values.
         loss: The sum of all loss terms so far; output layers add to it.
@@ -70,6 +71,7 @@ class NetworkStep(Step):
         super().__init__(ops)
         self.batch_size = batch_size
         self.carried = carried
+        self.memory: CarriedState | None = None
         self.inputs: dict[str, Tensor] = {}
         self.input_masks: dict[str, Tensor | None] = {}
         self.sparse: dict[Expr, tuple[Tensor, Tensor]] = {}

@@ -1,9 +1,9 @@
 """Dropout and its variants, which disturb a layer's input, and noise on its weights. All act in training only."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from flatgrad.core.checks import normalize_fields
+from flatgrad.core.checks import check_count, normalize_fields
 from flatgrad.core.expr import Expr, Operand, as_expr, exp, sqrt, where
 from flatgrad.core.tensor import Tensor
 from flatgrad.errors import ConfigurationError
@@ -50,6 +50,20 @@ class SpatialDropout(BernoulliDropout):
 
     def _draws(self, ctx: Context, x: Tensor) -> Tensor:
         return ctx.uniform(x[:, :, *[0] * (x.ndim - 2)]).with_rank(x.ndim)
+
+
+@dataclass(frozen=True)
+class TiedDropout(BernoulliDropout):
+    """Drops all values along `axes` together, where the batch is axis 0 and the features are 1."""
+
+    axes: Sequence[int] = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        normalize_fields(self, axes=tuple(check_count("An axis", axis, 0) for axis in self.axes))
+
+    def _draws(self, ctx: Context, x: Tensor) -> Tensor:
+        return ctx.uniform(x[tuple(slice(1 if axis in self.axes else None) for axis in range(x.ndim))])
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal
 
-from flatgrad.core.checks import check_number, normalize_fields
-from flatgrad.core.expr import Expr, as_expr
+from flatgrad.core.checks import check_count, check_number, normalize_fields
+from flatgrad.core.expr import Expr, as_expr, where
 from flatgrad.core.params import ParamSpec
 from flatgrad.core.tensor import Tensor
-from flatgrad.errors import ConfigurationError
+from flatgrad.errors import ConfigurationError, look_up
 from flatgrad.functions.activations import (
     Activation,
     HardSigmoid,
@@ -21,13 +21,15 @@ from flatgrad.functions.activations import (
 from flatgrad.functions.labels import DISTRIBUTIONS, PROBABILITIES
 from flatgrad.functions.losses import BinaryXENT, FMeasure, LogitBinaryXENT, Loss, LossLike, as_loss, usual_loss
 from flatgrad.layers.base import Flow, Layer, Shape, Vertex, require_rank
-from flatgrad.layers.context import Context, Target, fit_mask, masked
+from flatgrad.layers.context import Context, Target, count, fit_mask, masked
 from flatgrad.layers.dense import add_bias, linear
 from flatgrad.layers.vertices.flatten import into_features
 from flatgrad.layers.vertices.temporal import into_sequences
 
 Wiring = Mapping[str, tuple[Vertex, tuple[str, ...]]]
 """Each vertex by name, with the names of its inputs."""
+
+_REDUCTIONS = ("mean", "weighted_mean", "sum")
 
 
 @dataclass(frozen=True)
@@ -37,10 +39,15 @@ class Head(Layer):
     Attributes:
         loss_weight: The factor on this output's loss in the network's.
         label_smoothing: The share of each label that is spread evenly over the classes, or over yes and no.
+        reduction: How a batch's loss follows from those of its examples, steps or pixels, as in Keras: their "mean"
+            under the mask, their "weighted_mean", or their "sum". By default, it is the mean of each example's sum.
+        ignore_class: A class index that stands for no label, such as -1 or 255.
     """
 
     loss_weight: float = field(default=1.0, kw_only=True)
     label_smoothing: float = field(default=0.0, kw_only=True)
+    reduction: str | None = field(default=None, kw_only=True)
+    ignore_class: int | None = field(default=None, kw_only=True)
 
     input_ranks: ClassVar[tuple[int, ...]] = (1, 2, 3, 4)
     advice: ClassVar[str] = ""
@@ -53,6 +60,10 @@ class Head(Layer):
             loss_weight=check_number("loss_weight", self.loss_weight, 0),
             label_smoothing=check_number("label_smoothing", self.label_smoothing, 0, maximum=1),
         )
+        if self.reduction is not None:
+            normalize_fields(self, reduction=look_up("reduction", self.reduction, {name: name for name in _REDUCTIONS}))
+        if self.ignore_class is not None:
+            normalize_fields(self, ignore_class=check_count("ignore_class", self.ignore_class, -(2**24)))
         if self.label_smoothing and not self._label_kind:
             raise ConfigurationError(
                 f"label_smoothing is for classes, but this {type(self).__name__} has the loss "
@@ -79,6 +90,15 @@ class Head(Layer):
             even = (as_expr(1) if target.are_classes else ctx.ops.sum(y, 1)) / y.shape[1]
         return target._replace(labels=ctx.ops.compute(y + self.label_smoothing * (even - y)))
 
+    def _reduced(self, ctx: Context, weight: Expr | None, mask: Tensor | None, like: Tensor) -> Expr:
+        """The weight that gives `reduction`, once the engine has divided by the examples."""
+        ops, factor = ctx.ops, as_expr(like.shape[0])
+        if self.reduction != "sum":
+            counted = ops.compute(weight) if self.reduction == "weighted_mean" and weight is not None else mask
+            places = count(ops, counted, like.shape, range(like.ndim)) / like.shape[1]
+            factor = where(places > 0, factor / places, 0)
+        return masked(ops.assign(ops.empty((1,) * like.ndim), factor), weight)
+
     @property
     def loss_function(self) -> Loss:
         return as_loss(vars(self)["loss"])
@@ -103,6 +123,8 @@ class Head(Layer):
             a = ctx.activate(activation, z)
         else:
             weight = mask if target.sample_weight is None else masked(fit_mask(target.sample_weight, like.shape), mask)
+            if self.reduction:
+                weight = self._reduced(ctx, weight, mask, like)
             if self.label_smoothing:
                 ctx = replace(ctx, target=(target := self._smoothed(ctx, target)))
             a = ctx.judge(z, activation, self.loss_function, target.labels, weight)

@@ -656,7 +656,9 @@ class Network:
         self._streaming.set_state(self.vertex_name(layer), state)
 
     def rnn_clear_state(self) -> None:
-        """Make the next `rnn_time_step` start new sequences."""
+        """Make the next `rnn_time_step`, and the next batch of any stateful layer, start new sequences."""
+        with self.engine.state.lock:
+            self.engine.memory.reset()
         self._streaming.clear()
 
     # Copies

@@ -1,6 +1,8 @@
 """The programs of a network: what each kind records, and how its results are fetched."""
 
 import contextlib
+import copy
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
@@ -15,6 +17,7 @@ from flatgrad.core.tensor import Tensor
 from flatgrad.data.batching import Batch, blanked, hidden_by
 from flatgrad.errors import ConfigurationError, DataError, TrainingError, UnsupportedError
 from flatgrad.layers.context import CarriedState, masked
+from flatgrad.layers.modes import fixed_mode
 from flatgrad.runtime.fast_path import DOUBT, as_it_is, check_in_program
 from flatgrad.runtime.labels import check_assumed_loss, with_checked_labels
 from flatgrad.runtime.micro_batches import MicroBatch, MicroBatches, choose_micro_batch
@@ -66,7 +69,12 @@ class Engine:
         self._writer: Run | None = None
         self._largest_sample = 0.0
         self._score = np.empty(1, state.backend.dtype)
-        self._has_one_head = len(state.graph.inputs) == len(state.graph.heads) == 1
+        graph, nodes = state.graph, state.graph.nodes.values()
+        ignores_labels = any(head.ignore_class is not None for head in graph.heads.values())
+        self._trains_on_pairs = len(graph.inputs) == len(graph.heads) == 1 and not ignores_labels
+        self.memory = CarriedState(state.backend)
+        self._stateful_rows = max(getattr(node.core, "stateful_rows", None) or 0 for node in nodes)
+        self._noisy_calls = itertools.count() if any(fixed_mode(node.vertex) for node in nodes) else None
 
     def use(self, updater: NetworkUpdater) -> None:
         """Train with this updater from now on."""
@@ -108,9 +116,11 @@ class Engine:
     ) -> Pass:
         state, channels_last = self.state, self.validator.channels_last
         ops = Ops(state.backend, independent=independent, symbols=symbols)
-        return Pass(
+        recording = Pass(
             ops, state.graph, state.params, state.gradients, layout, channels_last=channels_last, carried=carried
         )
+        recording.step.memory = self.memory
+        return recording
 
     def _run(
         self,
@@ -150,6 +160,9 @@ class Engine:
 
         rows, shapes = count_rows(examples), self.validator.shapes(examples)  # also checks the sizes that are left open
         is_whole = whole or carried is not None or self.state.graph.changes_batch
+        if rows > self._stateful_rows > 0 and not is_whole:
+            piece = piece or MicroBatch(self._stateful_rows)
+        is_whole = is_whole or self._stateful_rows > 0
         return MicroBatches(
             rows, piece or (MicroBatch() if is_whole else choose_micro_batch(self.state, shapes, rows)), run_for
         )
@@ -164,7 +177,11 @@ class Engine:
         whole: bool = False,
     ) -> list[np.ndarray]:
         with self.state.lock:
-            return self._pieces(kind, record, examples, carried, whole=whole).results(self.state, examples)
+            state = self.state
+            if self._noisy_calls and not whole:  # the iteration stands still, so the seed must move
+                state = copy.copy(state)
+                state.seed += next(self._noisy_calls)
+            return self._pieces(kind, record, examples, carried, whole=whole).results(state, examples)
 
     def row_by_row(self, kind: Hashable, record: Recording, examples: Examples) -> np.ndarray:
         """The one result of a program that takes each example alone."""
@@ -208,7 +225,7 @@ class Engine:
     def _find_shortcut(self, examples: Examples) -> MicroBatches | None:
         graph, validator, x = self.state.graph, self.validator, examples[self._input_port]
         shape, *others = graph.inputs.values()
-        is_simple = not (others or graph.outputs[1:])
+        is_simple = not (others or graph.outputs[1:] or self._noisy_calls or self._stateful_rows)
         if not (is_simple and x.size and fits(x.shape[1:], validator.outer(shape))):
             return None
 
@@ -295,7 +312,7 @@ class Engine:
         """The short way to one update, and its score. On None nothing has changed: take the long way."""
         state, score = self.state, self._score
         x, y = as_it_is(x, score.dtype), as_it_is(y, score.dtype)
-        if x is None or y is None or not self._has_one_head:
+        if x is None or y is None or not self._trains_on_pairs:
             return None
         with state.lock:
             self.updater.train(None)

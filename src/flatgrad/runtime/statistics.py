@@ -8,6 +8,7 @@ from flatgrad.errors import DataError
 from flatgrad.graph.structure import Graph
 from flatgrad.layers.base import Shape
 from flatgrad.layers.batch_norm import BatchNormalization
+from flatgrad.layers.modes import fixed_mode
 
 _ENOUGH = 16
 """With a last batch of 1, 4, 8 and 12 rows, a small regression reached an R² of 0.66, 0.95, 0.97 and 0.99."""
@@ -19,6 +20,7 @@ _LEAST_TO_LEARN = 3
 def values_per_row(graph: Graph, shapes: Mapping[str, Shape]) -> float:
     """How many values an example adds to the smallest sample that a layer in training takes statistics of."""
     nodes = [node for node in graph.nodes.values() if isinstance(node.core, BatchNormalization)]
+    nodes = [node for node in nodes if fixed_mode(node.vertex) is not False]
     learning = [node for node in nodes if not all(param.spec.frozen for param in node.params)]
     return min((math.prod(shapes[node.name][1:]) for node in learning), default=math.inf)
 

@@ -192,12 +192,26 @@ class InputValidator:
         shapes, factors = self.shapes(examples), self._factors("label_mask", batch.label_mask, self.graph.heads)
         padding = [mask for port, mask in examples.items() if port.startswith("mask/")]
         for name, values in by_name("y", batch.y, self.graph.heads, required=True).items():
+            if self.graph.heads[name].ignore_class is not None:
+                factors |= self._without_ignored(name, values, shapes[name], factors.get("label_mask/" + name))
             role, labels = self._labels(name, values, shapes[name], factors.get("label_mask/" + name), padding)
             examples[f"{role}/{name}"] = labels
         examples |= factors | self._factors("sample_weight", batch.sample_weight, self.graph.heads)
         if not self.graph.changes_batch:
             _check_rows(examples)
         return examples
+
+    def _without_ignored(self, name: str, values: object, shape: Shape, mask: np.ndarray | None) -> Examples:
+        """A label mask that also hides the class indices which stand for no label."""
+        y, space = self.numbers("y", "y/" + name, values), shape[1:]
+        if y.shape[1:] not in (space, self.outer((1, *space))):
+            return {}
+        counts = (y != self.graph.heads[name].ignore_class).reshape(len(y), *(space or (1,))).astype(self.dtype)
+        if mask is not None:
+            if mask.shape not in (counts.shape, (len(y), 1)):
+                raise ShapeError(f"With ignore_class, label_mask must have shape {counts.shape}, but has {mask.shape}.")
+            counts *= mask.reshape(mask.shape + (1,) * (counts.ndim - mask.ndim))
+        return {"label_mask/" + name: counts}
 
     def _factors(self, role: str, given: Any, names: Iterable[str]) -> Examples:
         factors = {}

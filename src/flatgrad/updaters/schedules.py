@@ -217,3 +217,59 @@ class CosineSchedule(Schedule):
         wave = (1 + np.cos(np.pi * np.minimum((x - self.warmup) / self.length, 1))) / 2
         rising = self.warmup_value + (self.peak_value - self.warmup_value) * x / max(self.warmup, 1)
         return np.where(x < self.warmup, rising, self.final_value + (self.peak_value - self.final_value) * wave)
+
+
+@dataclass(frozen=True)
+class PolynomialSchedule(Schedule):
+    """From `initial_value` to `final_value` as (1 - x / length)^power. With `cycle`, the length grows by itself."""
+
+    initial_value: float
+    length: int
+    final_value: float = 0.0
+    power: float = 1.0
+    cycle: bool = field(default=False, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("length", self.length)
+
+    def formula(self, x: np.ndarray) -> np.ndarray:
+        length = self.length * np.maximum(np.ceil(x / self.length), 1) if self.cycle else self.length
+        return self.final_value + (self.initial_value - self.final_value) * np.maximum(1 - x / length, 0) ** self.power
+
+
+@dataclass(frozen=True)
+class RestartSchedule(Schedule):
+    """Half cosine waves from `peak_value` down to `final_value` (Loshchilov and Hutter, 2017).
+
+    The first lasts `length` counts. Each other is `stretch` times as long as the last, and `decay` times as high.
+    """
+
+    peak_value: float
+    length: int
+    final_value: float = 0.0
+    stretch: float = 2.0
+    decay: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("length", self.length)
+        check_number("stretch", self.stretch, 1)
+
+    def formula(self, x: np.ndarray) -> np.ndarray:
+        if self.stretch == 1:
+            restarts, done = np.divmod(x / self.length, 1)
+        else:
+            grown = 1 + x / self.length * (self.stretch - 1)
+            restarts = np.floor(np.log(grown) / np.log(self.stretch) + 1e-12)
+            done = (grown / self.stretch**restarts - 1) / (self.stretch - 1)
+        wave = self.decay**restarts * (1 + np.cos(np.pi * done)) / 2
+        return self.final_value + (self.peak_value - self.final_value) * wave
+
+
+@dataclass(frozen=True)
+class InverseStepSchedule(StepSchedule):
+    """initial_value / (1 + decay_rate * floor(x / step))."""
+
+    def formula(self, x: np.ndarray) -> np.ndarray:
+        return self.initial_value / (1 + self.decay_rate * np.floor(x / self.step))

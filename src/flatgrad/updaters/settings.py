@@ -29,6 +29,7 @@ class Regularization(NamedTuple):
     l2: Scheduled = 0.0
     weight_decay: Scheduled = 0.0
     decay_by_rate: bool = True
+    as_in_keras: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +47,9 @@ class UpdateSettings:
             takes one norm over all the layers that have this mode.
         gradient_normalization_threshold: The limit of the clipping modes; 1 if unset.
         constraints: Applied in order after every update.
+        param_penalties: For single parameters, `(key, l1, l2)` in place of the layer's.
+        keras_updates: Update as Keras does. The gradient is normalized with l1 and l2 in it, and running statistics are
+            not. Weight decay also reaches gains and shifts, and is no part of the score.
     """
 
     updater: Updater | None = None
@@ -60,6 +64,8 @@ class UpdateSettings:
     gradient_normalization: str | None = None
     gradient_normalization_threshold: float | None = None
     constraints: Sequence[Constraint] | None = None
+    param_penalties: Sequence[tuple[str, float, float]] | None = None
+    keras_updates: bool | None = None
 
     def __post_init__(self) -> None:
         for name in ("updater", "bias_updater"):
@@ -82,6 +88,11 @@ class UpdateSettings:
                     f"constraints must be a list such as [MaxNorm(3)], but is {self.constraints!r}."
                 )
             normalize_fields(self, constraints=constraints)
+        if self.param_penalties is not None:
+            if any(len(entry) != 3 for entry in self.param_penalties):
+                raise ConfigurationError(f"param_penalties must list (key, l1, l2), but is {self.param_penalties!r}.")
+            own = ((key, check_number("l1", l1, 0), check_number("l2", l2, 0)) for key, l1, l2 in self.param_penalties)
+            normalize_fields(self, param_penalties=tuple(own))
 
     def rule_for(self, spec: ParamSpec) -> Updater:
         if spec.self_updating:
@@ -89,13 +100,17 @@ class UpdateSettings:
         return (self.bias_updater if spec.role == "bias" else None) or self.updater or Sgd()
 
     def regularization_for(self, spec: ParamSpec) -> Regularization:
-        if spec.frozen or spec.role == "other":
+        if spec.frozen or spec.self_updating:
             return Regularization()
         if spec.role == "bias":
             l1, l2, decay = self.l1_bias, self.l2_bias, self.weight_decay_bias
-        else:
+        elif spec.role == "weight":
             l1, l2, decay = self.l1, self.l2, self.weight_decay
-        return Regularization(l1 or 0.0, l2 or 0.0, decay or 0.0, not decay or self.decay_by_rate is not False)
+        else:
+            l1, l2, decay = None, None, self.weight_decay if self.keras_updates else None
+        l1, l2 = next((entry[1:] for entry in self.param_penalties or () if entry[0] == spec.key), (l1, l2))
+        by_rate, as_in_keras = not decay or self.decay_by_rate is not False, self.keras_updates and (l1 or l2 or decay)
+        return Regularization(l1 or 0.0, l2 or 0.0, decay or 0.0, by_rate, bool(as_in_keras))
 
 
 class ParamGroup(NamedTuple):

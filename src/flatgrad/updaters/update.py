@@ -25,12 +25,19 @@ def is_supervised(param: Param) -> bool:
     return not (param.spec.frozen or param.spec.pretrain_only)
 
 
+class _Scale(NamedTuple):
+    """The factors on the summed gradient and, if they are normalized with it, on the penalties'."""
+
+    gradient: Tensor | None
+    penalties: Tensor | None = None
+
+
 class _Treatment(NamedTuple):
     """All that decides how an element is updated. Neighbours with equal treatments share a pass."""
 
     block_number: int
     cohort: int | None
-    scale: Tensor | None
+    scale: _Scale
     limit: float | None
     regularization: Regularization
     table: str | None
@@ -101,7 +108,7 @@ class Update:
                     self.ops.add_to(total, term)
 
     def _penalty(self, regularization: Regularization, theta: Tensor) -> Expr | None:
-        l1, l2, decay, _ = regularization
+        l1, l2, decay = *regularization[:2], 0 if regularization.as_in_keras else regularization.weight_decay
         terms = [self.values.scheduled(l1) * abs(theta)] if l1 else []
         terms += [self.values.scheduled(coefficient) / 2 * theta * theta for coefficient in (l2, decay) if coefficient]
         return reduce(operator.add, terms) if terms else None
@@ -113,8 +120,9 @@ class Update:
         takes_norms = [block.updater.asks_for("norm") for block in self.blocks]
         jointly = [group for group in self.groups if group.settings.gradient_normalization == "clip_global_norm"]
         pooled = [p for group in jointly for p in group.params if chosen(p) and not p.spec.self_updating]
-        unclipped = {param.key: per_example if param.spec.averaged else None for param in pooled}
-        clipped = cache(lambda threshold: self._normalized(pooled, unclipped, threshold))
+        plain = {p.key: _Scale(per_example if p.spec.averaged else None) for g in self.groups for p in g.params}
+        regularizations = {p.key: g.settings.regularization_for(p.spec) for g in self.groups for p in g.params}
+        clipped = cache(lambda threshold: self._normalized(pooled, plain, regularizations, threshold))
         for group in self.groups:
             mode, threshold = (
                 group.settings.gradient_normalization or "",
@@ -122,15 +130,16 @@ class Update:
             )
             threshold = 1.0 if threshold is None else threshold
             active = list(filter(chosen, group.params))
-            scales = {param.key: per_example if param.spec.averaged else None for param in active}
+            scales, as_in_keras = {param.key: plain[param.key] for param in active}, bool(group.settings.keras_updates)
+            active = [param for param in active if not (as_in_keras and param.spec.self_updating)]
             if "_l2_" in mode and active:
-                for unit in [active] if mode.endswith("layer") else [[param] for param in active]:
-                    scales |= self._normalized(unit, scales, threshold if mode.startswith("clip") else None)
+                for unit in [active] if mode.endswith("layer") else _variables(active, as_in_keras):
+                    scales |= self._normalized(unit, plain, regularizations, threshold if "clip" in mode else None)
             if mode == "clip_global_norm":
-                scales |= {key: clipped(threshold)[key] for key in scales if key in unclipped}
-            limit = threshold if mode == "clip_element_wise_absolute_value" else None
+                scales |= {p.key: clipped(threshold)[p.key] for p in active if not p.spec.self_updating}
             for param in group.params:
-                regularization = group.settings.regularization_for(param.spec)
+                limit = threshold if mode == "clip_element_wise_absolute_value" and param in active else None
+                regularization = regularizations[param.key]
                 is_active, table = param.key in scales, param.key if param.key in tables else None
                 cohort, number = self.ages.cohorts.get(param.key), block_of[param.key]
                 normed = param.key if takes_norms[number] else None
@@ -147,20 +156,38 @@ class Update:
                 )
 
     def _normalized(
-        self, unit: Sequence[Param], scales: dict[str, Tensor | None], threshold: float | None
-    ) -> dict[str, Tensor | None]:
+        self,
+        unit: Sequence[Param],
+        scales: Mapping[str, _Scale],
+        regularizations: Mapping[str, Regularization],
+        threshold: float | None,
+    ) -> dict[str, _Scale]:
         """The scales that also bring the unit's norm down to `threshold`, or without one, to 1."""
         squares = self.ops.assign(self.ops.empty((1,)), 0)
         for param in unit:
-            self.ops.add_to(squares, _scaled(self.gradients[param.start : param.stop], scales[param.key]) ** 2)
+            place, regularization = slice(param.start, param.stop), regularizations[param.key]
+            grad = _scaled(self.gradients[place], scales[param.key].gradient)
+            if regularization.as_in_keras:
+                grad = self._penalized(grad, regularization, self.params[place])
+            self.ops.add_to(squares, grad**2)
         norm = sqrt(squares)
         factor = where(norm > 0, 1 / norm, 1) if threshold is None else where(norm > threshold, threshold / norm, 1)
         # An overflowing norm would silently turn the whole gradient into 0; a NaN makes the update report it.
         factor = where(is_finite(norm), factor, float("nan"))
-        combined = {
-            scale: self.ops.compute(_scaled(factor, scale)) for scale in dict.fromkeys(scales[p.key] for p in unit)
+        times = cache(lambda scale: self.ops.compute(_scaled(factor, scale)))
+        return {
+            p.key: _Scale(times(scales[p.key].gradient), times(None) if regularizations[p.key].as_in_keras else None)
+            for p in unit
         }
-        return {param.key: combined[scales[param.key]] for param in unit}
+
+    def _penalized(
+        self, grad: Expr, regularization: Regularization, theta: Tensor, scale: Tensor | None = None
+    ) -> Expr:
+        if regularization.l1:
+            grad = grad + _scaled(self.values.scheduled(regularization.l1) * sign(theta), scale)
+        if regularization.l2:
+            grad = grad + _scaled(self.values.scheduled(regularization.l2) * theta, scale)
+        return grad
 
     def _update_run(
         self,
@@ -177,13 +204,13 @@ class Update:
         rule, scheduled = block.unit_rule or block.updater, self.values.scheduled
         rate = self.rates[number] if block.unit_rule else None
 
-        grad = _scaled(gradient, scale)
+        grad = _scaled(gradient, scale.gradient)
+        if regularization.as_in_keras:
+            grad = self._penalized(grad, regularization, theta, scale.penalties)
         if limit is not None:
             grad = clip(grad, -limit, limit)
-        if regularization.l1:
-            grad = grad + scheduled(regularization.l1) * sign(theta)
-        if regularization.l2:
-            grad = grad + scheduled(regularization.l2) * theta
+        if not regularization.as_in_keras:
+            grad = self._penalized(grad, regularization, theta)
         coefficients = self.values.define((rule, cohort), self.ages.coefficients(rule, key, self.values))
         step, *new_state = rule.rule(
             grad,
@@ -221,6 +248,12 @@ class Update:
                         values = param.view(self.params)
                         constrained = constraint.suited_to(param.spec).constrained(self.ops, values)
                         self.ops.assign(values, where(is_finite(constrained), constrained, values))
+
+
+def _variables(params: Sequence[Param], as_in_keras: bool) -> list[list[Param]]:
+    """Each parameter alone, but for the two biases of a GRU, which are one variable in Keras."""
+    runs = groupby(params, lambda param: "b" if as_in_keras and param.spec.key == "rb" else param.spec.key)
+    return [list(run) for _, run in runs]
 
 
 def _scaled(value: Expr, scale: Tensor | None) -> Expr:

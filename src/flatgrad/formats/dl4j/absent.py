@@ -1,5 +1,6 @@
-"""Placeholders for the user's own classes that only training needs, so that a model predicts without them.
+"""Placeholders for what only training needs, so that a model predicts without it.
 
+That is a user's own class which was not supplied, or a part of an imported model which flatgrad lacks.
 Each keeps what the file says of its class, for the next `save`, and refuses as soon as it is asked to compute.
 """
 
@@ -8,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NoReturn
 
-from flatgrad.errors import ConfigurationError
+from flatgrad.errors import ConfigurationError, UnsupportedError
 from flatgrad.formats.classes import classes
 from flatgrad.functions.initializers import Initializer
 from flatgrad.functions.losses import Loss
@@ -28,10 +29,17 @@ class Absent:
     def class_name(self) -> str:
         return self.record["@custom"]
 
+    @property
+    def reason(self) -> str | None:
+        """For a part that flatgrad lacks, what to tell whoever trains."""
+        return self.record.get("@reason")
+
     def __repr__(self) -> str:
-        return f"{self.class_name}(not supplied)"
+        return f"{self.class_name}({'not supported' if self.reason else 'not supplied'})"
 
     def refuse(self, *arguments: object, **options: object) -> NoReturn:
+        if self.reason:
+            raise UnsupportedError(self.reason)
         name, family = self.class_name, self.record["@family"].replace("_", " ")
         raise ConfigurationError(
             f"The {family} {name} is user-defined, and a model file holds only its name and settings. The model "
@@ -114,6 +122,12 @@ PLACEHOLDERS: dict[str, Callable[..., Absent]] = {
     "weight_noise": AbsentParamNoise,
 }
 """By the names of `classes.FAMILIES`."""
+
+
+def lacking(family: str, name: str, reason: str) -> Any:
+    """A member of the family that refuses with `reason`."""
+    record = {"@custom": name, "@family": family, "@reason": reason}
+    return PLACEHOLDERS[family](record=record | {"@slots": []} if family == "updater" else record)
 
 
 def hides_its_state(rule: Updater) -> bool:

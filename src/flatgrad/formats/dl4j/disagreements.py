@@ -12,10 +12,12 @@ from flatgrad.formats.dl4j.layers import LAYERS, nested
 from flatgrad.formats.dl4j.schema import Writing
 from flatgrad.functions.activations import ELU, GELU, Identity, Sigmoid, Softmax
 from flatgrad.functions.losses import MCXENT, BinaryXENT
+from flatgrad.layers.activity import ActivityPenalty
 from flatgrad.layers.base import Layer
 from flatgrad.layers.batch_norm import BatchNormalization
 from flatgrad.layers.capsules import Capsules, CapsuleStrength, PrimaryCapsules
 from flatgrad.layers.frozen import Frozen
+from flatgrad.layers.modes import FixedMode, FrozenParams
 from flatgrad.layers.one_class import OneClassOutput
 from flatgrad.layers.output import CnnLoss, Head, LossLayer
 from flatgrad.layers.pretraining.autoencoder import AutoEncoder
@@ -153,6 +155,18 @@ _DELIBERATE: dict[str, Test] = {
 }
 
 _SURPRISES: dict[str, Test] = {
+    "DL4J has no FixedMode: it runs the layer as in training in fit, and as at inference elsewhere": (
+        lambda layer, net: _has(layer, FixedMode)
+    ),
+    "DL4J predicts the same, but freezes a layer as a whole and with its dropout, or not at all": (
+        lambda layer, net: _has(layer, FrozenParams)
+    ),
+    "DL4J predicts the same, but trains without penalties on activations or on single parameters": (
+        lambda layer, net: _has(layer, ActivityPenalty) or layer.core.param_penalties
+    ),
+    "DL4J predicts the same, but applies penalties and weight decay its own way, not Keras's": (
+        lambda layer, net: layer.core.keras_updates and _is_regularized(layer)
+    ),
     "DL4J gets copies of the shared parameters: it predicts the same, but trains each copy apart": (
         lambda layer, net: _has(layer, Shared)
     ),

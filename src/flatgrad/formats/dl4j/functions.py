@@ -21,7 +21,7 @@ from flatgrad.formats.dl4j.schema import (
     unwritten,
     written,
 )
-from flatgrad.functions import activations, initializers, losses
+from flatgrad.functions import activations, initializers, keras_losses, losses
 from flatgrad.layers.pretraining import reconstructions
 
 
@@ -105,6 +105,9 @@ LOSSES = ClassTable(
         *_losses("MCXENT NegativeLogLikelihood SparseMCXENT", _WEIGHTS, key("softmaxClipEps", "clip_eps")),
         *_losses("BinaryXENT", _WEIGHTS, key("clipEps", "clip_eps")),
         *_losses("KLD Poisson Hinge SquaredHinge Wasserstein CosineProximity MultiLabel"),
+        ClassCodec("KLD", keras_losses.ClippedKLD),
+        ClassCodec("MSLE", keras_losses.ClippedMSLE, [_WEIGHTS]),
+        ClassCodec("Poisson", keras_losses.PaddedPoisson),
         *_losses("FMeasure", *numbers("beta")),
         *_losses("MixtureDensity", key("mixtures", "mixtures", int), key("labelWidth", "width", int)),
         *(
@@ -116,6 +119,8 @@ LOSSES = ClassTable(
                 losses.LogCosh,
                 losses.Quantile,
                 losses.Tweedie,
+                *(keras_losses.NormalizedXENT, keras_losses.FocalXENT, keras_losses.CategoricalHinge),
+                *(keras_losses.ClippedBinaryXENT, keras_losses.FocalBinaryXENT, keras_losses.Tversky),
             )
         ),
     ],

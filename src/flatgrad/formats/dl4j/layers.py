@@ -47,10 +47,12 @@ from flatgrad.formats.dl4j.spatial_layers import SPATIAL_ROWS
 from flatgrad.formats.dl4j.special_layers import SPECIAL_ROWS
 from flatgrad.formats.dl4j.training import SAMEDIFF_TRAINING, SCHEDULES
 from flatgrad.layers import dense, embedding, output
+from flatgrad.layers.activity import ActivityPenalty
 from flatgrad.layers.base import Layer, Wrapper
 from flatgrad.layers.batch_norm import BatchNormalization
 from flatgrad.layers.center_loss import CenterLossOutput
 from flatgrad.layers.frozen import Frozen
+from flatgrad.layers.modes import FixedMode, FrozenParams
 from flatgrad.layers.prelu import PReLU
 from flatgrad.layers.pretraining.autoencoder import AutoEncoder
 from flatgrad.layers.pretraining.variational import VariationalAutoencoder
@@ -216,6 +218,11 @@ _SEQUENTIAL = [
 
 def as_dl4j_layer(layer: Layer, shape: tuple[Any, ...]) -> Layer:
     """The layer that does the same in DL4J, where classes are particular about the kind of their input."""
+    if isinstance(layer, FixedMode | FrozenParams):
+        inner = as_dl4j_layer(layer.layer, shape)
+        return Frozen(inner) if isinstance(layer, FrozenParams) and layer.keys is None else inner
+    if isinstance(layer, ActivityPenalty):
+        return dense.ActivationLayer("identity")
     if isinstance(layer, PER_STEP) and len(shape) == 2:
         return wrappers.TimeDistributed(layer)
     if type(layer) is output.LossLayer:

@@ -17,13 +17,20 @@ import msgspec
 
 from flatgrad.errors import ConfigurationError, FormatError, ShapeError, UnsupportedError
 from flatgrad.formats.dl4j.absent import PLACEHOLDERS, Absent
+from flatgrad.functions.losses import MSE
 from flatgrad.layers.base import Layer, Shape
+from flatgrad.layers.noise import GaussianNoise
+from flatgrad.updaters.constraints import MaxNorm
+from flatgrad.updaters.rules import Sgd
 
 Json = dict[str, Any]
 CLASS = "@class"
 _COMMON = [setting.name for setting in fields(Layer)]
 _FOR_TRAINING = ("updater", "schedule", "loss", "constraint", "dropout")
 """The families that DL4J never calls for a prediction."""
+
+_SUBSTITUTES = {"updater": Sgd(), "loss": MSE(), "constraint": MaxNorm(1e30, params=()), "dropout": GaussianNoise(0.0)}
+"""What lets DL4J load a model for which flatgrad lacks a part of these families."""
 
 
 @dataclass
@@ -297,6 +304,9 @@ class ClassTable:
         return java, self.custom_row(java, type(item))
 
     def write(self, item: Any, writing: Writing) -> Json:
+        if isinstance(item, Absent) and item.reason:
+            writing.note(f"DL4J predicts the same, but trains with another {self.noun} in place of {item.class_name}")
+            item = _SUBSTITUTES[self.noun]
         java, row = self.writing_row(item, writing)
         return {self.tag: java} | (
             item.record.get("@java", {}) if isinstance(item, Absent) else row.write(item, writing)

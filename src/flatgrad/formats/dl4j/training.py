@@ -27,7 +27,7 @@ from flatgrad.formats.dl4j.schema import (
 )
 from flatgrad.layers import noise
 from flatgrad.layers.base import Layer
-from flatgrad.updaters import constraints, rules, schedules
+from flatgrad.updaters import constraints, keras_rules, rules, schedules
 from flatgrad.updaters.complement import ComplementSchedule, complement
 from flatgrad.updaters.schedules import FixedSchedule, MapSchedule, RampSchedule, Schedule, Scheduled
 from flatgrad.updaters.shifting import ShiftedSchedule
@@ -79,6 +79,8 @@ _TABLE_LENGTH = 1000
 
 def _settles_at(value: Scheduled) -> int | None:
     """For the schedules that DL4J lacks, the count from which the value stays, if there is one."""
+    if isinstance(value, schedules.PolynomialSchedule) and not value.cycle:
+        return value.length
     if isinstance(value, schedules.CosineSchedule):
         return value.warmup + value.length
     if not isinstance(value, RampSchedule):
@@ -106,6 +108,9 @@ def _expressible(value: Scheduled, writing: Writing) -> Scheduled:
     if isinstance(value, RampSchedule):
         writing.note("DL4J trains without the warm-up of a RampSchedule, which its files cannot hold")
         return _expressible(value.base, writing)
+    if isinstance(value, schedules.PolynomialSchedule | schedules.RestartSchedule | schedules.InverseStepSchedule):
+        writing.note(f"DL4J trains with the first value of a {type(value).__name__} throughout")
+        return float(value.value_at(0))
     if isinstance(value, ComplementSchedule):
         writing.note("DL4J trains with the first rate of dropping throughout, as it cannot hold this schedule")
         with suppress(ConfigurationError):  # a schedule that was not supplied has no values
@@ -170,6 +175,17 @@ UPDATERS = ClassTable(
         ClassCodec("AdaGrad", rules.AdaGrad, [_RATE, *numbers("epsilon")]),
         ClassCodec("AdaDelta", rules.AdaDelta, numbers("rho", "epsilon")),
         ClassCodec("RmsProp", rules.RmsProp, [_RATE, *numbers("rms_decay", "epsilon")]),
+        *(
+            _in_place_of(java, python, _RATE, *numbers("beta1", "beta2", "epsilon"))
+            for java, python in (("Nadam", keras_rules.KerasNadam), ("AdaMax", keras_rules.KerasAdaMax))
+        ),
+        _in_place_of("AdaGrad", keras_rules.KerasAdaGrad, _RATE, *numbers("epsilon")),
+        _in_place_of("AdaDelta", keras_rules.KerasAdaDelta, *numbers("rho", "epsilon")),
+        _in_place_of("Nesterovs", keras_rules.Lion, _RATE, key("momentum", "beta1")),
+        replace(
+            _in_place_of("RmsProp", keras_rules.KerasRmsProp, _RATE, *numbers("rms_decay", "epsilon")),
+            only={"momentum": 0, "centered": False},
+        ),
     ],
 )
 
@@ -214,6 +230,7 @@ DROPOUTS = ClassTable(
     [
         ClassCodec("Dropout", noise.BernoulliDropout, [_KEPT]),
         ClassCodec("SpatialDropout", noise.SpatialDropout, [_KEPT]),
+        ClassCodec("Dropout", noise.TiedDropout, [_KEPT]),
         ClassCodec("AlphaDropout", noise.AlphaDropout, [_KEPT, key("alpha", "alpha"), key("lambda", "scale")]),
         ClassCodec("GaussianDropout", noise.GaussianDropout, [scheduled("rate", "rateSchedule", "rate")]),
         ClassCodec("GaussianNoise", noise.GaussianNoise, [scheduled("stddev", "stddevSchedule", "stddev")]),

@@ -18,6 +18,7 @@ def _lstm(layer: LSTM, ctx: Any, x: Any) -> Expr | None:
     ops, params, width = ctx.ops, ctx.params, layer.n_out
     is_masked = ctx.mask is not None and layer.padding(ctx) is not MaskedSteps.IS_IGNORED
     is_usual = (layer.activation, layer.gate_activation) == (Tanh(), Sigmoid())
+    is_usual = is_usual and not (layer.stateful_rows or (layer.recurrent_dropout and ctx.training))
     if is_masked or ctx.first_states is not None or not is_usual or (layer.has_peepholes and not ops.has_peepholes):
         return None
     # ONNX lists the four blocks, and the three peepholes, in the reverse of DL4J's order.
@@ -36,7 +37,7 @@ def _batch_norm(layer: BatchNormalization, ctx: Any, x: Any) -> Expr | None:
     learned = (params.get(key, ops.constant([[getattr(layer, key)] * x.shape[1]])) for key in ("gamma", "beta"))
     vectors = (ops.compute(row)[0] for row in (*learned, params["mean"], layer.running_variance(params)))
     y = ops.op("BatchNormalization", x, *vectors, epsilon=float(layer.eps))
-    return masked(y, None if layer.dl4j_masks else ctx.mask_for(x))
+    return masked(y, None if layer.dl4j_masks or ctx.shows_masked else ctx.mask_for(x))
 
 
 def _response_norm(layer: LocalResponseNormalization, ctx: Any, x: Any) -> Expr | None:

@@ -26,6 +26,7 @@ class ExportPass:
     input_masks: Mapping[str, ExportedArray | None]
     counters: tuple[int, int]
     carried: None = None
+    memory: None = None
     sparse: tuple[()] = ()
 
     @property

@@ -4,13 +4,13 @@ Only the product with the previous state and the cell itself run step by step. E
 at once.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 import numpy as np
 
-from flatgrad.core.checks import check_number, normalize_fields
+from flatgrad.core.checks import check_count, check_number, normalize_fields
 from flatgrad.core.expr import Expr
 from flatgrad.core.params import ParamSpec
 from flatgrad.core.tensor import Tensor
@@ -20,6 +20,7 @@ from flatgrad.functions.initializers import Initializer, as_initializer
 from flatgrad.layers.base import Flow, Layer, Shape, Vertex, require_rank
 from flatgrad.layers.context import Context
 from flatgrad.layers.dense import layer_norm, linear
+from flatgrad.layers.noise import BernoulliDropout
 from flatgrad.layers.scope import scoped
 from flatgrad.layers.sequence.timeline import MaskedSteps, both_directions, recur, time_major
 from flatgrad.layers.vertices.combine import Add
@@ -40,17 +41,26 @@ class Recurrent(Layer):
 
     Attributes:
         recurrent_weight_init: How the weights on the previous state start; by default as `weight_init` says.
+        recurrent_dropout: The probability of dropping a value of the previous state in training. Each gate drops its
+            own, and the same ones in every step (Gal and Ghahramani, 2016).
+        stateful_rows: Makes it stateful, for batches of this size: each row goes on from the state that the same row
+            of the last batch left, in `fit` and `predict`, until `rnn_clear_state`.
     """
 
     n_out: int
     activation: Activation | str = "tanh"
     recurrent_weight_init: Initializer | str | None = field(default=None, kw_only=True)
+    recurrent_dropout: float = field(default=0.0, kw_only=True)
+    stateful_rows: int | None = field(default=None, kw_only=True)
 
     n_states: ClassVar[int] = 1
 
     def __post_init__(self) -> None:
         super().__post_init__()
         cell_activation(self.activation)
+        check_number("recurrent_dropout", self.recurrent_dropout, 0, below=1)
+        if self.stateful_rows is not None:
+            normalize_fields(self, stateful_rows=check_count("stateful_rows", self.stateful_rows))
         if self.recurrent_weight_init is not None:
             normalize_fields(self, recurrent_weight_init=as_initializer(self.recurrent_weight_init))
 
@@ -64,6 +74,24 @@ class Recurrent(Layer):
     def padding(self, ctx: Context) -> MaskedSteps:
         """What a masked step does to the state."""
         return MaskedSteps.RESETS if self.dl4j_masks else MaskedSteps.HOLDS
+
+    def _recur(self, ctx: Context, cell: Callable[..., Sequence[Expr]], inputs: Tensor) -> Expr:
+        widths = dict.fromkeys("hc"[: self.n_states], self.n_out)
+        return recur(ctx, cell, inputs, widths, self.padding(ctx), stateful_rows=self.stateful_rows)
+
+    def _dropped_product(self, ctx: Context, inputs: Tensor) -> Callable[[Expr, int, int], Tensor] | None:
+        """If recurrent dropout acts, what multiplies a state by the blocks of RW from `first` up to `stop`."""
+        if not (self.recurrent_dropout and ctx.training):
+            return None
+        ops, width = ctx.ops, self.n_out
+        factors = ops.compute(BernoulliDropout(self.recurrent_dropout).draw(ctx, inputs[:, :, 0])[0])  # type: ignore[arg-type]
+
+        def product(h: Expr, first: int, stop: int) -> Tensor:
+            blocks = (slice(i * width, (i + 1) * width) for i in range(first, stop))
+            parts = [ops.matmul(h * factors[:, block], ctx.params["RW"][:, block]) for block in blocks]
+            return ops.concat(parts) if parts[1:] else parts[0]
+
+        return product
 
 
 @dataclass(frozen=True)
@@ -91,16 +119,16 @@ class SimpleRnn(Recurrent):
             return layer_norm(ops, u) * params["g"][:, half * width : (half + 1) * width].with_rank(u.ndim)
 
         def cell(from_input: Tensor, h: Tensor) -> list[Expr]:
-            if self.layer_norm:
-                z = from_input + normalized(ops.matmul(h, params["RW"]), 1)
+            if self.layer_norm or dropped:
+                product = dropped(h, 0, 1) if dropped else ops.matmul(h, params["RW"])
+                z = from_input + (normalized(product, 1) if self.layer_norm else product)
             else:
                 z = ops.add_product(from_input, h, params["RW"])
             return [as_activation(self.activation).formula(z + params["b"])]
 
         u = linear(ctx, time_major(ops, x), params["W"])
-        return recur(
-            ctx, cell, ops.compute(normalized(u, 0)) if self.layer_norm else u, {"h": width}, self.padding(ctx)
-        )
+        dropped = self._dropped_product(ctx, u)
+        return self._recur(ctx, cell, ops.compute(normalized(u, 0)) if self.layer_norm else u)
 
 
 @dataclass(frozen=True)
@@ -135,8 +163,11 @@ class GRU(Recurrent):
         squash, gate = as_activation(self.activation).formula, as_activation(self.gate_activation).formula
         update, reset, candidate = (slice(i * width, (i + 1) * width) for i in range(3))
 
+        inputs = linear(ctx, time_major(ops, x), params["W"])
+        times = self._dropped_product(ctx, inputs) or (lambda h, i, j: ops.matmul(h, weights[:, i * width : j * width]))
+
         def cell(from_input: Tensor, h: Tensor) -> list[Expr]:
-            product = ops.matmul(h, weights if self.reset_after else weights[:, : 2 * width])
+            product = times(h, 0, 3 if self.reset_after else 2)
 
             def given(block: slice) -> Expr:
                 return from_input[:, block] + params["b"][:, block]
@@ -145,10 +176,10 @@ class GRU(Recurrent):
                 return product[:, block] + params["rb"][:, block] if self.reset_after else product[:, block]
 
             z, r = (gate(given(block) + kept(block)) for block in (update, reset))
-            memory = r * kept(candidate) if self.reset_after else ops.matmul(r * h, weights[:, candidate])
+            memory = r * kept(candidate) if self.reset_after else times(r * h, 2, 3)
             return [z * h + (1 - z) * squash(given(candidate) + memory)]
 
-        return recur(ctx, cell, linear(ctx, time_major(ops, x), params["W"]), {"h": width}, self.padding(ctx))
+        return self._recur(ctx, cell, inputs)
 
 
 @dataclass(frozen=True)
@@ -197,14 +228,18 @@ class LSTM(Recurrent):
             def peep(z: Expr, column: int, through: Expr) -> Expr:
                 return z + through * weights[:, 4 * width + column] if self.has_peepholes else z
 
-            total = ops.add_product(from_input, h, weights[:, : 4 * width])
+            if dropped:
+                total = ops.compute(from_input + dropped(h, 0, 4))
+            else:
+                total = ops.add_product(from_input, h, weights[:, : 4 * width])
             blocks = (slice(i * width, (i + 1) * width) for i in range(4))
             candidate, forget, output, input_ = (total[:, block] + ctx.params["b"][:, block] for block in blocks)
             new_c = gate(peep(forget, 0, c)) * c + gate(peep(input_, 2, c)) * squash(candidate)
             return [gate(peep(output, 1, new_c)) * squash(new_c), new_c]
 
         inputs = linear(ctx, time_major(ops, x), ctx.params["W"])
-        return recur(ctx, cell, inputs, {"h": width, "c": width}, self.padding(ctx))
+        dropped = self._dropped_product(ctx, inputs)
+        return self._recur(ctx, cell, inputs)
 
 
 class GravesLSTM(LSTM):

@@ -8,7 +8,7 @@ from typing import Any
 from flatgrad.core.expr import Expr, where
 from flatgrad.core.ops import Ops
 from flatgrad.core.tensor import Tensor
-from flatgrad.errors import UnsupportedError
+from flatgrad.errors import ShapeError, UnsupportedError
 from flatgrad.layers.base import Flow, Vertex
 from flatgrad.layers.context import Context, fit_mask, masked
 
@@ -50,6 +50,7 @@ def recur(
     padding: MaskedSteps,
     *,
     carries: bool = True,
+    stateful_rows: int | None = None,
 ) -> Expr:
     """The first state after each step of `cell(input, *states)`, which gives the next states.
 
@@ -69,6 +70,8 @@ def recur(
         return tuple(news), tuple(news[: 1 if ctx.first_states is None else None])
 
     carried = [ctx.carried(slot, (rows, width)) if carries else None for slot, width in widths.items()]
+    if stateful_rows and not (ctx.step.carried and ctx.step.carried.is_stream):
+        carried = _remembered(ctx, rows, widths, stateful_rows)
     first = [
         ops.zeros(rows, width) if kept is None else kept for kept, width in zip(carried, widths.values(), strict=True)
     ]
@@ -82,11 +85,27 @@ def recur(
     return masked(y, mask if padding is MaskedSteps.HOLDS and not ctx.shows_masked else None)
 
 
+def _remembered(ctx: Context, rows: int, widths: Mapping[str, int], wanted: int) -> list[Tensor | None]:
+    """Where a stateful layer keeps its states."""
+    if ctx.step.memory is None:
+        raise UnsupportedError(
+            "It is stateful, but here nothing outlives a call. For one that starts from zero, use "
+            f"Transfer(net).configure({ctx.name!r}, stateful_rows=None).build()."
+        )
+    if rows != wanted:
+        raise ShapeError(
+            f"It is stateful, for batches of {wanted} sequences, but gets one of {rows}. Give a multiple of {wanted} "
+            f"rows, and call fit with batch_size={wanted} and shuffle=False."
+        )
+    return [ctx.step.memory.tensor(ctx.name, slot, (wanted, width)) for slot, width in widths.items()]
+
+
 def both_directions(
     run: Callable[[Context, Tensor], Any], contexts: Sequence[Context], x: Tensor, join: Vertex
 ) -> Flow:
     """Join the results of `run`, a layer's `apply`, from the first step to the last and from the last to the first."""
     ctx, opposite = contexts
+    opposite = replace(opposite, name=f"{opposite.name} backwards")  # a stateful layer keeps a state for each
     if ctx.step.carried is not None:
         raise UnsupportedError(
             "It reads whole sequences, so it cannot go on from an earlier part of one. "
