@@ -1,10 +1,13 @@
+import struct
+import zlib
+
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
-from flatgrad.data.image_files import find_images
+from flatgrad.data.image_files import find_images, is_image
 from flatgrad.data.image_folder import ImageFolder
-from flatgrad.data.images import read_image, typical_shape
+from flatgrad.data.images import read_image, typical_levels, typical_shape
 from flatgrad.errors import DataError, FormatError
 
 
@@ -70,3 +73,89 @@ def test_a_listed_format_is_decoded_under_another_ones_name(tmp_path, kind):
         path := tmp_path / "a.jpg", kind, **{"save_all": True, "append_images": [white]} if kind == "MPO" else {}
     )
     assert read_image(path, (1, 1, 2)).tolist() == [[[255, 255]]]
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+def test_every_orientation_is_pillows(tmp_path, orientation, dtype):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    Image.fromarray(np.arange(6, dtype=dtype).reshape(2, 3)).save(path := tmp_path / "a.png", exif=exif)
+    with Image.open(path) as image:
+        expected = np.asarray(ImageOps.exif_transpose(image))
+    assert read_image(path, (1, *expected.shape), levels={"integer": (0, 255)})[0].tolist() == expected.tolist()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp"])
+def test_faulty_exif_data_does_not_stop_sound_pixels(tmp_path, suffix):
+    exif = Image.Exif()
+    exif[0x0112], exif[0x011A] = 6, 72.0
+    whole, rng = exif.tobytes(), np.random.default_rng(0)
+    faulty = [whole[:end] for end in range(7, len(whole), 3)]
+    faulty += [whole[:at] + rng.bytes(1) + whole[at + 1 :] for at in range(6, len(whole))]
+    for data in faulty:
+        Image.new("L", (4, 4), 255).save(path := tmp_path / f"a.{suffix}", exif=data)
+        assert read_image(path, typical_shape([path])).min() == 255
+
+
+def colour_png(values):
+    def chunk(kind, data):
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)
+    header = struct.pack(">IIBBBBB", values.shape[1], len(values), 16, 2, 0, 0, 0)
+    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
+
+
+def colour_tiff(values, deflated=False):
+    data = values.astype("<u2").tobytes()
+    data = zlib.compress(data) if deflated else data
+    tags = {256: values.shape[1], 257: len(values), 258: 16, 259: 8 if deflated else 1, 262: 2, 273: 8, 277: 3}
+    entries = [struct.pack("<HHII", tag, 4, 1, value) for tag, value in (tags | {279: len(data)}).items()]
+    return b"II*\0" + struct.pack("<I", 8 + len(data)) + data + struct.pack("<H", 8) + b"".join(entries) + bytes(4)
+
+
+@pytest.mark.parametrize("encoded", [colour_png, colour_tiff, lambda values: colour_tiff(values, deflated=True)])
+def test_sixteen_bit_colour_keeps_its_low_bits(tmp_path, encoded):
+    values = np.linspace(3, 1000, 18).astype(int).reshape(2, 3, 3)
+    (path := tmp_path / "a.img").write_bytes(encoded(values))
+    levels = typical_levels([path])
+    assert levels == {"integer": [0, 1023]}
+    expected = values * 255 / 1023
+    np.testing.assert_allclose(read_image(path, (3, 2, 3), levels=levels), np.moveaxis(expected, -1, 0), rtol=1e-6)
+    np.testing.assert_allclose(read_image(path, (1, 2, 3), levels=levels)[0], expected @ [0.299, 0.587, 0.114], 1e-5)
+
+
+def test_floats_go_by_convention_where_no_levels_are_known(tmp_path):
+    for top in (1, 255):
+        Image.fromarray(np.array([[np.nan, 0.2, 1]], np.float32) * top).save(tmp_path / "a.tif")
+        assert read_image(tmp_path / "a.tif", (1, 1, 3)).tolist() == [[[0, 51, 255]]]
+
+
+def test_a_large_jpeg_shrinks_as_if_it_were_decoded_whole(tmp_path):
+    smooth = Image.fromarray(np.random.default_rng(0).integers(256, size=(5, 7), dtype=np.uint8))
+    smooth.resize((701, 499), Image.Resampling.BICUBIC).save(path := tmp_path / "a.jpg")
+    with Image.open(path) as image:
+        expected = np.asarray(image.resize((16, 12), Image.Resampling.BILINEAR))
+    np.testing.assert_allclose(read_image(path, (1, 12, 16))[0].astype(int), expected, atol=2)
+
+
+def test_an_image_is_known_by_its_content(tmp_path):
+    kinds = ["BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP"]
+    for kind in kinds:
+        Image.new("RGB", (2, 2)).save(tmp_path / f"{kind}.front", kind)
+    assert [path.stem for path in find_images(tmp_path)] == kinds
+    for text in ("BMI,age\n20,30\n", "P1 P2 P3\n1 2 3\n"):
+        (tmp_path / "table").write_text(text)
+        assert not is_image(tmp_path / "table")
+
+
+def test_a_folder_is_read_once_however_many_links_lead_to_it(tmp_path):
+    for level in range(13):
+        (tmp_path / str(level)).mkdir()
+    for level in range(12):
+        for name in "abcdef":
+            (tmp_path / str(level) / name).symlink_to(tmp_path / str(level + 1))
+    Image.new("L", (2, 2)).save(tmp_path / "12/a.png")
+    assert len(find_images(tmp_path / "0")) == 6  # once for each class

@@ -58,6 +58,7 @@ class ImageFolder(Loader):
 
     Attributes:
         files: The paths of the images.
+        image_shape: `shape`, as it was given.
     """
 
     def __init__(
@@ -73,7 +74,7 @@ class ImageFolder(Loader):
         limits: Limits = DEFAULT_LIMITS,
     ) -> None:
         self.root, self.bgr, self.limits = Path(root), bgr, limits
-        self.shape = None if shape is None else _checked_shape(shape)
+        self.image_shape = None if shape is None else _checked_shape(shape)  # `shape` would pass for an array's
         self.batch_size = None if batch_size is None else check_count("batch_size", batch_size)
         self.image_size = None if image_size is None else check_count("image_size", image_size)
         self._given_names = None if class_names is None else [str(name) for name in class_names]
@@ -108,7 +109,7 @@ class ImageFolder(Loader):
         return self._labels_among(self.class_names)
 
     def __iter__(self) -> Iterator[Batch]:
-        is_last = self.shape is not None and self.shape[0] not in MODES
+        is_last = self.image_shape is not None and _has_channels_last(self.image_shape)
         record = ImageRecord(self.example_shape(Wanted({}, channels_last=is_last)), self.bgr, dict(self._levels))
         metadata = {"class_names": self.class_names, "images": msgspec.to_builtins(record)}
         read = self.reader(Wanted(metadata, channels_last=is_last), labelled=bool(self._found_names))
@@ -157,7 +158,7 @@ class ImageFolder(Loader):
     def fingerprint_of_examples(self) -> str:
         """Of the names and sizes of all files, and the content of a sample. The folder may have moved."""
         listing = [(path.relative_to(self.root).as_posix(), path.stat().st_size) for path in self.files]
-        settings = self.shape, self.image_size, self._given_names, self.bgr, self._given_levels
+        settings = self.image_shape, self.image_size, self._given_names, self.bgr, self._given_levels
         checksum = zlib.crc32(ascii((listing, settings)).encode())
         for path in sample_of(self.files):
             with path.open("rb") as file:
@@ -231,8 +232,8 @@ class ImageFolder(Loader):
     def example_shape(self, wanted: Wanted) -> tuple[int, int, int]:
         """Channels, height and width: what is given, what the model fixes, and for the rest what the images have."""
         fixed, record = wanted.shape or (), _record_of(wanted)
-        if given := self.shape:
-            is_last = given[0] not in MODES or (wanted.channels_last and given == fixed)
+        if given := self.image_shape:
+            is_last = _has_channels_last(given) or (wanted.channels_last and given == fixed)
             return (given[2], given[0], given[1]) if is_last else given
         fixed = (fixed[-1], *fixed[:-1]) if wanted.channels_last and fixed else fixed
         if len(fixed) == 3 and None not in fixed:
@@ -278,6 +279,10 @@ def _checked_shape(shape: Sequence[int]) -> tuple[int, int, int]:
         )
     first, second, third = (check_count("Each size of shape", size) for size in shape)
     return first, second, third
+
+
+def _has_channels_last(shape: Sequence[int]) -> bool:
+    return shape[0] not in MODES or (shape[0] == 4 and shape[2] in (1, 3))
 
 
 def _checked_levels(levels: tuple[float, float]) -> tuple[float, float]:
