@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from flatgrad.errors import ConfigurationError, UnsupportedError
-from flatgrad.formats.torch.tracing import TRACED, check
+from flatgrad.formats.torch.tracing import TRACED, check, traced
 from flatgrad.network.network import Network
 
 _MARK = 0.375
@@ -16,9 +16,9 @@ _MARK = 0.375
 
 def copy_back(net: Network, module: nn.Module) -> None:
     """A twin of the module holds each element's number. Converting that shows where every element went."""
-    if (traced := TRACED.of(net)) is None or not isinstance(module, nn.Module):
+    if (record := TRACED.of(net)) is None or not isinstance(module, nn.Module):
         raise ConfigurationError("copy_to_torch takes a network that from_torch made, and then its module.")
-    shapes = traced.shapes
+    shapes = record.shapes
     twin = copy.deepcopy(module).cpu().double()
     tensors, summed = _learned(twin)
     values = torch.cat([tensor.detach().ravel() for tensor in tensors]).numpy()
