@@ -71,22 +71,23 @@ class InPlaceByHand(Square):
 
 
 @dataclass(frozen=True)
-class ResidualByHand(fg.Layer):
+class Around(fg.Layer):
     inner: fg.Layer
 
     def param_specs(self, shape):
         return self.inner.param_specs(shape)
 
     def forward(self, ctx, x):
-        y, backward, mask = self.inner.apply(ctx, x)
-        return fg.Flow(ctx.ops.compute(x + y), lambda dy: dy + backward(dy)[0], mask)
+        return x + self.inner.apply(ctx, x)
 
 
-@dataclass(frozen=True)
-class DoubledByHand(fg.Dense):
+class ProductByHand(Square):
     def forward(self, ctx, x):
-        flow, ops = super().forward(ctx, x), ctx.ops
-        return flow._replace(value=ops.compute(2 * flow.value), backward=lambda dy: flow.backward(ops.compute(2 * dy)))
+        def backward(dy):
+            ctx.ops.matmul(x.T, dy, out=ctx.grads["W"])
+            return ctx.ops.matmul(dy, ctx.params["W"].T)
+
+        return fg.Flow(ctx.ops.matmul(x, ctx.params["W"]), backward)
 
 
 @dataclass(frozen=True)
@@ -107,9 +108,9 @@ class Snake(fg.activations.Activation):
         Gate(dropout=0.3),
         Force(),
         Residual(4, Snake()),
-        DoubledByHand(3, "tanh"),
-        ResidualByHand(fg.Dense(4, "tanh")),
-        ResidualByHand(ResidualByHand(fg.BatchNormalization())),
+        Around(ProductByHand()),
+        Around(fg.Dense(4, "tanh")),
+        Around(Around(fg.BatchNormalization())),
     ],
     ids=lambda layer: type(layer).__name__,
 )
@@ -119,7 +120,7 @@ def test_gradients_of_flat_layers(layer, backend):
 
 @pytest.mark.parametrize(
     "layers",
-    [[Leaky(), fg.GlobalPool("avg")], [InPlaceByHand()], [ResidualByHand(fg.LSTM(4, Snake())), fg.GlobalPool()]],
+    [[Leaky(), fg.GlobalPool("avg")], [InPlaceByHand()], [Around(fg.LSTM(4, Snake())), fg.GlobalPool()]],
     ids=lambda layers: type(layers[0]).__name__,
 )
 def test_gradients_of_sequence_layers(layers, backend):
@@ -131,8 +132,8 @@ def test_a_mask_goes_on_with_a_plain_result():
     np.testing.assert_allclose(net.predict(SEQUENCES, mask=MASK)[1], net.predict(SEQUENCES[1:2, :, :2])[0])
 
 
-def test_running_statistics_move_inside_a_pass_by_hand():
-    net = fg.MultiLayerNetwork([ResidualByHand(fg.BatchNormalization()), fg.Output(2, "identity", "mse")], 4)
+def test_running_statistics_move_inside_another_layer():
+    net = fg.MultiLayerNetwork([Around(fg.BatchNormalization()), fg.Output(2, "identity", "mse")], 4)
     net.fit(X, Y)
     np.testing.assert_allclose(net.param_table["0_mean"][0], 0.1 * X.mean(0), rtol=1e-5)
 
@@ -145,6 +146,7 @@ class Reversal(fg.Layer):
 
 def test_a_gradient_by_hand_replaces_the_derived_one():
     np.testing.assert_allclose(chain(Reversal()).input_gradient(X, Y), -chain().input_gradient(X, Y))
+    np.testing.assert_allclose(chain(Around(Reversal())).input_gradient(X, Y), 0)
 
 
 @pytest.mark.parametrize(
@@ -155,6 +157,7 @@ def test_a_gradient_by_hand_replaces_the_derived_one():
         (lambda ctx, x: np.mean(x), "NumPy"),
         (lambda ctx, x: x * np.ones(4), "constant"),
         (lambda ctx, x: None, "must return"),
+        (lambda ctx, x: x + Reversal().forward(ctx, x), "would lose that pass"),
         (lambda ctx, x: fg.Flow(ctx.ops.matmul(x, ctx.params["W"]), lambda dy: dy), "no gradient for W"),
         (lambda ctx, x: ctx.ops.assign(y := ctx.ops.matmul(x, ctx.params["W"]), y * y), "in place"),
     ],

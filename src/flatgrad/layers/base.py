@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
-from functools import wraps
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -26,11 +25,6 @@ from flatgrad.updaters.settings import UpdateSettings
 __all__ = ["Flow", "Layer", "LayerSettings", "Pretrainable", "Shape", "Vertex", "Wrapper", "require_rank"]
 
 
-def _followed(method: Callable[..., Expr], *, gives_tuple: bool = True) -> Callable[..., Flow]:
-    """Whatever a pass returns, its caller gets a whole `Flow`. So passes by hand and derived ones call each other."""
-    return wraps(method)(lambda vertex, ctx, *inputs: ctx.follow(method, vertex, inputs, gives_tuple))
-
-
 @dataclass(frozen=True)
 class Vertex:
     """A step of a graph with no parameters or training settings. A subclass defines `output_shape` and `forward`."""
@@ -40,11 +34,6 @@ class Vertex:
 
     changes_batch: ClassVar[bool] = False
     """Whether the output's rows are not the input's examples, so that a batch cannot be cut in pieces."""
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        for name in vars(cls).keys() & {"forward", "apply"}:
-            setattr(cls, name, _followed(vars(cls)[name], gives_tuple=name == "apply"))
 
     def output_shape(self, *shapes: Any, **_: Any) -> Shape:
         """The output's shape from each input's. Raises `ShapeError` if they do not suit; the caller adds the name."""
@@ -58,10 +47,9 @@ class Vertex:
         """`forward(ctx, x, ...)` gives the output for `(N, *shape)` inputs: a tensor, a formula or a `Flow`."""
         raise NotImplementedError
 
-    @_followed
-    def apply(self, ctx: Context, *inputs: Tensor) -> Expr:
-        """`forward` as networks and wrappers call it. It gives a `Flow`, whose `backward` gives a tuple."""
-        return self.forward(ctx, *inputs)
+    def apply(self, ctx: Context, *inputs: Tensor) -> Flow:
+        """`forward` as networks and wrappers call it: the value is a tensor, and its mask and gradient are settled."""
+        return ctx.follow(type(self).forward, self, inputs)
 
 
 @dataclass(frozen=True, kw_only=True)

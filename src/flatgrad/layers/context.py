@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from enum import Flag, auto
 from functools import reduce
 from typing import Any, NamedTuple, Self
 
@@ -19,7 +20,7 @@ from flatgrad.core.window import known
 from flatgrad.errors import ConfigurationError, ShapeError
 from flatgrad.functions.activations import Activation, as_activation
 from flatgrad.functions.losses import Loss, Outputs
-from flatgrad.layers.flow import Flow, Recorded
+from flatgrad.layers.flow import Flow, with_custom_vjp
 
 
 class Target(NamedTuple):
@@ -30,6 +31,16 @@ class Target(NamedTuple):
     sample_weight: Tensor | None
     are_classes: bool = False
     dl4j_masks: bool = False
+
+
+class Masking(Flag):
+    """How the masks of a `Context` differ from those that come along the graph's edges."""
+
+    USUAL = 0
+    ENFORCED = auto()
+    """They count even for DL4J's LSTMs, which ignore the graph's."""
+    KEEPS_OUTPUTS = auto()
+    """Masked steps give what they do in Keras, and not 0."""
 
 
 class CarriedState:
@@ -87,9 +98,6 @@ class Context:
         grads: Where a backward pass by hand writes the gradient of each.
         masks: One per input: None, or a tensor with axis 1 of size 1, such as `(N, 1, T)`.
         target: The labels, for an output layer in a pass that has them. In pretraining, the input before dropout.
-        is_wrapped: Inside `LastTimeStep` or `MaskZero`, the only layers from which DL4J's LSTMs accept a mask.
-        first_states: Inside `WithState`, the states to start from, or none to start from zero. Elsewhere None.
-        shows_masked: Inside `MaskedBy`, where masked steps give what they do in Keras, and not 0.
     """
 
     step: NetworkStep
@@ -99,9 +107,7 @@ class Context:
     grads: Mapping[str, Tensor] = field(default_factory=dict)
     masks: tuple[Tensor | None, ...] = (None,)
     target: Target | None = None
-    is_wrapped: bool = False
-    first_states: tuple[Tensor, ...] | None = None
-    shows_masked: bool = False
+    masking: Masking = Masking.USUAL
 
     @property
     def ops(self) -> Ops:
@@ -117,6 +123,13 @@ class Context:
 
     def with_mask(self, mask: Tensor | None) -> Self:
         return replace(self, masks=(mask,))
+
+    @property
+    def shows_masked(self) -> bool:
+        return Masking.KEEPS_OUTPUTS in self.masking
+
+    def with_masking(self, masking: Masking) -> Self:
+        return replace(self, masking=self.masking | masking)
 
     def activate(self, activation: Activation | str, z: Expr) -> Tensor:
         """An activation function of `(N, C, ...)` values."""
@@ -142,31 +155,37 @@ class Context:
             ops.custom_vjp(start, [a], [z], lambda da: [pullback(da)])
         return Outputs(a, activation, pullback, forbid=self.step.forbid)
 
-    def follow(self, method: Callable[..., Any], vertex: Any, inputs: Sequence[Tensor], gives_tuple: bool) -> Flow:
-        """Call a vertex's `forward` or `apply`, and make a whole `Flow` of what it returns. `Vertex` does this."""
-
-        def trained() -> list[str]:
-            specs = vertex.param_specs(*(x.shape[1:] for x in inputs)) if self.params else ()
-            return [
-                s.key for s in specs if s.key in self.grads and not (s.self_updating or s.pretrain_only or s.frozen)
-            ]
-
-        start, recorded = (
-            len(self.ops.tape),
-            Recorded(self.ops, self.step.loss, inputs, self.params, self.grads, gives_tuple),
+    def follow(self, forward: Callable[..., Expr], vertex: Any, inputs: Sequence[Tensor]) -> Flow:
+        """Record a vertex's `forward`, and any gradient by hand that it gives. `Vertex.apply` does this."""
+        start = len(self.ops.tape)
+        flow = self.as_flow(forward(vertex, self, *inputs), inputs[0])
+        if flow.backward is None:
+            return flow
+        specs = vertex.param_specs(*(x.shape[1:] for x in inputs)) if self.params else ()
+        trained = [s.key for s in specs if s.key in self.grads and not (s.self_updating or s.pretrain_only or s.frozen)]
+        y = with_custom_vjp(
+            self.ops,
+            start,
+            flow.value,
+            flow.backward,
+            inputs=inputs,
+            params=self.params,
+            grads=self.grads,
+            trained=trained,
+            loss=self.step.loss,
         )
-        return recorded.settled(start, self.as_flow(method(vertex, self, *inputs), inputs[0]), trained)
+        return Flow(y, mask=flow.mask)
 
-    def as_flow(self, result: Any, x: Tensor) -> Flow:
+    def as_flow(self, result: object, x: Tensor) -> Flow:
         """What a pass on `x` returned, with its value computed and its mask decided."""
         if not isinstance(result, Expr):
             raise ConfigurationError(f"Its forward must return a tensor, a formula or a Flow, but gave {result!r:.60}.")
-        y, backward, mask = result if isinstance(result, Flow) else Flow(result)
-        y = self.ops.compute(y)
+        flow = result if isinstance(result, Flow) else Flow(result)
+        y, mask = self.ops.compute(flow.value), flow.mask
         if mask is ...:
             same_rows, same_places = (known(y.shape)[part] == known(x.shape)[part] for part in (0, slice(2, None)))
             mask = None if not same_rows else any_mask(self) if same_places else example_mask(any_mask(self))
-        return Flow(y, backward, mask)
+        return Flow(y, flow.backward, mask)
 
     def carried(self, slot: str, shape: Sequence[int]) -> Tensor | None:
         """Where this layer keeps a recurrent state between runs, or None if sequences start from zero."""

@@ -101,8 +101,8 @@ class Reversed(fg.Conv1D):
     """Writes into a buffer, and is not the convolution that it inherits from."""
 
     def forward(self, ctx, x):
-        flow = super().forward(ctx, x)
-        return flow._replace(value=ctx.ops.assign(ctx.ops.empty_like(flow.value), flow.value.flip(2)))
+        y = ctx.ops.compute(super().forward(ctx, x))
+        return ctx.ops.assign(ctx.ops.empty_like(y), y.flip(2))
 
 
 class Logarithm(fg.ImageScaler):

@@ -1,6 +1,5 @@
 """Where ONNX has one operator for a whole layer or activation. Each gives None for the cases that it does not cover."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -9,17 +8,19 @@ from flatgrad.functions.activations import ELU, SELU, LeakyReLU, ReLU, Sigmoid, 
 from flatgrad.layers.batch_norm import BatchNormalization
 from flatgrad.layers.context import masked
 from flatgrad.layers.prelu import PReLU
-from flatgrad.layers.sequence.recurrent import LSTM
+from flatgrad.layers.sequence.recurrent import LSTM, Recurrent
 from flatgrad.layers.sequence.timeline import MaskedSteps
 from flatgrad.layers.spatial.response_norm import LocalResponseNormalization
 
 
-def _lstm(layer: LSTM, ctx: Any, x: Any) -> Expr | None:
+def _lstm(layer: Recurrent, ctx: Any, x: Any) -> Expr | None:
+    if not isinstance(layer, LSTM) or type(layer).recurrence is not LSTM.recurrence:
+        return None
     ops, params, width = ctx.ops, ctx.params, layer.n_out
     is_masked = ctx.mask is not None and layer.padding(ctx) is not MaskedSteps.IS_IGNORED
     is_usual = (layer.activation, layer.gate_activation) == (Tanh(), Sigmoid())
     is_usual = is_usual and not (layer.stateful_rows or (layer.recurrent_dropout and ctx.training))
-    if is_masked or ctx.first_states is not None or not is_usual or (layer.has_peepholes and not ops.has_peepholes):
+    if is_masked or not is_usual or (layer.has_peepholes and not ops.has_peepholes):
         return None
     # ONNX lists the four blocks, and the three peepholes, in the reverse of DL4J's order.
     matrices = (params["W"], params["RW"][:, : 4 * width], params["b"])
@@ -47,10 +48,10 @@ def _response_norm(layer: LocalResponseNormalization, ctx: Any, x: Any) -> Expr 
 
 
 LAYERS: dict[Callable[..., Any], Callable[..., Expr | None]] = {
-    inspect.unwrap(LSTM.forward): _lstm,
-    inspect.unwrap(BatchNormalization.forward): _batch_norm,
-    inspect.unwrap(LocalResponseNormalization.forward): _response_norm,
-    inspect.unwrap(PReLU.forward): lambda layer, ctx, x: ctx.ops.op("PRelu", x, ctx.params["W"]),
+    Recurrent.forward: _lstm,
+    BatchNormalization.forward: _batch_norm,
+    LocalResponseNormalization.forward: _response_norm,
+    PReLU.forward: lambda layer, ctx, x: ctx.ops.op("PRelu", x, ctx.params["W"]),
 }
 """By the pass that they stand for, so a subclass with a pass of its own inherits none."""
 

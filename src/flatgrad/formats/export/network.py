@@ -14,6 +14,7 @@ from flatgrad.formats.export.builder import Builder
 from flatgrad.formats.export.scope import ExportPass, Scope
 from flatgrad.formats.export.values import ExportedArray
 from flatgrad.graph.structure import TiedParameter, blaming
+from flatgrad.graph.walking import enter, tied_params
 from flatgrad.layers.base import Vertex
 from flatgrad.layers.context import masked
 from flatgrad.network.network import Network
@@ -21,7 +22,7 @@ from flatgrad.runtime.normalizing import Affine, input_maps, output_maps
 
 
 class Result(NamedTuple):
-    """A vertex's output, and the mask that goes on with it."""
+    """An input, and the mask that goes with it."""
 
     value: ExportedArray
     mask: ExportedArray | None
@@ -91,27 +92,20 @@ class Blueprint:
 
     def forward(self, ops: Builder, inputs: Mapping[str, Result], weights: WeightSource) -> dict[str, ExportedArray]:
         """From inputs to outputs, both with the channels first."""
-        results = dict(inputs)
+        values: dict[str, Any] = {name: given.value for name, given in inputs.items()}
+        masks: dict[str, Any] = {name: given.mask for name, given in inputs.items()}
+        step: Any = ExportPass(ops, next(iter(values.values())).shape[0], dict(masks), self.counters)
         for name, affine in self.input_maps.items():
-            x, mask = inputs[name]
-            results[name] = Result(ops.compute(masked(_mapped(ops, affine, x), mask)), mask)
-        rows = next(iter(inputs.values())).value.shape[0]
-        step: Any = ExportPass(ops, rows, {name: given.mask for name, given in inputs.items()}, self.counters)
-        weights = cache(weights)  # a shared parameter is exported once
-        for name, (vertex, preprocessor, sources, loans) in self.places.items():
-            lent = {(key := loan.param.spec.key): loan.seen(weights(loan.param.layer)[0][key]) for loan in loans}
-            own, training = weights(name)
-            params: Any = {**own, **lent}
-            given = [results[source] for source in sources]
-            with blaming(name, vertex):
-                for part, count in [(preprocessor, 1), (vertex, len(given))][preprocessor is None :]:
-                    assert part is not None
-                    values, masks = zip(*given[:count], strict=True)
-                    y, _, mask = part.apply(Scope(step, name, training, params, params, masks), *values)
-                    given[:count] = [Result(y, mask)]
-            (results[name],) = given
-        restored = {name: ops.compute(_mapped(ops, by, results[name].value)) for name, by in self.output_maps.items()}
-        return {name: results[name].value for name in self.outputs} | restored
+            values[name] = ops.compute(masked(_mapped(ops, affine, values[name]), masks[name]))
+        weights_of: Any = cache(weights)  # a tied parameter is exported once
+        for name, place in self.places.items():
+            tied, (own, training) = tied_params(place, lambda source: weights_of(source)[0]), weights_of(name)
+            with blaming(name, place.vertex):
+                ctx, given = enter(Scope(step, name, training, params := {**own, **tied}, params), place, values, masks)
+                flow = place.vertex.apply(ctx, *given)
+            values[name], masks[name] = flow.value, flow.mask
+        restored = {name: ops.compute(_mapped(ops, by, values[name])) for name, by in self.output_maps.items()}
+        return {name: values[name] for name in self.outputs} | restored
 
 
 def _mapped(ops: Builder, affine: Affine, x: ExportedArray) -> Expr:

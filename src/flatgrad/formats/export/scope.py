@@ -41,7 +41,7 @@ class ExportPass:
 
 
 class Scope(Context):
-    """A `Context` whose step is a `ExportPass`, and whose tensors are values."""
+    """A `Context` whose step is an `ExportPass`, and whose tensors are values."""
 
     @property
     def ops(self) -> Any:
@@ -61,10 +61,11 @@ class Scope(Context):
     def move(self, key: str, change: Expr, output: Any) -> None:
         self.ops.op("Assign", self.params[key], self.params[key] + change)
 
-    def follow(self, method: Callable[..., Any], vertex: Any, inputs: Sequence[Any], gives_tuple: bool) -> Flow:
+    def follow(self, forward: Callable[..., Expr], vertex: Any, inputs: Sequence[Any]) -> Flow:
         try:
-            native = LAYERS[method](vertex, self, *inputs) if method in LAYERS else None
-            return self.as_flow(method(vertex, self, *inputs) if native is None else native, inputs[0])
+            native = LAYERS[forward](vertex, self, *inputs) if forward in LAYERS else None
+            flow = self.as_flow(forward(vertex, self, *inputs) if native is None else native, inputs[0])
+            return Flow(flow.value, mask=flow.mask)
         except (AttributeError, TypeError) as error:
             raise UnsupportedError(
                 "It cannot be exported: only a forward pass that writes into no buffer, with `out`, `assign` or "

@@ -18,13 +18,16 @@ from flatgrad.errors import ConfigurationError
 from flatgrad.functions.activations import Activation, Softmax, as_activation
 from flatgrad.functions.initializers import Initializer, as_initializer
 from flatgrad.layers.base import Flow, Layer, Shape, Vertex, require_rank
-from flatgrad.layers.context import Context
+from flatgrad.layers.context import Context, Masking
 from flatgrad.layers.dense import layer_norm, linear
 from flatgrad.layers.noise import BernoulliDropout
 from flatgrad.layers.scope import scoped
 from flatgrad.layers.sequence.timeline import MaskedSteps, both_directions, recur, time_major
 from flatgrad.layers.vertices.combine import Add
 from flatgrad.layers.vertices.temporal import into_sequences
+
+Recurrence = tuple[Callable[..., Sequence[Expr]], Tensor]
+"""A cell, from one step of its inputs and the states to the next states, and those inputs for all steps."""
 
 
 def cell_activation(activation: Activation | str) -> Activation:
@@ -75,9 +78,26 @@ class Recurrent(Layer):
         """What a masked step does to the state."""
         return MaskedSteps.RESETS if self.dl4j_masks else MaskedSteps.HOLDS
 
-    def _recur(self, ctx: Context, cell: Callable[..., Sequence[Expr]], inputs: Tensor) -> Expr:
-        widths = dict.fromkeys("hc"[: self.n_states], self.n_out)
-        return recur(ctx, cell, inputs, widths, self.padding(ctx), stateful_rows=self.stateful_rows)
+    def recurrence(self, ctx: Context, x: Tensor) -> Recurrence:
+        """Record what is done for all steps at once, and give what is left to do step by step."""
+        raise NotImplementedError
+
+    def forward(self, ctx: Context, x: Tensor) -> Expr:
+        return self.states(ctx, x)
+
+    def states(self, ctx: Context, x: Tensor, start: tuple[Tensor, ...] = (), *, gives_all: bool = False) -> Expr:
+        """h after each step, or all states. See `recur`."""
+        (cell, inputs), widths = self.recurrence(ctx, x), dict.fromkeys("hc"[: self.n_states], self.n_out)
+        return recur(
+            ctx,
+            cell,
+            inputs,
+            widths,
+            self.padding(ctx),
+            stateful_rows=self.stateful_rows,
+            start=start,
+            gives_all=gives_all,
+        )
 
     def _dropped_product(self, ctx: Context, inputs: Tensor) -> Callable[[Expr, int, int], Tensor] | None:
         """If recurrent dropout acts, what multiplies a state by the blocks of RW from `first` up to `stop`."""
@@ -112,7 +132,7 @@ class SimpleRnn(Recurrent):
             *[self.gain(2 * self.n_out)] * self.layer_norm,
         ]
 
-    def forward(self, ctx: Context, x: Tensor) -> Expr:
+    def recurrence(self, ctx: Context, x: Tensor) -> Recurrence:
         ops, params, width = ctx.ops, ctx.params, self.n_out
 
         def normalized(u: Tensor, half: int) -> Expr:
@@ -128,7 +148,7 @@ class SimpleRnn(Recurrent):
 
         u = linear(ctx, time_major(ops, x), params["W"])
         dropped = self._dropped_product(ctx, u)
-        return self._recur(ctx, cell, ops.compute(normalized(u, 0)) if self.layer_norm else u)
+        return cell, ops.compute(normalized(u, 0)) if self.layer_norm else u
 
 
 @dataclass(frozen=True)
@@ -158,7 +178,7 @@ class GRU(Recurrent):
             *[self.bias(3 * width, "rb")] * self.reset_after,
         ]
 
-    def forward(self, ctx: Context, x: Tensor) -> Expr:
+    def recurrence(self, ctx: Context, x: Tensor) -> Recurrence:
         ops, params, width, weights = ctx.ops, ctx.params, self.n_out, ctx.params["RW"]
         squash, gate = as_activation(self.activation).formula, as_activation(self.gate_activation).formula
         update, reset, candidate = (slice(i * width, (i + 1) * width) for i in range(3))
@@ -179,7 +199,7 @@ class GRU(Recurrent):
             memory = r * kept(candidate) if self.reset_after else times(r * h, 2, 3)
             return [z * h + (1 - z) * squash(given(candidate) + memory)]
 
-        return self._recur(ctx, cell, inputs)
+        return cell, inputs
 
 
 @dataclass(frozen=True)
@@ -217,10 +237,10 @@ class LSTM(Recurrent):
         ]
 
     def padding(self, ctx: Context) -> MaskedSteps:
-        is_ignored = self.dl4j_masks and not ctx.is_wrapped
+        is_ignored = self.dl4j_masks and Masking.ENFORCED not in ctx.masking
         return MaskedSteps.IS_IGNORED if is_ignored else super().padding(ctx)
 
-    def forward(self, ctx: Context, x: Tensor) -> Expr:
+    def recurrence(self, ctx: Context, x: Tensor) -> Recurrence:
         ops, width, weights = ctx.ops, self.n_out, ctx.params["RW"]
         squash, gate = as_activation(self.activation).formula, as_activation(self.gate_activation).formula
 
@@ -239,7 +259,7 @@ class LSTM(Recurrent):
 
         inputs = linear(ctx, time_major(ops, x), ctx.params["W"])
         dropped = self._dropped_product(ctx, inputs)
-        return self._recur(ctx, cell, inputs)
+        return cell, inputs
 
 
 class GravesLSTM(LSTM):
@@ -260,4 +280,4 @@ class GravesBidirectionalLSTM(GravesLSTM):
 
     def forward(self, ctx: Context, x: Tensor) -> Flow:
         contexts = [scoped(ctx, {key: key + direction for key in ("W", "RW", "b")}) for direction in "FB"]
-        return both_directions(super().forward, contexts, x, Add())
+        return both_directions(lambda one, x: one.follow(Recurrent.forward, self, [x]), contexts, x, Add())

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from enum import Enum, auto
-from typing import Any
 
 from flatgrad.core.expr import Expr, where
 from flatgrad.core.ops import Ops
@@ -51,11 +50,13 @@ def recur(
     *,
     carries: bool = True,
     stateful_rows: int | None = None,
+    start: tuple[Tensor, ...] = (),
+    gives_all: bool = False,
 ) -> Expr:
     """The first state after each step of `cell(input, *states)`, which gives the next states.
 
-    They start at 0, or as the last run left them if this one goes on with the same sequences. Inside `WithState`, they
-    may be given, and the result has them all.
+    Without a `start`, they begin at 0, or as the last run left them if this one goes on with the same sequences. With
+    `gives_all`, the result has them all, joined along the features.
     """
     ops, rows = ctx.ops, inputs.shape[0]
     mask = None if padding is MaskedSteps.IS_IGNORED else step_mask(ctx.mask, inputs)
@@ -67,7 +68,7 @@ def recur(
             news = [
                 where(items[1] > 0, new, old) if padding is MaskedSteps.HOLDS else new * items[1] for new, old in pairs
             ]
-        return tuple(news), tuple(news[: 1 if ctx.first_states is None else None])
+        return tuple(news), tuple(news if gives_all else news[:1])
 
     carried = [ctx.carried(slot, (rows, width)) if carries else None for slot, width in widths.items()]
     if stateful_rows and not (ctx.step.carried and ctx.step.carried.is_stream):
@@ -75,9 +76,9 @@ def recur(
     first = [
         ops.zeros(rows, width) if kept is None else kept for kept, width in zip(carried, widths.values(), strict=True)
     ]
-    if ctx.first_states and ctx.step.carried is not None:
+    if start and ctx.step.carried is not None:
         raise UnsupportedError("It is given its starting state, so it cannot also go on from an earlier call.")
-    last, ys = ops.scan(step, ctx.first_states or tuple(first), (inputs,) if mask is None else (inputs, mask))
+    last, ys = ops.scan(step, start or tuple(first), (inputs,) if mask is None else (inputs, mask))
     y = ys[0] if len(ys) == 1 else ops.concat(ys)
     for kept, state in zip(carried, last, strict=True):
         if kept is not None:
@@ -101,7 +102,7 @@ def _remembered(ctx: Context, rows: int, widths: Mapping[str, int], wanted: int)
 
 
 def both_directions(
-    run: Callable[[Context, Tensor], Any], contexts: Sequence[Context], x: Tensor, join: Vertex
+    run: Callable[[Context, Tensor], Flow], contexts: Sequence[Context], x: Tensor, join: Vertex
 ) -> Flow:
     """Join the results of `run`, a layer's `apply`, from the first step to the last and from the last to the first."""
     ctx, opposite = contexts

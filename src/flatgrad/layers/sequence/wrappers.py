@@ -10,10 +10,10 @@ from flatgrad.core.params import ParamSpec
 from flatgrad.core.tensor import Tensor
 from flatgrad.errors import ConfigurationError, ShapeError, look_up
 from flatgrad.layers.base import Flow, Layer, Shape, Vertex, Wrapper, require_rank
-from flatgrad.layers.context import Context, masked
+from flatgrad.layers.context import Context, Masking, masked
 from flatgrad.layers.output import Head
 from flatgrad.layers.scope import in_series, scoped
-from flatgrad.layers.sequence.recurrent import GravesBidirectionalLSTM, Recurrent
+from flatgrad.layers.sequence.recurrent import Recurrent
 from flatgrad.layers.sequence.timeline import both_directions, by_step, step_mask
 from flatgrad.layers.shared import sharing
 from flatgrad.layers.vertices.combine import Add, Average, Merge, Multiply
@@ -84,7 +84,7 @@ class LastTimeStep(SequenceWrapper):
         return LastStep().output_shape(super().output_shape(shape))
 
     def forward(self, ctx: Context, x: Tensor) -> Flow:
-        return in_series(replace(ctx, is_wrapped=True), x, [self.layer.apply, LastStep().apply])
+        return in_series(ctx.with_masking(Masking.ENFORCED), x, [self.layer.apply, LastStep().apply])
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ class WithState(SequenceWrapper):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not isinstance(self.layer, Recurrent) or isinstance(self.layer, GravesBidirectionalLSTM):
+        if type(self.layer).forward is not Recurrent.forward:
             raise ConfigurationError(f"WithState wraps a SimpleRnn, GRU or LSTM, but got {type(self.layer).__name__}.")
 
     def output_shape(self, shape: Shape, *states: Shape) -> Shape:
@@ -113,7 +113,10 @@ class WithState(SequenceWrapper):
         return self.layer.param_specs(shape)
 
     def forward(self, ctx: Context, x: Tensor, *states: Tensor) -> Flow:
-        return self.layer.apply(replace(ctx.with_mask(ctx.mask), first_states=states), x)
+        layer = self.layer
+        assert isinstance(layer, Recurrent)
+        ctx, x, _ = layer.disturbed(ctx.with_mask(ctx.mask), x)
+        return Flow(layer.states(ctx, x, states, gives_all=True), mask=ctx.mask)
 
 
 @dataclass(frozen=True)
@@ -134,8 +137,8 @@ class MaskZero(SequenceWrapper):
         as_dl4j = self.core.dl4j_masks
         is_real = ctx.ops.max(~equal(x, self.value), 1)
         mask = ctx.ops.compute(masked(is_real, None if as_dl4j else step_mask(ctx.mask, x)))
-        flow = self.layer.apply(replace(ctx, masks=(mask,), is_wrapped=True), x)
-        return flow._replace(mask=None) if as_dl4j and not ctx.is_wrapped else flow
+        flow = self.layer.apply(ctx.with_mask(mask).with_masking(Masking.ENFORCED), x)
+        return Flow(flow.value, mask=None) if as_dl4j and Masking.ENFORCED not in ctx.masking else flow
 
 
 class TimeDistributed(SequenceWrapper):

@@ -12,7 +12,7 @@ from flatgrad.core.tensor import Tensor
 from flatgrad.errors import ConfigurationError, ShapeError, look_up
 from flatgrad.layers.axes import as_axes, require_axes
 from flatgrad.layers.base import Flow, Layer, Shape, Vertex, Wrapper
-from flatgrad.layers.context import Context, count
+from flatgrad.layers.context import Context, Masking, count
 from flatgrad.layers.vertices.combine import ElementWise
 
 
@@ -180,5 +180,5 @@ class MaskedBy(Wrapper):
     def forward(self, ctx: Context, *inputs: Tensor) -> Flow:
         own = inputs[: -len(self.masked)]
         masks = dict(zip(self.masked, inputs[len(own) :], strict=True))
-        inner = replace(ctx, masks=tuple(map(masks.get, range(len(own)))), shows_masked=True)
+        inner = replace(ctx, masks=tuple(map(masks.get, range(len(own))))).with_masking(Masking.KEEPS_OUTPUTS)
         return Flow(self.layer.apply(inner, *own).value, mask=None)

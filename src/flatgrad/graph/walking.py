@@ -1,0 +1,39 @@
+"""One step of a walk through a graph, whether that records a program or exports it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Protocol
+
+from flatgrad.core.tensor import Tensor
+from flatgrad.graph.structure import TiedParameter
+from flatgrad.layers.base import Vertex
+from flatgrad.layers.context import Context
+
+
+class Wired(Protocol):
+    """What a walk reads of a `Node`."""
+
+    @property
+    def preprocessor(self) -> Vertex | None: ...
+
+    @property
+    def inputs(self) -> tuple[str, ...]: ...
+
+    @property
+    def loans(self) -> tuple[TiedParameter, ...]: ...
+
+
+def tied_params(node: Wired, params_of: Callable[[str], Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    """The parameters that a node takes from other vertices, given each vertex's own by key."""
+    return {tied.param.spec.key: tied.seen(params_of(tied.param.layer)[tied.param.spec.key]) for tied in node.loans}
+
+
+def enter(
+    ctx: Context, node: Wired, values: Mapping[str, Tensor], masks: Mapping[str, Tensor | None]
+) -> tuple[Context, list[Tensor]]:
+    """The context with the masks of a node's inputs, and those inputs, after its preprocessor."""
+    inputs, given = [values[source] for source in node.inputs], [masks[source] for source in node.inputs]
+    if node.preprocessor is not None:
+        flow = node.preprocessor.apply(ctx.with_mask(given[0]), inputs[0])
+        inputs[0], given[0] = flow.value, flow.mask
+    return replace(ctx, masks=tuple(given)), inputs
