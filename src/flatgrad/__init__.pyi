@@ -150,6 +150,7 @@ from .layers.vertices.temporal import RnnToFeedForward as RnnToFeedForward
 from .monitoring.callbacks import Checkpoint as Checkpoint
 from .monitoring.callbacks import EarlyStopping as EarlyStopping
 from .monitoring.callbacks import Progress as Progress
+from .monitoring.callbacks import ReduceOnPlateau as ReduceOnPlateau
 from .monitoring.callbacks import TensorBoard as TensorBoard
 from .monitoring.callbacks import UpdateRatios as UpdateRatios
 from .monitoring.evaluation import evaluate as evaluate

@@ -25,6 +25,31 @@ def test_train_batch_is_a_step_of_fit(convert, backend):
     assert (net.iteration, net.epoch) == (3, 0)
 
 
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("roles", [["mask"], ["label_mask", "sample_weight"], ["mask", "label_mask"]], ids="+".join)
+@pytest.mark.parametrize("is_dense", [False, True])
+def test_the_short_way_clears_what_masks_hide_as_the_long_way_does(roles, channels_last, is_dense):
+    steps = np.arange(5) < np.array([[5], [2], [3], [1]])
+    x, y = RNG.normal(size=(4, 5, 2)), RNG.normal(size=(4, 5, 3)) if is_dense else RNG.integers(3, size=(4, 5))
+    x[~steps], y[~steps] = np.nan if "mask" in roles else 7, -100 if "label_mask" in roles else 1
+    x, y = (array if channels_last or array.ndim == 2 else array.swapaxes(1, 2) for array in (x, y))
+    layers = [fg.Conv1D(3, 3, padding="same"), fg.RnnOutput(3, loss="cosine_proximity" if is_dense else None)]
+    net = fg.MultiLayerNetwork(layers, x.shape[1:], channels_last=channels_last, updater=fg.Sgd(0.1))
+    given, expected = {role: RNG.uniform(size=4) if role == "sample_weight" else steps for role in roles}, net.copy()
+    score = net.engine.train_as_they_are(x, y, fg.Batch(x, y, **given)[2:])
+    assert score == expected.fit(x, y, shuffle=False, **given).scores[0]
+    np.testing.assert_array_equal(net.params, expected.params)
+
+
+@pytest.mark.parametrize(("role", "wrong"), [("mask", 2), ("label_mask", np.nan), ("sample_weight", -1)])
+def test_a_later_batchs_factors_are_checked_too(role, wrong):
+    net = network()
+    net.train_batch(X, Y, **{role: np.ones(24)})
+    with pytest.raises(fg.DataError, match=f"{role} must"):
+        net.train_batch(X, Y, **{role: np.where(Y, 1, wrong)})
+    assert net.iteration == 1
+
+
 def test_train_batch_takes_weights():
     net, expected = network(), network()
     net.train_batch(X, Y, sample_weight=Y + 1.0)

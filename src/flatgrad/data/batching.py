@@ -1,11 +1,14 @@
 """Batches as users hand them over, and their conversion to checked arrays."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from flatgrad.core.tensor import Tensor
 from flatgrad.errors import DataError, ShapeError
+
+Values = TypeVar("Values", np.ndarray, Tensor)
 
 _CHECKED_AT_ONCE = 1 << 17
 
@@ -164,12 +167,19 @@ def check_mask(name: str, mask: np.ndarray) -> None:
 
 def hidden_by(mask: np.ndarray | None, shape: tuple[int, ...], channels_last: bool = False) -> np.ndarray | None:
     """Where a mask per example, step or value is 0, shaped to broadcast to `shape`. None if it does not fit."""
-    if mask is None or mask.ndim > len(shape) or mask.all():
+    if mask is None or mask.all() or (shaped := aligned_mask(mask, shape, channels_last)) is None:
+        return None
+    return shaped == 0
+
+
+def aligned_mask(mask: Values, shape: tuple[int, ...], channels_last: bool) -> Values | None:
+    """`hidden_by`'s view of a mask, also of one in a program."""
+    if mask.ndim > len(shape):
         return None
     shaped = mask[:, None] if 1 < mask.ndim < len(shape) and not channels_last else mask
-    shaped = shaped.reshape(shaped.shape + (1,) * (len(shape) - shaped.ndim))
+    shaped = shaped[(..., *[None] * (len(shape) - shaped.ndim))]
     sizes: Sequence[int] = shaped.shape
-    return shaped == 0 if all(m in (1, n) for m, n in zip(sizes, shape, strict=True)) else None
+    return shaped if all(m in (1, n) for m, n in zip(sizes, shape, strict=True)) else None
 
 
 def blanked(values: np.ndarray, hidden: np.ndarray | None) -> np.ndarray:

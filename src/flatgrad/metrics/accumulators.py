@@ -31,8 +31,7 @@ class ClassAccumulator:
         return type(self)(self.count + other.count, self.matrix + other.matrix)
 
     def figures(self) -> dict[str, float]:
-        figures = class_figures(self.matrix)[0]
-        return figures | {"label_accuracy": figures["accuracy"]}
+        return class_figures(self.matrix)[0]
 
     def evaluation(self, names: ClassNames) -> Evaluation:
         result = Classification.from_confusion(self.matrix, names)

@@ -19,7 +19,7 @@ class EpochEnd(msgspec.Struct):
     Attributes:
         waiting: The keys of those callbacks.
         validation: None until it is known.
-        metrics: The last value of each series that the callbacks before them have added.
+        metrics: The last value of each series that `fit` and the callbacks before them have added.
     """
 
     waiting: list[str]
@@ -33,7 +33,7 @@ class Bookmark(msgspec.Struct, kw_only=True):
 
     Attributes:
         epoch_key: The data and the order that `net.position` refers to.
-        score_sum, score_rows: Of the unfinished epoch so far.
+        score_sum, score_rows, metrics: Of the unfinished epoch so far.
         run_key: The data, weights and rates that `callbacks` and `epoch_end` belong to.
         callbacks: Their states, by their keys.
     """
@@ -41,6 +41,7 @@ class Bookmark(msgspec.Struct, kw_only=True):
     epoch_key: str = ""
     score_sum: float = 0.0
     score_rows: float = 0.0
+    metrics: dict[str, Any] = {}
     run_key: str = ""
     callbacks: dict[str, CallbackState] = {}
     epoch_end: EpochEnd | None = None

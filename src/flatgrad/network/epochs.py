@@ -1,5 +1,6 @@
 """The epoch loop that all trainers share: its books, its callbacks, and going on with a run that was stopped."""
 
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -12,17 +13,26 @@ import numpy as np
 from flatgrad.core.checks import check_count
 from flatgrad.data.fingerprints import fingerprint
 from flatgrad.errors import ConfigurationError
+from flatgrad.metrics.tracking import MetricTracker
 from flatgrad.network.bookmark import Bookmark, EpochEnd
 from flatgrad.network.callback import Callback
 from flatgrad.network.history import History
 from flatgrad.network.records import HasEngine
+from flatgrad.runtime.observing import ObservationBuffer, Observations
+
+_SECONDS_PER_READING = 0.1
 
 
 class Validation(NamedTuple):
-    """`score` is on the scale of the epochs' scores. `fingerprint` tells the data from other data."""
+    """`score` is on the scale of the epochs' scores. `fingerprint` tells the data from other data.
+
+    Attributes:
+        metrics: The figures that the latest call of `score` has found beside it.
+    """
 
     score: Callable[[], float]
     fingerprint: Callable[[], str]
+    metrics: Callable[[], dict[str, float]] = dict
 
 
 def listed_callbacks(callbacks: Any) -> list[Callback]:
@@ -33,8 +43,17 @@ def listed_callbacks(callbacks: Any) -> list[Callback]:
     return listed
 
 
+def _append(history: History, figures: dict[str, float]) -> None:
+    for name, value in figures.items():
+        history.metrics.setdefault(name, []).append(value)
+
+
 class EpochLoop:
-    """One call of `fit` or `pretrain`. A subclass makes the updates: it calls `take_up`, and then `run_epochs`."""
+    """One call of `fit` or `pretrain`. A subclass makes the updates: it calls `take_up`, and then `run_epochs`.
+
+    Attributes:
+        observed: Where the updates leave what the `tracker` needs, if there is one.
+    """
 
     def __init__(
         self,
@@ -45,6 +64,7 @@ class EpochLoop:
         *,
         validate: Validation | None = None,
         pretrain: str | None = None,
+        tracker: MetricTracker | None = None,
     ) -> None:
         self.net: Any = net
         self.engine = net.engine
@@ -58,7 +78,11 @@ class EpochLoop:
         self.history = History(self.state.iteration)
         self.history.expected_epochs, self.history.expected_steps = self.epochs, self.max_steps
         self._ending: tuple[EpochEnd, History] | None = None
-        self._validated_steps = 0
+        self._validated_steps, self._next_running = 0, 0.0
+        self._tracker = tracker if tracker and tracker.is_needed else None
+        self.observed = self._tracker and ObservationBuffer(
+            self._tracker.watched, self.state.backend.dtype, self._track
+        )
 
     @property
     def is_over(self) -> bool:
@@ -83,11 +107,13 @@ class EpochLoop:
         # Files of format version 1 know their data by its size alone.
         if not is_nested and total == items and (not kept.epoch_key or kept.epoch_key == self._epoch_key()):
             history._score_sum, history._score_rows = kept.score_sum, kept.score_rows
+            if self._tracker:
+                self._tracker.restore(kept.metrics)
         else:
             self._start_pass()
         if not is_nested and done == total > 0:  # saved between an epoch's last step and its end
             if self._resumed.run_key:
-                self._resumed.epoch_end = EpochEnd(list(self._keyed()), history.running_score)
+                self._resumed.epoch_end = EpochEnd(list(self._keyed()), history.running_score, None, self._metrics())
             state.epoch += 1
             self._start_pass()
 
@@ -97,6 +123,10 @@ class EpochLoop:
     def _start_pass(self) -> None:
         self.state.position, self.history._score_sum, self.history._score_rows = (0, 0), 0.0, 0.0
         self.state.unfinished_batch = None
+        if self._tracker and self.observed:
+            self.observed.clear()
+            self._tracker.reset()
+            self.history.running_metrics = {}
 
     def _keyed(self) -> dict[str, Callback]:
         """In a resumed run, a callback stands for the one of the same class and rank in that class."""
@@ -121,6 +151,9 @@ class EpochLoop:
         mark, history = Bookmark(), self.history
         if self.state.position[1]:
             mark.epoch_key, mark.score_sum, mark.score_rows = self._epoch_key(), history._score_sum, history._score_rows
+            if self._tracker and self.observed:
+                self.observed.flush()
+                mark.metrics = self._tracker.state()
         if with_callbacks:
             states = {key: callback.on_save(self.net, history) for key, callback in self._keyed().items()}
             mark.callbacks = {key: state for key, state in states.items() if state is not None}
@@ -166,6 +199,27 @@ class EpochLoop:
         """`count_scores`, for a `total` that is on the epoch's scale already."""
         self.history._add_to_epoch(total, examples, float(step_scores.mean()), len(step_scores))
 
+    def _track(self, seen: Observations, examples: float) -> None:
+        assert self._tracker
+        self._tracker.add(seen, examples)
+        if self.callbacks and time.monotonic() > self._next_running:  # nobody else could read them
+            self.history.running_metrics = self._tracker.figures(quick=True)
+            self._next_running = time.monotonic() + _SECONDS_PER_READING
+
+    def _metrics(self) -> dict[str, float]:
+        """Those of the epoch's updates so far."""
+        if not (self._tracker and self.observed):
+            return {}
+        self.observed.flush()
+        return self._tracker.figures()
+
+    def _validated(self, history: History) -> float:
+        """The validation score. Its metrics go into the history."""
+        assert self.validate
+        score = self.validate.score()
+        _append(history, {f"validation_{name}": value for name, value in self.validate.metrics().items()})
+        return score
+
     def run_epochs(self, one_pass: Callable[[], bool]) -> History:
         """Call `one_pass`, which says whether it finished its pass, and keep the books and the callbacks around it."""
         net, history = self.net, self.history
@@ -184,13 +238,15 @@ class EpochLoop:
                 self._count_epoch()
                 self._end_epoch()
             if self.validate and len(history.scores) > self._validated_steps:
-                history.validation_scores.append(self.validate.score())
+                history.validation_scores.append(self._validated(history))
         return history
 
     def _count_epoch(self) -> None:
+        metrics = self._metrics()
         ending = EpochEnd(list(self._keyed()), score := self.history.running_score), self.history
         self.state.epoch, self.state.position, self._ending = self.state.epoch + 1, (0, 0), ending
         self.history.epoch_scores.append(score)
+        _append(self.history, metrics)
         self._start_pass()
 
     def _count_finished_pass(self) -> None:
@@ -202,7 +258,7 @@ class EpochLoop:
         assert self._ending
         (end, history), keyed = self._ending, self._keyed()
         if self.validate:
-            end.validation = self.validate.score() if end.validation is None else end.validation
+            end.validation = self._validated(history) if end.validation is None else end.validation
             history.validation_scores.append(end.validation)
             self._validated_steps = len(self.history.scores)
         while end.waiting:

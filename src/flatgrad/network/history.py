@@ -1,6 +1,8 @@
 """The scores of a `fit`, as numbers, as a chart and as HTML."""
 
+from collections.abc import Mapping
 from contextlib import suppress
+from types import MappingProxyType
 
 import numpy as np
 
@@ -15,7 +17,9 @@ class History:
     Attributes:
         epoch_scores: For each finished epoch, the mean loss of a whole example, plus the regularization terms.
         validation_scores: The same on the validation data: after each epoch, and if `fit` stops within one, there.
-        metrics: Further series by name, which callbacks may add to.
+        metrics: Further series by name, with a figure per epoch: `fit`'s metrics and, with several outputs, the loss
+            of each, also after "validation_". Callbacks may add to them.
+        running_metrics: Those of the unfinished epoch so far, as of a tenth of a second ago.
         first_iteration: The network's iteration count when `fit` began.
         expected_steps, expected_epochs: How many are planned, where that is known.
         is_single_pass: Whether the data is a generator, which makes one epoch at most.
@@ -25,6 +29,7 @@ class History:
     is_single_pass = _has_new_best = False
     _score_sum = _score_rows = 0.0  # of the unfinished epoch
     _step_total = _rescaled_total = 0.0
+    running_metrics: Mapping[str, float] = MappingProxyType({})
 
     def __init__(self, first_iteration: int = 0) -> None:
         self.first_iteration = first_iteration

@@ -20,15 +20,18 @@ from flatgrad.data.loading import Loader
 from flatgrad.errors import ConfigurationError, DataError, FlatgradWarning, ShapeError, TrainingError
 from flatgrad.graph.structure import Graph, Wiring
 from flatgrad.layers.base import Layer, LayerSettings, Pretrainable, Shape, Vertex
+from flatgrad.metrics.choosing import WantedMetrics, chosen_metrics
+from flatgrad.metrics.tracking import MetricTracker
 from flatgrad.network import summary
 from flatgrad.network.callback import Callback, History
-from flatgrad.network.epochs import listed_callbacks
+from flatgrad.network.epochs import Validation, listed_callbacks
 from flatgrad.network.fit import Trainer
+from flatgrad.network.holding_out import checked_fraction, split_loader, split_rows
 from flatgrad.network.loading import start_training, training_batches
 from flatgrad.network.preprocessing import Preprocessing
 from flatgrad.network.records import restore_metadata, stored_metadata
 from flatgrad.network.streaming import Streaming
-from flatgrad.network.validating import copied, validation_of
+from flatgrad.network.validating import copied, deferred, validation_of
 from flatgrad.runtime.accumulation import Accumulation
 from flatgrad.runtime.engine import Engine
 from flatgrad.runtime.forking import repair_after_fork
@@ -38,6 +41,7 @@ from flatgrad.runtime.pairing import Pairing
 from flatgrad.runtime.state import NetworkState, ViewTable, aligned_copy, flat_vector, flat_vectors
 from flatgrad.runtime.updater import NetworkUpdater
 from flatgrad.runtime.validation import (
+    ClassWeights,
     Examples,
     by_name,
     count_labelled,
@@ -347,11 +351,14 @@ class Network:
         mask: Any = None,
         label_mask: Any = None,
         sample_weight: Any = None,
-        class_weight: Mapping[int, float] | Sequence[float] | None = None,
+        class_weight: ClassWeights | Mapping[str, ClassWeights] | None = None,
         divide_by_weights: bool = False,
         validation_data: Any = None,
+        validation_split: float | None = None,
+        metrics: WantedMetrics = None,
         callbacks: Iterable[Callback] = (),
         max_steps: int | None = None,
+        steps_per_epoch: int | None = None,
         normalize: bool | None = None,
     ) -> History:
         """Train on arrays `x` and `y`, on a tuple or `Batch` of them, or on an iterable `x` of batches.
@@ -361,32 +368,54 @@ class Network:
             epochs: Passes over the data: 1 by default, or as many as `max_steps` needs. An unfinished pass over
                 the same arrays or list of batches is taken up again, and counts as the first.
             mask, label_mask: 1 for real and 0 for padded steps, as `(N, T)`.
-            sample_weight, class_weight: Factors on each example's loss.
+            sample_weight, class_weight: Factors on each example's loss. In a dict by name, each output has its own.
             divide_by_weights: Divide by a batch's total weight instead of its size, as scikit-learn does.
             validation_data: A tuple `(x, y)`, a `Batch` or an iterable of batches, scored after each epoch,
                 and at the end if `fit` stops within one.
+            validation_split: The share of the rows to validate on instead, chosen by the seed, from each class alike.
+            metrics: Names such as "accuracy", or functions of the labels and the outputs; for several outputs, also
+                a dict of such lists by name. `History.metrics` gets them for training and for validation.
+            steps_per_epoch: Make an epoch of so many batches. The data goes on where the last epoch left it.
             normalize: Apply `self.normalizer` to all data first. By default, as earlier training did.
         """
+        engine, fraction = self.engine, checked_fraction(validation_split, validation_data)
         if isinstance(x, Loader):
-            normalize = start_training(self.engine, x, normalize, self.normalizes)
-            x = training_batches(self.engine, x, batch_size, shuffle)
+            normalize = start_training(engine, x, normalize, self.normalizes)
+            if fraction:
+                (x, validation_data), fraction = split_loader(x, fraction, self.seed), 0
+            x = training_batches(engine, x, batch_size, shuffle)
         normalize = self.preprocessing.should_normalize(normalize)
+        chosen = chosen_metrics(self.graph, metrics, has_class_names=bool(self.metadata.get("class_names")))
+        tracker = MetricTracker(engine.validator, chosen, normalize)
 
         def prepare(batch: Any) -> Examples:
             examples = self.preprocessing.to_train_on(as_batch(batch), normalize)
-            return (
-                examples if class_weight is None else with_class_weights(examples, class_weight, self.engine.validator)
-            )
+            if class_weight is None:
+                return examples
+            return with_class_weights(examples, class_weight, engine.validator, tracker.watched)
+
+        def validation(held_out: Any) -> Validation:
+            return validation_of(engine, self.preprocessing, held_out, normalize, divide_by_weights, chosen)
 
         if self.fit_notice:
             warnings.warn(self.fit_notice, FlatgradWarning, stacklevel=2)
-        validate = None
-        if validation_data is not None:
-            validate = validation_of(self.engine, self.preprocessing, validation_data, normalize, divide_by_weights)
-        trainer = Trainer(self, epochs, max_steps, callbacks, validate=validate, by_weight=divide_by_weights)
         data = self.preprocessing.data_for("fit", Batch(x, y, mask, label_mask, sample_weight))
+        rows, validate = None, None if validation_data is None else validation(validation_data)
+        if fraction:
+            rows, held_out = split_rows(engine, data, fraction)
+            validate = deferred(lambda: validation(held_out()))
+        trainer = Trainer(
+            self,
+            epochs,
+            max_steps,
+            callbacks,
+            validate=validate,
+            by_weight=divide_by_weights,
+            tracker=tracker,
+            steps_per_epoch=steps_per_epoch,
+        )
         if isinstance(data, Batch):
-            return trainer.fit_data(data, prepare, batch_size, shuffle, copies=normalize)
+            return trainer.fit_data(data, prepare, batch_size, shuffle, copies=normalize, only=rows)
         return trainer.fit_batches(data, prepare, are_plain=class_weight is None and not normalize)
 
     def train_batch(
@@ -403,11 +432,13 @@ class Network:
 
         With `tbptt_length` there is an update for each segment, and the score is their mean.
         """
-        is_plain = mask is None and label_mask is None and sample_weight is None and not self.tbptt_length
+        factors = (
+            () if mask is None and label_mask is None and sample_weight is None else (mask, label_mask, sample_weight)
+        )
         if self.fit_notice:
             warnings.warn(self.fit_notice, FlatgradWarning, stacklevel=2)
         normalize = self.preprocessing.should_normalize(normalize)
-        if is_plain and not normalize and (score := self.engine.train_as_they_are(x, y)) is not None:
+        if not (normalize or self.tbptt_length) and (score := self.engine.train_as_they_are(x, y, factors)) is not None:
             self.preprocessing.record_normalizing(False)
             return score
         trainer = Trainer(self, 1, None, ())

@@ -21,6 +21,7 @@ from flatgrad.layers.modes import fixed_mode
 from flatgrad.runtime.fast_path import DOUBT, as_it_is, check_in_program
 from flatgrad.runtime.labels import check_assumed_loss, with_checked_labels
 from flatgrad.runtime.micro_batches import MicroBatch, MicroBatches, choose_micro_batch
+from flatgrad.runtime.observing import PREFIX, ObservationBuffer, Observations, observe
 from flatgrad.runtime.open_sizes import OpenLayout
 from flatgrad.runtime.program_cache import ProgramCache, Run
 from flatgrad.runtime.recording import Pass
@@ -72,6 +73,9 @@ class Engine:
         graph, nodes = state.graph, state.graph.nodes.values()
         ignores_labels = any(head.ignore_class is not None for head in graph.heads.values())
         self._trains_on_pairs = len(graph.inputs) == len(graph.heads) == 1 and not ignores_labels
+        source, head = next(iter(graph.inputs)), next(iter(graph.heads), "")
+        self._label_ports = "y/" + head, "classes/" + head
+        self._factor_ports = "mask/" + source, "label_mask/" + head, "sample_weight/" + head
         self.memory = CarriedState(state.backend)
         self._stateful_rows = max(getattr(node.core, "stateful_rows", None) or 0 for node in nodes)
         self._noisy_calls = itertools.count() if any(fixed_mode(node.vertex) for node in nodes) else None
@@ -250,6 +254,17 @@ class Engine:
         (losses,) = self._results("loss", _loss, examples)
         return float(losses.sum(dtype=np.float64)) / (count_labelled(examples) if self.state.minibatch else 1)
 
+    def observations(self, examples: Examples, watched: tuple[str, ...]) -> Observations:
+        """Those of a pass at inference, with the sums of its "loss"."""
+
+        def record(recording: Pass) -> dict[str, Tensor]:
+            return _loss(recording) | observe(recording, watched)
+
+        kind = "observations", watched
+        with self.state.lock:
+            names = [port.removeprefix("result/") for port in self._pieces(kind, record, examples).ports]
+            return dict(zip(names, self._results(kind, record, examples), strict=True))
+
     def losses(self, examples: Examples) -> np.ndarray:
         """One for each example."""
         if self.state.graph.changes_batch:
@@ -301,42 +316,62 @@ class Engine:
         carried: CarriedState | None = None,
         pretrain: str | None = None,
         by_weight: bool = False,
+        watched: tuple[str, ...] | None = None,
     ) -> Run:
-        """One whole iteration, which stores its score in the port "score"."""
+        """One whole iteration, which stores its score in the port "score", and with `watched`, its observations."""
         self.updater.train(pretrain)
-        kind = "training", carried, pretrain, by_weight
-        record = partial(self._record_training, pretrain=pretrain, by_weight=by_weight)
+        kind = "training", carried, pretrain, by_weight, watched
+        record = partial(self._record_training, pretrain=pretrain, by_weight=by_weight, watched=watched)
         return self._hand_over(self.runs.get((kind, layout), self._run, kind, layout, record, carried))
 
-    def train_as_they_are(self, x: Any, y: Any) -> float | None:
-        """The short way to one update, and its score. On None nothing has changed: take the long way."""
+    def train_as_they_are(
+        self, x: Any, y: Any, factors: Sequence[Any] = (), observed: ObservationBuffer | None = None
+    ) -> float | None:
+        """The short way to one update, and its score. On None nothing has changed: take the long way.
+
+        Args:
+            factors: What follows `y` in a `Batch`.
+        """
         state, score = self.state, self._score
-        x, y = as_it_is(x, score.dtype), as_it_is(y, score.dtype)
+        x, y = as_it_is(x, dtype := score.dtype), as_it_is(y, dtype)
         if x is None or y is None or not self._trains_on_pairs:
             return None
+        dense, classes = self._label_ports  # the program reads one of them
+        arrays, watched = {self._input_port: x, dense: y, classes: y, "score": score}, observed and observed.watched
+        key: tuple[object, ...] = x.shape, y.shape, watched
+        if factors:
+            for port, factor in zip(self._factor_ports, factors):  # noqa: B905
+                if factor is not None:
+                    if (factor := as_it_is(factor, dtype)) is None:
+                        return None
+                    arrays[port], key = factor, (key, port, factor.shape)
         with state.lock:
             self.updater.train(None)
-            run = self.runs.get((x.shape, y.shape), self._record_with_checks, x, y)
+            run = self.runs.get(key, self._record_with_checks, x, y, factors, watched)
             if run is not self._writer:
                 self._hand_over(run)
-            (*_, x_port, y_port, _), iteration, score[0] = run.rows_per_step, state.iteration, _NOT_STORED
+            if observed:
+                arrays |= observed.space(run.outputs, 1)
+            iteration, score[0] = state.iteration, _NOT_STORED
             try:
-                guard = run.once(state, {x_port: x, y_port: y, "score": score})
+                guard = run.once(state, arrays)
             finally:  # Ctrl-C may come between the update and this
                 state.iteration += (result := score.item()) != _NOT_STORED
         if guard and guard.message != DOUBT:
             raise training_error(guard, iteration)
         return None if guard else result
 
-    def _record_with_checks(self, x: np.ndarray, y: np.ndarray) -> Run:
-        examples = with_checked_labels(self.validator.labelled(Batch(x, y)), self.validator)
+    def _record_with_checks(
+        self, x: np.ndarray, y: np.ndarray, factors: Sequence[Any], watched: tuple[str, ...] | None
+    ) -> Run:
+        examples = with_checked_labels(self.validator.labelled(Batch(x, y, *factors)), self.validator)
         check_assumed_loss(examples, self.validator)
 
         def record(recording: Pass) -> Run:
             check_in_program(recording, self.validator)
-            return self._record_training(recording, None, False)
+            return self._record_training(recording, None, False, watched)
 
-        return self._run("as they are", layout_of(examples), record)
+        return self._run(("as they are", watched), layout_of(examples), record)
 
     def _hand_over(self, run: Run) -> Run:
         """A program clears only those rows of a table's gradient that it wrote itself, so clear another's for it."""
@@ -366,7 +401,9 @@ class Engine:
         self._segmenting[batch_size].reset()
         return self._segmenting[batch_size]
 
-    def _record_training(self, recording: Pass, pretrain: str | None, by_weight: bool) -> Run:
+    def _record_training(
+        self, recording: Pass, pretrain: str | None, by_weight: bool, watched: tuple[str, ...] | None
+    ) -> Run:
         ops, step = recording.ops, recording.step
         if pretrain is None:
             recording.forward(training=True)
@@ -393,11 +430,17 @@ class Engine:
             share = ops.compute(where(total > 0, 1 / total, 0))
         elif self.state.minibatch:
             share = ops.constant(1 / recording.rows).reshape(1)
+        seen = {}
+        if watched is not None:  # the losses as sums over the batch, whatever the score divides by
+            scale = None if share is None else share * ops.constant(step.batch_size)
+            seen = {PREFIX + name: tensor for name, tensor in observe(recording, watched, scale).items()}
+            for port, tensor in seen.items():
+                ops.store(port, tensor)
         fault, score = ops.constant([0]), ops.assign(ops.empty((1,)), masked(step.loss, share))
         self.updater.recorder(step).apply(share, fault, chosen=chosen, penalty=score, touched=touched)
         ops.store("score", score)
         step.guard(fault, TrainingError, BAD_GRADIENT)
-        run = Run(step)
+        run = Run(step, {port: tensor.shape for port, tensor in seen.items()})
         run.touched = touched.values()
         return run
 

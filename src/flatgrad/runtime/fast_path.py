@@ -4,13 +4,17 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.core.expr import equal, floor, is_finite
+from flatgrad.core.expr import Expr, equal, floor, is_finite, where
+from flatgrad.core.tensor import Tensor
+from flatgrad.data.batching import aligned_mask
 from flatgrad.errors import DataError
 from flatgrad.runtime.recording import Pass
 from flatgrad.runtime.validation import InputValidator
 
 DOUBT = "The data needs a closer look."
 """What the checks inside a program say. The long way then names the fault."""
+
+_HIDDEN_BY = {"x": "mask", "y": "label_mask", "classes": "label_mask"}
 
 
 def as_it_is(array: Any, dtype: np.dtype) -> np.ndarray | None:
@@ -28,15 +32,38 @@ def as_it_is(array: Any, dtype: np.dtype) -> np.ndarray | None:
 
 
 def check_in_program(recording: Pass, validator: InputValidator) -> None:
-    """Record the checks on values that `InputValidator` makes."""
+    """Record what `InputValidator` does to values: it clears those that masks hide, and checks the others."""
+    _clear_hidden(recording)
     for port, values in recording.loaded.items():
         role, name = port.split("/", 1)
-        limit = validator.index_limits.get(name) if role == "x" else None
-        if role == "classes":
-            limit = validator.graph.heads[name].loss_function.label_width(validator.graph.nodes[name].shape[0])
-        is_fine = (
-            is_finite(values) if limit is None else (values >= 0) & (values < limit) & equal(values, floor(values))
-        )
-        if role == "y" and (label_range := validator.graph.heads[name].loss_function.label_range):
-            is_fine = is_fine & ~label_range.doubtful(values)
-        recording.step.forbid(~is_fine, DataError, DOUBT)
+        recording.step.forbid(~_is_fine(role, name, values, validator), DataError, DOUBT)
+
+
+def _is_fine(role: str, name: str, values: Tensor, validator: InputValidator) -> Expr:
+    if role == "mask":
+        return (values >= 0) & (values <= 1)
+    if role in ("label_mask", "sample_weight"):
+        return (values >= 0) & is_finite(values)
+    limit = validator.index_limits.get(name) if role == "x" else None
+    if role == "classes":
+        limit = validator.graph.heads[name].loss_function.label_width(validator.graph.nodes[name].shape[0])
+    if limit is not None:
+        return (values >= 0) & (values < limit) & equal(values, floor(values))
+    label_range = validator.graph.heads[name].loss_function.label_range if role == "y" else None
+    return is_finite(values) & ~label_range.doubtful(values) if label_range else is_finite(values)
+
+
+def _clear_hidden(recording: Pass) -> None:
+    ops, loaded, is_last = recording.ops, recording.loaded, recording.channels_last
+    for port, values in loaded.items():
+        role, name = port.split("/", 1)
+        mask = loaded.get(f"{_HIDDEN_BY.get(role)}/{name}")
+        if mask is None or (role == "x" and recording.graph.reads_padding):
+            continue
+        loaded[port] = cleared = ops.empty(values.shape)
+        if role == "classes":  # with an axis for the outputs
+            values, cleared = (each[..., None] if is_last else each[:, None] for each in (values, cleared))
+        mask = aligned_mask(mask, values.shape, is_last)
+        ops.assign(cleared, values if mask is None else where(equal(mask, 0), 0, values))
+        if role == "x":
+            recording.connect_inputs()

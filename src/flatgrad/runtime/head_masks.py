@@ -7,6 +7,7 @@ from flatgrad.layers.base import Vertex, Wrapper
 from flatgrad.layers.sequence.wrappers import MaskZero
 from flatgrad.layers.vertices.tensors import MaskedBy
 from flatgrad.runtime.engine import Engine
+from flatgrad.runtime.observing import arrived_mask
 from flatgrad.runtime.recording import Pass
 from flatgrad.runtime.validation import Examples
 
@@ -21,12 +22,10 @@ def head_masks(engine: Engine, features: Examples) -> dict[str, np.ndarray]:
 
     def record(recording: Pass) -> dict[str, Tensor]:
         recording.forward(training=False)
-        ops, found = recording.ops, {}
-        for name, head in graph.heads.items():
-            ctx, (x, *_) = recording.enter(graph.nodes[name], training=False)
-            mask, (rows, _, *space) = head.input_mask(ctx, x), recording.values[name].shape
-            is_usable = mask is not None and mask.shape[1] == 1 and mask.ndim == 2 + len(space)
-            found[name] = ops.assign(ops.empty((rows, 1, *space)), mask if mask is not None and is_usable else 1)
+        found = {}
+        for name in graph.heads:
+            mask, (rows, _, *space) = arrived_mask(recording, name), recording.values[name].shape
+            found[name] = recording.ops.constant(1).broadcast_to((rows, 1, *space)) if mask is None else mask
         return found
 
     return dict(zip(graph.heads, engine._results("head masks", record, features), strict=True))

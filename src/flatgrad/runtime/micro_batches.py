@@ -49,6 +49,10 @@ class MicroBatches:
             for port, shape in self._first.outputs.items()
         }
 
+    @property
+    def ports(self) -> list[str]:
+        return list(self._shapes)
+
     def results(self, state: NetworkState, examples: Examples) -> list[np.ndarray]:
         """What the pieces store in each port, joined."""
         backend, arrays, results = state.backend, {}, []

@@ -63,8 +63,12 @@ def normalized(examples: Examples, validator: InputValidator) -> Examples:
 
 
 def restored(outputs: Sequence[np.ndarray], validator: InputValidator) -> list[np.ndarray]:
-    normalizer = normalizer_of(validator)
-    return [_outward(normalizer.restore_label(i, _inward(y, validator)), validator) for i, y in enumerate(outputs)]
+    return [restored_labels(y, name, validator) for y, name in zip(outputs, validator.graph.outputs, strict=True)]
+
+
+def restored_labels(y: np.ndarray, output: str, validator: InputValidator) -> np.ndarray:
+    index = validator.graph.outputs.index(output)
+    return _outward(normalizer_of(validator).restore_label(index, _inward(y, validator)), validator)
 
 
 def input_maps(validator: InputValidator, dtype: DTypeLike) -> dict[str, Affine]:

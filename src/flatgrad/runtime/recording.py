@@ -41,6 +41,13 @@ class Pass:
         ops.label = "batch"
         self.loaded = {port: ops.load(port, shape) for port, shape in layout}
         self.step = NetworkStep(ops, layout[0][1][0], carried)
+        self.targets: dict[str, Target] = {}
+        self.head_losses: dict[str, Tensor] = {}
+        self.connect_inputs()
+
+    def connect_inputs(self) -> None:
+        """From what is `loaded`, which may be replaced until `forward`."""
+        ops, graph = self.ops, self.graph
         for name in graph.inputs:
             if "columns/" + name in self.loaded:
                 x = ops.zeros(self.step.batch_size, *graph.inputs[name])
@@ -52,8 +59,6 @@ class Pass:
             self.step.input_masks[name] = self._factor("mask/" + name, x.ndim)
         self.values = dict(self.step.inputs)
         self.masks = dict(self.step.input_masks)
-        self.targets: dict[str, Target] = {}
-        self.head_losses: dict[str, Tensor] = {}
 
     @property
     def rows(self) -> int:

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from flatgrad.core.checks import check_count, check_number
-from flatgrad.errors import ConfigurationError, FormatError
+from flatgrad.errors import FormatError
 from flatgrad.monitoring.callbacks.monitor import Monitor
 from flatgrad.network.bookmark import CallbackState
 from flatgrad.network.callback import Callback, History
@@ -26,7 +26,7 @@ class EarlyStopping(Callback):
             the network. By default, the loss on the validation data if `fit` has some, or else in training. A loss is
             the score without the weight penalty, which in training is taken as the mean of before and after the epoch.
         mode: Whether the "min" or the "max" is best. It is known for the names above and for those of `evaluate`'s
-            figures, such as "accuracy" or "validation_f1". Any other monitor needs it.
+            figures, such as "accuracy", "validation_f1" or "digit_loss". Any other monitor needs it.
         restore_best: However `fit` ends, put the best epoch's parameters and updater state back. Counters stay.
 
     Attributes:
@@ -58,11 +58,7 @@ class EarlyStopping(Callback):
         self._best: TrainingSnapshot | None = None
 
     def on_fit_begin(self, net: Network, history: History) -> None:
-        if history.is_single_pass and history.expected_steps is not None:
-            raise ConfigurationError(
-                "EarlyStopping compares epochs, but a generator makes only one, so it would never stop this fit. Cut "
-                "the stream into epochs: pass an object whose __iter__ returns itertools.islice(stream, 100)."
-            )
+        Monitor.require_epochs(self, history)
         self._forget()
         self._monitor.begin(net)
 

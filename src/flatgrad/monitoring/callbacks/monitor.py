@@ -1,10 +1,11 @@
 """The figure that a callback watches, and which way is better."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from flatgrad.errors import ConfigurationError, look_up
+from flatgrad.errors import ConfigurationError, DataError, look_up
 from flatgrad.network.history import History
 from flatgrad.network.network import Network
 
@@ -33,14 +34,22 @@ class Monitor:
     def of(cls, figure: Figure, mode: Mode | None) -> "Monitor":
         if not (figure is None or isinstance(figure, str) or callable(figure)):
             raise ConfigurationError(f"monitor must be a name or a function of the network, but is {figure!r:.60}.")
-        known = None if callable(figure) else _MODES.get((figure or "loss").removeprefix("validation_"))
+        known = None if callable(figure) else _mode_of(figure or "loss")
         if not (chosen := known if mode is None else mode):
             shown = "a function" if callable(figure) else repr(figure)
             raise ConfigurationError(
                 f'The monitor is {shown}, of which it is unknown whether less or more is better. Give mode="min" or '
-                f'mode="max". Known names are {", ".join(_MODES)}, also after "validation_".'
+                f'mode="max". Known names are {", ".join(_MODES)}, also after "validation_" or an output\'s name.'
             )
         return cls(figure, look_up("mode", chosen, {"min": 1, "max": -1}))
+
+    @staticmethod
+    def require_epochs(callback: object, history: History) -> None:
+        if history.is_single_pass and history.expected_steps is not None:
+            raise ConfigurationError(
+                f"{type(callback).__name__} compares epochs, but a generator makes only one, so it would never act. "
+                "Cut the stream into epochs: give fit steps_per_epoch."
+            )
 
     @property
     def key(self) -> str:
@@ -54,7 +63,10 @@ class Monitor:
     def reads_within_epoch(self, history: History) -> bool:
         """Whether `fit` has stopped within an epoch, and the figure is known for that moment too."""
         is_validated = len(history.validation_scores) > len(history.epoch_scores)
-        return is_validated and (callable(self.figure) or self.figure in (None, "validation_loss", "validation_score"))
+        if callable(self.figure) or self.figure in (None, "validation_loss", "validation_score"):
+            return is_validated
+        is_read = len(history.metrics.get(name := str(self.figure), ())) == len(history.validation_scores)
+        return is_validated and is_read and name.startswith("validation_")
 
     def read(self, net: Network, history: History) -> float:
         if callable(self.figure):
@@ -72,9 +84,18 @@ class Monitor:
         if name not in available:
             raise ConfigurationError(
                 f"The monitor is {name!r}, but the history has only {available}. "
-                "Give fit validation_data, or list the callback that adds the metric first."
+                "Give fit validation_data or metrics, or list the callback that adds the metric first."
             )
+        if name.endswith("roc_auc") and math.isnan(_number(series[name][-1])):
+            raise DataError(f"The monitor is {name!r}, which is undefined, as the data has only one class.")
         return _number(series[name][-1])
+
+
+def _mode_of(name: str) -> str | None:
+    """A function's name that ends in "score" may mean either."""
+    name = name.removeprefix("validation_")
+    endings = (mode for known, mode in _MODES.items() if known != "score" and name.endswith("_" + known))
+    return _MODES.get(name) or next(endings, None)
 
 
 def _number(value: float) -> float:

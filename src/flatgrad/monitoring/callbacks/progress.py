@@ -73,6 +73,7 @@ class Progress(Callback):
         values = {"score": history.running_score if len(running) else history.epoch_scores[-1]}
         series = {"validation": history.validation_scores, **history.metrics}
         values |= {name: scores[-1] for name, scores in series.items() if scores}
+        values |= history.running_metrics if len(running) else {}
         counts = [f"epoch {epoch}/{history.expected_epochs}" if history.expected_epochs else f"epoch {epoch}"]
         counts.append(f"step {len(history.scores):,}")
         return "  ".join([*counts, *(f"{name} {value:.4g}" for name, value in values.items())])

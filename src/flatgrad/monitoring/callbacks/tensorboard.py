@@ -48,6 +48,9 @@ class TensorBoard(Callback):
             self._log_steps(history, len(history.scores))
         if len(history.validation_scores) > len(history.epoch_scores):
             self._writer.add_scalar("score/validation", history.validation_scores[-1], net.iteration)
+            for name, values in history.metrics.items():
+                if len(values) > len(history.epoch_scores):
+                    self._writer.add_scalar(f"metrics/{name}", values[-1], net.iteration)
         self._writer.close()
 
     def _log_steps(self, history: History, stop: int) -> None:
