@@ -164,6 +164,6 @@ def test_a_time_limit_of_nothing_still_gives_a_model():
     ["2024-03-09 18:00", "2024-03-09T18:00:00+02:00", "09.03.2024 18:00", "9 March 24, 6:00 PM", "Mar 9, 2024 18:00"],
 )
 def test_spellings_of_a_date(text):
-    days = dates.days_of(text, day_first=True)
+    (days,) = dates.read_days(pl.Series([text]), day_first=True)
     assert days == (pd.Timestamp("2024-03-09 18:00") - pd.Timestamp("2000-01-01")) / pd.Timedelta(days=1)
     assert [dates.calendar(days, part) for part in ("weekday", "hour")] == [5, 18]

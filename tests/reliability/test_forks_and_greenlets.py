@@ -22,7 +22,7 @@ def test_a_table_model_in_a_forked_child():
         import polars as pl, pytest
         from flatgrad.tables.reading.columns import CategoryColumn, DateColumn, NumberColumn, TextColumn
         from flatgrad.tables.reading.encoder import TableEncoder
-        from flatgrad.tables.reading.frames import as_polars
+        from flatgrad.tables.reading.values import as_polars
 
         columns = [NumberColumn("area"), CategoryColumn("town", ["Oslo", "Rome"])]
         columns += [DateColumn("day", ["weekday"], None, 0), TextColumn("note", 4)]
@@ -41,8 +41,8 @@ def test_a_table_model_in_a_forked_child():
             works()
 
         def refuses():
-            assert predict(row) == predict(frame) == expected
-            for call in (lambda: predict([row] * 40), lambda: predict(row | {{"area": "0.5"}}), lambda: as_polars(row)):
+            assert predict(row) == predict(frame) == predict(row | {{"area": "0.5", "day": "17.5.2024"}}) == expected
+            for call in (lambda: predict([row] * 40), lambda: predict(row | {{"area": "0,5"}}), lambda: as_polars(row)):
                 with pytest.raises(fg.UnsupportedError, match="spawn"):
                     call()
 

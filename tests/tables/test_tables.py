@@ -11,6 +11,7 @@ import openpyxl
 import polars as pl
 import pytest
 
+from flatgrad.data.notices import naming_flags
 from flatgrad.data.task import Task
 from flatgrad.errors import FlatgradError
 from flatgrad.tables.reading.encoder import TableEncoder
@@ -36,7 +37,7 @@ class Read(NamedTuple):
 
 
 def read(source, target="label", task=None, rows=None, roles=None, **options):
-    with warnings.catch_warnings(record=True, action="always") as notices:
+    with naming_flags(), warnings.catch_warnings(record=True, action="always") as notices:
         table = Table(source, TableOptions(**options), [target])
         encoder, classes, *_ = infer_schema(table, Roles(targets=[target], **roles or {}), task)
         batches = list(TableEncoder.from_metadata(encoder.to_metadata()).batches(table, classes, rows))
@@ -76,6 +77,7 @@ SILENT_FORMS = {
     "bars": CLEAN.replace(",", "|"),
     "semicolons": CLEAN.replace(",", ";"),
     "decimal commas": GERMAN,
+    "separator line": "sep=~\n" + GERMAN.replace(";", "~"),
     "thousands points": GERMAN.replace("1200", "1.200").replace("15000", "15.000"),
     "thousands spaces": GERMAN.replace("15000", "15\N{NO-BREAK SPACE}000"),
     "thousands commas": CLEAN.replace("1200.5", '"1,200.5"').replace("15000", '"15,000"'),
@@ -92,7 +94,6 @@ SILENT_FORMS = {
 }
 NOTED_FORMS = {
     "title": ("Pets, 2024\n\n" + CLEAN, "starts at row 3"),
-    "separator line": ("sep=;\n" + GERMAN, "starts at row 2"),
     "group names": ("Place,,Money,\n" + CLEAN, "starts at row 2"),
     "units": (HEADER + "cm,,EUR,\n" + BODY, "row 2 is skipped"),
     "total": (CLEAN + "Total,,16520.5,\n", "row 6 is skipped"),
@@ -206,14 +207,24 @@ def test_codes_with_leading_zeros_are_pointed_out(text):
     assert "'02134' looks like a code" in read(with_column(text, "zip", ["10001", "02134"] * 3)).notices
 
 
-def test_a_total_without_a_label_is_pointed_out(text):
-    assert "the last row holds the sum of the others in 'a'" in read(with_column(text, "a", [3, 1, 4, 9, 17])).notices
+def test_a_total_without_a_label_is_left_out(text):
+    result = read(with_column(text, "a", [3, 1, 4, 9, 17]))
+    assert [row[0] for row in result.x] == [3, 1, 4, 9]
+    assert "row 6 is left out, as it is a total" in result.notices
     assert read(with_column(text, "a", [0, 1, 0, 0, 1])).notices == ""
 
 
-@pytest.mark.parametrize("cells", [[1_700_000_003, 1_700_000_050], ["1e-9", "3e-9"]])
-def test_a_range_that_training_cannot_resolve_is_pointed_out(text, cells):
-    assert "too narrow" in read(with_column(text, "a", cells * 3)).notices
+@pytest.mark.parametrize(
+    ("cells", "features"),
+    [([1_700_000_003, 1_700_000_004, 1_700_000_007], [0, 1, 4]), (["1e-9", "2e-9", "3e-9"], [0.5, 1, 1.5])],
+)
+def test_a_range_that_float32_would_blur_is_spread_out(text, cells, features):
+    assert np.float32(read(with_column(text, "a", cells * 2)).x)[:3, 0] == pytest.approx(features)
+
+
+def test_a_target_that_float32_would_blur_is_refused(text):
+    with pytest.raises(FlatgradError, match=r"only runs from 1700000003\.5 to 1700000050, .* Subtract"):
+        read(with_column(text, "a", [1_700_000_003.5, 1_700_000_050] * 3), target="a")
 
 
 def test_an_empty_row_in_a_single_column_is_pointed_out(text):
@@ -224,8 +235,9 @@ def test_an_empty_row_in_a_single_column_is_pointed_out(text):
 def test_a_column_of_vectors_gives_one_feature_per_element():
     result = read(pl.DataFrame({"v": [[0.5, 2.0], [3.0, 4.0]], "label": ["p", "q"]}))
     assert (result.features, result.x) == (["v[0]", "v[1]"], [[0.5, 2], [3, 4]])
-    with pytest.raises(FlatgradError, match="width"):
-        read(pl.DataFrame({"v": [[0.5, 2.0], [3.0]], "label": ["p", "q"]}))
+    uneven = pl.DataFrame({"v": [[0.5, 2.0], [3.0]], "a": [4, 6], "label": ["p", "q"]})
+    assert "differ in length" in read(uneven).notices
+    assert read(uneven, roles={"ignore": ["v"]}).x == [[4], [6]]
 
 
 def test_the_numbered_header_of_pandas_is_no_data(text):
@@ -265,7 +277,9 @@ def test_a_workbook_keeps_all_digits_and_its_row_numbers(workbook):
         read(workbook(data=[*rows, [datetime.date(2024, 1, 5), False]]))
 
 
-@pytest.mark.parametrize("spelling", ["", "NA", "n/a", "NaN", "null", "None", "?", "-", "#DIV/0!", " "])
+@pytest.mark.parametrize(
+    "spelling", ["", "NA", "n/a", "NaN", "null", "None", "?", "-", "#DIV/0!", " ", ":", "..", "[c]"]
+)
 def test_missing_numbers_get_the_mean_and_a_flag(text, spelling):
     result = read(with_column(text, "a", [1, spelling, 5, 3]))
     assert [row[:2] for row in result.x] == [[1, 0], [3, 1], [5, 0], [3, 0]]
@@ -303,9 +317,34 @@ def test_the_index_that_pandas_writes_is_left_out(text):
     assert read(with_column(text, "", [7, 3, 90, 12, 5])).features == ["plain"]
 
 
-def test_a_subtotal_among_the_rows_is_pointed_out(text):
-    result = read(with_column(text, "region", ["North", "North", "North total", "South", "South"]))
-    assert "row 4, column 'region': this looks like a subtotal" in result.notices
+NORTH, SOUTH = "North,3.5,p\nNorth,4,q\nNorth,1,p\n", "South,20,q\nSouth,7,p\n"
+SUBTOTALS = {
+    "below": f"{NORTH}Total,8.5,q\n{SOUTH}Total,27,q\n",
+    "above": f"Total,8.5,q\n{NORTH}Total,27,q\n{SOUTH}",
+    "one": f"{NORTH}Total for the north,8.5,q\n{SOUTH}",
+    "of a pivot table's means": f"{NORTH}North Total,2.83,q\n{SOUTH}South Total,13.5,q\n",
+    "by name": f"{NORTH}Subtotal,2,q\n{SOUTH}",
+}
+
+
+@pytest.mark.parametrize("form", SUBTOTALS)
+@pytest.mark.parametrize("rows", [None, 2])
+def test_subtotals_are_no_examples(text, form, rows):
+    result = read(text("region,sales,label\n" + SUBTOTALS[form]), rows=rows)
+    assert result.x == [[1, 0, 3.5], [1, 0, 4], [1, 0, 1], [0, 1, 20], [0, 1, 7]]
+    assert "give --categorical 'region'" in result.notices
+
+
+def test_a_category_may_be_called_total(text):
+    assert len(read(text(f"brand,sales,label\n{NORTH}Total,5,q\nTotal,6,p\n{SOUTH}")).y) == 7
+    assert len(read(text("region,sales,label\n" + SUBTOTALS["above"]), roles={"categorical": ["region"]}).y) == 7
+
+
+def test_a_mark_among_many_numbers_is_asked_about_however_often_it_stands(text):
+    path = with_column(text, "a", ["x" if i % 3 == 0 else i + 0.5 for i in range(90)])
+    with pytest.raises(FlatgradError, match="give --missing 'x'"):
+        read(path)
+    assert read(path, missing=("x",)).features == ["a", "a is missing", "plain"]
 
 
 def test_the_user_has_the_last_word_on_a_column(text):

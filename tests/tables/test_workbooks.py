@@ -116,7 +116,10 @@ def saved(request, tmp_path):
 def content(path, **options):
     table = Table(path, TableOptions(**options))
     (chunk,) = table.chunks()
-    return [table.names, *([int(a), b, float(y)] for a, b, y in zip(*chunk.columns, strict=True))], chunk.rows.tolist()
+    return [
+        table.names,
+        *([int(a), b, float(y)] for a, b, y in zip(*map(chunk.text, range(3)), strict=True)),
+    ], chunk.rows.tolist()
 
 
 def test_stray_cells_are_skipped_by_name(saved):

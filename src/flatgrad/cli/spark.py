@@ -18,7 +18,7 @@ from flatgrad.auto.options import SparkOptions
 from flatgrad.auto.sources import ReadOptions, Wanted, open_data
 from flatgrad.auto.sources.tables import TableSource
 from flatgrad.data.batching import Batch
-from flatgrad.data.notices import notify
+from flatgrad.data.notices import naming_flags, notify
 from flatgrad.data.rows import cut, rows_of, take
 from flatgrad.data.streaming import split
 from flatgrad.errors import ConfigurationError, DataError, FlatgradError, FlatgradWarning, UnsupportedError
@@ -26,6 +26,7 @@ from flatgrad.spark import GradientSharing, evaluate
 from flatgrad.spark.cluster import is_connect, require_barrier_mode, session_of
 from flatgrad.spark.source import SparkSource
 from flatgrad.spark.strategies import chosen_training
+from flatgrad.tables.reading.parquet import parquet_files
 
 _VALUES_PER_PIECE = 1 << 20
 _VALUES_IN_SAMPLE = 1 << 24
@@ -153,9 +154,7 @@ def _read(
 def _files_of(path: Path) -> list[Path]:
     from pyarrow.parquet import read_metadata
 
-    return (
-        [file for file in sorted(path.rglob("*.parquet")) if read_metadata(file).num_rows] if path.is_dir() else [path]
-    )
+    return [file for file in parquet_files(path) if read_metadata(file).num_rows] if path.is_dir() else [path]
 
 
 @dataclass(frozen=True)
@@ -171,7 +170,7 @@ class _Reader:
 
     def pieces(self, file: Path) -> Iterator[tuple[str, Any]]:
         """Batches marked "training" or "held out", and then each "notice", or an "error"."""
-        with warnings.catch_warnings(record=True, action="always", category=FlatgradWarning) as caught:
+        with naming_flags(), warnings.catch_warnings(record=True, action="always", category=FlatgradWarning) as caught:
             try:
                 yield from self._batches(file)
             except FlatgradError as error:

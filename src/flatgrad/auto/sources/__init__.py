@@ -8,6 +8,7 @@ from flatgrad.auto.sources.arrays import ArraySource, read_arrays
 from flatgrad.auto.sources.base import ReadOptions, Source, Wanted
 from flatgrad.data.image_files import is_image
 from flatgrad.errors import DataError
+from flatgrad.tables.reading.parquet import parquet_files
 
 __all__ = ["ReadOptions", "Source", "Wanted", "open_data"]
 
@@ -18,7 +19,7 @@ def open_data(path: Path, options: ReadOptions, metadata: Mapping[str, Any]) -> 
         raise DataError(f"There is no file or folder {path}.")
     if not (path.is_dir() or path.is_file()):
         raise DataError(f"{path} is a pipe or a device, but data is read more than once. Save it to a file first.")
-    if is_image(path) or (path.is_dir() and not any(path.rglob("*.parquet"))):
+    if is_image(path) or (path.is_dir() and not parquet_files(path)):
         from flatgrad.auto.sources.images import ImageSource
 
         return ImageSource(path, options)

@@ -16,7 +16,8 @@ from flatgrad.data.notices import counted, some_of
 from flatgrad.data.task import Task
 from flatgrad.errors import ConfigurationError, DataError
 from flatgrad.tables.reading.cells import tidy
-from flatgrad.tables.reading.encoder import NumberColumn, TableEncoder
+from flatgrad.tables.reading.columns import NumberColumn
+from flatgrad.tables.reading.encoder import TableEncoder
 from flatgrad.tables.reading.options import Roles, TableOptions
 from flatgrad.tables.reading.schema_inference import InferredSchema, infer_schema
 from flatgrad.tables.reading.table import Table
@@ -38,7 +39,9 @@ class TableSource:
         return cls(Table(path, options.table, options.target, habits=encoder.habits if encoder else None), options)
 
     def study(self, roles: Roles, task: Task | None) -> dict[str, Any]:
-        encoder, class_names, *_ = self.surveyed(roles, task)
+        encoder, class_names, *_, refusal = self.surveyed(roles, task)
+        if refusal:
+            raise refusal
         return encoder.to_metadata() | ({"class_names": class_names} if class_names else {})
 
     def surveyed(self, roles: Roles, task: Task | None) -> InferredSchema:
@@ -54,7 +57,7 @@ class TableSource:
     def features(self, wanted: Wanted, keep: Sequence[str] = ()) -> Iterator[tuple[Batch, KeptColumns]]:
         encoder, kept = self._encoder(wanted, labelled=False), list(map(self.table.index, keep))
         for chunk, x in encoder.examples(self.table, wanted.rows_per_batch(len(encoder.features))):
-            cells = {self.table.names[index]: chunk.columns[index].fill_null("").to_list() for index in kept}
+            cells = {self.table.names[index]: chunk.text(index).fill_null("").to_list() for index in kept}
             yield Batch(wanted.shaped(x)), cells
 
     def _encoder(self, wanted: Wanted, *, labelled: bool) -> TableEncoder:
@@ -73,7 +76,8 @@ class TableSource:
         """For a model that knows no column names: every column that is not a target or ignored is a feature."""
         table, shape = self.table, wanted.shape
         targets, ignored = (
-            [table.index(name) for name in given] for given in (self.options.target, self.options.ignore)
+            [index for name in given for index in table.indices(name)]
+            for given in (self.options.target, self.options.ignore)
         )
         names = [name for index, name in enumerate(table.names) if index not in (*targets, *ignored)]
         if shape is None or None in shape:
@@ -95,7 +99,7 @@ def read_class_names(path: Path, limits: Limits) -> np.ndarray | None:
     table = Table(path, TableOptions(limits=limits))
     if len(table.names) > 1 or table.try_numbers(next(table.chunks()), 0).unreadable.mean() <= 0.5:
         return None
-    return np.array([tidy(cell) for chunk in table.chunks() for cell in chunk.columns[0]])
+    return np.array([tidy(cell) for chunk in table.chunks() for cell in chunk.text(0)])
 
 
 def read_cells(path: Path, limits: Limits) -> np.ndarray:

@@ -5,14 +5,14 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import takewhile
 
-from flatgrad.data.notices import notify, shorten, some_of
+from flatgrad.data.notices import has_flags, notify, option, shorten, some_of
 from flatgrad.errors import DataError
 from flatgrad.tables.reading.cells import fold, looks_like_number
 from flatgrad.tables.reading.files import Row
 from flatgrad.tables.reading.layout import NOTE, TableRegion, is_empty, is_present
+from flatgrad.tables.reading.totals import TOTAL
 
-_TOTALS = r"(grand |sub-?)?totals?|total général|sum|summe|gesamt(summe|ergebnis)?|totale|totaal|итого|合计|合計|总计"
-_SUMMARY = re.compile(rf"(?i)\s*({_TOTALS}|average|mean)( ?\(.*\))?:?\s*")
+_SUMMARY = re.compile(rf"(?i)\s*({TOTAL}|average|mean)( ?\(.*\))?:?\s*")
 _MOST_HELD_BACK, _REMEMBERED, _MOST_NOTICES = 10_000, 10, 10
 
 
@@ -23,7 +23,8 @@ def data_rows(title: str, rows: Iterable[Row], layout: TableRegion) -> Iterator[
         if start == 0 and len(row.cells) == stop:
             yield row
         elif not _fits(row, layout):
-            advice = " If runs of tabs line the columns up, give --separator space." * ("" in row.cells[start:stop])
+            spaces = option("separator", "space" if has_flags() else " ")
+            advice = f" If runs of tabs line the columns up, give {spaces}." * ("" in row.cells[start:stop])
             raise DataError(
                 f"{title}, row {row.number}: the table has {stop - start} columns, but this row has "
                 f"{len(row.cells) - start} fields: {some_of(row.cells, 12)}. Add or remove separators, "

@@ -1,4 +1,4 @@
-"""What the text of a cell means: a missing value, a number, a date or the name of a category."""
+"""What a cell means: a missing value, a number or the name of a category."""
 
 import re
 import unicodedata
@@ -13,7 +13,15 @@ import polars as pl
 _SHEET_ERRORS = ("#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!")
 NO_CLASS = ("", "na", "n/a", "<na>", "nan", "null", "\\n", "?", *_SHEET_ERRORS)
 """The spellings of a missing class, in lower case. Classes may well be called "none" or "-"."""
-MISSING = (*NO_CLASS, "n.a.", "n.a", "nat", "none", "nil", "missing", "-", "--", "\N{EN DASH}", "\N{EM DASH}", ".")
+_DASHES = ("-", "--", "\N{EN DASH}", "\N{EM DASH}")
+MISSING_IN_VERSION_1 = (*NO_CLASS, "n.a.", "n.a", "nat", "none", "nil", "missing", *_DASHES, ".")
+NEWER_SHEET_ERRORS = ("#SPILL!", "#CALC!", "#FIELD!", "#BLOCKED!", "#CONNECT!", "#BUSY!", "#UNKNOWN!", "#GETTING_DATA")
+_OFFICIAL_MARKS = (":", "..", "...", "\N{HORIZONTAL ELLIPSIS}", "[c]", "[x]", "[z]", "[u]", "[w]", "(d)", "(x)", "(na)")
+MISSING = (*MISSING_IN_VERSION_1, *_OFFICIAL_MARKS, *map(str.lower, NEWER_SHEET_ERRORS))
+
+LARGEST = float(np.finfo(np.float32).max)
+MIXED = pl.Struct({"text of the cell": pl.String, "number in the cell": pl.Float64})
+"""The type of a column, as in a workbook, of which some cells are typed as numbers. These have both fields."""
 
 _FULL_WIDTH = {chr(ord(plain) + 0xFEE0): plain for plain in "0123456789+-.,"}
 _SPACES = dict.fromkeys("\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}", " ")
@@ -32,14 +40,6 @@ ABBREVIATED = re.compile(_DIGITS + _MULTIPLE)
 PLAIN_NUMBER = re.compile(r"-?\d+(\.\d+)?")
 TRUTH = dict.fromkeys(("1", "true", "t", "yes", "y"), 1) | dict.fromkeys(("0", "false", "f", "no", "n"), 0)
 """The spellings of yes and no, folded."""
-_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
-_DAYS = (
-    r"\d{4}[-/.]\d\d?[-/.]\d\d?",
-    r"\d\d?[-/.]\d\d?[-/.](?:\d{4}|\d\d)",
-    rf"\d\d?[- .]+{_MONTH}[- ]\d{{2,4}}",
-    rf"{_MONTH} \d\d?,? \d{{4}}",
-)
-DATE = rf"(?i)^(?:{'|'.join(_DAYS)})(?:[T ,]+\d\d?:.*)?$"
 
 
 class NumberStyle(NamedTuple):
@@ -68,6 +68,29 @@ class Numbers(NamedTuple):
         return np.isnan(self.values) & ~self.missing
 
 
+def mixed(text: pl.Series, numbers: pl.Series) -> pl.Series:
+    """A column of text, or a `MIXED` one if any of `numbers` is not null."""
+    if numbers.null_count() == len(numbers):
+        return text
+    return pl.DataFrame(dict(zip(MIXED.to_schema(), (text, numbers), strict=True))).to_struct("cells")
+
+
+def as_text(cells: pl.Series) -> pl.Series:
+    return cells.struct[0] if cells.dtype == MIXED else cells.cast(pl.String)
+
+
+def typed_in(cells: pl.Series) -> pl.Series:
+    """The cells as someone wrote them. A typed number has no marks, so it says no more than "0" does."""
+    if cells.dtype == MIXED:
+        return cells.struct[0].set(cells.struct[1].is_not_null(), "0")
+    return cells if cells.dtype == pl.String else pl.Series(dtype=pl.String)
+
+
+def missing_codes(spellings: Sequence[str]) -> list[float]:
+    """The numbers among the spellings of a missing value, such as -999."""
+    return [float(spelling) for spelling in spellings if PLAIN_NUMBER.fullmatch(spelling)]
+
+
 def is_missing(cells: pl.Series, spellings: Sequence[str]) -> pl.Series:
     return cells.str.strip_chars().str.to_lowercase().is_in(list(spellings)).fill_null(True)
 
@@ -77,19 +100,24 @@ def looks_like_number(cell: str) -> bool:
 
 
 def read_numbers(cells: pl.Series, style: NumberStyle, missing: Sequence[str]) -> Numbers:
-    """Read plain numbers at once, and only the other cells with care."""
+    """Take typed numbers as they are, read plain ones at once, and only the other cells with care."""
+    is_typed = cells.dtype.is_numeric()
+    typed = cells if is_typed else cells.struct[1] if cells.dtype == MIXED else None
+    cells = cells if is_typed else as_text(cells)
     plain = cells.cast(pl.Float64, strict=False).to_numpy(writable=True)
-    numbers = Numbers(plain, np.zeros(len(cells), bool), np.zeros(len(cells), bool))
-    doubtful = np.isnan(plain)
-    if style.decimal != ".":
-        doubtful |= cells.str.contains(".", literal=True).fill_null(False).to_numpy()
-    if codes := [float(spelling) for spelling in missing if PLAIN_NUMBER.fullmatch(spelling)]:
-        numbers.missing[:] = np.isin(plain, codes)
+    numbers = Numbers(plain, np.isnan(plain) & is_typed, np.zeros(len(cells), bool))
+    doubtful = np.isnan(plain) & (not is_typed)
+    if style.decimal != "." and not is_typed:
+        has_point = cells.str.contains(".", literal=True).fill_null(False)
+        doubtful |= (has_point if typed is None else has_point & typed.is_null()).to_numpy()
+    if codes := missing_codes(missing):
+        numbers.missing[:] |= np.isin(plain, codes)
     if doubtful.any():
         text = cells.filter(doubtful)
         numbers.missing[doubtful] |= is_missing(text, missing).to_numpy()
         readings = [_read(text, mark, style.unit) for mark in style.decimal or ".,"]
         numbers.values[doubtful] = np.fmax(readings[0], readings[-1])
+        numbers.missing[doubtful] |= np.isin(numbers.values[doubtful], codes)
         numbers.ambiguous[doubtful] = (readings[0] < readings[-1]) | (readings[0] > readings[-1])
     numbers.ambiguous[numbers.missing] = False
     numbers.values[numbers.missing | numbers.ambiguous] = np.nan

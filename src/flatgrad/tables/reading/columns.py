@@ -1,91 +1,182 @@
-"""The kinds of column, and how each turns its cells into features."""
+"""The kinds of column. Each reads its cells as values, and has one formula from a value to its features.
+
+A formula is written in operators and `FeatureOps`, so that it serves NumPy's arrays, a single row and ONNX alike.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+import math
+from collections.abc import Callable, Sequence
+from datetime import date, datetime
+from functools import cached_property
+from typing import Any, Protocol
 
 import msgspec
 import numpy as np
 import polars as pl
 
-from flatgrad.data.notices import counted, notify, shorten
+from flatgrad.data.notices import notify, shorten
 from flatgrad.errors import DataError
 from flatgrad.tables.reading import dates
 from flatgrad.tables.reading import text as grams
-from flatgrad.tables.reading.cells import TRUTH, NameMatcher, Synonyms, fold, is_missing
+from flatgrad.tables.reading.cells import (
+    LARGEST,
+    PLAIN_NUMBER,
+    TRUTH,
+    NameMatcher,
+    Synonyms,
+    fold,
+    is_missing,
+    missing_codes,
+)
 from flatgrad.tables.reading.frames import RowChunk
-from flatgrad.tables.reading.table import Table
+from flatgrad.tables.reading.table import ParseOptions, Table
 
 MISSING_CODE, UNKNOWN_CODE = -1, -2
 
+Values = Any
+"""A float, a NumPy vector or a value in an ONNX graph."""
+Note = Callable[[Values, str], None]
+"""Takes which cells got a special treatment, and the words for it."""
 
-@dataclass
-class _Finding:
-    count: int
-    row: int
-    cell: str | None
-
-
-class Findings:
-    """Counts the cells that got special treatment, to give one notice per column and treatment."""
-
-    def __init__(self, table: Table) -> None:
-        self.table = table
-        self._found: dict[tuple[int, str], _Finding] = {}
-
-    def add(self, chunk: RowChunk, index: int, affected: np.ndarray, treatment: str) -> None:
-        if affected.any():
-            at = int(affected.argmax())
-            first = _Finding(0, int(chunk.rows[at]), chunk.columns[index][at])
-            self._found.setdefault((index, treatment), first).count += int(affected.sum())
-
-    def report(self) -> None:
-        for (index, treatment), found in self._found.items():
-            cell = shorten(found.cell.strip()) if found.cell and found.cell.strip() else "the empty cell"
-            others = f" Likewise in {counted(found.count - 1, 'more row')}." if found.count > 1 else ""
-            notify(f"{self.table.place(found.row, index)}: {cell} {treatment}.{others}")
+_RESPELLED = "is taken for the value that training spelled in another way"
 
 
-class NumberColumn(msgspec.Struct, frozen=True, tag="number"):
+class NeedsTable(Exception):
+    """A cell cannot be read alone: its meaning depends on other cells, or it needs the message of a whole table."""
+
+
+class FeatureOps(Protocol):
+    def isnan(self, values: Values) -> Values: ...
+
+    def filled(self, values: Values, fill: float) -> Values:
+        """With `fill` for NaN."""
+
+    def one_hot(self, codes: Values, count: int) -> list[Values]:
+        """Parts that hold `count` features together."""
+
+
+class _Scalars:
+    isnan = staticmethod(math.isnan)
+
+    def filled(self, values: float, fill: float) -> float:
+        return values if values == values else fill
+
+    def one_hot(self, codes: int, count: int) -> list[float]:
+        return [0.0] * count if codes < 0 else [0.0] * codes + [1.0] + [0.0] * (count - codes - 1)
+
+
+class _Arrays:
+    isnan = staticmethod(np.isnan)
+
+    def filled(self, values: np.ndarray, fill: float) -> np.ndarray:
+        return np.where(np.isnan(values), fill, values)
+
+    def one_hot(self, codes: np.ndarray, count: int) -> list[np.ndarray]:
+        return [codes[:, None] == np.arange(count)]
+
+
+_SCALARS: FeatureOps = _Scalars()  # type: ignore[assignment]
+_ARRAYS: FeatureOps = _Arrays()  # type: ignore[assignment]
+
+
+class _Column(msgspec.Struct, frozen=True, dict=True):
+    name: str
+
+    def read(self, table: Table, chunk: RowChunk, index: int, note: Note) -> Values:
+        """The values of a chunk's cells."""
+        raise NotImplementedError
+
+    def read_cell(self, cell: object, habits: ParseOptions, note: Note) -> Values:
+        """The value of one plain cell, without Polars. Raises `NeedsTable` in doubt."""
+        raise NotImplementedError
+
+    def point_out(self, values: Values, note: Note) -> None:
+        """Say which values the model has to guess at."""
+
+    def formula(self, ops: FeatureOps, values: Values) -> list[Values]:
+        raise NotImplementedError
+
+    def features_of(self, values: Values) -> np.ndarray:
+        """A row for each value."""
+        return np.column_stack(self.formula(_ARRAYS, values))
+
+    def features_of_one(self, value: Values) -> list[float]:
+        return self.formula(_SCALARS, value)
+
+
+def _is_far(values: Values, span: tuple[float, float]) -> Values:
+    low, high = span
+    return (high > low) & ((values < 2 * low - high) | (values > 2 * high - low))
+
+
+def _far_words(low: str, high: str) -> str:
+    return f"lies far outside the training range, {low} to {high}, so the answer is a guess"
+
+
+class NumberColumn(_Column, frozen=True, tag="number"):
     """One feature, with `fill` for a missing value, and if `marks_missing` a second one that is 1 there.
 
     `unit` is the one that the cells of the training table carried. `is_flag` says that they were 0 or 1,
-    so that yes and no will do. `span` is their least and their greatest value.
+    so that yes and no will do. `span` is their least and their greatest value. The feature is the value less
+    `origin`, over `scale`: that is worked out in float64, for a span that float32 would blur.
     """
 
-    name: str
     fill: float | None = None
     marks_missing: bool = False
     unit: str = ""
     is_flag: bool = False
     span: tuple[float, float] | None = None
+    origin: float = 0.0
+    scale: float = 1.0
 
     @property
     def features(self) -> list[str]:
-        return [self.name, *[f"{self.name} is missing"] * self.marks_missing]
+        name = f"({self.name} - {self.origin!r}) / {self.scale!r}" if self.origin or self.scale != 1 else self.name
+        return [name, *[f"{self.name} is missing"] * self.marks_missing]
 
-    def encode(self, chunk: RowChunk, index: int, findings: Findings) -> np.ndarray:
-        table = findings.table
+    def formula(self, ops: FeatureOps, values: Values) -> list[Values]:
+        value = values if self.fill is None else ops.filled(values, self.fill)
+        if self.origin or self.scale != 1:
+            value = (value - self.origin) / self.scale
+        return [value, ops.isnan(values)] if self.marks_missing else [value]
+
+    def read(self, table: Table, chunk: RowChunk, index: int, note: Note) -> np.ndarray:
         values = table.numbers(_with_truth_as_digits(chunk, index) if self.is_flag else chunk, index)
         self._explain_unit(table, index, values)
-        if self.span:
-            range_ = f"the training range, {self.span[0]:.6g} to {self.span[1]:.6g}"
-            findings.add(chunk, index, self.is_far(values), f"lies far outside {range_}, so the answer is a guess")
-        if (missing := np.isnan(values)).any():
-            if self.fill is None:
-                raise DataError(
-                    f"{table.place(chunk.rows[missing.argmax()], index)}: the value is missing, and the model does "
-                    "not say what to put there. Fill it in."
-                )
-            findings.add(chunk, index, missing, f"is a missing value, so the training mean, {self.fill:.6g}, stands in")
-            values[missing] = self.fill
-        return np.column_stack([values, missing]) if self.marks_missing else values[:, None]
+        if self.fill is None and (missing := np.isnan(values)).any():
+            raise DataError(
+                f"{table.place(chunk.rows[missing.argmax()], index)}: the value is missing, and the model does "
+                "not say what to put there. Fill it in."
+            )
+        return values
 
-    def is_far(self, values: Any) -> Any:
-        low, high = self.span or (0, 0)
-        return (high > low) & ((values < 2 * low - high) | (values > 2 * high - low))
+    def read_cell(self, cell: object, habits: ParseOptions, note: Note) -> float:
+        if isinstance(cell, str):
+            if cell.strip().lower() in habits.missing:
+                cell = None
+            elif cell.isascii() and PLAIN_NUMBER.fullmatch(cell) and not habits.has_decimal_comma:
+                cell = float(cell)
+            elif self.is_flag:
+                cell = TRUTH.get(fold(cell), cell)
+        if cell is None and self.fill is not None:
+            return math.nan
+        if isinstance(cell, float | int) and abs(cell) <= LARGEST and (self.is_flag or not isinstance(cell, bool)):
+            is_code = habits.given and cell in missing_codes(habits.given)
+            if not is_code and (self.unit != "%" or abs(cell) <= 1):
+                return cell
+        raise NeedsTable
+
+    def point_out(self, values: Values, note: Note) -> None:
+        if self.span:
+            note(_is_far(values, self.span), self._words[0])
+        note(values != values, self._words[1])
+
+    @cached_property
+    def _words(self) -> tuple[str, str]:
+        digits = 15 if self.origin else 6
+        low, high, fill = (f"{number:.{digits}g}" for number in (*(self.span or (0, 0)), self.fill or 0))
+        return _far_words(low, high), f"is a missing value, so the training mean, {fill}, stands in"
 
     def _explain_unit(self, table: Table, index: int, values: np.ndarray) -> None:
         unit = table.styles[index].unit
@@ -105,23 +196,65 @@ class NumberColumn(msgspec.Struct, frozen=True, tag="number"):
 
 def _with_truth_as_digits(chunk: RowChunk, index: int) -> RowChunk:
     columns = list(chunk.columns)
-    digits = {text: str(TRUTH[fold(text)]) for text in columns[index].drop_nulls().unique() if fold(text) in TRUTH}
-    columns[index] = columns[index].replace(digits)
+    if columns[index].dtype == pl.Boolean:
+        columns[index] = columns[index].cast(pl.UInt8)
+    elif not columns[index].dtype.is_numeric():
+        cells = chunk.text(index)
+        if digits := {text: str(TRUTH[fold(text)]) for text in cells.drop_nulls().unique() if fold(text) in TRUTH}:
+            columns[index] = cells.replace(digits)
     return RowChunk(chunk.rows, columns)
 
 
-class CategoryColumn(msgspec.Struct, frozen=True, tag="category"):
+class Vocabulary:
+    """Finds the code of a cell: its index among categories or classes, `MISSING_CODE` or `UNKNOWN_CODE`."""
+
+    def __init__(self, values: Sequence[str]) -> None:
+        self._values, self._exact = values, {value: code for code, value in enumerate(values)}
+
+    @cached_property
+    def _finders(self) -> tuple[NameMatcher, Synonyms]:
+        return NameMatcher(self._values), Synonyms(self._values)
+
+    def find(self, text: str | None, missing: Sequence[str]) -> tuple[int, bool]:
+        """The code, and whether a synonym gave it."""
+        if text is None:
+            return MISSING_CODE, False
+        if (code := self._exact.get(text)) is not None or (code := self._finders[0].find(text)) is not None:
+            return code, False
+        if text.strip().lower() in missing:
+            return MISSING_CODE, False
+        return (UNKNOWN_CODE, False) if (code := self._finders[1].find(text)) is None else (code, True)
+
+    def codes(self, cells: pl.Series, missing: Sequence[str], note: Note) -> np.ndarray:
+        found = {text: self.find(text, missing) for text in cells.drop_nulls().unique()}
+        if respelled := [text for text, (_, is_synonym) in found.items() if is_synonym]:
+            note(cells.is_in(respelled).fill_null(False).to_numpy(), _RESPELLED)
+        codes = {text: code for text, (code, _) in found.items()}
+        return cells.replace_strict(codes, default=MISSING_CODE, return_dtype=pl.Int64).to_numpy(writable=True)
+
+
+def _text_of(cell: object) -> str | None:
+    """As `RowChunk.text` spells it."""
+    if cell is None or isinstance(cell, str):
+        return cell
+    if isinstance(cell, int) or type(cell) is date or (isinstance(cell, float) and 1e-4 <= abs(cell or 1) < 1e15):
+        return str(cell).lower()
+    raise NeedsTable
+
+
+class CategoryColumn(_Column, frozen=True, tag="category"):
     """One feature per value, 1 where the cell has it, and if `marks_missing` a last one for missing cells.
 
     With `as_index` there is one feature instead: 0 for an unknown value, and from 1 on the number of the others.
     `pools_rare` says that rare values were left out of `values`, so that an unknown one is no news.
+    `spellings` are the other ways in which the training table wrote the values and gaps, for ONNX.
     """
 
-    name: str
     values: list[str]
     marks_missing: bool = False
     as_index: bool = False
     pools_rare: bool = False
+    spellings: list[str] = []
 
     @property
     def features(self) -> list[str]:
@@ -132,79 +265,78 @@ class CategoryColumn(msgspec.Struct, frozen=True, tag="category"):
             *[f"{self.name} is missing"] * self.marks_missing,
         ]
 
-    def encode(self, chunk: RowChunk, index: int, findings: Findings) -> np.ndarray:
-        codes = codes_of(chunk, index, self.values, findings.table.missing, findings)
-        if self.marks_missing:
-            codes[codes == MISSING_CODE] = len(self.values)
+    def formula(self, ops: FeatureOps, values: Values) -> list[Values]:
+        """`values` are codes from 0, or -1 for none."""
+        return [values + 1] if self.as_index else ops.one_hot(values, len(self.values) + self.marks_missing)
+
+    @cached_property
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.values)
+
+    def _placed(self, codes: Values) -> Values:
+        """A gap gets its own code, if it has one."""
+        return codes + (codes == UNKNOWN_CODE) + (codes == MISSING_CODE) * self.marks_missing * (len(self.values) + 1)
+
+    def read(self, table: Table, chunk: RowChunk, index: int, note: Note) -> np.ndarray:
+        return self._placed(self._vocabulary.codes(chunk.text(index), table.missing, note))
+
+    def read_cell(self, cell: object, habits: ParseOptions, note: Note) -> int:
+        code, is_synonym = self._vocabulary.find(_text_of(cell), habits.missing)
+        note(is_synonym, _RESPELLED)
+        return self._placed(code)
+
+    def point_out(self, values: Values, note: Note) -> None:
         if not self.pools_rare:
-            treatment = "was not seen in training, so it counts as none of the known categories"
-            findings.add(chunk, index, codes < 0, treatment)
-        return self.of_codes(codes)
-
-    def of_codes(self, codes: np.ndarray) -> np.ndarray:
-        if self.as_index:
-            return np.maximum(codes + 1, 0)[:, None]
-        return codes[:, None] == np.arange(len(self.values) + self.marks_missing)
+            note(values < 0, "was not seen in training, so it counts as none of the known categories")
 
 
-def codes_of(
-    chunk: RowChunk, index: int, values: Sequence[str], missing: Sequence[str], findings: Findings
-) -> np.ndarray:
-    """Each cell's index in `values`, `MISSING_CODE` or `UNKNOWN_CODE`."""
-    cells, names, synonyms = chunk.columns[index], NameMatcher(values), Synonyms(values)
-    distinct, codes, respelled = cells.drop_nulls().unique(), {}, []
-    for text, absent in zip(distinct, is_missing(distinct, missing), strict=True):
-        if (found := names.find(text)) is None and not absent and (found := synonyms.find(text)) is not None:
-            respelled.append(text)
-        codes[text] = found if found is not None else MISSING_CODE if absent else UNKNOWN_CODE
-    if respelled:
-        affected = cells.is_in(respelled).fill_null(False).to_numpy()
-        findings.add(chunk, index, affected, "is taken for the value that training spelled in another way")
-    return cells.replace_strict(codes, default=MISSING_CODE, return_dtype=pl.Int64).to_numpy(writable=True)
-
-
-class DateColumn(msgspec.Struct, frozen=True, tag="date"):
+class DateColumn(_Column, frozen=True, tag="date"):
     """A feature for each of its `parts`, with the day `fill` for a missing date, and if `marks_missing` one more.
 
-    `day_first` says how to read 03/04/2024. It is None if training had no such dates.
+    `day_first` says how to read 03/04/2024. It is None if training had no such dates. `span` is the first and the
+    last day of training. The part "day" counts from the day `origin`.
     """
 
-    name: str
     parts: list[str]
     day_first: bool | None
     fill: float
     marks_missing: bool = False
+    span: tuple[float, float] | None = None
+    origin: float = 0.0
 
     @property
     def features(self) -> list[str]:
         return [*(f"{part} of {self.name}" for part in self.parts), *[f"{self.name} is missing"] * self.marks_missing]
 
-    def encode(self, chunk: RowChunk, index: int, findings: Findings) -> np.ndarray:
-        cells, table = chunk.columns[index], findings.table
-        texts, places = np.unique(np.array(cells.fill_null("").to_list(), object), return_inverse=True)
-        days, missing = dates.read_days(texts, self.day_first)[places], is_missing(cells, table.missing).to_numpy()
-        if (wrong := np.isnan(days) & ~missing).any():
-            text, problem = cells[int(wrong.argmax())], "is no date"
-            if self.day_first is not None:
-                problem += f", with the {'day' if self.day_first else 'month'} first as in training"
-            elif np.isfinite(dates.days_of(text, day_first=True)):
-                problem = "could start with the day or the month"
-            raise DataError(
-                f"{table.place(chunk.rows[wrong.argmax()], index)}: {shorten(text)} {problem}. "
-                f"Write it as 2024-12-31, or treat it as missing: --missing {shorten(text)}."
-            )
-        findings.add(chunk, index, missing, "is a missing value, so a typical date stands in")
-        return self.of_days(days)
+    def formula(self, ops: FeatureOps, values: Values) -> list[Values]:
+        days = ops.filled(values, self.fill)
+        parts = [days - self.origin if part == "day" else dates.calendar(days, part) for part in self.parts]
+        return [*parts, ops.isnan(values)] if self.marks_missing else parts
 
-    def of_days(self, days: np.ndarray) -> np.ndarray:
-        parts = [dates.calendar(np.nan_to_num(days, nan=self.fill), part) for part in self.parts]
-        return np.column_stack([*parts, *[np.isnan(days)] * self.marks_missing])
+    def read(self, table: Table, chunk: RowChunk, index: int, note: Note) -> np.ndarray:
+        return table.days(chunk, index, self.day_first)
+
+    def read_cell(self, cell: object, habits: ParseOptions, note: Note) -> float:
+        if cell is None or (isinstance(cell, str) and cell.strip().lower() in habits.missing):
+            return math.nan
+        if math.isnan(days := dates.day_of(cell, self.day_first)):
+            raise NeedsTable
+        return days
+
+    def point_out(self, values: Values, note: Note) -> None:
+        if self.span:
+            note(_is_far(values, self.span), self._far_words)
+        note(values != values, "is a missing value, so a typical date stands in")
+
+    @cached_property
+    def _far_words(self) -> str:
+        moments = (np.datetime64(datetime(2000, 1, 1), "s") + round(days * 86_400) for days in self.span or (0, 0))
+        return _far_words(*(str(moment).replace("T", " ").removesuffix(" 00:00:00") for moment in moments))
 
 
-class TextColumn(msgspec.Struct, frozen=True, tag="text"):
+class TextColumn(_Column, frozen=True, tag="text"):
     """A weight for each of so many `buckets` of character n-grams or, with `slots`, that many pairs of both."""
 
-    name: str
     buckets: int
     slots: int = 0
 
@@ -212,13 +344,20 @@ class TextColumn(msgspec.Struct, frozen=True, tag="text"):
     def features(self) -> list[str]:
         return [f"{self.name} #{number}" for number in range(2 * self.slots or self.buckets)]
 
-    def encode(self, chunk: RowChunk, index: int, findings: Findings) -> np.ndarray:
-        cells = chunk.columns[index]
-        return self.of_texts(cells.set(is_missing(cells, findings.table.missing), "").to_list())
-
-    def of_texts(self, texts: Sequence[str]) -> np.ndarray:
-        weights = grams.gram_weights(texts, self.buckets)
+    def features_of(self, values: Sequence[str]) -> np.ndarray:
+        weights = grams.gram_weights(values, self.buckets)
         return grams.as_slots(weights, self.slots) if self.slots else weights.toarray()
+
+    def features_of_one(self, value: str) -> list[float]:
+        return self.features_of([value])[0].tolist()
+
+    def read(self, table: Table, chunk: RowChunk, index: int, note: Note) -> list[str]:
+        cells = chunk.text(index)
+        return cells.set(is_missing(cells, table.missing), "").to_list()
+
+    def read_cell(self, cell: object, habits: ParseOptions, note: Note) -> str:
+        text = _text_of(cell) or ""
+        return "" if text.strip().lower() in habits.missing else text
 
 
 Column = NumberColumn | CategoryColumn | DateColumn | TextColumn

@@ -1,65 +1,132 @@
 """Dates and times of day as numbers. A time zone is passed over: the local clock is what people act by."""
 
-import math
 import re
-from collections.abc import Collection
-from datetime import date
+from contextlib import suppress
+from datetime import date, datetime, time, timedelta
+from typing import TypeVar
 
 import numpy as np
+import polars as pl
 
-_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
-_PART = r"(\d{1,4}|[a-z]{3,9})"
-_CLOCK = r"(\d\d?):(\d\d)(?::(\d\d(?:[.,]\d+)?))? ?([ap]m)? ?(?:z|utc|[-+]\d\d(?::?\d\d)?)?"
-_MOMENT = re.compile(rf"{_PART}[-/. ]+{_PART}[-/., ]+(\d{{1,4}})(?:[t ,]+{_CLOCK})?")
-_TIME = re.compile(_CLOCK)
-_START = date(2000, 1, 1).toordinal()
+V = TypeVar("V")
 
-UNIX_DAYS = _START - date(1970, 1, 1).toordinal()
+_START, _DAY = datetime(2000, 1, 1), timedelta(days=1)
+UNIX_DAYS = (_START - datetime(1970, 1, 1)).days
 """Days count from 2000, so that float32 tells minutes apart."""
 
 DAYS_PER_YEAR = 365.2425
-PARTS = ("day", "weekday", "month", "hour")
+PARTS = ("day", "weekday", "month", "hour", "monthday")
+
+_ISO = re.compile(r"^\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d:\d\d(?:\.\d{1,6})?)?$")
+_ISO_FORMATS = ("%Y-%m-%d", "%Y-%m-%d %H:%M:%S%.f", "%Y-%m-%dT%H:%M:%S%.f")
+_BEFORE_YEAR = r"^((?:\d\d?|[a-z]+)-\w+-)"
+_FIRST_MONTHS = {"(?:q1|h1|s1)": "01", "q2": "04", "(?:q3|h2|s2)": "07", "q4": "10"}
+_RESPELLINGS = (
+    (r"\s+", " "),
+    (r"(:\d\d(?:[.,]\d+)?) ?([ap]m)? ?(?:z|utc|gmt|[-+]\d\d(?::?\d\d)?)?$", r"\1\2"),
+    (r"^(\d\d?:)", r"2000-1-1 \1"),
+    (r"^([^:]+)$", r"\1 0:00"),
+    (r"(?:(\d)t|[ ,]+)(\d\d?:\d\d)", r"\1@\2"),
+    (r"[-/., ]+", "-"),
+    (r"(@\d+:\d\d)([ap]m)?$", r"\1:00\2"),
+    (r"(@\d+:\d\d:\d\d)(?:-(\d{1,5})\d*)?", r"\1.\g<2>0"),
+    (r"@24:00:00\.0+$", "@23:59:60.0"),
+    (r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]+", r"\1"),
+    (_BEFORE_YEAR + r"(\d)@", r"\g<1>0\2@"),
+    (_BEFORE_YEAR + r"(69|[7-9]\d)@", r"\g<1>19\2@"),
+    (_BEFORE_YEAR + r"(\d\d)@", r"\g<1>20\2@"),
+    # A period counts by its first day.
+    (r"^([qhsw]\d\d?|[a-z]{3}|\d\d)-(\d{4})@", r"\2-\1@"),
+    (r"^(\d{4})-?m(\d\d)@", r"\1-\2@"),
+    *((rf"^(\d{{4}})-?{period}@", rf"\1-{month}@") for period, month in _FIRST_MONTHS.items()),
+    (r"^((?:1[6-9]|2[01])\d\d)-?(w\d\d)@|^((?:1[6-9]|2[01])\d\d)-(\d\d|[a-z]{3})@", r"\1\3-\2\4-1@"),
+)
+"""They bring text in lower case to a form such as 9-mar-2024@6:00:00.0pm, so that a few formats cover all."""
 
 
-def _share_of_day(hours: str | None, minutes: str, seconds: str | None, half: str | None) -> float:
-    if hours is None:
-        return 0.0
-    hour = int(hours) % 12 + 12 * (half == "pm") if half else int(hours)
-    share = (hour + int(minutes) / 60 + float((seconds or "0").replace(",", ".")) / 3600) / 24
-    return share if share <= 1 and int(minutes) < 60 else math.nan
+def _formats(day_first: bool, clock: str) -> list[str]:
+    days = ("%d-%m-%Y" if day_first else "%m-%d-%Y", "%d-%b-%Y", "%b-%d-%Y", "%Y-%m-%d", "%Y-%b-%d", "%G-w%V-%u")
+    return [f"{day}@{clock}" for day in days]
 
 
-def days_of(text: str, day_first: bool) -> float:
-    """Days since the start of 2000, or for a time alone a share of a day. NaN for other text."""
-    text = " ".join(text.lower().split())
-    if clock := _TIME.fullmatch(text):
-        return _share_of_day(*clock.groups())
-    if not (found := _MOMENT.fullmatch(text)):
-        return math.nan
-    first, second, third = found.groups()[:3]
-    if len(first) == 4 and first.isdecimal():
-        year, month, day = first, second, third
-    else:
-        is_day_first = second.isalpha() or (day_first and not first.isalpha())
-        year, month, day = (third, second, first) if is_day_first else (third, first, second)
-    try:
-        number = _MONTHS.index(month[:3]) + 1 if month.isalpha() else int(month)
-        century = 0 if len(year) > 2 else 2000 if int(year) < 69 else 1900
-        return date(century + int(year), number, int(day)).toordinal() - _START + _share_of_day(*found.groups()[3:])
-    except ValueError:
-        return math.nan
+def read_days(cells: pl.Series, day_first: bool | None) -> np.ndarray:
+    """Days since the start of 2000, or for a time alone a share of a day. NaN for other cells.
+
+    With None, the order is that in which more of them are dates. On a tie, those that it would change are NaN.
+    """
+    if cells.dtype == pl.Time:
+        return cells.cast(pl.Int64).to_numpy() / 86_400e9
+    if cells.dtype.is_temporal():
+        return (cells.cast(pl.Datetime("us")).dt.epoch("us") - UNIX_DAYS * 86_400_000_000).to_numpy() / 86_400e6
+    distinct = cells.drop_nulls().unique()
+    is_iso = distinct.str.contains(_ISO.pattern).to_numpy()
+    days = np.full(len(distinct), np.nan)
+    days[is_iso] = _parsed(distinct.filter(is_iso), list(_ISO_FORMATS))
+    if (others := np.isnan(days) & distinct.str.contains(r"^.{0,60}$").to_numpy()).any():
+        days[others] = _in_any_spelling(distinct.filter(others), day_first)
+    return cells.replace_strict(distinct, days, default=np.nan, return_dtype=pl.Float64).to_numpy(writable=True)
 
 
-def read_days(texts: Collection[str], day_first: bool | None) -> np.ndarray:
-    """With None, the order is that in which more of them are dates. On a tie, those that it would change are NaN."""
-    if day_first is not None:
-        return np.array([days_of(text, day_first) for text in texts], np.float64)
-    worse, better = sorted((read_days(texts, order) for order in (False, True)), key=lambda x: np.isfinite(x).sum())
+def _in_any_spelling(texts: pl.Series, day_first: bool | None) -> np.ndarray:
+    respelled = pl.first().str.strip_chars().str.to_lowercase()
+    for pattern, replacement in _RESPELLINGS:
+        respelled = respelled.str.replace_all(pattern, re.sub(r"\\(?:g<(\d)>|(\d))", r"${\1\2}", replacement))
+    texts = texts.to_frame().select(respelled).to_series()
+    readings = [
+        _parsed(texts, _formats(order, "%H:%M:%S%.f") + _formats(order, "%I:%M:%S%.f%p"))
+        for order in ((False, True) if day_first is None else (day_first,))
+    ]
+    readings.sort(key=lambda days: np.isfinite(days).sum())
+    worse, better = readings[0], readings[-1]
     return better if np.isfinite(better).sum() > np.isfinite(worse).sum() else np.where(better == worse, better, np.nan)
 
 
-def calendar(days: np.ndarray, part: str) -> np.ndarray:
-    """Monday is weekday 0. The month runs smoothly from 0 to 12."""
+def _parsed(texts: pl.Series, formats: list[str]) -> np.ndarray:
+    """By the first of the formats that fits."""
+    days = np.full(len(texts), np.nan)
+    for form in formats:
+        if (left := np.isnan(days)).any():
+            days[left] = read_days(texts.filter(left).str.to_datetime(form, strict=False, time_unit="us"), None)
+    return days
+
+
+def day_of(cell: object, day_first: bool | None) -> float:
+    """What `read_days` gives for one cell, by the standard library, which needs no threads. NaN if that cannot tell."""
+    if isinstance(cell, datetime):
+        return (cell - _START) / _DAY
+    if isinstance(cell, date):
+        return day_of(datetime.combine(cell, time()), None)
+    if isinstance(cell, time):
+        return day_of(datetime.combine(_START, cell), None)
+    if not isinstance(cell, str) or not cell.isascii() or len(cell) > 60:
+        return np.nan
+    if _ISO.match(cell):
+        with suppress(ValueError):
+            return day_of(datetime.fromisoformat(cell), None)
+    if day_first is None:
+        readings = {days for order in (True, False) if not np.isnan(days := day_of(cell, order))}
+        return readings.pop() if len(readings) == 1 else np.nan
+    cell = cell.strip().lower()
+    for pattern, replacement in _RESPELLINGS:
+        cell = re.sub(pattern, replacement, cell)
+    for form in _formats(day_first, "%I:%M:%S.%f%p" if cell.endswith("m") else "%H:%M:%S.%f"):
+        with suppress(ValueError):
+            return day_of(datetime.strptime(cell, form), None)
+    return np.nan
+
+
+def calendar(days: V, part: str) -> V:
+    """Monday is weekday 0. The month runs smoothly from 0 to 12. Only operators are used, so ONNX can follow."""
+    d: float = days  # type: ignore[assignment]
     if part == "weekday":
-        return (np.floor(days) + 5) % 7
-    return days / DAYS_PER_YEAR % 1 * 12 if part == "month" else days % 1 * 24 if part == "hour" else days
+        d = (d // 1 + 5) % 7
+    elif part == "month":
+        d = d / DAYS_PER_YEAR % 1 * 12
+    elif part == "hour":
+        d = d % 1 * 24
+    elif part == "monthday":  # With years that start in March, the leap day is last, and five months have 153 days.
+        d = (d // 1 - 60) % 146_097
+        year = (d - d // 1460 + d // 36_524 - d // 146_096) // 365
+        d = d - year * 365 - year // 4 + year // 100
+        d = (d * 5 + 2) % 153 // 5 + 1
+    return d  # type: ignore[return-value]

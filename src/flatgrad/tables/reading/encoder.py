@@ -3,30 +3,63 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import msgspec
 import numpy as np
 
 from flatgrad.data.batching import Batch
-from flatgrad.data.notices import counted, notify, shorten, some_of
+from flatgrad.data.notices import counted, has_flags, notify, shorten, some_of
 from flatgrad.errors import DataError, FormatError
-from flatgrad.tables.reading.cells import NumberStyle, fold, is_missing, tidy
+from flatgrad.tables.reading.cells import MISSING, MISSING_IN_VERSION_1, NumberStyle, fold, is_missing, tidy
 from flatgrad.tables.reading.columns import (
     UNKNOWN_CODE,
     CategoryColumn,
     Column,
     DateColumn,
-    Findings,
+    NeedsTable,
+    Note,
     NumberColumn,
-    codes_of,
+    Vocabulary,
 )
 from flatgrad.tables.reading.dates import read_days
 from flatgrad.tables.reading.frames import RowChunk
 from flatgrad.tables.reading.table import ParseOptions, Table
+from flatgrad.tables.reading.totals import LABEL
+from flatgrad.tables.reading.values import plain
+
+VERSION = 2
+"""That of new encodings. A change in what a cell means needs a new one, so that saved models answer as before."""
 
 
-class TableEncoder(msgspec.Struct, frozen=True):
+class _Findings:
+    """Counts the cells that got special treatment, to give one notice per column and treatment."""
+
+    def __init__(self, title: str) -> None:
+        self._title = title
+        self._found: dict[tuple[str, str], tuple[int, str, int]] = {}
+
+    def add(self, name: str, treatment: str, row: int, cell: str, count: int = 1) -> None:
+        row, cell, before = self._found.get((name, treatment), (row, cell, 0))
+        self._found[name, treatment] = row, cell, before + count
+
+    def add_all(self, name: str, chunk: RowChunk, index: int, affected: np.ndarray, treatment: str) -> None:
+        if affected.any():
+            at = int(affected.argmax())
+            self.add(name, treatment, int(chunk.rows[at]), chunk.cell(index, at), int(affected.sum()))
+
+    def of_column(self, table: Table, chunk: RowChunk, index: int) -> Note:
+        return partial(self.add_all, table.names[index], chunk, index)
+
+    def report(self) -> None:
+        for (name, treatment), (row, cell, count) in self._found.items():
+            shown = shorten(cell) if cell else "the empty cell"
+            others = f" Likewise in {counted(count - 1, 'more row')}." if count > 1 else ""
+            notify(f"{self._title}, row {row}, column {shorten(name)}: {shown} {treatment}.{others}")
+
+
+class TableEncoder(msgspec.Struct, frozen=True, dict=True):
     """Turns tables into arrays. Scaling them is the job of the model's normalizer.
 
     Attributes:
@@ -35,6 +68,7 @@ class TableEncoder(msgspec.Struct, frozen=True):
         header: All columns of the training table. A table without a header is matched to them by position.
         has_header: Whether the training table named its columns.
         decimal_marks: By column, where the training table could have been read with either.
+        missing: The further spellings of a missing value that training was given.
     """
 
     columns: list[Column]
@@ -42,11 +76,16 @@ class TableEncoder(msgspec.Struct, frozen=True):
     header: list[str]
     has_header: bool = True
     decimal_marks: dict[str, str] = msgspec.field(default_factory=dict)
+    missing: list[str] = []
+    version: int = 1
 
     @staticmethod
     def from_metadata(metadata: Mapping[str, Any]) -> TableEncoder | None:
+        table = metadata.get("table")
+        if isinstance(table, Mapping) and table.get("version", 1) not in range(VERSION + 1):
+            raise FormatError("The model's table columns were saved by a later flatgrad. Upgrade it.")
         try:
-            return msgspec.convert(metadata.get("table"), TableEncoder | None)
+            return msgspec.convert(table, TableEncoder | None)
         except msgspec.ValidationError as error:
             raise FormatError(f'The model\'s metadata "table" does not describe table columns: {error}.') from None
 
@@ -57,20 +96,40 @@ class TableEncoder(msgspec.Struct, frozen=True):
     def features(self) -> list[str]:
         return [feature for column in self.columns for feature in column.features]
 
-    @property
+    @cached_property
     def habits(self) -> ParseOptions:
         """What `Table` needs to read new data as the training table was read."""
         units = dict.fromkeys(self.targets, "") | {c.name: c.unit for c in self.columns if isinstance(c, NumberColumn)}
         styles = {name: NumberStyle(self.decimal_marks.get(name), unit) for name, unit in units.items()}
         values = (value for column in self.columns if isinstance(column, CategoryColumn) for value in column.values)
-        return ParseOptions(self.header, styles, set(map(fold, values)))
+        usual = MISSING if self.version > 1 else MISSING_IN_VERSION_1
+        return ParseOptions(self.header, styles, set(map(fold, values)), usual, self.missing)
 
     def examples(self, table: Table, rows: int | None = None) -> Iterator[tuple[RowChunk, np.ndarray]]:
         """Every row of the table with its features, in chunks."""
-        places, findings = self._locate(table, [column.name for column in self.columns]), Findings(table)
+        places, findings = self._locate(table, [column.name for column in self.columns]), _Findings(table.title)
         for chunk in table.chunks(rows):
-            yield chunk, self._encode(chunk, places, findings)
+            yield chunk, self._encode(table, chunk, places, findings)
         findings.report()
+
+    def encode_rows(self, rows: Sequence[Mapping[str, object]]) -> np.ndarray | None:
+        """What `examples` gives, for a few rows in memory and without Polars. None if they need a `Table`."""
+        findings, habits, features = _Findings("The table"), self.habits, list[float]()
+
+        def note(is_affected: bool, treatment: str) -> None:
+            if is_affected:
+                findings.add(column.name, treatment, number, "" if cell is None else str(cell).strip())
+
+        try:
+            for number, row in enumerate(rows, 1):  # noqa: B007
+                for column in self.columns:
+                    value = column.read_cell(cell := plain(row[column.name]), habits, note)
+                    column.point_out(value, note)
+                    features += column.features_of_one(value)
+        except (NeedsTable, KeyError):
+            return None
+        findings.report()
+        return np.array(features, np.float64).reshape(len(rows), -1) if rows else None
 
     def batches(self, table: Table, class_names: Sequence[str] | None, rows: int | None = None) -> Iterator[Batch]:
         """Features and labels of the rows that have a target: indices in `class_names`, or else the numbers."""
@@ -81,24 +140,39 @@ class TableEncoder(msgspec.Struct, frozen=True):
     ) -> Iterator[tuple[RowChunk, Batch]]:
         """`batches`, each with its cells."""
         places = self._locate(table, [*(column.name for column in self.columns), *self.targets])
-        places, targets, findings = places[: len(self.columns)], places[len(self.columns) :], Findings(table)
-        for chunk in table.chunks(rows):
-            y = np.column_stack([_labels(findings, chunk, index, class_names) for index in targets])
-            for index, missing in zip(targets, np.isnan(y).T, strict=True):
-                findings.add(chunk, index, missing, "is a missing target, so the row is left out")
+        places, targets, findings = places[: len(self.columns)], places[len(self.columns) :], _Findings(table.title)
+        known_values = [getattr(column, "values", ()) for column in self.columns] + [class_names or ()] * len(targets)
+        with_totals = [i for i, own in zip(places + targets, known_values, strict=True) if any(map(LABEL.match, own))]
+        for chunk in table.examples(rows, with_totals):
+            notes = [findings.of_column(table, chunk, index) for index in targets]
+            y = np.column_stack(
+                [_labels(table, chunk, *pair, class_names) for pair in zip(targets, notes, strict=True)]
+            )
+            for note, missing in zip(notes, np.isnan(y).T, strict=True):
+                note(missing, "is a missing target, so the row is left out")
             if (known := ~np.isnan(y).any(axis=1)).any():
-                x = self._encode(kept := chunk.filter(known), places, findings)
+                x = self._encode(table, kept := chunk.filter(known), places, findings)
                 yield kept, Batch(x, y[known, 0].astype(np.int64) if class_names else y[known])
         findings.report()
 
     def times(self, table: Table, chunk: RowChunk, index: int) -> np.ndarray:
         """A column of dates as days, or else of numbers, with NaN for gaps. It need not be one of `columns`."""
         column = next((column for column in self.columns if column.name == table.names[index]), None)
-        days = read_days(chunk.text(index).fill_null(""), isinstance(column, DateColumn) and column.day_first)
-        return days if np.isfinite(days).any() else table.numbers(chunk, index)
+        cells = chunk.columns[index]
+        if isinstance(column, DateColumn):
+            return table.days(chunk, index, column.day_first)
+        if cells.dtype.is_temporal() or (
+            not cells.dtype.is_numeric() and np.isfinite(read_days(chunk.text(index), True)).any()
+        ):
+            return table.days(chunk, index, None)
+        return table.numbers(chunk, index)
 
-    def _encode(self, chunk: RowChunk, places: Sequence[int], findings: Findings) -> np.ndarray:
-        parts = [column.encode(chunk, index, findings) for column, index in zip(self.columns, places, strict=True)]
+    def _encode(self, table: Table, chunk: RowChunk, places: Sequence[int], findings: _Findings) -> np.ndarray:
+        parts = []
+        for column, index in zip(self.columns, places, strict=True):
+            values = column.read(table, chunk, index, note := findings.of_column(table, chunk, index))
+            column.point_out(values, note)
+            parts.append(column.features_of(values))
         return np.concatenate(parts, axis=1, dtype=np.float64)
 
     def _locate(self, table: Table, names: Sequence[str]) -> list[int]:
@@ -127,17 +201,17 @@ class TableEncoder(msgspec.Struct, frozen=True):
         )
 
 
-def _labels(findings: Findings, chunk: RowChunk, index: int, class_names: Sequence[str] | None) -> np.ndarray:
-    table = findings.table
+def _labels(table: Table, chunk: RowChunk, index: int, note: Note, class_names: Sequence[str] | None) -> np.ndarray:
     if not class_names:
-        return table.numbers(chunk, index, "Correct the cell, or if it is a class, name all classes with --classes.")
-    codes = codes_of(chunk, index, class_names, table.no_class, findings)
+        advice = "Correct the cell, or if it is a class, name all classes with --classes." if has_flags() else ""
+        return table.numbers(chunk, index, advice)
+    codes = Vocabulary(class_names).codes(chunk.text(index), table.no_class, note)
     if (unknown := codes == UNKNOWN_CODE).any():
-        unknown &= ~is_missing(chunk.columns[index], table.missing).to_numpy()
+        unknown &= ~is_missing(chunk.text(index), table.missing).to_numpy()
     if unknown.any():
         at = int(unknown.argmax())
         raise DataError(
-            f"{table.place(chunk.rows[at], index)}: {shorten(chunk.columns[index][at])} is none of the model's "
+            f"{table.place(chunk.rows[at], index)}: {shorten(chunk.cell(index, at))} is none of the model's "
             f"classes, {some_of(class_names, 10)}. Correct the cell, or train a new model."
         )
     return np.where(codes < 0, np.nan, codes)

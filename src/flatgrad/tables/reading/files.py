@@ -3,14 +3,16 @@
 import codecs
 import csv
 import io
+import re
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import IO, NamedTuple
 
 from flatgrad.core.limits import Limits
+from flatgrad.data.notices import option
 from flatgrad.data.packed import GZIP_ERRORS, check_gzip, open_unpacked
 from flatgrad.errors import ConfigurationError, FormatError
 from flatgrad.tables.reading.separators import find_separator, split
@@ -19,6 +21,7 @@ _LINES_JUDGED = 1000
 _ROWS_AT_ONCE = 250
 _CHARACTERS_AT_ONCE = 1 << 21
 _LONG_ROW = "Is a quote left open, or is it no table?"
+_DECLARATION = re.compile(r'(?i)"?sep=([^"\r\n])"?[,;]*[\r\n]+')
 _limit_lock = threading.Lock()
 
 
@@ -32,11 +35,16 @@ class TextFile:
 
     The standard library splits the fields, as it keeps line numbers and the true length of each row.
 
+    Args:
+        expected: Names that the header probably has.
+
     Attributes:
         start: The first lines.
     """
 
-    def __init__(self, path: Path, encoding: str, separator: str | None, limits: Limits) -> None:
+    def __init__(
+        self, path: Path, encoding: str, separator: str | None, limits: Limits, expected: Collection[str] = ()
+    ) -> None:
         self.path, self.encoding, self.limits = path, encoding, limits
         self.start: list[str] = []
         with self.open() as stream:
@@ -48,9 +56,13 @@ class TextFile:
                     break
         text = "".join(self.start)
         if "\0" * 2 in text or text.count("\0") > len(text) / 4:
-            raise FormatError(f"{path} is not a text table in {encoding}. If it is UTF-16, give --encoding utf-16-le.")
+            advice = f"If it is UTF-16, give {option('encoding', 'utf-16-le')}."
+            raise FormatError(f"{path} is not a text table in {encoding}. {advice}")
+        self._declared = _DECLARATION.fullmatch(self.start[0]) if self.start else None
         with _cells_of_any_length():
-            self.separator = separator or find_separator(self.start)
+            self.separator = separator or (
+                self._declared[1] if self._declared else find_separator(self.start, expected)
+            )
 
     def rows(self) -> Iterator[Row]:
         with self.open() as stream:
@@ -61,6 +73,8 @@ class TextFile:
                     part, before = list[Row](), lines.characters
                     with _cells_of_any_length():
                         for cells in islice(reader, _ROWS_AT_ONCE):
+                            if self._declared and lines.row_number == 1:
+                                cells.clear()
                             if cells or not part or part[-1].cells:  # one empty line stands for a run of them
                                 part.append(Row(lines.row_number, cells))
                             lines.row_start, lines.row_number = lines.characters, reader.line_num + 1
@@ -93,10 +107,11 @@ class TextFile:
             with self.open("replace") as stream:
                 lines = iter(lambda: stream.readline(self.limits.row_length), "")
                 place += next((f", row {number}," for number, line in enumerate(lines, 1) if "\ufffd" in line), "")
-        others = " or ".join(f"--encoding {name}" for name in ("utf-8", "cp1252", "utf-16") if name != tried)
+        others = " or ".join(option("encoding", name) for name in ("utf-8", "cp1252", "utf-16") if name != tried)
         return FormatError(
             f"{place} is not text in the encoding {tried} ({getattr(error, 'reason', error)}). "
-            f'Save it as "CSV UTF-8", or name its encoding, as in {others}. --encoding latin-1 takes any bytes.'
+            f'Save it as "CSV UTF-8", or name its encoding, as in {others}. '
+            f"{option('encoding', 'latin-1')} takes any bytes."
         )
 
 

@@ -27,8 +27,8 @@ def require_polars_threads() -> None:
         raise UnsupportedError(
             "Reading this table needs Polars' threads, but this process was forked after its parent had used Polars, "
             'and threads do not survive a fork. Start processes with multiprocessing.get_context("spawn"), run '
-            "gunicorn without --preload, or let the parent only load the model. Up to 16 clean rows in memory can "
-            "be predicted even here."
+            "gunicorn without --preload, or let the parent only load the model. Up to 16 rows in memory whose cells "
+            "are typed or plainly written can be predicted even here."
         )
     _owner = os.getpid()
 

@@ -6,16 +6,17 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise, takewhile
 
-from flatgrad.data.notices import notify, some_of
+from flatgrad.data.notices import notify, option, some_of
 from flatgrad.errors import ConfigurationError, DataError
 from flatgrad.tables.reading.cells import MISSING, fold, looks_like_number
 from flatgrad.tables.reading.files import Row
+from flatgrad.tables.reading.headers import joined_names
 
 NOTE = re.compile(r"[^\w]|.*: |(\S+ ){3}")
 """How a note starts: "* estimated", "Source: ours", or a sentence."""
 
 _YEAR = re.compile(r"(1[89]|20)\d\d(\.0)?")
-_ROWS_JUDGED = 50
+_ROWS_JUDGED, _MOST_LEVELS = 50, 4
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class TableRegion:
 
     Attributes:
         header: The name above each column, "" where there is none, or None for a table without a header.
+        names: The same, completed from the other rows of the header.
         first_row: The number of the first row of data.
         columns: The fields of a row that belong to the table.
         subheaders: The rows of units or second names below the header.
@@ -32,6 +34,7 @@ class TableRegion:
     """
 
     header: list[str] | None
+    names: list[str] | None
     first_row: int
     columns: range
     subheaders: list[list[str]]
@@ -59,21 +62,24 @@ def find_layout(
     if header_row is None:
         header = shape.find_header(names)
         if header and not shape.numeric and shape.width > 1 and names.isdisjoint(map(fold, header.cells)):
-            notify(f"{title}: row {header.number} is taken for the header. If it is data, give --header-row 0.")
+            advice = f"If it is data, give {option('header_row', 0)}."
+            notify(f"{title}: row {header.number} is taken for the header. {advice}")
     else:
         header = next((row for row in rows if row.number == header_row), None)
         if header is None and header_row:
-            raise ConfigurationError(f"{title} has no column names in row {header_row}. Check --header-row.")
+            raise ConfigurationError(f"{title} has no column names in row {header_row}. Check {option('header_row')}.")
 
     start = header or (rows[0] if header_row == 0 else shape.first_data_row or shape.wide[0])
     if header_row is None and (above := [row.number for row in rows if row.number < start.number]):
         notify(f"{title}: the table starts at row {start.number}, so the text in row {some_of(above)} is skipped.")
     if header_row is None and header is None:
-        notify(f"{title} seems to have no header, so row {start.number} is data. If not, give --header-row.")
+        notify(f"{title} seems to have no header, so row {start.number} is data. If not, give {option('header_row')}.")
     body = [row for row in rows if row.number >= start.number + (header is not None)]
     if not body:
         raise DataError(f"{title} has column names, but no rows of data. Export it again.")
     below = list(takewhile(shape.is_subheader, body[:-2])) if header else []
+    index_name = shape.index_name(header, below, body[len(below) : -2]) if header else ""
+    below = body[: len(below) + bool(index_name)]
     if below:
         skipped = some_of([row.number for row in below])
         notify(f"{title}: row {skipped} is skipped, as it holds units, notes or further names, and no example.")
@@ -81,8 +87,17 @@ def find_layout(
     used = [index for row in (start, *body) for index, cell in enumerate(row.cells[: len(start.cells)]) if cell]
     columns = range(min(used), max(used) + 1)
     names_row, *subheaders = (list(row.cells[columns.start : columns.stop]) for row in (start, *below))
+    full = None
+    if header:
+        levels = [list(row.cells[columns.start : columns.stop]) for row in shape.groups_above(header)]
+        whole = [row for row in subheaders if len(row) == len(names_row)]
+        full = joined_names(names_row, levels, whole, names)
+        if index_name and fold(names_row[0] or "column 1") not in names:
+            full[0] = index_name
+        if changed := [new for new, old in zip(full, names_row, strict=True) if new != old]:
+            notify(f"{title}: the rows of the header together give the names {some_of(changed)}.")
     return TableRegion(
-        header and names_row, body[0].number, columns, subheaders, shape.numeric, shape.prose, categories
+        header and names_row, full, body[0].number, columns, subheaders, shape.numeric, shape.prose, categories
     )
 
 
@@ -157,7 +172,26 @@ class _Shape:
             return True
         if len(set(cells)) > 1:
             return not all(re.match(r"\W*\d", cell) for cell in cells)
-        return bool(cells) and not words and not re.search(r"(?<![^\W_])\d", cells[0])
+        if not cells or re.search(r"(?<![^\W_])\d", cells[0]):
+            return False
+        # One unit for all columns, beside a label such as "Time": in a row of data, its cells would have their like.
+        is_single = all(self._words[entry] == 1 for entry in enumerate(row.cells) if is_present(entry[1]))
+        return not words or (len(cells) > 1 and is_single and not any(re.search(r"\d", cell) for _, cell in words))
+
+    def groups_above(self, header: Row) -> list[Row]:
+        """The rows right above the header that are as long as it is, nearest first."""
+        by_number = {row.number: row for row in self.rows}
+        above = (by_number.get(header.number - distance) for distance in range(1, _MOST_LEVELS))
+        return [row for row in takewhile(lambda row: row and len(row.cells) == len(header.cells), above) if row]
+
+    def index_name(self, header: Row, below: Sequence[Row], body: Sequence[Row]) -> str:
+        """Under several levels of names, pandas gives the name of its index a row of its own."""
+        levels = [*self.groups_above(header)[:1], *below]
+        if not (body and levels and all(all(row.cells[1:]) for row in (header, *levels))) or len(header.cells) < 3:
+            return ""
+        name, *others = body[0].cells
+        is_label = not re.search(r"\d", name) and self._words[0, name] == 1 and fold(name) not in self._categories
+        return name if is_label and not any(others) else ""
 
     def _names_years(self, row: Row, expected: set[str]) -> bool:
         """Whether the row's numbers are years in their order, above numbers of another kind."""

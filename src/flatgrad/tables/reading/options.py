@@ -15,6 +15,7 @@ class TableOptions:
         header_row: The number of the row with the column names, counted from 1, or 0 if there is none.
         separator: The character between the fields of a text file.
         decimal: The decimal mark, "." or ",".
+        date_order: "dmy" or "mdy", for dates such as 03/04/2024.
         encoding: That of a text file. The default is UTF-8, with or without a byte-order mark.
         sheet: The name of a workbook's sheet.
         missing: Further spellings of a missing value.
@@ -24,6 +25,7 @@ class TableOptions:
     header_row: int | None = None
     separator: str | None = None
     decimal: str | None = None
+    date_order: str | None = None
     encoding: str = "utf-8-sig"
     sheet: str | None = None
     missing: tuple[str, ...] = ()
@@ -32,6 +34,8 @@ class TableOptions:
     def __post_init__(self) -> None:
         if self.decimal not in (None, ".", ","):
             raise ConfigurationError(f'The decimal mark must be "." or ",", but is {self.decimal!r}.')
+        if self.date_order not in (None, "dmy", "mdy"):
+            raise ConfigurationError(f'The order of dates must be "dmy" or "mdy", but is {self.date_order!r}.')
         if self.separator is not None and (len(self.separator) != 1 or self.separator in '"\r\n'):
             raise ConfigurationError(f'The separator must be one character such as ";", but is {self.separator!r}.')
 

@@ -1,16 +1,42 @@
-"""What a Parquet file's footer claims. Polars does not tell, and unpacks whatever it finds."""
+"""Which files make up a Parquet table, and what their footers claim: Polars unpacks whatever it finds."""
 
 import io
 from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, TypeAlias
+from urllib.parse import unquote
 
 from flatgrad.core.limits import Limits
+from flatgrad.errors import FormatError
+
+PARQUET_SUFFIXES = (".parquet", ".pq", ".parq")
 
 Thrift: TypeAlias = "int | list[Thrift] | dict[int, Thrift] | None"
 
 # The numbers of the fields in parquet.thrift.
 _ROW_GROUPS, _COLUMNS, _META_DATA, _NUM_VALUES, _UNCOMPRESSED_SIZE = 4, 1, 3, 5, 6
+
+
+def parquet_files(folder: Path) -> list[Path]:
+    """Those at any depth, without the hidden ones and the leftovers that start with "_". Hive gives them no suffix."""
+    if (folder / "_delta_log").is_dir():
+        raise FormatError(f"{folder} is a Delta table, whose files may hold deleted rows. Export it as plain Parquet.")
+
+    def is_part(path: Path) -> bool:
+        if path.suffix.lower() not in (*PARQUET_SUFFIXES, "") or not path.is_file():
+            return False
+        if any(name[0] in "._" and "=" not in name for name in path.relative_to(folder).parts):
+            return False
+        with path.open("rb") as file:
+            return bool(path.suffix) or file.read(4) == b"PAR1"
+
+    return sorted(filter(is_part, folder.rglob("*")))
+
+
+def partition_of(file: Path) -> dict[str, str | None]:
+    """The values that the names of a file's folders give, as in town=Oslo."""
+    pairs = (map(unquote, name.split("=", 1)) for name in file.parent.parts if "=" in name[1:])
+    return {key: None if value == "__HIVE_DEFAULT_PARTITION__" else value for key, value in pairs}
 
 
 def check_parquet(title: str, files: Sequence[Path], limits: Limits) -> None:

@@ -13,10 +13,10 @@ from flatgrad.errors import ConfigurationError
 from flatgrad.tables.reading.encoder import TableEncoder
 from flatgrad.tables.reading.intervals import interval_columns
 from flatgrad.tables.reading.options import TableOptions
-from flatgrad.tables.reading.serving import RowReader
 from flatgrad.tables.reading.table import NoRowsError, Table
+from flatgrad.tables.reading.values import few_rows
 
-_readers = weakref.WeakKeyDictionary[Any, tuple[Any, TableEncoder, RowReader]]()
+_readers = weakref.WeakKeyDictionary[Any, tuple[Any, TableEncoder]]()
 
 
 def predict_table(
@@ -29,7 +29,7 @@ def predict_table(
         table: A path, a Polars or pandas frame, a pandas row, a dict of columns or a list of dicts.
         probabilities: Add a column "p(name)" for each class, or "score(name)" if the model gives no probabilities.
         interval: Add the columns "<target> low" and "<target> high", which hold this share of new rows.
-        options: `header_row`, `separator`, `decimal`, `encoding`, `sheet`, `missing` or `limits`, as in the commands.
+        options: `header_row`, `separator`, `decimal`, `date_order`, `encoding`, `sheet`, `missing` or `limits`.
     """
     outputs, targets = table_outputs(net, table, **options), net.metadata["table"]["targets"]
     if class_names := net.metadata.get("class_names"):
@@ -44,20 +44,23 @@ def predict_table(
 
 
 def table_outputs(net: Any, table: Any, **options: Any) -> np.ndarray:
-    encoder, reader = _encoder_of(net)
-    features: Iterable[np.ndarray]
-    try:
-        if not options and (few := reader.read(table)) is not None:
-            features = [few]
-        else:
-            features = (x for _, x in encoder.examples(Table(table, TableOptions(**options), habits=encoder.habits)))
-    except NoRowsError:
-        features = [np.empty((0, len(encoder.features)))]
+    features = table_features(net, table, **options)
     shape, normalize = net.shape_of(next(iter(net.graph.inputs))), net.normalizer is not None
     return np.concatenate([net.predict(x.reshape(len(x), *shape), normalize=normalize) for x in features])
 
 
-def _encoder_of(net: Any) -> tuple[TableEncoder, RowReader]:
+def table_features(net: Any, table: Any, **options: Any) -> Iterable[np.ndarray]:
+    """The encoded rows, in at least one chunk."""
+    encoder = _encoder_of(net)
+    if not options and (few := encoder.encode_rows(few_rows(table))) is not None:
+        return [few]
+    try:
+        return (x for _, x in encoder.examples(Table(table, TableOptions(**options), habits=encoder.habits)))
+    except NoRowsError:
+        return [np.empty((0, len(encoder.features)))]
+
+
+def _encoder_of(net: Any) -> TableEncoder:
     if not hasattr(net, "metadata"):
         raise ConfigurationError(f"predict_table takes a network, but got {net!r:.60}. Open a model file with load.")
     if net not in _readers or _readers[net][0] != net.metadata.get("table"):
@@ -65,5 +68,5 @@ def _encoder_of(net: Any) -> tuple[TableEncoder, RowReader]:
             raise ConfigurationError(
                 "This network was not trained on a table, so it knows no columns. Use net.predict."
             )
-        _readers[net] = copy.deepcopy(net.metadata["table"]), encoder, RowReader(encoder)
-    return _readers[net][1:]
+        _readers[net] = copy.deepcopy(net.metadata["table"]), encoder
+    return _readers[net][1]

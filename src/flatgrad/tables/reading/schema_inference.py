@@ -6,38 +6,53 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import polars as pl
 from msgspec.structs import replace
 
-from flatgrad.data.notices import counted, notify, shorten, some_of
+from flatgrad.data.notices import counted, notify, option, shorten, some_of
 from flatgrad.data.task import MOST_NUMBERED_CLASSES, Task
 from flatgrad.errors import ConfigurationError, DataError
 from flatgrad.tables.reading import dates
 from flatgrad.tables.reading.cells import PLAIN_NUMBER, fold, spaced, tidy
-from flatgrad.tables.reading.columns import Column, DateColumn, TextColumn
-from flatgrad.tables.reading.encoder import CategoryColumn, NumberColumn, TableEncoder
+from flatgrad.tables.reading.columns import (
+    UNKNOWN_CODE,
+    CategoryColumn,
+    Column,
+    DateColumn,
+    NumberColumn,
+    TextColumn,
+    Vocabulary,
+)
+from flatgrad.tables.reading.encoder import VERSION, TableEncoder
 from flatgrad.tables.reading.options import Roles
-from flatgrad.tables.reading.profiles import ColumnProfile
+from flatgrad.tables.reading.profiles import IDENTIFIER, MOST_CATEGORIES, ColumnProfile
 from flatgrad.tables.reading.table import Table
 from flatgrad.tables.reading.text import gram_weights
 
 _MOST_CLASSES = _MOST_ONE_HOT = 1000
 _FEW_CATEGORIES, _LEAST_COUNT = 40, 3
 _DENSE_BUCKETS, _BUCKETS, _MOST_SLOTS = 512, 1 << 15, 256
-_IDENTIFIER = re.compile(r"(?i:(.*[\W_])?(id|uuid|guid)|index|idx|key|row|no\.?|nr\.?|#|unnamed: \d+)|.*[a-z]I[Dd]")
+_PANDAS_INDEX = re.compile(r"__index_level_\d+__")
+_NARROW, _TOO_NARROW, _TOO_SMALL = 1e-4, 1e-5, 1e-6
+"""float32 has seven digits, and a normalizer magnifies by 100,000 at most."""
 
 
 class InferredSchema(NamedTuple):
-    """`class_names` is None for regression. `compact` gives text and many-valued categories as tokens."""
+    """`class_names` is None for regression. `compact` gives text and many-valued categories as tokens.
+
+    `refusal` says why a single network cannot learn the targets, whose normalizer has its limits.
+    """
 
     encoder: TableEncoder
     class_names: list[str] | None
     compact: TableEncoder
     rows: int
+    refusal: DataError | None = None
 
 
 def infer_schema(table: Table, roles: Roles, task: Task | None = None) -> InferredSchema:
     targets, ignored, categorical, numeric = (
-        list(dict.fromkeys(map(table.index, given)))
+        list(dict.fromkeys(index for name in given for index in table.indices(name)))
         for given in (roles.targets, roles.ignore, roles.categorical, roles.numeric)
     )
     if not targets:
@@ -48,45 +63,60 @@ def infer_schema(table: Table, roles: Roles, task: Task | None = None) -> Inferr
     if len(targets) > 1 and task == Task.CLASSIFICATION:
         raise ConfigurationError("Classification takes one --target. Train a model for each, or use regression.")
     inputs = [index for index in range(len(table.names)) if index not in targets and index not in ignored]
-    profiles = {index: ColumnProfile(table, index, index in categorical) for index in (*targets, *inputs)}
-    for chunk in table.chunks():
-        for profile in profiles.values():
-            profile.add(chunk)
-    _point_out_totals(table, list(profiles.values()))
+
+    def survey() -> dict[int, ColumnProfile]:
+        free = set(inputs) - {*categorical, *numeric}
+        profiles = {
+            index: ColumnProfile(table, index, keeps_all_spellings=index in categorical, may_be_dates=index in free)
+            for index in (*targets, *inputs)
+        }
+        for chunk in table.examples(kept=categorical):
+            for profile in profiles.values():
+                profile.add(chunk)
+        return profiles
+
+    profiles = survey()
+    if table.sum_row is None and _ends_on_sums(list(profiles.values())):
+        table.sum_row = profiles[targets[0]].last_row
+        profiles = survey()
 
     # A file's own list of categories settles what numbers leave open.
     categorical += [i for i in table.nominal if i in profiles and i not in numeric and profiles[i].numbers]
     if targets[0] in categorical or targets[0] in numeric:
         task = task or (Task.CLASSIFICATION if targets[0] in categorical else Task.REGRESSION)
     class_names, *_ = (_classes(profiles[index], Task.REGRESSION if len(targets) > 1 else task) for index in targets)
-    chosen = (_column(profiles[index], index in categorical, index in numeric, len(inputs)) for index in inputs)
+    orders = {order for index in inputs if (order := _shown_order(profiles[index])) is not None}
+    day_first = orders.pop() if len(orders) == 1 else None
+    chosen = (_column(profiles[i], i in categorical, i in numeric, len(inputs), day_first) for i in inputs)
     if not (columns := [column for column in chosen if column]):
-        raise DataError(f"{table.title} has no column to learn from. Keep one with --numeric or --categorical.")
+        keeping = f"{option('numeric')} or {option('categorical')}"
+        raise DataError(f"{table.title} has no column to learn from. Keep one with {keeping}.")
     styles = ((profile.name, table.styles[index]) for index, profile in profiles.items() if profile.is_numeric)
     marks = {name: style.decimal for name, style in styles if style.is_stated and style.decimal}
-    encoder = TableEncoder(columns, [table.names[index] for index in targets], table.names, table.has_header, marks)
-    by_name = {profile.name: profile for profile in profiles.values()}
-    compact = [_compact(column, by_name[column.name]) for column in columns]
-    return InferredSchema(encoder, class_names, replace(encoder, columns=compact), profiles[targets[0]].rows)
+    names, by_name = [table.names[index] for index in targets], {profile.name: profile for profile in profiles.values()}
+    dense = [_pooled(column, by_name[column.name], _MOST_ONE_HOT, categorical) for column in columns]
+    compact = [_pooled(column, by_name[column.name], MOST_CATEGORIES, categorical) for column in columns]
+    compact = [_compact(column, by_name[column.name]) for column in compact]
+    encoder = TableEncoder(dense, names, table.names, table.has_header, marks, table.given, VERSION)
+    tiny = (profiles[i] for i in targets if not class_names and 0 < profiles[i].high - profiles[i].low < _TOO_SMALL)
+    refusal = next((profile.refuse_as_target("Give it in a smaller unit.") for profile in tiny), None)
+    return InferredSchema(encoder, class_names, replace(encoder, columns=compact), profiles[targets[0]].rows, refusal)
 
 
-def _point_out_totals(table: Table, profiles: Sequence[ColumnProfile]) -> None:
-    for profile in profiles:
-        if 0 < profile.totals < profile.rows / 3:
-            place = table.place(profile.first_total, profile.index)
-            notify(f"{place}: this looks like a subtotal, but counts as an example. If it is one, remove such rows.")
+def _ends_on_sums(profiles: Sequence[ColumnProfile]) -> bool:
     candidates = [profile for profile in profiles if profile.is_numeric and np.isfinite(profile.last)]
-    if (sums := [profile.name for profile in candidates if profile.ends_on_sum]) and len(sums) >= len(candidates) / 3:
-        notify(
-            f"{table.title}: the last row holds the sum of the others in {some_of(sums)}, but counts as an example. "
-            "If it is a total, remove it."
-        )
+    return sum(profile.ends_on_sum for profile in candidates) >= max(len(candidates) / 3, 1)
 
 
-def _column(profile: ColumnProfile, categorical: bool, numeric: bool, n_inputs: int) -> Column | None:
-    """The encoding of an input column, or None to leave it out."""
+def _column(
+    profile: ColumnProfile, categorical: bool, numeric: bool, n_inputs: int, day_first: bool | None
+) -> Column | None:
+    """The encoding of an input column, or None to leave it out. `day_first` is as the table's other dates show."""
     table, name = profile.table, profile.name
-    if not (numeric or categorical or profile.is_numeric) and (column := _dates(profile)):
+    if _PANDAS_INDEX.fullmatch(name) and not (numeric or categorical):
+        notify(f"{table.title}: column {name!r} is the index that pandas saved, so it is left out.")
+        return None
+    if not (numeric or categorical or profile.is_numeric) and (column := _dates(profile, day_first)):
         return column
     if not (numeric or categorical or profile.is_numeric) and profile.numbers:
         notify(f"{profile.describe_first_text()}, nor are many others, so the column counts as text.")
@@ -95,27 +125,38 @@ def _column(profile: ColumnProfile, categorical: bool, numeric: bool, n_inputs: 
         reason, remedy = excuse
         notify(f"{table.title}: column {shorten(name)} {reason}, so it is left out. To use it, give {remedy}.")
         return None
-    is_code = profile.is_whole and _IDENTIFIER.fullmatch(name) and not profile.has_too_many(_MOST_ONE_HOT * 5)
+    is_code = profile.is_whole and IDENTIFIER.fullmatch(name) and not profile.has_too_many(MOST_CATEGORIES)
     if numeric or (profile.is_numeric and not (categorical or is_code)):
-        profile.require_numbers(f"give --categorical {name!r} or --ignore {name!r}")
+        profile.require_numbers(f"give {option('categorical', [name])} or {option('ignore', [name])}")
         if profile.padded and not numeric:
             notify(
                 f"{table.title}: column {shorten(name)} counts as a quantity, though {shorten(profile.padded)} "
-                f"looks like a code. If it holds codes, give --categorical {name!r}."
+                f"looks like a code. If it holds codes, give {option('categorical', [name])}."
             )
-        profile.point_out_narrow_range()
         mean = float(profile.total / max(profile.numbers, 1))
         is_flag = bool(profile.is_whole and profile.low >= 0 and profile.high <= 1)
         span = (float(profile.low), float(profile.high)) if profile.numbers else None
-        return NumberColumn(name, mean, profile.missing > 0, table.styles[profile.index].unit, is_flag, span)
+        origin, width = float(profile.low) if profile.is_narrow(_NARROW) else 0.0, float(profile.high - profile.low)
+        is_small = 0 < width < _NARROW and (origin or abs(profile.high) <= width / _NARROW)
+        unit = table.styles[profile.index].unit
+        return NumberColumn(name, mean, profile.missing > 0, unit, is_flag, span, origin, width if is_small else 1.0)
     if not categorical and (profile.seldom_repeats or _is_prose(profile)):
         return TextColumn(name, _DENSE_BUCKETS)
-    values = common = _categories(profile, table.missing)
-    if len(values) > _FEW_CATEGORIES and not categorical:
-        counts = profile.values(table.missing, fold)
-        least = max([_LEAST_COUNT, *sorted(counts.values())[-_MOST_ONE_HOT - 1 : -_MOST_ONE_HOT]])
-        common = [value for value in values if counts[fold(value)] >= least] or values
-    return CategoryColumn(name, common, profile.missing > 0, pools_rare=len(common) < len(values))
+    return CategoryColumn(name, _categories(profile, table.missing), profile.missing > 0)
+
+
+def _pooled(column: Column, profile: ColumnProfile, most: int, categorical: Collection[int]) -> Column:
+    """Categories without their rare values, and with the other spellings of the rest."""
+    if not isinstance(column, CategoryColumn):
+        return column
+    values, missing = column.values, profile.table.missing
+    if len(values) > _FEW_CATEGORIES and profile.index not in categorical:
+        counts = profile.values(missing, fold)
+        least = max([_LEAST_COUNT, *sorted(counts.values())[-most - 1 : -most]])
+        values = [value for value in values if counts[fold(value)] >= least] or values
+    vocabulary, others = Vocabulary(values), set(profile.spellings or ()) - set(column.values)
+    spellings = sorted(text for text in others if vocabulary.find(text, missing)[0] != UNKNOWN_CODE)
+    return replace(column, values=values, pools_rare=len(values) < len(column.values), spellings=spellings)
 
 
 def _compact(column: Column, profile: ColumnProfile) -> Column:
@@ -137,26 +178,56 @@ def _has_words(profile: ColumnProfile, count: int) -> bool:
     return 2 * sum(len(text.split()) >= count for text in profile.texts) > len(profile.texts)
 
 
-def _dates(profile: ColumnProfile) -> DateColumn | None:
+def _shown_order(profile: ColumnProfile) -> bool | None:
+    """Whether the day is first, as far as a column's own dates tell. With points between the numbers, it is."""
     first, second = profile.date_limits
-    is_dotted = any(re.match(r"\d\d?\.", text) for text in profile.texts[:1])
-    day_first = None if np.isnan(first) else bool(first > 12 or (is_dotted and not second > 12))
-    days = dates.read_days(profile.texts, day_first)
-    if not np.isfinite(days).sum() > 0.9 * len(days):
+    if not profile.texts or np.isnan(first) or min(first, second) > 12 or max(first, second) > 31:
         return None
-    if max(first, second) <= 12 and not is_dotted:
-        notify(
-            f"{profile.table.title}, column {shorten(profile.name)}: dates such as {shorten(profile.texts[0])} could "
-            "start with the day or the month, and are read as month first. If that is wrong, write them as 2024-12-31."
+    if max(first, second) > 12:
+        return bool(first > 12)
+    return True if re.match(r"\d\d?\.", profile.texts[0]) and not profile.table.options.date_order else None
+
+
+def _dates(profile: ColumnProfile, others_day_first: bool | None) -> DateColumn | None:
+    table, texts = profile.table, pl.Series(profile.texts, dtype=pl.String)
+    day_first, stated = _shown_order(profile), table.options.date_order
+    if day_first is None and not np.isnan(profile.date_limits[0]):
+        day_first = stated == "dmy" if stated else others_day_first
+    if not texts.str.contains(r"\d").any() and not profile.days:
+        return None
+    read = dates.read_days(texts, day_first is not False)
+    days = np.concatenate([profile.days, read])
+    if not np.isfinite(days).sum() > 0.9 * len(days) or _only_resemble_dates(profile.texts):
+        return None
+    if day_first is None and (differ := np.isfinite(read) & (read != dates.read_days(texts, False))).any():
+        raise DataError(
+            f"{table.title}, column {shorten(profile.name)}: dates such as {shorten(profile.texts[differ.argmax()])} "
+            f"could start with the day or the month. Write them as 2024-12-31, or "
+            f"{table.remedy('date_order', 'dmy', 'mdy')}."
         )
     days = days[np.isfinite(days)]
-    is_time = days.min() >= 0 and days.max() <= 1
-    parts = (
-        ["hour"]
-        if is_time
-        else [part for part in dates.PARTS if part == "day" or np.ptp(dates.calendar(days, part)) > 1e-6]
-    )
-    return DateColumn(profile.name, parts, day_first, float(np.median(days)), profile.missing > 0)
+    low, high, fill = float(days.min()), float(days.max()), float(np.median(days))
+    # A workbook keeps a time alone on its day 0.
+    if (low >= 0 and high <= 1) or low // 1 == high // 1 in (-36_526, -36_525):
+        return DateColumn(profile.name, ["hour"], day_first, fill, profile.missing > 0)
+    varies = {part: np.ptp(dates.calendar(days, part)) > 1e-6 for part in dates.PARTS}
+    is_monthly = high - low > 27 and not varies["monthday"]
+    # A cycle that the dates go through only once says no more than the day does, and new dates would leave its range.
+    varies["month"] &= high - low > dates.DAYS_PER_YEAR
+    varies["monthday"] &= high - low > 60
+    varies["weekday"] &= not is_monthly
+    parts = [part for part in dates.PARTS if part == "day" or varies[part]]
+    origin = low // 1 if high - low < _NARROW * abs(high) and varies["hour"] else 0.0
+    return DateColumn(profile.name, parts, day_first, fill, profile.missing > 0, (low, high), origin)
+
+
+def _only_resemble_dates(texts: Sequence[str]) -> bool:
+    """Versions such as 1.2.3, and seasons such as 2010-11."""
+
+    def is_season(text: str) -> bool:
+        return bool(re.fullmatch(r"\d{4}[-/]\d\d", text)) and (int(text[:4]) + 1) % 100 == int(text[5:])
+
+    return bool(texts) and (all(map(is_season, texts)) or any(re.fullmatch(r"\d\d?\.\d+\.\d", text) for text in texts))
 
 
 def _why_useless(profile: ColumnProfile, n_inputs: int) -> tuple[str, str] | None:
@@ -167,13 +238,13 @@ def _why_useless(profile: ColumnProfile, n_inputs: int) -> tuple[str, str] | Non
     if not profile.is_numeric:
         is_text = _is_prose(profile) or _has_words(profile, 3)
         is_unique = len(set(profile.texts)) > 0.9 * len(profile.texts) and not is_text
-        is_code = profile.seldom_repeats and (is_unique or _IDENTIFIER.fullmatch(name))
-        return ("looks like an identifier", f"--categorical {name!r}") if is_code else None
+        is_code = profile.seldom_repeats and (is_unique or IDENTIFIER.fullmatch(name))
+        return ("looks like an identifier", option("categorical", [name])) if is_code else None
     is_frame_index = profile.table.has_header and name == "column 1" and "column 2" not in profile.table.names
-    if profile.is_whole and (is_frame_index or _IDENTIFIER.fullmatch(name)) and profile.seldom_repeats:
-        return "looks like an identifier", f"--numeric {name!r}"
+    if profile.is_whole and (is_frame_index or IDENTIFIER.fullmatch(name)) and profile.seldom_repeats:
+        return "looks like an identifier", option("numeric", [name])
     if profile.counts_rows and profile.low in (0, 1) and profile.rows >= 10 and n_inputs > 1:
-        return "only counts the rows", f"--numeric {name!r}"
+        return "only counts the rows", option("numeric", [name])
     return None
 
 
@@ -221,7 +292,8 @@ def _classes(profile: ColumnProfile, task: Task | None) -> list[str] | None:
         profile.require_numbers("give --task classification")
         is_few = not profile.seldom_repeats and len(profile.values(missing)) <= MOST_NUMBERED_CLASSES
         if task or not (profile.is_whole and is_few):
-            profile.point_out_narrow_range()
+            if profile.is_narrow(_TOO_NARROW):
+                raise profile.refuse_as_target("Subtract its smallest value, and add that to the predictions.")
             return None
     elif profile.has_too_many(_MOST_CLASSES) or (task is None and profile.seldom_repeats):
         first = f"{profile.describe_first_text()}. " if profile.first_text else f"{table.title}: "

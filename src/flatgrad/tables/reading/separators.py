@@ -3,13 +3,17 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
+
+from flatgrad.tables.reading.cells import fold
 
 BLANKS = " "
 """As a separator, a space stands for any run of spaces and tabs."""
 
 _SEPARATORS = "\t;|,"  # the comma loses a tie, as it may be a decimal mark
+_NONE = "\x1f"
+"""For a single column: a control character that no text holds."""
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?")
 _ONE_VALUE = re.compile(r"[-+]?\d{1,3}( \d{3})+([.,]\d+)?|\d\d? [^\W\d]+\.? \d{4}")  # "1 200", "3 May 2024"
 
@@ -21,8 +25,10 @@ def split(lines: Iterable[str], separator: str, *, strict: bool = False) -> Any:
     return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
 
 
-def find_separator(lines: Sequence[str]) -> str:
+def find_separator(lines: Sequence[str], expected: Collection[str] = ()) -> str:
     """The one that cuts most lines into the same number of fields. Spaces are in all text, so they must show more."""
+    if _is_one_column(lines, set(map(fold, expected))):
+        return _NONE
     even = {separator: _even_rows(lines, separator) for separator in (*_SEPARATORS, BLANKS)}
     best = max(_SEPARATORS, key=lambda mark: (len(even[mark]), bool(even[mark]) and not _has_quotes(even[mark])))
     marked, aligned = even[best], even[BLANKS]
@@ -36,6 +42,17 @@ def find_separator(lines: Sequence[str]) -> str:
     # "Room 5" and "5 kg" are one value each, unless the first line has as many words.
     is_table = len(filled[0].split()) == len(aligned[0]) or sum(map(bool, map(_NUMBER.fullmatch, with_numbers[-1]))) > 1
     return BLANKS if is_table else best
+
+
+def _is_one_column(lines: Sequence[str], expected: Collection[str]) -> bool:
+    """Whether the first line is one expected name, and no title above a header that has several fields."""
+    first, *others = [line for line in lines if line.strip()][:20] or [""]
+    if fold(first.strip().strip('"')) not in expected:
+        return False
+    rows = (re.split(f"[{_SEPARATORS}]", line) for line in others)
+    headers = [row for row in rows if len(row) > 1] + [row for row in map(str.split, others[:1]) if len(row) > 1]
+    counts = (sum(fold(cell.strip().strip('"')) in expected for cell in row) for row in headers)
+    return max(counts, default=0) < min(len(expected), 2)
 
 
 def _even_rows(lines: Sequence[str], separator: str) -> list[list[str]]:

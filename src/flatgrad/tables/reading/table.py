@@ -1,12 +1,14 @@
-"""A table in a file or a data frame, read in chunks of text cells."""
+"""A table in a file or a data frame, read in chunks of rows."""
 
 from __future__ import annotations
 
 import difflib
 import os
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import count, filterfalse, islice
 from pathlib import Path
 from typing import Any
@@ -14,31 +16,43 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from flatgrad.data.notices import notify, shorten, some_of
+from flatgrad.data.notices import has_flags, notify, option, shorten, some_of
 from flatgrad.errors import DataError
 from flatgrad.tables.reading.body import data_rows
 from flatgrad.tables.reading.cells import (
     ABBREVIATED,
+    LARGEST,
     MISSING,
     NO_CLASS,
     NameMatcher,
     Numbers,
     NumberStyle,
+    is_missing,
     number_styles,
     read_numbers,
     tidy,
+    typed_in,
 )
+from flatgrad.tables.reading.dates import read_days
 from flatgrad.tables.reading.files import Row, TextFile
 from flatgrad.tables.reading.forks import require_polars_threads
 from flatgrad.tables.reading.frames import Frames, RowChunk
 from flatgrad.tables.reading.layout import find_layout, is_empty
 from flatgrad.tables.reading.options import TableOptions
+from flatgrad.tables.reading.parquet import PARQUET_SUFFIXES
+from flatgrad.tables.reading.totals import find_label_columns, labelled_as_total
 from flatgrad.tables.reading.typed_text import Libsvm, read_typed_text
 from flatgrad.tables.reading.workbooks.book import WORKBOOK_SUFFIXES, Workbook
 
 _HEAD_ROWS = 1000
 _CHUNK_ROWS, _CHUNK_CELLS = 10_000, 2_000_000
-_LARGEST = float(np.finfo(np.float32).max)
+_EUROSTAT = re.compile(r"(?i).*\\time(_period)?")
+_IN_A_FRAME = {
+    "missing": "replace it by None or NaN",
+    "decimal": "convert the column to numbers",
+    "date_order": "convert the column to dates",
+}
+"""What to do for a table in memory, in place of an option that the estimators lack."""
 
 
 class NoRowsError(DataError):
@@ -53,11 +67,22 @@ class ParseOptions:
         names: Its columns.
         styles: By name, how its columns of numbers wrote them.
         categories: The values of its other columns, folded.
+        usual, given: The spellings of a missing value: ours at the time, and the user's.
     """
 
     names: Sequence[str] = ()
     styles: Mapping[str, NumberStyle] = field(default_factory=dict)
     categories: Collection[str] = ()
+    usual: Sequence[str] = MISSING
+    given: Sequence[str] = ()
+
+    @cached_property
+    def missing(self) -> tuple[str, ...]:
+        return (*self.usual, *self.given)
+
+    @cached_property
+    def has_decimal_comma(self) -> bool:
+        return any(style.decimal == "," for style in self.styles.values())
 
 
 class Table:
@@ -73,6 +98,8 @@ class Table:
         repeated: The names that several columns have in the file.
         nominal: The columns that the file declares to be categories.
         missing, no_class: The spellings of a missing value, and the fewer ones of a missing class.
+        given: Those of them that the user named.
+        sum_row: The number of a row of sums without a label, once a pass has found it.
         file, layout: For text files and workbooks, where the rows come from and which of them are the table.
     """
 
@@ -90,10 +117,12 @@ class Table:
         self.title = title if path is None else str(path)
         if path is not None and not path.exists():
             raise DataError(f"There is no file or folder {path}.")
-        given = [spelling.strip().lower() for spelling in options.missing]
-        self.missing, self.no_class = (*MISSING, *given), (*NO_CLASS, *given)
+        self.given = list(dict.fromkeys([*habits.given, *(text.strip().lower() for text in options.missing)]))
+        self.missing, self.no_class = (*habits.usual, *self.given), (*NO_CLASS, *self.given)
+        self.sum_row: int | None = None
+        self._is_in_memory = path is None
         expected = [*expected, *habits.names]
-        content = self._open(path, source, expected)
+        content = self._open(path, source, expected, habits.names)
         self.file: TextFile | Workbook | None = None
         self.nominal: Collection[int] = ()
         header: list[str] | None
@@ -101,7 +130,7 @@ class Table:
             self.file = content
             head = self._head(content)
             self.layout = find_layout(self.title, head, options.header_row, expected, habits.categories)
-            header, width = self.layout.header, len(self.layout.columns)
+            header, width = self.layout.names, len(self.layout.columns)
         else:
             self._frames, self.nominal = content, content.nominal
             header, width = None if options.header_row == 0 else content.names, len(content.names)
@@ -110,14 +139,19 @@ class Table:
         self.repeated = {name for name, times in Counter(map(tidy, names)).items() if times > 1}
         self.names = self._numbered(names)
         self._names = NameMatcher(self.names)
+        self._has_flags = self.file is not None and _EUROSTAT.fullmatch(self.names[0]) is not None
+        if self._has_flags:
+            notify(f"{self.title}: Eurostat's flags, such as the 'b' in '78115 b', are passed over.")
         self.styles = self._find_styles(habits)
 
-    def _open(self, path: Path | None, source: Any, expected: Sequence[str]) -> Frames | Libsvm | TextFile | Workbook:
-        if path is None or path.is_dir() or path.suffix.lower() in (".parquet", ".pq"):
-            return Frames(self.title, path or source, self.options.limits)
+    def _open(
+        self, path: Path | None, source: Any, expected: Sequence[str], trained: Sequence[str]
+    ) -> Frames | Libsvm | TextFile | Workbook:
+        if path is None or path.is_dir() or path.suffix.lower() in PARQUET_SUFFIXES:
+            return Frames(self.title, path or source, self.options.limits, trained)
         if path.suffix.lower() in WORKBOOK_SUFFIXES:
             return Workbook(path, self.options.sheet, self.options.limits)
-        file = TextFile(path, self.options.encoding, self.options.separator, self.options.limits)
+        file = TextFile(path, self.options.encoding, self.options.separator, self.options.limits, expected)
         return file if self.options.separator else read_typed_text(file, expected) or file
 
     def _head(self, file: TextFile | Workbook) -> list[Row]:
@@ -151,11 +185,14 @@ class Table:
         if head is None:
             raise NoRowsError(f"{self.title} has no rows of data.")
         trained = [habits.styles.get(name) for name in self._trained_names(habits)]
-        typed = self._frames.numeric if self.file is None else ()
-        columns = [cells.clear() if index in typed else cells for index, cells in enumerate(head.columns)]
+        columns = list(map(typed_in, head.columns))
         semicolons = self.file is not None and self.file.separator == ";"
         styles = number_styles(columns, self.missing, self.options.decimal, trained, semicolons=semicolons)
-        return [NumberStyle() if index in typed else style for index, style in enumerate(styles)]
+        # A column of typed numbers tells nothing of how new data will write them.
+        return [
+            style._replace(is_stated=False) if (cells == "0").all() else style
+            for cells, style in zip(columns, styles, strict=True)
+        ]
 
     def _trained_names(self, habits: ParseOptions) -> list[str]:
         """What the training table called each column, or "". Without names to go by, they stand in its order."""
@@ -174,7 +211,36 @@ class Table:
             return
         remaining = data_rows(self.title, self.file.rows(), self.layout)
         while part := list(islice(remaining, size)):
-            yield _chunk_of(part)
+            numbers = np.array([row.number for row in part])
+            is_typed = isinstance(self.file, Workbook) and not self._has_flags
+            columns = self.file.columns(numbers, self.layout.columns) if is_typed else _columns_of(part)  # type: ignore[union-attr]
+            if self._has_flags:
+                columns[1:] = [cells.str.replace(r"^(\S+) [a-z]{1,4}\s*$", "$1") for cells in columns[1:]]
+            yield RowChunk(numbers, columns)
+
+    def examples(self, rows: int | None = None, kept: Collection[int] = ()) -> Iterator[RowChunk]:
+        """`chunks` without the rows that add up others. In the `kept` columns, "Total" is a category like any."""
+        labels, skipped = [index for index in self._label_columns if index not in kept], list[int]()
+        for chunk in self.chunks(rows):
+            is_total = np.any([chunk.rows == self.sum_row, *(labelled_as_total(chunk, i) for i in labels)], axis=0)
+            skipped += chunk.rows[is_total].tolist()
+            if not is_total.all():
+                yield chunk.filter(~is_total)
+        if skipped:
+            keeping = option("categorical", [self.names[index] for index in labels])
+            advice = f" To train on such rows, give {keeping}." if labels else ""
+            notify(f"{self.title}: row {some_of(skipped)} is left out, as it is a total of other rows.{advice}")
+
+    @cached_property
+    def _label_columns(self) -> Collection[int]:
+        chunk = next(self.chunks())
+        return find_label_columns(chunk, lambda index: self.try_numbers(chunk, index).values)
+
+    def remedy(self, name: str, *values: str | list[str]) -> str:
+        """How to settle a doubt through the interface in use: an option with one of these values, or a change."""
+        if self._is_in_memory and not has_flags():
+            return _IN_A_FRAME[name]
+        return "give " + " or ".join(option(name, value) for value in values)
 
     def find(self, name: str) -> int | None:
         """The index of a column, whatever its case and outer spaces."""
@@ -186,6 +252,11 @@ class Table:
                 f"{self.title} has several columns called {name!r}. Rename all but one, or in an option, "
                 f"give the column's position, such as {index + 1}."
             )
+
+    def indices(self, column: str) -> list[int]:
+        """As `index`, or all the fields or elements of a column that was spread."""
+        parts = [index for index, name in enumerate(self.names) if name.startswith((f"{column}.", f"{column}["))]
+        return parts if parts and self.file is None and self.find(column) is None else [self.index(column)]
 
     def index(self, column: str) -> int:
         """The index of a column that a user gave by its name, by its position from 1, or as "last"."""
@@ -199,13 +270,13 @@ class Table:
         if not self.has_header:
             raise DataError(
                 f"{self.title} seems to have no header, so there is no column {column!r}. Give a position from 1 to "
-                f'{len(self.names)} or "last", or say where the names are with --header-row.'
+                f'{len(self.names)} or "last", or say where the names are with {option("header_row")}.'
             )
         guess = "".join(f" Did you mean {name!r}?" for name in difflib.get_close_matches(column, self.names, 1))
-        if len(self.names) == 1:
-            guess = " If its fields were not told apart, give --separator."
+        if len(self.names) == 1 and isinstance(self.file, TextFile):
+            guess = f" If its fields were not told apart, give {option('separator')}."
         elif all(self._names.find(part) is not None for part in column.split(",")):
-            guess = " For several columns, repeat the option."
+            guess = " For several columns, repeat the option." if has_flags() else " For several columns, give a list."
         raise DataError(f"{self.title} has no column {column!r}.{guess} Its columns are {some_of(self.names, 30)}.")
 
     def place(self, row: int, index: int) -> str:
@@ -217,24 +288,48 @@ class Table:
     def numbers(self, chunk: RowChunk, index: int, advice: str = "") -> np.ndarray:
         """A column that must hold numbers, with NaN for missing values. `advice` is for a cell that holds none."""
         numbers = self.try_numbers(chunk, index)
-        if (wrong := numbers.unreadable | (np.abs(numbers.values) > _LARGEST)).any():
+        if (wrong := numbers.unreadable | (np.abs(numbers.values) > LARGEST)).any():
             at = int(wrong.argmax())
-            place, cell = self.place(chunk.rows[at], index), shorten(chunk.columns[index][at].strip())
+            place, cell = self.place(chunk.rows[at], index), chunk.cell(index, at)
             if numbers.ambiguous[at]:
                 raise DataError(
-                    f"{place}: the mark in {cell} could be a decimal mark or separate thousands. "
-                    'Say which is the decimal mark, with --decimal "." or --decimal ",".'
+                    f"{place}: the mark in {shorten(cell)} could be a decimal mark or separate thousands. "
+                    f"To say which is the decimal mark, {self.remedy('decimal', '.', ',')}."
                 )
             problem = "is not a number" if numbers.unreadable[at] else "is too large to compute with"
-            advice = advice or f"Correct the cell, or treat it as missing: --missing {cell}."
-            raise DataError(f"{place}: {cell} {problem}{why_no_number(chunk.columns[index][at])}. {advice}")
+            advice = advice or f"Correct the cell, or if it is a missing value, {self.remedy('missing', [cell])}."
+            raise DataError(f"{place}: {shorten(cell)} {problem}{why_no_number(cell)}. {advice}")
         if self.styles[index].unit == "%":
             self._check_percentages(chunk, index, numbers.values)
         return numbers.values
 
+    def days(self, chunk: RowChunk, index: int, day_first: bool | None) -> np.ndarray:
+        """A column that must hold dates, with NaN for missing values. `day_first` is as in training."""
+        if chunk.columns[index].dtype.is_temporal():
+            return read_days(chunk.columns[index], None)
+        cells, stated = chunk.text(index), self.options.date_order
+        day_first = stated == "dmy" if stated else day_first
+        missing = is_missing(cells, self.missing)
+        days = read_days(cells.set(missing, None), day_first)
+        if (wrong := np.isnan(days) & ~missing.to_numpy()).any():
+            at = int(wrong.argmax())
+            cell, problem = chunk.cell(index, at), "is no date"
+            advice = f"if it is a missing value, {self.remedy('missing', [cell])}"
+            if orders := [
+                order for order in ("dmy", "mdy") if np.isfinite(read_days(cells[at : at + 1], order == "dmy"))
+            ]:
+                first = "day" if day_first else "month"
+                problem = f"is no date with the {first} first, as the others are read"
+                problem = "could start with the day or the month" if day_first is None else problem
+                advice = self.remedy("date_order", *orders)
+            raise DataError(
+                f"{self.place(chunk.rows[at], index)}: {shorten(cell)} {problem}. Write it as 2024-12-31, or {advice}."
+            )
+        return days
+
     def _check_percentages(self, chunk: RowChunk, index: int, values: np.ndarray) -> None:
         """Among percentages, 0.07 is a fraction, but 7 has probably lost its sign."""
-        cells = chunk.columns[index]
+        cells = chunk.text(index)
         if (bare := ~cells.str.contains("%").fill_null(True).to_numpy() & (np.abs(values) > 1)).any():
             at = int(bare.argmax())
             raise DataError(
@@ -249,7 +344,6 @@ def why_no_number(cell: str) -> str:
     return ""
 
 
-def _chunk_of(rows: Sequence[Row]) -> RowChunk:
+def _columns_of(rows: Sequence[Row]) -> list[pl.Series]:
     schema = {str(index): pl.String for index in range(len(rows[0].cells))}
-    frame = pl.DataFrame([row.cells for row in rows], schema=schema, orient="row")
-    return RowChunk(np.array([row.number for row in rows]), frame.get_columns())
+    return pl.DataFrame([row.cells for row in rows], schema=schema, orient="row").get_columns()

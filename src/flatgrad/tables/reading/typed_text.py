@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from flatgrad.data.notices import option
 from flatgrad.errors import FormatError
 from flatgrad.tables.reading.files import TextFile
 from flatgrad.tables.reading.frames import Frames, RowChunk
@@ -68,7 +69,7 @@ class Libsvm:
         except (ValueError, OverflowError) as error:
             raise FormatError(
                 f"{file.path} is a libsvm file that scikit-learn cannot read ({error}). Each row needs one label, "
-                "and then index:value pairs in rising order. If it is no such file, give --separator."
+                f"and then index:value pairs in rising order. If it is no such file, give {option('separator')}."
             ) from None
         indices = sorted({*x.indices.tolist(), *(int(m[1]) for name in expected if (m := _FEATURE.fullmatch(name)))})
         advice = "For sparse data, give fit the matrix that sklearn.datasets.load_svmlight_file returns."
@@ -77,9 +78,9 @@ class Libsvm:
         file.limits.check_sparse(str(file.path), x.shape[0] * len(np.unique(x.indices)), x.nnz + x.shape[0], advice)
         self._x = type(x)((x.data, np.searchsorted(indices, x.indices), x.indptr), (x.shape[0], len(indices)))
         self.names = ["label", *(f"feature {index}" for index in indices)]
-        self.numeric, self.nominal = set(range(len(self.names))), set[int]()
+        self.nominal = set[int]()
 
     def chunks(self, size: int) -> Iterator[RowChunk]:
         for start in range(0, len(self._labels), size):
             values = np.column_stack([self._labels[start : start + size], self._x[start : start + size].toarray()])
-            yield RowChunk(np.arange(len(values)) + start + 1, [pl.Series(cells).cast(pl.String) for cells in values.T])
+            yield RowChunk(np.arange(len(values)) + start + 1, [pl.Series(cells) for cells in values.T])

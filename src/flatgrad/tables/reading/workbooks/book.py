@@ -12,8 +12,9 @@ import numpy as np
 import polars as pl
 
 from flatgrad.core.limits import Limits
-from flatgrad.data.notices import notify, some_of
+from flatgrad.data.notices import notify, option, some_of
 from flatgrad.errors import ConfigurationError, FlatgradError, FormatError
+from flatgrad.tables.reading.cells import mixed
 from flatgrad.tables.reading.files import Row
 from flatgrad.tables.reading.workbooks.strays import FEW
 
@@ -46,9 +47,9 @@ class Workbook:
             copy = VettedCopy(path, limits)
             book = fastexcel.read_excel(copy.content)
             name = _choose_sheet(book, path, sheet)
-            text, numbers = (
+            text, numbers, truths = (
                 book.load_sheet(name, header_row=None, skip_rows=0, dtypes=kind).to_polars()
-                for kind in ("string", "float")
+                for kind in ("string", "float", "boolean")
             )
         except (FlatgradError, PermissionError):
             raise
@@ -63,6 +64,11 @@ class Workbook:
         if strays := copy.strays.get(name):
             notify(f"{path}: cell {some_of(strays)} is skipped, as it lies far from the table.")
         self._cells = pl.DataFrame([_exact(*pair) for pair in zip(text, numbers, strict=True)])
+        # As floats, fastexcel also parses text. As booleans, it gives only the cells that are typed.
+        self._numbers = [
+            values.set(truth.is_null() | words.is_in(["true", "false"]).fill_null(True), None)
+            for words, values, truth in zip(text, numbers, truths, strict=True)
+        ]
         self._drop_margin(path)
 
     def _drop_margin(self, path: Path) -> None:
@@ -85,6 +91,12 @@ class Workbook:
     def rows(self) -> Iterator[Row]:
         return (Row(number, cells) for number, cells in enumerate(self._cells.iter_rows(), 1))
 
+    def columns(self, rows: np.ndarray, places: range) -> list[pl.Series]:
+        """The cells of the rows with these numbers, with their types."""
+        return [
+            mixed(self._cells[:, place].gather(rows - 1), self._numbers[place].gather(rows - 1)) for place in places
+        ]
+
 
 def _choose_sheet(book: Any, path: Path, wanted: str | None) -> str:
     names = book.sheet_names
@@ -99,7 +111,7 @@ def _choose_sheet(book: Any, path: Path, wanted: str | None) -> str:
     ranks = {sheet.name: (sheet.visible == "visible", sheet.width * sheet.height) for sheet in sheets}
     largest = max(ranks, key=ranks.__getitem__)
     if others := [name for name, (_, cells) in ranks.items() if cells and name != largest]:
-        notify(f"{path}: reading the largest sheet, {largest!r}, and not {others}. To choose, give --sheet.")
+        notify(f"{path}: reading the largest sheet, {largest!r}, and not {others}. To choose, give {option('sheet')}.")
     return largest
 
 

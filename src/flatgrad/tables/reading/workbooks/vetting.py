@@ -5,6 +5,7 @@ without the stray cells, and only if the rest is within the limits.
 """
 
 import io
+import re
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
@@ -13,8 +14,12 @@ import olefile
 
 from flatgrad.core.limits import Limits
 from flatgrad.data.packed import check_zip
+from flatgrad.tables.reading.cells import NEWER_SHEET_ERRORS
 from flatgrad.tables.reading.workbooks import binary_sheets, xml_sheets
 from flatgrad.tables.reading.workbooks.strays import Cells, cell_name, find_strays, span
+
+_NEWER_ERROR = re.compile(f">(?:{'|'.join(NEWER_SHEET_ERRORS)})<".encode())
+"""One such cell, on any sheet, would make fastexcel refuse the workbook."""
 
 
 class VettedCopy:
@@ -74,7 +79,7 @@ class VettedCopy:
         sheets = list(xml_sheets.xlsx_sheets(archive, xlsx)) if xlsx else []
         most_cells = allowed // max([1, *self._text_lengths]) // max(len(sheets), 1)
         for sheet, part in sheets:
-            parts[part] = xml = read(part)
+            parts[part] = xml = _NEWER_ERROR.sub(b">#N/A<", read(part))
             if not xml_sheets.is_compact(xml, most_cells):
                 cells = xml_sheets.xlsx_cells(xml, Cells(sheet))
                 parts[part] = self._cleared(xml, [cells], xml_sheets.without_cells)
