@@ -36,13 +36,13 @@ def jvm():
 
 
 def pytest_addoption(parser):
-    parser.addoption("--forbid-skips", action="store_true", help="fail on a skip, unless it is for a GPU or ../shared")
+    parser.addoption("--forbid-skips", action="store_true", help="fail on a skip, unless it is for hardware or ../shared")
 
 
 def _fail_if_skipped(report, config):
     if report.skipped and config.getoption("--forbid-skips"):
         reason = str(report.longrepr[-1] if isinstance(report.longrepr, tuple) else report.longrepr)
-        if not ("GPU" in reason or ("../shared" in reason and not SHARED.is_dir())):
+        if not ("GPU" in reason or "the processor" in reason or ("../shared" in reason and not SHARED.is_dir())):
             report.outcome, report.longrepr = "failed", f"This must not be skipped: {reason}"
     return report
 

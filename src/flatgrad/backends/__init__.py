@@ -26,15 +26,17 @@ def make_backend(
     if float_type not in (np.float32, np.float64):
         raise ConfigurationError(f"dtype must be float32 or float64, but is {dtype!r}.")
     threads = None if threads is None else check_count("threads", threads)
-    rounds = precision is not None and look_up("precision", precision, {"float32": False, "bfloat16": True})
+    rounds = precision is not None and look_up(
+        "precision", precision, {"float32": False, "bfloat16": True, "mixed": True}
+    )
     if rounds and float_type != np.float32:
-        raise ConfigurationError(f'precision="bfloat16" keeps its numbers in float32, but dtype is {float_type}.')
+        raise ConfigurationError(f'precision="{precision}" keeps its numbers in float32, but dtype is {float_type}.')
     if backend in (None, "cpu") and device == "cpu":
         from flatgrad.backends.cpu import CpuBackend
-        from flatgrad.backends.cpu.host import bfloat16_rounding
+        from flatgrad.backends.cpu.host import bfloat16_rounding, fastest_rounding
 
-        rounding = bfloat16_rounding() if rounds else None
-        if rounds and not rounding:
+        rounding = fastest_rounding() if precision == "mixed" else bfloat16_rounding() if rounds else None
+        if precision == "bfloat16" and not rounding:
             _announce_float32("This processor has no AVX-512 bfloat16 products")
         return CpuBackend(float_type, threads, rounding)
     if backend not in (None, "torch"):
@@ -44,7 +46,7 @@ def make_backend(
     import_extra("torch", "torch")
     from flatgrad.backends.torch import TorchBackend
 
-    if rounds:
+    if precision == "bfloat16":
         _announce_float32("The torch backend does not round to bfloat16")
     return TorchBackend(float_type, device)
 

@@ -35,7 +35,7 @@ class CpuBackend:
     shares_out_steps = binds_per_call = True
 
     def __init__(self, dtype: np.dtype, threads: int | None = None, rounding: Rounding | None = None) -> None:
-        self.dtype, self.rounding, self.trades_products = dtype, rounding, rounding is None
+        self.dtype, self.rounding, self.trades_products = dtype, rounding, rounding in (None, "scaled")
         self.arena = Arena()
         self.threads = min(threads or default_threads(), MAX_THREADS)
         self.timed = False

@@ -132,6 +132,16 @@ class IrValue:
         return Pointer(self.e, self.e.builder.inttoptr(self.ir, POINTER), element)
 
 
+def transposed(vectors: list[IrValue]) -> list[IrValue]:
+    """Swap the off-diagonal blocks of a square, at every block size."""
+    lanes = size = len(vectors)
+    while size := size // 2:
+        upper = [lanes + j - size if j & size else j for j in range(lanes)]
+        lower = [lanes + j if j & size else j + size for j in range(lanes)]
+        vectors = [vectors[i & ~size].shuffle(lower if i & size else upper, vectors[i | size]) for i in range(lanes)]
+    return vectors
+
+
 class _Spelled(ir.Instruction):
     """An instruction given as text."""
 

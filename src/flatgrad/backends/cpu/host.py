@@ -49,3 +49,11 @@ def bfloat16_rounding() -> Literal["native", "emulated"] | None:
     if chosen := os.environ.get("FLATGRAD_BFLOAT16"):
         return look_up("FLATGRAD_BFLOAT16", chosen, {"emulate": "emulated"})
     return "native" if "+avx512bf16" in processor().features.split(",") else None
+
+
+def fastest_rounding() -> Literal["native", "scaled"] | None:
+    """The host's fastest 16-bit products. Scaled integers have run with 256-bit vectors only, so others go without."""
+    features = processor().features.split(",")
+    if "+avx512bf16" in features:
+        return "native"
+    return "scaled" if "+avx2" in features and processor().vector_bytes == 32 else None

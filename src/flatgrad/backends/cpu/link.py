@@ -93,7 +93,7 @@ class Executable:
         return origin
 
     def drive_arguments(self, progress: "ctypes.Array[ctypes.c_int64]") -> list[int]:
-        """For `runtime.drive`, without a board."""
+        """For `runtime.drive`, without a work queue."""
         return [0, self.table.ctypes.data, ctypes.addressof(self._step_number), ctypes.addressof(progress)]
 
 

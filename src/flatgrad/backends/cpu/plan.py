@@ -59,7 +59,7 @@ class Plan:
         dtype: The float type of the kernels that are being planned.
         written: The storages that the program writes.
         prologue: If steps are independent, the calls to make once before all of them; otherwise None.
-        rounding: How the operands of products become bfloat16, if they do.
+        rounding: How the operands of products are rounded to 16 bits, if they do.
         changing: Inside a loop, the storages that it writes; otherwise None.
         seams: For a flat vector, where the results of products start and end in it.
         holders: Among how many threads the last write to a storage was shared.

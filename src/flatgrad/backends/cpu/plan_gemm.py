@@ -2,18 +2,18 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from flatgrad.backends.cpu.host import CACHE_LINE, processor
 from flatgrad.backends.cpu.kernels import product as kernels
-from flatgrad.backends.cpu.kernels import skipping
+from flatgrad.backends.cpu.kernels import scaled, skipping
 from flatgrad.backends.cpu.offsets import Index, IndexBlock, ProductAxis, size_of
 from flatgrad.backends.cpu.plan import CYCLES_PER_TASK, Plan, ThreadTask, cut, separates, share, shifted, unless_empty
 from flatgrad.backends.cpu.plan_map import plan_map
 from flatgrad.core.program import Map, Product, Statement
-from flatgrad.core.sizes import Span, highest, same, typical
+from flatgrad.core.sizes import Span, highest, larger, same, typical
 from flatgrad.core.tensor import Storage, Tensor
 
 PANEL_BYTES = 256 << 10
@@ -92,7 +92,13 @@ class Gemm:
         self.packs_once = not (product.b.advance or outer) and (self.prologue is not None or is_fixed_in_loop)
         # Rounding takes a pass over both operands, which a product with few rows or terms does not repay.
         is_large = self.typical.rows > self.tile.rows and self.typical.depth >= _LEAST_ROUNDED_DEPTH
-        self.rounding = plan.rounding if is_large and not self._suits_dots() else None
+        self.rounding = plan.rounding if is_large and plan.rounding != "scaled" and not self._suits_dots() else None
+
+    def repays_scaling(self) -> bool:
+        """Each operand is scaled once, and must then be used often."""
+        rows, columns, depth = (max(size, 1) for size in self.typical)
+        overhead = 24 / rows * (not self.packs_once) + 24 / columns + 12 / depth  # fitted on Zen 3
+        return rows >= self.tile.rows and overhead < 0.55
 
     def plan_stages(self, spans: Sequence[Span]) -> None:
         if (out := self.product.out).storage.array is not None and self.tasks > 1:
@@ -147,14 +153,17 @@ class Gemm:
             down = tasks // across
             height, width = (
                 max((span.size for span in spans), default=0)
-                for spans in (cut(rows, down, 2), cut(columns, across, self.plan.lanes))
+                for spans in (cut(rows, down, 2), cut(columns, across, self._column_grain()))
             )
             work = (height + _PACKING_COST * (not self.packs_once)) * width * depth
             return work + _FETCHING_COST * self._foreign_elements(down, across)
 
         across = min((n for n in range(1, tasks + 1) if tasks % n == 0), key=cost)
-        spans = cut(self.rows.size, tasks // across, 2), cut(self.columns.size, across, self.plan.lanes)
+        spans = cut(self.rows.size, tasks // across, 2), cut(self.columns.size, across, self._column_grain())
         return list(itertools.product(*spans))
+
+    def _column_grain(self) -> int:
+        return self.plan.lanes
 
     def _foreign_elements(self, down: int, across: int) -> float:
         """How much of what one task of a grid touches was last written by another."""
@@ -235,9 +244,8 @@ class Gemm:
         strips = [rows for span in spans for rows in self.rows.blocks(span)]
         grain = plan.lanes * (2 if self.rounding else 1)
         for layer, ks in enumerate(self.depth.blocks(piece.depth, self._longest_depth(), grain)):
-            widest = max(PANEL_BYTES // plan.dtype.itemsize // highest(self._terms(ks)) // self.width, 1) * self.width
             runs = (run := self.depth.run("a"), run - ks.start % run) if self.rounding else ()
-            for js in self.columns.blocks(piece.columns, widest, self.width):
+            for js in self._column_blocks(piece.columns, ks):
                 panels, pitch = self._panels(piece, js, ks, task, early if self.packs_once else calls)
                 multiply, *options = self._kernel(typical(js.size), pitch)
                 adds = int(piece.accumulate or layer > 0)
@@ -250,6 +258,10 @@ class Gemm:
                         [unless_empty(multiply, *sizes), *sizes, adds, *options, a, panels, out, *tables, *runs]
                     )
         return early, calls
+
+    def _column_blocks(self, columns: Span, ks: IndexBlock) -> Iterator[IndexBlock]:
+        panels = PANEL_BYTES // self.plan.dtype.itemsize // highest(self._terms(ks)) // self.width
+        return self.columns.blocks(columns, max(panels, 1) * self.width, self.width)
 
     def _longest_depth(self) -> int:
         # A strip that takes a cache line per k, and is used too little to be copied, must be shorter.
@@ -302,14 +314,17 @@ class Gemm:
     def _pack(self, piece: _Piece, js: IndexBlock, ks: IndexBlock, task: int, calls: ThreadTask) -> Tensor:
         plan, is_straight = self.plan, self.columns.is_contiguous("b")
         packing = "straight" if is_straight else "transposed" if self.depth.is_contiguous("b") else "gathered"
-        size = -(-js.size // self.width) * self.width * self._terms(ks)
+        size = self._panels_size(-(-js.size // self.width) * self.width, ks)
         panels = Tensor.dense(Storage(size, plan.dtype), (size,)) if self.packs_once else plan.scratch(task, size)
         source = shifted(piece.b, ks.shift["b"] + js.shift["b"])
-        pack = plan.kernel(kernels.pack, packing, self.rounding)
+        pack = plan.kernel(kernels.pack, packing, None if self.rounding == "scaled" else self.rounding)
         calls.append(
             [unless_empty(pack, js.size, ks.size), js.size, ks.size, source, panels, js.table["b"], ks.table["b"]]
         )
         return panels
+
+    def _panels_size(self, columns: int, ks: IndexBlock) -> int:
+        return columns * self._terms(ks)
 
     def _suits_dots(self) -> bool:
         """Whether transposing `b` into panels would take longer than adding up the lanes of each result."""
@@ -327,6 +342,39 @@ class Gemm:
             kernel = unless_empty(self.plan.kernel(kernels.dots), rows.size, js.size)
             calls.append([kernel, *sizes, *views, rows.table["a"], js.table["b"], rows.table["out"]])
         return calls
+
+
+class ScaledGemm(Gemm):
+    """In scaled 16-bit integers. Balancing looks at a whole block of columns, so those do not depend on the threads."""
+
+    def __init__(self, plan: Plan, product: Product, *axes: Sequence[ProductAxis]) -> None:
+        super().__init__(plan, product, *axes)
+        self.rounding = "scaled"
+
+    def _column_grain(self) -> int:
+        """An even number of blocks, where that leaves them wide enough."""
+        columns, widest = self.typical.columns, PANEL_BYTES // self.plan.dtype.itemsize // scaled.DEPTH
+        blocks = 2 * -(-columns // (2 * widest)) if columns >= widest else 1
+        return -(-columns // (blocks * self.width)) * self.width
+
+    def _column_blocks(self, columns: Span, ks: IndexBlock) -> Iterator[IndexBlock]:
+        grain = self._column_grain()
+        for span in cut(columns.size, larger(-(-columns.size // grain), 1), grain):
+            yield from self.columns.blocks(span + columns.start, grain, grain)
+
+    def _suits_dots(self) -> bool:
+        return False
+
+    def _longest_depth(self) -> int:
+        return scaled.DEPTH
+
+    def _panels_size(self, columns: int, ks: IndexBlock) -> int:
+        return columns * ks.size + scaled.extra_size(columns, ks.size, self.plan.lanes)
+
+    def _pack(self, piece: _Piece, js: IndexBlock, ks: IndexBlock, task: int, calls: ThreadTask) -> Tensor:
+        panels, quantize = super()._pack(piece, js, ks, task, calls), self.plan.kernel(scaled.quantize, self.width)
+        calls.append([unless_empty(quantize, js.size, ks.size), js.size, ks.size, panels])
+        return panels
 
 
 class SkippingGemm(Gemm):

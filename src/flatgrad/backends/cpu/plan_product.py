@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple, get_args
 
+from flatgrad.backends.cpu.host import processor
 from flatgrad.backends.cpu.kernels import product as kernels
-from flatgrad.backends.cpu.kernels import runtime
+from flatgrad.backends.cpu.kernels import runtime, scaled
 from flatgrad.backends.cpu.offsets import ProductAxis, size_of
 from flatgrad.backends.cpu.plan import Plan
-from flatgrad.backends.cpu.plan_gemm import Gemm, SkippingGemm
+from flatgrad.backends.cpu.plan_gemm import Gemm, ScaledGemm, SkippingGemm
 from flatgrad.backends.cpu.plan_map import plan_map, prepare_partial_results
 from flatgrad.core.expr import Constant, Expr
 from flatgrad.core.program import Map, Product, Statement
@@ -65,7 +66,10 @@ def plan_product(plan: Plan, product: Product, spans: Sequence[Span] = ()) -> No
         plan_product(plan, swapped, spans)
     elif from_b or not (of_a or of_b):
         outer = batch + [axis for axis in of_b if axis not in from_b]
-        Gemm(plan, product, of_a, from_b, depth, outer).plan_stages(spans)
+        gemm = Gemm(plan, product, of_a, from_b, depth, outer)
+        if plan.rounding == "scaled" and gemm.repays_scaling():
+            gemm = ScaledGemm(plan, product, of_a, from_b, depth, outer)
+        gemm.plan_stages(spans)
     else:
         # No axis of the result is contiguous, so compute a copy in which the longer operand's axes are.
         longer, other = (b, a) if typical(size_of(of_b)) >= typical(size_of(of_a)) else (a, b)
@@ -112,8 +116,10 @@ def _load_kernels(plan: Plan) -> None:
     """Which of them a product needs depends on the batch size, and a new batch size must not have to compile."""
     for rounding in {None, plan.rounding}:
         for packing in get_args(kernels.Packing):
-            plan.kernel(kernels.pack, packing, rounding)
+            plan.kernel(kernels.pack, packing, None if rounding == "scaled" else rounding)
         plan.kernel(kernels.multiply, True, rounding)
+    if plan.rounding == "scaled":
+        plan.kernel(scaled.quantize, kernels.Tile.of(processor()).vectors * plan.lanes)
     plan.kernel(kernels.multiply, False, None)
     plan.kernel(runtime.repeat)
     plan.kernel(kernels.dots)

@@ -25,10 +25,10 @@ ANY_FLOAT = np.dtype(np.float32)
 class _Worker(threading.Thread):
     """Serves one slot in native code while there is work, and sleeps in Python while there is none."""
 
-    def __init__(self, board: ctypes.Array[ctypes.c_int64], index: int) -> None:
+    def __init__(self, queue: ctypes.Array[ctypes.c_int64], index: int) -> None:
         super().__init__(name=f"flatgrad-{index}", daemon=True)
-        self.board, self.wanted, self.retired = board, threading.Event(), False
-        address = ctypes.addressof(board)
+        self.queue, self.wanted, self.retired = queue, threading.Event(), False
+        address = ctypes.addressof(queue)
         self._args = (ctypes.c_int64 * 2)(address, address + 8 * runtime.SLOT_WORDS * index)
         self._serve = Kernel(jit.kernel(runtime.serve, ANY_FLOAT))
 
@@ -36,7 +36,7 @@ class _Worker(threading.Thread):
         while not self.retired:
             self._serve(self._args)
             self.wanted.clear()
-            if not (self.board[runtime.IS_RUNNING] or self.retired):
+            if not (self.queue[runtime.IS_RUNNING] or self.retired):
                 self.wanted.wait()
 
 
@@ -71,11 +71,11 @@ class Pool:
     def _start_over(self) -> None:
         self._workers.clear()
         self._lock = threading.Lock()
-        self._board = (ctypes.c_int64 * (runtime.SLOT_WORDS * MAX_THREADS))()
-        self._board[runtime.YIELD_FUNCTION : runtime.SLEEP_LENGTH + 1] = [*_ways_to_wait()]
+        self._queue = (ctypes.c_int64 * (runtime.SLOT_WORDS * MAX_THREADS))()
+        self._queue[runtime.YIELD_FUNCTION : runtime.SLEEP_LENGTH + 1] = [*_ways_to_wait()]
 
     def run(self, drive: ctypes._FuncPointer, args: ctypes.Array[ctypes.c_int64], threads: int) -> None:
-        """Call the driver with this pool's board, or without one if its threads are taken or cannot be had."""
+        """Call the driver with this pool's work queue, or without one if its threads are taken or cannot be had."""
         # gevent and eventlet replace `get_ident` as they turn threads into greenlets. A worker would never yield.
         if self._lock.locked() or type(threading.get_ident) is not BuiltinFunctionType:
             args[0] = 0
@@ -83,7 +83,7 @@ class Pool:
             return
         with self._lock:
             try:
-                self._board[runtime.IS_RUNNING], args[0] = 1, ctypes.addressof(self._board)
+                self._queue[runtime.IS_RUNNING], args[0] = 1, ctypes.addressof(self._queue)
                 if len(self._workers) < threads - 1:
                     self._hire(threads - 1)
                 for worker in self._workers[: threads - 1]:
@@ -91,13 +91,13 @@ class Pool:
                         worker.wanted.set()
                 drive(args)
             finally:
-                self._board[runtime.IS_RUNNING] = 0
+                self._queue[runtime.IS_RUNNING] = 0
 
     def _hire(self, count: int) -> None:
         """Where the system allows no more threads, the driver does their share."""
         with contextlib.suppress(RuntimeError):
             while len(self._workers) < count:
-                self._workers.append(_Worker(self._board, len(self._workers) + 1))
+                self._workers.append(_Worker(self._queue, len(self._workers) + 1))
                 self._workers[-1].start()
 
 

@@ -6,8 +6,8 @@ from llvmlite import ir
 
 from flatgrad.backends.cpu.emitter import INT32, Emitter, IrValue
 
-Rounding = Literal["native", "emulated"]
-"""By AVX-512's instructions, or by plain ones that any processor has, for tests."""
+Rounding = Literal["native", "emulated", "scaled"]
+"""To bfloat16 by AVX-512's instructions, or by plain ones for tests; or to the integers of `scaled.py`."""
 
 HALF = ir.IntType(16)
 

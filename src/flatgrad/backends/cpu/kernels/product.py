@@ -11,9 +11,10 @@ from enum import IntEnum
 from functools import partial, reduce
 from typing import Literal, NamedTuple
 
-from flatgrad.backends.cpu.emitter import WORD, Emitter, IrValue, Pointer
+from flatgrad.backends.cpu.emitter import WORD, Emitter, IrValue, Pointer, transposed
 from flatgrad.backends.cpu.host import CACHE_LINE, Processor
 from flatgrad.backends.cpu.kernels.bfloat16 import HALF, Pairs, Rounding
+from flatgrad.backends.cpu.kernels.scaled import ScaledStrips
 
 MAX_DEPTH = 384
 """The most values of k in one call, or pairs of them."""
@@ -94,7 +95,7 @@ def pack(e: Emitter, packing: Packing, rounding: Rounding | None) -> None:
                 for offset in offsets if is_whole else ():
                     for part in range(0, reach, e.lanes):
                         (early + offset + k + part).prefetch()
-                for i, turned in enumerate(_transpose([_along(start + at + k, count, pairs) for at in offsets])):
+                for i, turned in enumerate(transposed([_along(start + at + k, count, pairs) for at in offsets])):
                     with nullcontext() if is_whole else e.when(k + step * i < depth):
                         slot(column, k + step * i).store(turned)
 
@@ -111,31 +112,23 @@ def _along(source: Pointer, count: IrValue | None, pairs: Pairs | None) -> IrVal
     return pairs.in_a_row(source.load(count), (source + lanes).load(None if count is None else count - lanes))
 
 
-def _transpose(vectors: list[IrValue]) -> list[IrValue]:
-    """Swap the off-diagonal blocks of a square, at every block size."""
-    lanes = size = len(vectors)
-    while size := size // 2:
-        upper = [lanes + j - size if j & size else j for j in range(lanes)]
-        lower = [lanes + j if j & size else j + size for j in range(lanes)]
-        vectors = [vectors[i & ~size].shuffle(lower if i & size else upper, vectors[i | size]) for i in range(lanes)]
-    return vectors
-
-
 def multiply(e: Emitter, is_packed: bool, rounding: Rounding | None) -> None:
     """Arguments: rows, columns, depth, whether to add to `out`, a `Copy`, the step by k of a `b` that is not packed;
-    a, b, out; a's offsets by i and by k, and out's by i. With `rounding`, also those of `_RoundedStrips`.
+    a, b, out; a's offsets by i and by k, and out's by i. With `rounding`, also those of its strips.
     """
     rows, columns, depth, accumulates, copying, step = e.words(6)
     a, panels, out = e.arrays(3)
     a_by_row, a_by_k, out_by_row = e.arrays(3, WORD)
     tile = Tile.of(e.target)
     width, line = tile.vectors * e.lanes, CACHE_LINE // e.dtype.itemsize
-    strips = (
-        _RoundedStrips(e, copying, a_by_k, depth, tile, rounding)
-        if rounding
-        else _Strips(e, copying, a_by_k, depth, tile)
-    )
-    panel_step, pitch = (strips.terms, width) if is_packed else (1, step)
+    strips: _Strips | _RoundedStrips | ScaledStrips
+    if rounding == "scaled":
+        strips = ScaledStrips(e, copying.equals(Copy.ACROSS), a_by_k, (panels, columns, depth), tile.rows, width)
+    elif rounding:
+        strips = _RoundedStrips(e, copying, a_by_k, depth, tile, rounding)
+    else:
+        strips = _Strips(e, copying, a_by_k, depth, tile)
+    panel_step, pitch = (depth if rounding == "scaled" else strips.terms, width) if is_packed else (1, step)
     targets = e.stack(WORD, tile.rows)
 
     top = e.variable(0)
@@ -159,6 +152,8 @@ def multiply(e: Emitter, is_packed: bool, rounding: Rounding | None) -> None:
                 for vectors in e.switch((columns - column + e.lanes - 1) // e.lanes, range(1, tile.vectors + 1)):
                     panel = panels + column * panel_step
                     sums = _sum_tile(e, strips, strip[:computed], panel, pitch, vectors)
+                    if isinstance(strips, ScaledStrips):
+                        sums = strips.finish(sums, column)
                     store_tile(e, sums, targets, column, height, columns - column, accumulates)
         top.value += height
 
@@ -268,7 +263,7 @@ class _RoundedStrips:
 
 def _sum_tile(
     e: Emitter,
-    strips: _Strips | _RoundedStrips,
+    strips: _Strips | _RoundedStrips | ScaledStrips,
     strip: Sequence[Pointer],
     panel: Pointer,
     pitch: IrValue | int,
@@ -284,7 +279,8 @@ def _sum_tile(
                 total.value = strips.multiply_add(scalar, factor, total.value)
 
     # With a pitch that is not a constant, unrolling would need more address registers than there are.
-    unrolled = 4 if len(strip) > 2 and isinstance(pitch, int) else 1
+    # Unrolled sums of integers are regrouped by LLVM, until they no longer fit into the registers.
+    unrolled = 4 if len(strip) > 2 and isinstance(pitch, int) and not isinstance(strips, ScaledStrips) else 1
     whole = depth & -unrolled
     for k in e.range(whole, step=unrolled):
         for i in range(unrolled):

@@ -4,7 +4,7 @@ A table is a run of stages that ends with 0. A stage is its number of tasks, the
 run of calls that ends with 0. A call is its length, a kernel's address, and the arguments. A negative
 number of tasks skips so many words.
 
-Threads meet on a board with one slot each. The driver offers task i of a stage by writing its address into slot i,
+Threads meet at a work queue with one slot each. The driver offers task i of a stage by writing its address into slot i,
 runs task 0, and then takes back whatever no worker has claimed. So a worker that is asleep or has lost its core holds
 nobody up.
 """
@@ -17,7 +17,7 @@ from llvmlite import ir
 from flatgrad.backends.cpu.emitter import INT32, WORD, Emitter, IrValue, Pointer, Variable
 
 SLOT_WORDS = 16
-"""Slots lie two cache lines apart. In place of slot 0, the board holds the following four words."""
+"""Slots lie two cache lines apart. In place of slot 0, the queue holds the following four words."""
 IS_RUNNING, YIELD_FUNCTION, SLEEP_FUNCTION, SLEEP_LENGTH = range(4)
 
 WANTED, STARTED, DONE = range(3)
@@ -29,8 +29,8 @@ _X86_FLUSH_DENORMALS, _ARM_FLUSH_DENORMALS = 0x8040, 1 << 24
 
 
 def drive(e: Emitter) -> None:
-    """Arguments: the board or 0; the table, the step number's address, the progress."""
-    (board,) = e.words(1)
+    """Arguments: the queue or 0; the table, the step number's address, the progress."""
+    (queue,) = e.words(1)
     table, step_number, progress = e.arrays(3, WORD)
 
     def takes_a_step() -> IrValue:
@@ -41,21 +41,21 @@ def drive(e: Emitter) -> None:
         position, goes_on = e.variable(0), e.variable(1)
         with e.repeat(lambda: table[position.value].differs(0) & goes_on.value.differs(0)):
             stage = table + position.value
-            is_shared = (stage[0] > 1) & board.differs(0)
+            is_shared = (stage[0] > 1) & queue.differs(0)
             with e.when(is_shared):
-                for slot, task in _tasks(e, stage, board, first=1):
+                for slot, task in _tasks(e, stage, queue, first=1):
                     _post(slot, task.address)
-            for slot, task in _tasks(e, stage, board, first=0, position=position):
-                is_mine = e.variable(~is_shared | slot.address.equals(board))
+            for slot, task in _tasks(e, stage, queue, first=0, position=position):
+                is_mine = e.variable(~is_shared | slot.address.equals(queue))
                 with e.when(~is_mine.value):
                     is_mine.value = _replace(slot, task.address, _FREE)
                 with e.when(is_mine.value), e.when(_run_task(e, task).differs(0)):
                     goes_on.value = e.word(0)
             with e.when(is_shared):
-                for slot, _ in _tasks(e, stage, board, first=1):
+                for slot, _ in _tasks(e, stage, queue, first=1):
                     waited = e.variable(0)
                     with e.repeat(lambda slot=slot: _peek(slot).differs(_FREE)):  # type: ignore[misc]
-                        _wait(e, board.pointer(WORD), waited)
+                        _wait(e, queue.pointer(WORD), waited)
         for is_whole in e.cases(goes_on.value.differs(0)):
             if is_whole:
                 _count(progress + DONE)
@@ -64,19 +64,19 @@ def drive(e: Emitter) -> None:
 
 
 def serve(e: Emitter) -> None:
-    """Arguments: the board, this worker's slot. Returns when it has been idle for a while and no program is running."""
-    board, slot = e.arrays(2, WORD)
+    """Arguments: the queue, this worker's slot. Returns when it has been idle for a while and no program is running."""
+    queue, slot = e.arrays(2, WORD)
     waited = e.variable(0)
     with (
         _without_denormals(e),
-        e.repeat(lambda: (waited.value < _SPINS + _YIELDS) | _peek(board + IS_RUNNING).differs(0)),
+        e.repeat(lambda: (waited.value < _SPINS + _YIELDS) | _peek(queue + IS_RUNNING).differs(0)),
     ):
         offer = _peek(slot)
         with e.when(offer > _CLAIMED), e.when(_replace(slot, offer, _CLAIMED)):
             _run_task(e, offer.pointer(WORD))
             _post(slot, e.word(_FREE))
             waited.value = e.word(0)
-        _wait(e, board, waited)
+        _wait(e, queue, waited)
 
 
 def repeat(e: Emitter) -> None:
@@ -95,12 +95,12 @@ def repeat(e: Emitter) -> None:
 
 
 def _tasks(
-    e: Emitter, stage: Pointer, board: IrValue, first: int, position: Variable | None = None
+    e: Emitter, stage: Pointer, queue: IrValue, first: int, position: Variable | None = None
 ) -> Iterator[tuple[Pointer, Pointer]]:
     """Each task from `first` on, with its slot. Afterwards `position` has moved past the stage."""
     start = e.variable(1 + stage[0].at_least(-stage[0]) + (stage[1] if first else 0))
     for i in e.range(stage[0], start=first):
-        yield board.pointer(WORD) + i * SLOT_WORDS, stage + start.value
+        yield queue.pointer(WORD) + i * SLOT_WORDS, stage + start.value
         start.value += stage[1 + i]
     if position:
         position.value += start.value
@@ -115,13 +115,13 @@ def _run_task(e: Emitter, task: Pointer) -> IrValue:
     return result.value
 
 
-def _wait(e: Emitter, board: Pointer, waited: Variable) -> None:
+def _wait(e: Emitter, queue: Pointer, waited: Variable) -> None:
     """Spin at first, then give the core to whoever wants it, then sleep."""
     for limit in e.switch(waited.value, (_SPINS, _SPINS + _YIELDS, -1)):
         if limit == -1:
-            e.call(board[SLEEP_FUNCTION], INT32, board[SLEEP_LENGTH].cast("trunc", INT32))
+            e.call(queue[SLEEP_FUNCTION], INT32, queue[SLEEP_LENGTH].cast("trunc", INT32))
         elif limit > _SPINS:
-            e.call(board[YIELD_FUNCTION], INT32)
+            e.call(queue[YIELD_FUNCTION], INT32)
         elif e.target.is_x86:
             e.intrinsic("x86.sse2.pause", ir.VoidType())
         elif e.target.is_arm:  # its own hint, YIELD, takes no time on most cores
