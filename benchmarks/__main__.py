@@ -5,7 +5,7 @@ import importlib
 import subprocess
 import sys
 
-SECTIONS = ("training", "cliffs", "sweep", "update", "inference", "steadiness", "startup", "torch_step")
+SECTIONS = ("real_jobs", "training", "cliffs", "sweep", "update", "inference", "steadiness", "startup", "torch_step")
 SCRIPTS = ("sklearn_digits", "spark_rounds", "spark_sharing")
 
 if __name__ == "__main__":

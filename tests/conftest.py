@@ -36,7 +36,9 @@ def jvm():
 
 
 def pytest_addoption(parser):
-    parser.addoption("--forbid-skips", action="store_true", help="fail on a skip, unless it is for hardware or ../shared")
+    parser.addoption(
+        "--forbid-skips", action="store_true", help="fail on a skip, unless it is for hardware or ../shared"
+    )
 
 
 def _fail_if_skipped(report, config):

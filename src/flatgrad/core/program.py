@@ -15,10 +15,21 @@ from flatgrad.core.tensor import Tensor
 
 
 @dataclass(frozen=True, eq=False)
+class Tiling:
+    """Marks neighbouring maps and products that share their first `axes` axes, and mix no two positions along them.
+
+    A backend may take one position at a time through all of them. Their scratch is row-major and of one type.
+    """
+
+    axes: int
+
+
+@dataclass(frozen=True, eq=False)
 class Instruction:
     """One step of a program. `label` names the layer and phase that it came from, for profiles."""
 
     label: str = field(default="", kw_only=True)
+    tiling: Tiling | None = field(default=None, kw_only=True)
 
     @property
     def reads(self) -> Sequence[Tensor]:
@@ -270,6 +281,9 @@ class Backend(Protocol):
 
     shares_out_steps: bool
     """Whether threads take whole steps of an `independent` program, so that many small ones run fastest."""
+
+    runs_tiles: bool
+    """Whether it gains from a `Tiling`."""
 
     trades_products: bool
     """Whether more additions for fewer multiplications are a gain, in time and at no cost in accuracy."""

@@ -27,6 +27,7 @@ from flatgrad.core.program import (
     Statement,
     Stop,
     Store,
+    Tiling,
 )
 from flatgrad.core.sizes import Symbolic, Symbols, highest
 from flatgrad.core.tensor import Argument, Counter, Storage, Tensor, broadcast_shapes, largest
@@ -90,6 +91,7 @@ class Recorder:
         self.instructions: list[Instruction] = []
         self.tape: list[Instruction] = []
         self.label = ""
+        self._tiling: Tiling | None = None
         self.rounds: int | None = None
         self._outer: tuple[list[Instruction], list[Instruction], int | None] = ([], [], None)
 
@@ -98,7 +100,7 @@ class Recorder:
         return self.backend.compile(instructions, independent=self._independent, symbols=self.symbols)
 
     def record(self, instruction: Instruction) -> None:
-        instruction = replace(instruction, label=self.label)
+        instruction = replace(instruction, label=self.label, tiling=self._tiling)
         if self.rounds is None and any(view.advance for view in instruction.reads):
             instruction = instruction.with_views(_in_last_round)
         self.instructions.append(instruction)
@@ -264,7 +266,7 @@ class Recorder:
             self.record(Random(flat, key, salt))
         return out
 
-    # Control and traffic
+    # Control flow and ports
 
     @contextmanager
     def loop(self, count: int, *, reverse: bool = False) -> Iterator[Counter]:
@@ -278,6 +280,13 @@ class Recorder:
         if count:
             self.instructions.append(Loop(count, tuple(self._outer[0]), label=self.label))
             self.tape.append(Loop(count, tuple(self._outer[1]), label=self.label))
+
+    @contextmanager
+    def tiled(self, axes: int) -> Iterator[None]:
+        """Record the block as one `Tiling`."""
+        self._tiling = Tiling(axes)
+        yield
+        self._tiling = None
 
     @contextmanager
     def before_loop(self, wanted: bool = True) -> Iterator[None]:

@@ -13,6 +13,7 @@ import math
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable
+from itertools import pairwise
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, cast
 
@@ -431,3 +432,17 @@ class Span:
 
     def __contains__(self, place: int) -> bool:
         return self.start <= place < self.stop
+
+
+def cut(size: int, parts: int, grain: int = 1) -> list[Span]:
+    """At most `parts` spans of about equal length that cover `size` and start at multiples of `grain`.
+
+    Only with symbolic numbers may some be empty.
+    """
+    if highest(parts) == 1:
+        return [Span(0, size)] if highest(size) else []
+    grains = -(-size // grain)
+    edges = [0, *(smaller(size, (grains * i + parts // 2) // parts * grain) for i in range(1, highest(parts))), size]
+    longest = -(-highest(grains) // lowest(parts)) * grain
+    spans = [Span(start, stop, smaller(stop - start, longest)) for start, stop in pairwise(edges)]
+    return [span for span in spans if highest(span.size) > 0]

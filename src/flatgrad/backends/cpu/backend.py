@@ -32,7 +32,7 @@ _set_progress = struct.Struct("q16x").pack_into  # the steps wanted, and none st
 class CpuBackend:
     """Flat vectors are NumPy arrays. With `timed` set, new programs read the clock after every instruction."""
 
-    shares_out_steps = binds_per_call = True
+    shares_out_steps = runs_tiles = binds_per_call = True
 
     def __init__(self, dtype: np.dtype, threads: int | None = None, rounding: Rounding | None = None) -> None:
         self.dtype, self.rounding, self.trades_products = dtype, rounding, rounding in (None, "scaled")

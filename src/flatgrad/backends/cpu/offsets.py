@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flatgrad.backends.cpu.plan import Plan, cut
-from flatgrad.core.sizes import Size, Span, are_static, highest, larger, same, smaller
+from flatgrad.backends.cpu.plan import Plan
+from flatgrad.core.sizes import Size, Span, are_static, cut, highest, larger, same, smaller
 
 _TABLE_ENTRIES = 4096
 

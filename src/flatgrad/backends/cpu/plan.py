@@ -9,7 +9,6 @@ can: the same part of its slowest axis, which is the batch for activations and t
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -21,7 +20,7 @@ from flatgrad.backends.cpu.kernels import data_movement, runtime
 from flatgrad.backends.cpu.kernels.bfloat16 import Rounding
 from flatgrad.backends.cpu.pool import ANY_FLOAT
 from flatgrad.backends.cpu.sparsity import Densities
-from flatgrad.core.sizes import Span, Symbolic, highest, lowest, smaller, typical
+from flatgrad.core.sizes import Symbolic, cut, highest, lowest, smaller, typical
 from flatgrad.core.tensor import Storage, Tensor
 
 T = TypeVar("T")
@@ -78,7 +77,7 @@ class Plan:
     seams: dict[Storage, set[int]] = field(default_factory=dict)
     holders: dict[Storage, int] = field(default_factory=dict)
     tables: dict[Hashable, np.ndarray] = field(default_factory=dict)
-    _scratch: dict[tuple[int, np.dtype], Storage] = field(default_factory=dict)
+    task_scratch: dict[tuple[int, np.dtype], Storage] = field(default_factory=dict)
 
     @property
     def lanes(self) -> int:
@@ -119,7 +118,7 @@ class Plan:
 
     def scratch(self, task: int, size: int) -> Tensor:
         """Memory for use within one task. It is the same for all instructions, so it stays in that core's cache."""
-        storage = self._scratch.setdefault((task, self.dtype), Storage(0, self.dtype))
+        storage = self.task_scratch.setdefault((task, self.dtype), Storage(0, self.dtype))
         storage.size = max(storage.size, highest(size))
         return Tensor.dense(storage, (size,))
 
@@ -136,20 +135,6 @@ def unless_empty(kernel: int, *sizes: int) -> int:
             skip = jit.kernel(data_movement.skip, ANY_FLOAT)
             kernel = skip + (kernel - skip) * smaller(size, 1)
     return kernel
-
-
-def cut(size: int, parts: int, grain: int = 1) -> list[Span]:
-    """At most `parts` spans of about equal length that cover `size` and start at multiples of `grain`.
-
-    Only with symbolic numbers may some be empty.
-    """
-    if highest(parts) == 1:
-        return [Span(0, size)] if highest(size) else []
-    grains = -(-size // grain)
-    edges = [0, *(smaller(size, (grains * i + parts // 2) // parts * grain) for i in range(1, highest(parts))), size]
-    longest = -(-highest(grains) // lowest(parts)) * grain
-    spans = [Span(start, stop, smaller(stop - start, longest)) for start, stop in pairwise(edges)]
-    return [span for span in spans if highest(span.size) > 0]
 
 
 def share(pieces: Sequence[T], tasks: int) -> Iterator[Sequence[T]]:

@@ -10,10 +10,10 @@ from flatgrad.backends.cpu.host import CACHE_LINE, processor
 from flatgrad.backends.cpu.kernels import product as kernels
 from flatgrad.backends.cpu.kernels import scaled, skipping
 from flatgrad.backends.cpu.offsets import Index, IndexBlock, ProductAxis, size_of
-from flatgrad.backends.cpu.plan import CYCLES_PER_TASK, Plan, ThreadTask, cut, separates, share, shifted, unless_empty
+from flatgrad.backends.cpu.plan import CYCLES_PER_TASK, Plan, ThreadTask, separates, share, shifted, unless_empty
 from flatgrad.backends.cpu.plan_map import plan_map
 from flatgrad.core.program import Map, Product, Statement
-from flatgrad.core.sizes import Span, highest, larger, same, typical
+from flatgrad.core.sizes import Span, cut, highest, larger, same, typical
 from flatgrad.core.tensor import Storage, Tensor
 
 PANEL_BYTES = 256 << 10

@@ -4,11 +4,11 @@ import math
 from dataclasses import replace
 from functools import partial
 
-from flatgrad.backends.cpu.plan import CYCLES_PER_TASK, Plan, Section, ThreadTask, cut
+from flatgrad.backends.cpu.plan import CYCLES_PER_TASK, Plan, Section, ThreadTask
 from flatgrad.backends.cpu.plan_map import plan_map
 from flatgrad.backends.cpu.plan_product import plan_product
 from flatgrad.core.program import Instruction, Loop, Map, Product
-from flatgrad.core.sizes import Span, typical
+from flatgrad.core.sizes import Span, cut, typical
 from flatgrad.core.tensor import Storage, Tensor
 
 _LEAST_ROWS = 4

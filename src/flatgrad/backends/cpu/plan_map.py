@@ -18,7 +18,6 @@ from flatgrad.backends.cpu.plan import (
     Plan,
     ThreadTask,
     Word,
-    cut,
     separates,
     share,
     shifted,
@@ -27,7 +26,7 @@ from flatgrad.core.dtypes import integer_nodes, widest_float
 from flatgrad.core.expr import Call as Primitive
 from flatgrad.core.expr import Constant, Expr, walk
 from flatgrad.core.program import Map
-from flatgrad.core.sizes import Span, Symbolic, highest, same, typical
+from flatgrad.core.sizes import Span, Symbolic, cut, highest, same, typical
 from flatgrad.core.tensor import Storage, Tensor
 
 _MAX_PIECES = 16

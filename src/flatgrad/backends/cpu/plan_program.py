@@ -2,7 +2,10 @@
 
 import ctypes
 import math
+from collections import defaultdict
 from collections.abc import Sequence
+from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -10,10 +13,11 @@ import numpy as np
 from flatgrad.backends.cpu import jit
 from flatgrad.backends.cpu.host import CACHE_LINE
 from flatgrad.backends.cpu.kernels import data_movement, sorting
-from flatgrad.backends.cpu.plan import STEP_NUMBER, Plan, Section, Stage, cut, shifted
+from flatgrad.backends.cpu.plan import STEP_NUMBER, Plan, Section, Stage, shifted
 from flatgrad.backends.cpu.plan_loop import plan_by_rows, shares_of_rows
 from flatgrad.backends.cpu.plan_map import plan_map
 from flatgrad.backends.cpu.plan_product import plan_product
+from flatgrad.backends.cpu.plan_tiles import plan_tiles
 from flatgrad.backends.cpu.pool import ANY_FLOAT
 from flatgrad.core.program import (
     CumulativeSum,
@@ -27,8 +31,9 @@ from flatgrad.core.program import (
     Sort,
     Stop,
     Store,
+    Tiling,
 )
-from flatgrad.core.sizes import highest, larger, smaller, typical
+from flatgrad.core.sizes import cut, highest, larger, smaller, typical
 from flatgrad.core.tensor import Storage, Tensor
 
 CACHED_TABLE_BYTES = 4 << 20
@@ -56,8 +61,19 @@ class Planner:
         self.ports: dict[str, Port] = {}
         self._plan, self._ticks, self._tick_slots = plan, ticks, iter(range(1, len(ticks)))
         self._tick()
-        for instruction in instructions:
-            self._add(instruction)
+        users: dict[Storage, set[Tiling | None]] = defaultdict(set)
+        for instruction in instructions if any(each.tiling for each in instructions) else ():
+            for view in (*instruction.reads, *instruction.writes):
+                users[view.storage].add(instruction.tiling)
+        for tiling, (*body,) in groupby(instructions, key=attrgetter("tiling")):
+            if tiling is None:
+                for instruction in body:
+                    self._add(instruction)
+                continue
+            private = {storage for storage, own in users.items() if storage.is_scratch and own == {tiling}}
+            plan_tiles(plan, body, tiling.axes, private)
+            for _ in body:  # a profile gives the time to the first
+                self._tick()
 
     def _add(self, instruction: Instruction) -> None:
         plan = self._plan

@@ -18,7 +18,7 @@ from flatgrad.core.tensor import Tensor
 class TorchBackend:
     """On the CPU its vectors are NumPy arrays, whose memory PyTorch shares. On a GPU they are tensors there."""
 
-    shares_out_steps = trades_products = binds_per_call = False
+    shares_out_steps = runs_tiles = trades_products = binds_per_call = False
 
     def __init__(self, dtype: np.dtype, device: str) -> None:
         self.dtype, self.gpu = dtype, find_gpu(device)

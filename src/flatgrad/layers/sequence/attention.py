@@ -1,12 +1,9 @@
-"""Multi-head scaled dot-product attention over the steps of a sequence (Vaswani et al., 2017).
+"""Multi-head scaled dot-product attention over the steps of a sequence (Vaswani et al., 2017)."""
 
-In products, n is the example, h the head, d a head's feature, q a query and k a key step.
-"""
-
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from flatgrad.core.attention import attend
 from flatgrad.core.checks import check_count, normalize_fields
 from flatgrad.core.expr import Expr, maximum
 from flatgrad.core.ops import Ops
@@ -79,29 +76,29 @@ class Attention(Layer):
         ]
 
 
-def attend(
+def attend_by_heads(
     ops: Ops,
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
     heads: int,
     bias: Expr | None,
-    disturb: Callable[[Tensor], Expr] = lambda weights: weights,
+    *,
+    causal: bool = False,
+    dropout: Callable[[Tensor], Expr] | None = None,
 ) -> Tensor:
-    """Each head's weighted sums of the values, side by side. All are `(N, heads * size, steps)`.
-
-    `bias` is added to the scores, which are indexed `(N, key, head, query)`. `disturb` acts on the weights.
-    """
-    q, k, v = (x.reshape(x.shape[0], heads, x.shape[1] // heads, x.shape[2]) for x in (queries, keys, values))
-    scores = ops.einsum("nhdq,nhdk->nkhq", q, k) / math.sqrt(q.shape[2])
-    weights = ops.softmax(scores if bias is None else scores + bias, 1)
-    mixed = ops.einsum("nkhq,nhdk->ndqh", disturb(weights), v).transpose(0, 3, 1, 2)
-    return ops.reshape(mixed, *values.shape[:2], queries.shape[2])
+    """Each head's weighted sums of the values, side by side. All are `(N, heads * size, steps)`. See `attend`."""
+    q, k, v = (
+        x.reshape(x.shape[0], heads, x.shape[1] // heads, x.shape[2]).transpose(0, 1, 3, 2)
+        for x in (queries, keys, values)
+    )
+    mixed = attend(ops, q, k, v, q.shape[3] ** -0.5, bias=bias, causal=causal, dropout=dropout)
+    return ops.reshape(mixed.transpose(0, 1, 3, 2), *values.shape[:2], queries.shape[2])
 
 
 def key_bias(mask: Tensor | None) -> Expr | None:
-    """For `attend`: what keeps the masked steps of `(N, 1, T)` from getting attention."""
-    return None if mask is None else (1 - mask[:, 0, :, None, None]) * MASKED_SCORE
+    """On scores of shape `(N, head, key, query)`: what keeps the masked steps of `(N, 1, T)` from getting attention."""
+    return None if mask is None else (1 - mask[..., None]) * MASKED_SCORE
 
 
 class _Heads:
@@ -128,7 +125,8 @@ class _Heads:
     def answer(self, questions: Tensor) -> Tensor:
         """The projected attention for each step of `questions`."""
         queries = self._project("Wq", questions)
-        return self._project("Wo", attend(self.ctx.ops, queries, self.keys, self.values, self.layer.n_heads, self.bias))
+        mixed = attend_by_heads(self.ctx.ops, queries, self.keys, self.values, self.layer.n_heads, self.bias)
+        return self._project("Wo", mixed)
 
 
 class SelfAttention(Attention):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from flatgrad.core.checks import check_count, check_number, normalize_fields
-from flatgrad.core.expr import Expr, maximum, where
+from flatgrad.core.expr import Expr, as_expr, maximum, where
 from flatgrad.core.params import ParamSpec
 from flatgrad.core.tensor import Tensor
 from flatgrad.errors import ConfigurationError, ShapeError, UnsupportedError
@@ -16,7 +16,7 @@ from flatgrad.layers.dense import Dense, add_bias, linear
 from flatgrad.layers.noise import BernoulliDropout
 from flatgrad.layers.normalization import LayerNormalization
 from flatgrad.layers.scope import scoped
-from flatgrad.layers.sequence.attention import MASKED_SCORE, attend, key_bias
+from flatgrad.layers.sequence.attention import MASKED_SCORE, attend_by_heads, key_bias
 from flatgrad.layers.sequence.timeline import step_mask
 
 
@@ -120,15 +120,23 @@ class MultiHeadAttention(Layer):
 
         q, k, v = map(projected, "qkv", _three(inputs))
         biases = [bias for bias in map(key_bias, masks[1:] or masks) if bias is not None]
-        if self.causal:
-            is_later = ops.arange(k.shape[2])[None, :, None, None] > ops.arange(q.shape[2])[None, None, None]
+        hides_queries = ctx.shows_masked and masks[0] is not None
+        # A query that sees no key attends to all steps alike, later ones too, as rounding swallows its scores.
+        may_see_none = hides_queries or (len(inputs) > 1 and bool(biases))
+        if self.causal and may_see_none:
+            is_later = ops.arange(k.shape[2])[None, None, :, None] > ops.arange(q.shape[2])[None, None, None]
             biases.append(where(is_later, MASKED_SCORE, 0))
-        if (
-            ctx.shows_masked and masks[0] is not None
-        ):  # a masked query attends to all steps alike, as rounding swallows its scores
+        if hides_queries and masks[0] is not None:
             biases = [maximum(sum(biases, (1 - masks[0][:, :, None]) * MASKED_SCORE), MASKED_SCORE)]
         bias = ops.compute(sum(biases[1:], biases[0])) if biases else None
-        mixed = attend(ops, q, k, v, self.n_heads, bias, lambda a: _dropped(ctx, a, self.attention_dropout))
+
+        def factors(weights: Tensor) -> Expr:
+            return as_expr(BernoulliDropout(self.attention_dropout).draw(ctx, weights)[0])
+
+        dropout = factors if self.attention_dropout and ctx.training else None
+        mixed = attend_by_heads(
+            ops, q, k, v, self.n_heads, bias, causal=self.causal and not may_see_none, dropout=dropout
+        )
         return Flow(masked(projected("o", mixed), None if ctx.shows_masked else masks[0]), mask=ctx.mask)
 
 

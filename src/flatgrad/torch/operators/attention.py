@@ -2,27 +2,29 @@
 
 from typing import Any
 
-import numpy as np
-
-from flatgrad.core.expr import Expr
+from flatgrad.core.attention import attend
+from flatgrad.core.expr import Expr, where
 from flatgrad.core.tensor import Tensor
 from flatgrad.torch.lowering import Lowering, lowers
-from flatgrad.torch.operators.reductions import safe_softmax
 
 
 @lowers("_scaled_dot_product_flash_attention_for_cpu")
 def _attention(
     cx: Lowering, q: Tensor, k: Tensor, v: Tensor, dropout: float = 0, is_causal: bool = False, **options: Any
 ) -> tuple[Tensor, None]:
-    """Scores are indexed `(batch, key, group, head, query)`, so that softmax runs along whole vectors."""
-    ops, (batch, heads, queries, width), (_, groups, keys, _) = cx.ops, q.shape, k.shape
-    shape, scale = (batch, keys, groups, heads // groups, queries), options.get("scale")
-    scores: Expr = ops.einsum("nghqd,ngkd->nkghq", q.reshape(batch, groups, -1, queries, width), k, out=cx.empty(shape))
-    scores = scores * (width**-0.5 if scale is None else scale)
+    """Heads that share their keys and values get an axis of their own."""
+    (batch, heads, queries, width), (_, groups, keys, _) = q.shape, k.shape
+    split = (heads,) if groups == heads else (groups, heads // groups)
+    if groups != heads:
+        k, v = (x[:, :, None].broadcast_to((batch, *split, *x.shape[2:])) for x in (k, v))
+    bias: Expr | None = None
     if (mask := options.get("attn_mask")) is not None:
-        scores = scores + mask.broadcast_to((batch, heads, queries, keys)).moveaxis(-1, 1).reshape(*shape)
-    if is_causal:
-        scores = scores + ops.constant(np.where(np.tri(queries, keys).T, 0, -np.inf), q.dtype)[:, None, None]
-    mixed = cx.empty((batch, queries, groups, heads // groups, v.shape[-1]))
-    ops.einsum("nkghq,ngkd->nqghd", safe_softmax(cx, scores, 1), v, out=mixed)
-    return mixed.reshape(batch, queries, heads, -1).transpose(0, 2, 1, 3), None
+        bias = mask.broadcast_to((batch, heads, queries, keys)).moveaxis(-1, -2).reshape(batch, *split, keys, queries)
+
+    def factors(like: Tensor) -> Expr:
+        return where(cx.uniform(like.shape, like) < dropout, 0, 1 / (1 - dropout))
+
+    scale = width**-0.5 if options.get("scale") is None else options["scale"]
+    settings = {"causal": is_causal, "dropout": factors if dropout else None, "masked": bias is not None}
+    mixed = attend(cx.ops, q.reshape(batch, *split, queries, width), k, v, scale, bias=bias, **settings)
+    return cx.ops.reshape(mixed, batch, heads, queries, v.shape[-1]), None
