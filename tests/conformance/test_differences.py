@@ -242,12 +242,12 @@ def test_short_vectors_are_normalized_with_their_true_gradient(jvm, tmp_path):
 
 def test_a_loss_that_is_not_finite_spares_the_parameters(jvm, tmp_path):
     ours, theirs = random_twins(jvm, stack(FLAT, output(1, "IDENTITY", lossFunction=java.LossMAPE())), tmp_path)
-    before, batch = ours.params.copy(), (np.ones((1, 3)), np.zeros((1, 1)))
+    before, batch = ours.params.copy(), (np.ones((1, 3)), np.full((1, 1), 1e-320))  # whose inverse is infinite
     with pytest.raises(fg.TrainingError):
         ours.fit([batch])
     theirs.fit([batch])
     assert_close(ours.params, before, 0)
-    assert np.isnan(theirs.params).all()
+    assert not np.isfinite(theirs.params).any()
 
 
 def test_the_guide_names_only_what_exists():

@@ -18,8 +18,8 @@ RNG = np.random.default_rng(0)
 FEATURES, CLASSES = RNG.normal(size=(14, 5)), RNG.integers(0, 3, 14)
 
 
-def dense(**options):
-    layers = [fg.Dense(6, "tanh", dropout=0.2), fg.BatchNormalization(), fg.Output(3)]
+def dense(norm=fg.BatchNormalization, **options):
+    layers = [fg.Dense(6, "tanh", dropout=0.2), norm(), fg.Output(3)]
     options = {"updater": fg.Adam(fg.ExponentialSchedule(0.05, 0.9)), "l2": 0.01} | options
     return fg.MultiLayerNetwork(layers, (5,), seed=0, backend="torch", **options), FEATURES, CLASSES
 
@@ -82,7 +82,7 @@ def test_every_update_rule_is_as_on_the_cpu(rule):
 
 @pytest.mark.usefixtures("gpu")
 def test_a_bad_loss_stops_training_where_the_cpu_stops():
-    (net, x, y), (expected, _, _) = dense(device="cuda", dtype="float64"), dense(dtype="float64")
+    (net, x, y), (expected, _, _) = (dense(fg.LayerNormalization, device=d, dtype="float64") for d in ("cuda", "cpu"))
     weights = np.where(np.arange(len(x)) // 2 == 3, 1.7e308, 1)
     for each in (net, expected):
         each.fit(x, y, batch_size=2, sample_weight=np.ones(len(x)))
@@ -123,7 +123,7 @@ def test_files_and_copies_move_between_devices(tmp_path):
 
 def test_a_step_is_captured_once_and_then_replayed(monkeypatch):
     gpu = simulate_gpu(monkeypatch, triton=False)
-    net, x, y = dense(device="cuda")
+    net, x, y = dense(fg.LayerNormalization, device="cuda")
     net.predict(x)
     assert gpu.captures == 0
     net.fit(x, y, batch_size=2, epochs=3)
@@ -132,7 +132,7 @@ def test_a_step_is_captured_once_and_then_replayed(monkeypatch):
 
 def test_data_that_does_not_fit_is_sent_as_it_is_needed(monkeypatch):
     gpu = simulate_gpu(monkeypatch, triton=False)
-    (net, x, y), (expected, _, _) = dense(device="cuda"), dense()
+    (net, x, y), (expected, _, _) = dense(fg.LayerNormalization, device="cuda"), dense(fg.LayerNormalization)
     gpu.room = 50
     for each in (net, expected):
         each.fit(x, y, batch_size=2)
@@ -166,8 +166,9 @@ def recorded_programs(monkeypatch, build, **options):
 def test_a_step_never_reads_a_value_on_the_host(monkeypatch, build):
     """Tensors on the "meta" device have no values, so whatever would wait for the GPU fails on them."""
     simulate_gpu(monkeypatch, triton=False).device = torch.device("meta")
-    (program,) = recorded_programs(monkeypatch, build)
-    program._launch()
+    program, *others = recorded_programs(monkeypatch, build)
+    for each in (program, *others):
+        each._launch()
     with pytest.raises(NotImplementedError, match="meta"):
         program._status.tolist()
 

@@ -25,6 +25,8 @@ def test_outputs_and_gradients_are_as_on_the_cpu(monkeypatch, gpu, name):
         for output, values in as_dict(net, net.predict(x, mask=mask)).items():
             np.testing.assert_allclose(values, outputs[output], rtol=1e-9, atol=1e-9, err_msg=output)
         errors = {output: rng.normal(size=values.shape) for output, values in outputs.items()}
+        for each in (net, expected):
+            each.predict(x, mask=mask, training=True)
         found, wanted = (each.backpropagate(x, errors, mask=mask) for each in (net, expected))
         for key, values in as_dict(net, found).items():
             np.testing.assert_allclose(values, as_dict(net, wanted)[key], rtol=1e-9, atol=1e-9, err_msg=key)
