@@ -80,10 +80,11 @@ def test_scoring_only_crops_the_centre():
     assert net.score(data) == pytest.approx(net.score(x[..., 1:5, 1:5], y))
 
 
-def test_a_split_keeps_copies_together():
+@pytest.mark.parametrize("codes", [np.arange(2), np.arange(2.0), np.eye(2)])
+def test_a_split_keeps_copies_together_and_the_shares_of_classes(codes):
     x = np.tile(RNG.random((10, 1, 2, 2)), (2, 1, 1, 1))
-    training, validation = fg.Augmented(x, np.arange(20) % 2).split(0.2, seed=0)
-    assert sorted(validation.y) == [0, 0, 1, 1]
+    training, validation = fg.Augmented(x, codes[np.arange(20) % 2]).split(0.2, seed=0)
+    assert np.unique(validation.y, axis=0, return_counts=True)[1].tolist() == [2, 2]
     assert not np.isin(validation.x, training.x).any()
 
 

@@ -91,18 +91,29 @@ def test_copies_stay_on_one_side_whatever_their_format(root):
         assert [len(part.x) for part in data] == [30, 12, 42]
 
 
+def test_validation_split_holds_out_what_split_does(root):
+    net, twin, photos = network(), network(), fg.ImageFolder(root)
+    history = net.fit(fg.Augmented(photos, rotate=10), epochs=2, validation_split=0.3, metrics=["accuracy"])
+    training, validation = photos.split(0.3, seed=0)
+    twin.fit(fg.Augmented(training, rotate=10), epochs=2)
+    np.testing.assert_array_equal(net.params, twin.params)
+    assert history.validation_scores[-1] == pytest.approx(twin.score(validation))
+    assert history.metrics["validation_accuracy"][-1] == pytest.approx(fg.evaluate(twin, validation).accuracy)
+
+
+@pytest.mark.parametrize("plan", [{}, {"validation_split": 0.2, "steps_per_epoch": 3}])
 @pytest.mark.parametrize("steps", [3, 4])
 @pytest.mark.parametrize("augmented", [False, True])
-def test_a_run_goes_on_from_a_checkpoint_as_if_unbroken(root, tmp_path, steps, augmented):
+def test_a_run_goes_on_from_a_checkpoint_as_if_unbroken(root, tmp_path, steps, augmented, plan):
     def data(folder):
-        photos = fg.ImageFolder(folder, batch_size=8)
+        photos = fg.ImageFolder(folder, batch_size=9)
         return fg.Augmented(photos, padding=1, rotate=20, hue=0.1) if augmented else photos
 
     whole = network()
-    whole.fit(data(root), epochs=3)
-    network().fit(data(root), max_steps=steps, callbacks=[fg.Checkpoint(tmp_path / "run")])
+    whole.fit(data(root), epochs=3, **plan)
+    network().fit(data(root), max_steps=steps, callbacks=[fg.Checkpoint(tmp_path / "run")], **plan)
     net = fg.load(fg.Checkpoint.latest(tmp_path / "run"))
-    net.fit(data(root.rename(tmp_path / "moved")), epochs=3 - net.epoch)
+    net.fit(data(root.rename(tmp_path / "moved")), epochs=3 - net.epoch, **plan)
     assert net.iteration == 9
     np.testing.assert_array_equal(net.params, whole.params)
 

@@ -123,15 +123,16 @@ class Augmented(Loader):
         if isinstance(self.x, Loader):
             training, validation = self.x.split(fraction, seed)
             return replace(self, x=training), None if validation is None else replace(self, x=validation)
-        has_classes = self.y.ndim == 1 and self.y.dtype.kind in "iub"
-        classes = self.y if has_classes else np.zeros(len(self.y), int)
+        # Labels that repeat are classes, whether they are indices or one-hot rows.
+        ranks = np.unique(self._numbers[1], return_inverse=True, axis=0)[1].ravel() if self.y.ndim < 3 else None
+        has_classes = ranks is not None and ranks.max() < len(ranks) / 2
+        classes = ranks if ranks is not None and has_classes else np.zeros(len(self.y), int)
         is_held = held_out_groups((sha256(image.tobytes()).digest() for image in self.x), classes, fraction, seed)
+        return (self._part(~is_held), self._part(is_held)) if is_held.any() else (self, None)
 
-        def part(rows: np.ndarray) -> Self:
-            mask = None if self.label_mask is None else self.label_mask[rows]
-            return replace(self, x=self.x[rows], y=self.y[rows], label_mask=mask)
-
-        return (part(~is_held), part(is_held)) if is_held.any() else (self, None)
+    def _part(self, rows: np.ndarray) -> Self:
+        mask = None if self.label_mask is None else self.label_mask[rows]
+        return replace(self, x=self.x[rows], y=self.y[rows], label_mask=mask)
 
     def __iter__(self) -> Iterator[Batch]:
         wanted = Wanted({}, channels_last=self.channels_last)

@@ -31,7 +31,8 @@ def notify(message: str) -> None:
 @contextmanager
 def collected_notes() -> Iterator[list[str]]:
     """Within this, notes go into a list, for the caller to sum up."""
-    token = _collected.set(notes := [])
+    notes: list[str] = []
+    token = _collected.set(notes)
     try:
         yield notes
     finally:
