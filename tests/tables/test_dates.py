@@ -64,6 +64,11 @@ def test_an_order_that_nothing_shows_is_asked_for(text):
         encoded(trained(shown), text("a,b\n04/13/2024,04/13/2024\n", "new.csv"))
 
 
+def test_a_short_year_in_front_is_not_taken_for_the_day(text):
+    with pytest.raises(FlatgradError, match="could start with the year"):
+        read(with_column(text, "a", [f"24-03-{day:02}" for day in range(1, 9)]))
+
+
 @pytest.mark.parametrize("cells", [["1.2.3", "1.10.2"], ["2009-10", "2010-11"]])
 def test_versions_and_seasons_are_categories(text, cells):
     assert f"a is {cells[0]}" in read(with_column(text, "a", cells * 3)).features

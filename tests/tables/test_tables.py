@@ -14,6 +14,7 @@ import pytest
 from flatgrad.data.notices import naming_flags
 from flatgrad.data.task import Task
 from flatgrad.errors import FlatgradError
+from flatgrad.tables.reading.columns import NumberColumn
 from flatgrad.tables.reading.encoder import TableEncoder
 from flatgrad.tables.reading.options import Roles, TableOptions
 from flatgrad.tables.reading.schema_inference import infer_schema
@@ -211,6 +212,10 @@ def test_a_total_without_a_label_is_left_out(text):
     result = read(with_column(text, "a", [3, 1, 4, 9, 17]))
     assert [row[0] for row in result.x] == [3, 1, 4, 9]
     assert "row 6 is left out, as it is a total" in result.notices
+    path = with_column(text, "a", [3, 1, 4, 9, 17])
+    encoder = TableEncoder([NumberColumn("a")], ["plain"], ["a", "plain"])
+    with pytest.warns(UserWarning, match="row 6 is left out"):
+        assert [batch.x.tolist() for batch in encoder.batches(Table(path), None, 2)] == [[[3], [1]], [[4], [9]]]
     assert read(with_column(text, "a", [0, 1, 0, 0, 1])).notices == ""
 
 

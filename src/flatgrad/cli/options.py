@@ -47,6 +47,7 @@ class DataOptions:
     header_row: Annotated[int | None, _data("N", "The row with the column names, or 0 for none.", min=0)] = None
     separator: Annotated[str | None, _data("CHAR", 'The character between fields, "tab" or "space".')] = None
     decimal: Annotated[str | None, _data("MARK", 'The decimal mark: "." or ",".')] = None
+    date_order: Annotated[str | None, _data("ORDER", 'How to read 03/04/2024: "dmy" or "mdy".')] = None
     encoding: Annotated[str | None, _data("NAME", "The encoding of a text file that is not UTF-8.")] = None
     sheet: Annotated[str | None, _data("NAME", "The sheet of a workbook, if not the largest.")] = None
     image_size: Annotated[int | None, _data("N", "The longer side to resize images to.", min=1)] = None
@@ -57,6 +58,7 @@ class DataOptions:
             header_row=self.header_row,
             separator={"tab": "\t", "\\t": "\t", "space": " "}.get(self.separator or "", self.separator),
             decimal=self.decimal,
+            date_order=self.date_order,
             encoding=self.encoding or TableOptions.encoding,
             sheet=self.sheet,
             missing=tuple(self.missing or ()),

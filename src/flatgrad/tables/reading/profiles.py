@@ -1,6 +1,5 @@
 """What one pass over a table learns about a column."""
 
-import math
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -28,7 +27,6 @@ class ColumnProfile:
     Attributes:
         spellings: How often each text occurs, or None if there are too many.
         first_text: The row of the first cell that is neither missing nor a number.
-        last, last_row: The number in the last row, or NaN, and the number of that row.
         texts: A sample of the cells that are no numbers.
         days: A sample of the cells that are typed as dates, with the first and the last.
         date_limits: The greatest first and second number in dates such as 03/04/2024.
@@ -37,8 +35,8 @@ class ColumnProfile:
 
     def __init__(self, table: Table, index: int, *, keeps_all_spellings: bool, may_be_dates: bool) -> None:
         self.table, self.index, self.name = table, index, table.names[index]
-        self.rows = self.missing = self.numbers = self.last_row = 0
-        self.total, self.low, self.high, self.last = 0.0, np.inf, -np.inf, np.nan
+        self.rows = self.missing = self.numbers = 0
+        self.total, self.low, self.high = 0.0, np.inf, -np.inf
         self.texts: list[str] = []
         self.days: list[float] = []
         self.date_limits = np.full(2, np.nan)
@@ -50,7 +48,6 @@ class ColumnProfile:
 
     def add(self, chunk: RowChunk) -> None:
         cells = chunk.columns[self.index]
-        self.last_row = int(chunk.rows[-1])
         if cells.dtype.is_temporal() and self._may_be_dates:
             self.rows, self.missing = self.rows + len(cells), self.missing + cells.null_count()
             if len(days := read_days(cells.drop_nulls(), None)):
@@ -65,7 +62,6 @@ class ColumnProfile:
             self.is_whole &= bool((values == values.round()).all())
         self.counts_rows &= np.array_equal(values, self.low + self.rows + np.arange(len(cells)))
         self.rows += len(cells)
-        self.last = numbers.values[-1]
         if self.is_whole and not self.padded and cells.dtype == pl.String:
             self.padded = cells.filter(cells.str.contains(r"^0\d+$")).first()  # type: ignore[assignment]
         self.missing += int(numbers.missing.sum())
@@ -113,11 +109,6 @@ class ColumnProfile:
         marks = set(self.texts)
         is_varied = self.spellings is None or len(self.spellings) > _MANY_NUMBERS
         return is_varied and 0 < len(marks) <= _FEW_MARKS and not any(re.search(r"\d", mark) for mark in marks)
-
-    @property
-    def ends_on_sum(self) -> bool:
-        is_varied = self.spellings is None or len(self.spellings) > 4
-        return is_varied and self.last != 0 and math.isclose(self.last, self.total - self.last, rel_tol=1e-4)
 
     @property
     def seldom_repeats(self) -> bool:

@@ -63,22 +63,14 @@ def infer_schema(table: Table, roles: Roles, task: Task | None = None) -> Inferr
     if len(targets) > 1 and task == Task.CLASSIFICATION:
         raise ConfigurationError("Classification takes one --target. Train a model for each, or use regression.")
     inputs = [index for index in range(len(table.names)) if index not in targets and index not in ignored]
-
-    def survey() -> dict[int, ColumnProfile]:
-        free = set(inputs) - {*categorical, *numeric}
-        profiles = {
-            index: ColumnProfile(table, index, keeps_all_spellings=index in categorical, may_be_dates=index in free)
-            for index in (*targets, *inputs)
-        }
-        for chunk in table.examples(kept=categorical):
-            for profile in profiles.values():
-                profile.add(chunk)
-        return profiles
-
-    profiles = survey()
-    if table.sum_row is None and _ends_on_sums(list(profiles.values())):
-        table.sum_row = profiles[targets[0]].last_row
-        profiles = survey()
+    free = set(inputs) - {*categorical, *numeric}
+    profiles = {
+        index: ColumnProfile(table, index, keeps_all_spellings=index in categorical, may_be_dates=index in free)
+        for index in (*targets, *inputs)
+    }
+    for chunk in table.examples(kept=categorical):
+        for profile in profiles.values():
+            profile.add(chunk)
 
     # A file's own list of categories settles what numbers leave open.
     categorical += [i for i in table.nominal if i in profiles and i not in numeric and profiles[i].numbers]
@@ -101,11 +93,6 @@ def infer_schema(table: Table, roles: Roles, task: Task | None = None) -> Inferr
     tiny = (profiles[i] for i in targets if not class_names and 0 < profiles[i].high - profiles[i].low < _TOO_SMALL)
     refusal = next((profile.refuse_as_target("Give it in a smaller unit.") for profile in tiny), None)
     return InferredSchema(encoder, class_names, replace(encoder, columns=compact), profiles[targets[0]].rows, refusal)
-
-
-def _ends_on_sums(profiles: Sequence[ColumnProfile]) -> bool:
-    candidates = [profile for profile in profiles if profile.is_numeric and np.isfinite(profile.last)]
-    return sum(profile.ends_on_sum for profile in candidates) >= max(len(candidates) / 3, 1)
 
 
 def _column(
@@ -205,6 +192,11 @@ def _dates(profile: ColumnProfile, others_day_first: bool | None) -> DateColumn 
             f"could start with the day or the month. Write them as 2024-12-31, or "
             f"{table.remedy('date_order', 'dmy', 'mdy')}."
         )
+    if day_first and not stated and _may_start_with_the_year(texts):
+        raise DataError(
+            f"{table.title}, column {shorten(profile.name)}: dates such as {shorten(profile.texts[0])} could start "
+            f"with the year. Write them as 2024-12-31, or if the day is first, {table.remedy('date_order', 'dmy')}."
+        )
     days = days[np.isfinite(days)]
     low, high, fill = float(days.min()), float(days.max()), float(np.median(days))
     # A workbook keeps a time alone on its day 0.
@@ -219,6 +211,12 @@ def _dates(profile: ColumnProfile, others_day_first: bool | None) -> DateColumn 
     parts = [part for part in dates.PARTS if part == "day" or varies[part]]
     origin = low // 1 if high - low < _NARROW * abs(high) and varies["hour"] else 0.0
     return DateColumn(profile.name, parts, day_first, fill, profile.missing > 0, (low, high), origin)
+
+
+def _may_start_with_the_year(texts: pl.Series) -> bool:
+    """As in 24-03-09, if the last number varies as a day would, and the first one less."""
+    ends = texts.str.extract_groups(r"^(\d\d)[-/.]\d\d?[-/.]([0-2]\d|3[01])\b").struct.unnest()
+    return not ends[:, 0].has_nulls() and ends[:, 0].n_unique() < ends[:, 1].n_unique() / 2
 
 
 def _only_resemble_dates(texts: Sequence[str]) -> bool:

@@ -40,7 +40,7 @@ from flatgrad.tables.reading.frames import Frames, RowChunk
 from flatgrad.tables.reading.layout import find_layout, is_empty
 from flatgrad.tables.reading.options import TableOptions
 from flatgrad.tables.reading.parquet import PARQUET_SUFFIXES
-from flatgrad.tables.reading.totals import find_label_columns, labelled_as_total
+from flatgrad.tables.reading.totals import Totals
 from flatgrad.tables.reading.typed_text import Libsvm, read_typed_text
 from flatgrad.tables.reading.workbooks.book import WORKBOOK_SUFFIXES, Workbook
 
@@ -99,7 +99,6 @@ class Table:
         nominal: The columns that the file declares to be categories.
         missing, no_class: The spellings of a missing value, and the fewer ones of a missing class.
         given: Those of them that the user named.
-        sum_row: The number of a row of sums without a label, once a pass has found it.
         file, layout: For text files and workbooks, where the rows come from and which of them are the table.
     """
 
@@ -119,7 +118,6 @@ class Table:
             raise DataError(f"There is no file or folder {path}.")
         self.given = list(dict.fromkeys([*habits.given, *(text.strip().lower() for text in options.missing)]))
         self.missing, self.no_class = (*habits.usual, *self.given), (*NO_CLASS, *self.given)
-        self.sum_row: int | None = None
         self._is_in_memory = path is None
         expected = [*expected, *habits.names]
         content = self._open(path, source, expected, habits.names)
@@ -143,6 +141,7 @@ class Table:
         if self._has_flags:
             notify(f"{self.title}: Eurostat's flags, such as the 'b' in '78115 b', are passed over.")
         self.styles = self._find_styles(habits)
+        self._totals = Totals(self.chunks, self.try_numbers)
 
     def _open(
         self, path: Path | None, source: Any, expected: Sequence[str], trained: Sequence[str]
@@ -220,21 +219,15 @@ class Table:
 
     def examples(self, rows: int | None = None, kept: Collection[int] = ()) -> Iterator[RowChunk]:
         """`chunks` without the rows that add up others. In the `kept` columns, "Total" is a category like any."""
-        labels, skipped = [index for index in self._label_columns if index not in kept], list[int]()
-        for chunk in self.chunks(rows):
-            is_total = np.any([chunk.rows == self.sum_row, *(labelled_as_total(chunk, i) for i in labels)], axis=0)
+        skipped = list[int]()
+        for chunk, is_total in self._totals.marked(rows, kept):
             skipped += chunk.rows[is_total].tolist()
             if not is_total.all():
                 yield chunk.filter(~is_total)
         if skipped:
-            keeping = option("categorical", [self.names[index] for index in labels])
-            advice = f" To train on such rows, give {keeping}." if labels else ""
+            labels = [self.names[index] for index in self._totals.label_columns or () if index not in kept]
+            advice = f" To train on such rows, give {option('categorical', labels)}." if labels else ""
             notify(f"{self.title}: row {some_of(skipped)} is left out, as it is a total of other rows.{advice}")
-
-    @cached_property
-    def _label_columns(self) -> Collection[int]:
-        chunk = next(self.chunks())
-        return find_label_columns(chunk, lambda index: self.try_numbers(chunk, index).values)
 
     def remedy(self, name: str, *values: str | list[str]) -> str:
         """How to settle a doubt through the interface in use: an option with one of these values, or a change."""
