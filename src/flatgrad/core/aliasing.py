@@ -1,4 +1,4 @@
-"""Which elements views touch, and the check that nothing a gradient depends on is overwritten."""
+"""Alias analysis: which elements views touch, and the check that nothing a gradient depends on is overwritten."""
 
 from collections import defaultdict
 from typing import NamedTuple

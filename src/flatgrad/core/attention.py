@@ -10,7 +10,8 @@ from collections.abc import Callable, Sequence
 from flatgrad.core.expr import Expr, exp, rewritten, stop_gradient, where
 from flatgrad.core.ops import Ops, softmax
 from flatgrad.core.program import Statement
-from flatgrad.core.sizes import Span, cut, smaller, typical
+from flatgrad.core.sizes import smaller, typical
+from flatgrad.core.spans import Span, cut
 from flatgrad.core.tensor import Tensor
 
 _LEAST_SCORES = 96 * 96

@@ -1,4 +1,4 @@
-"""Reverse-mode differentiation, from instructions to instructions. Its result can be differentiated again."""
+"""Reverse-mode autodiff, from instructions to instructions. Its result can be differentiated again."""
 
 import math
 from collections.abc import Sequence
@@ -23,58 +23,58 @@ def derive(
     variables: Sequence[Tensor],
     into: Sequence[Tensor] = (),
 ) -> list[Tensor | None]:
-    """Record the way back through `tape`, and return each variable's gradient, or None where none arrives.
+    """Record the backward pass of `tape`, and return each variable's gradient, or None where none arrives.
 
     Args:
         seeds: Pairs of a formula and the gradient at it.
         into: Where the gradients of the first variables go. Those and these are vectors.
     """
-    tape, label, way = list(tape), ops.label, _BackwardPass(ops)
+    tape, label, backward = list(tape), ops.label, _BackwardPass(ops)
     for index, x in enumerate(variables):
         if not isinstance(x, Tensor):
             raise ConfigurationError("A gradient is taken by a tensor. Make the formula one first, with ops.compute.")
         alone = not x.storage.is_scratch or (ops.rounds is not None and x.storage.rounds == 1)
-        way.shadows.include(x, alone=alone, into=into[index] if index < len(into) else None)
-    way.find_varying(tape)
+        backward.buffers.include(x, alone=alone, into=into[index] if index < len(into) else None)
+    backward.find_active(tape)
     for value, gradient in seeds:
-        way.pull(shape_of(value), [(value, as_expr(gradient))])
-    way.back_through(tape)
+        backward.pull(shape_of(value), [(value, as_expr(gradient))])
+    backward.differentiate(tape)
     ops.label = label
-    return [way.shadows.tensor(x) if way.shadows.has_gradient(x) else None for x in variables]
+    return [backward.buffers.tensor(x) if backward.buffers.has_gradient(x) else None for x in variables]
 
 
 class _BackwardPass:
     def __init__(self, ops: Recorder) -> None:
-        self.ops, self.shadows, self.later = ops, GradientBuffers(ops), LaterWrites()
-        self.varying: set[Instruction] = set()
-        self.given_by_hand: frozenset[Storage] = frozenset()
+        self.ops, self.buffers, self.later = ops, GradientBuffers(ops), LaterWrites()
+        self.active: set[Instruction] = set()
+        self.custom_outputs: frozenset[Storage] = frozenset()
         self.loop: Loop | None = None
 
-    def find_varying(self, tape: Sequence[Instruction]) -> None:
-        """Note the instructions that depend on a variable, and give their results shadows."""
+    def find_active(self, tape: Sequence[Instruction]) -> None:
+        """Activity analysis: note the instructions that depend on a variable, and give their results buffers."""
         for instruction in tape:
             if isinstance(instruction, Loop | CustomVjp):
                 known = -1
-                while known != len(self.varying):  # a round may read what the one before it wrote
-                    known = len(self.varying)
-                    self.find_varying(instruction.body)
-            if isinstance(instruction, Loop) or instruction in self.varying:
+                while known != len(self.active):  # a round may read what the one before it wrote
+                    known = len(self.active)
+                    self.find_active(instruction.body)
+            if isinstance(instruction, Loop) or instruction in self.active:
                 continue
             sources: Sequence[Expr] = instruction.inputs if isinstance(instruction, CustomVjp) else instruction.reads
             if isinstance(instruction, Map):
                 sources = [value for _, value, how in instruction.statements if how != "flag"]
-            if any(map(self.shadows.find, walk_with_slopes(sources))):
-                self.varying.add(instruction)
+            if any(map(self.buffers.find, walk_with_slopes(sources))):
+                self.active.add(instruction)
                 for target in instruction.writes:
-                    self.shadows.include(target)
+                    self.buffers.include(target)
 
-    def back_through(self, tape: Sequence[Instruction]) -> None:
+    def differentiate(self, tape: Sequence[Instruction]) -> None:
         for instruction in reversed(tape):
             if isinstance(instruction, CustomVjp):
                 self._custom_vjp(instruction)
             elif isinstance(instruction, Loop):
                 self._loop(instruction)
-            elif instruction not in self.varying or not self._is_reached(*instruction.writes):
+            elif instruction not in self.active or not self._is_reached(*instruction.writes):
                 self.later.note(instruction, self.loop)
             else:
                 self._enter(instruction)
@@ -84,23 +84,26 @@ class _BackwardPass:
                     self._map(instruction, set(lasting))
                 elif isinstance(instruction, Product):
                     self._product(instruction)
-                elif isinstance(instruction, Lookup) and self.shadows.find(instruction.reads[0]):
-                    self.shadows.add_rows(instruction)
+                elif isinstance(instruction, Lookup) and self.buffers.find(instruction.reads[0]):
+                    self.buffers.add_rows(instruction)
 
     def pull(
         self, shape: tuple[int, ...], seeds: Sequence[tuple[Expr, Expr]], stored: dict[Expr, Expr] | None = None
     ) -> None:
         """Take gradients at formulas to their tensors. What is `stored` is read rather than computed again."""
-        shares: dict[tuple, tuple[Tensor, Expr]] = {}
-        for tensor, share in pull_back(seeds, self.shadows.find).items():
+        cotangents: dict[tuple, tuple[Tensor, Expr]] = {}
+        for tensor, cotangent in pull_back(seeds, self.buffers.find).items():
             assert isinstance(tensor, Tensor)
-            shares[tensor.key] = tensor, shares[tensor.key][1] + share if tensor.key in shares else share
-        if shares and math.prod(shape):
-            tensors, values = zip(*shares.values(), strict=True)
-            self.shadows.add(shape, list(zip(tensors, rewritten(values, (stored or {}).get), strict=True)))
+            cotangents[tensor.key] = (
+                tensor,
+                cotangents[tensor.key][1] + cotangent if tensor.key in cotangents else cotangent,
+            )
+        if cotangents and math.prod(shape):
+            tensors, values = zip(*cotangents.values(), strict=True)
+            self.buffers.add(shape, list(zip(tensors, rewritten(values, (stored or {}).get), strict=True)))
 
     def _is_reached(self, *views: Tensor) -> bool:
-        return any(view.storage not in self.given_by_hand and self.shadows.has_gradient(view) for view in views)
+        return any(view.storage not in self.custom_outputs and self.buffers.has_gradient(view) for view in views)
 
     def _enter(self, instruction: Instruction) -> None:
         name, _, phase = instruction.label.rpartition(" ")
@@ -114,7 +117,7 @@ class _BackwardPass:
                 if isinstance(value, Sloped) and value.slopes and isinstance(value.args[0], Call):
                     stored[value.args[0]] = target
             if how != "flag" and self._is_reached(target):
-                gradient = self.shadows.formula(target)
+                gradient = self.buffers.formula(target)
                 if how == "max":
                     gradient = where(self._is_first_peak(instruction.shape, target, value), gradient, 0)
                 seeds.append((value, gradient))
@@ -136,12 +139,12 @@ class _BackwardPass:
         def gradient(own: Tensor, other: Tensor) -> Tensor:
             """An axis that only one operand has is summed over, so the gradient is the same all along it."""
             sizes = zip(out.shape, own.shape, other.shape, strict=True)
-            return self.shadows.tensor(out).broadcast_to([n if (m, k) == (1, 1) else m for m, n, k in sizes])
+            return self.buffers.tensor(out).broadcast_to([n if (m, k) == (1, 1) else m for m, n, k in sizes])
 
-        if self.shadows.find(b):
-            self.shadows.add_product(b, a, gradient(b, a))
-        if self.shadows.find(a):
-            self.shadows.add_product(a, gradient(a, b), b)
+        if self.buffers.find(b):
+            self.buffers.add_product(b, a, gradient(b, a))
+        if self.buffers.find(a):
+            self.buffers.add_product(a, gradient(a, b), b)
 
     def _loop(self, loop: Loop) -> None:
         body = CustomVjp.unfolded(loop.body)
@@ -155,23 +158,23 @@ class _BackwardPass:
             self.later.note(instruction, loop, first_round=1)
             read.update(view.storage for view in instruction.reads)
             for view in instruction.writes:
-                if view.storage in read and self.shadows.find(view):  # a state: its gradient comes from the next round
-                    self.shadows.start_at_zero(view)
-        with self.shadows.reversing(Loop(loop.count, tuple(body))):
+                if view.storage in read and self.buffers.find(view):  # a state: its gradient comes from the next round
+                    self.buffers.start_at_zero(view)
+        with self.buffers.reversing(Loop(loop.count, tuple(body))):
             self.loop = loop
-            self.back_through(loop.body)
+            self.differentiate(loop.body)
             self.loop = None
 
     def _custom_vjp(self, given: CustomVjp) -> None:
         # Other values of the body get a gradient only where an earlier backward pass has read them.
-        outer = self.given_by_hand
-        self.given_by_hand = outer | {output.storage for output in given.outputs}
-        self.back_through(given.body)
-        self.given_by_hand = outer
-        if given in self.varying and self._is_reached(*given.outputs):
+        outer = self.custom_outputs
+        self.custom_outputs = outer | {output.storage for output in given.outputs}
+        self.differentiate(given.body)
+        self.custom_outputs = outer
+        if given in self.active and self._is_reached(*given.outputs):
             self._enter(given)
             gradients = given.backward(
-                *(self.shadows.formula(y) if self._is_reached(y) else None for y in given.outputs)
+                *(self.buffers.formula(y) if self._is_reached(y) else None for y in given.outputs)
             )
             for x, gradient in zip(given.inputs, gradients, strict=True):
                 if gradient is not None:

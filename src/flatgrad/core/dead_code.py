@@ -1,4 +1,4 @@
-"""What is taken out of a program before it is compiled."""
+"""Dead code elimination, and the contraction of scratch that one round of a loop alone uses."""
 
 from collections import Counter
 from collections.abc import Sequence

@@ -54,24 +54,24 @@ def pull_back(seeds: Sequence[tuple[Expr, Expr]], is_variable: Callable[[Expr], 
     """The gradient at each variable that gets one, from pairs of a formula and the gradient at it."""
     nodes = list(walk_with_slopes(value for value, _ in seeds))
     variables = {node for node in nodes if is_variable(node)}
-    varying, unbounded = set(variables), set[Expr]()
+    active, unbounded = set(variables), set[Expr]()
     for node in nodes:
         if isinstance(node, Call) and node not in variables:
-            if not varying.isdisjoint(_sources(node)):
-                varying.add(node)
+            if not active.isdisjoint(_sources(node)):
+                active.add(node)
             if _may_overflow(node) or not unbounded.isdisjoint(node.args):
                 unbounded.add(node)
     totals: dict[Expr, Expr] = {}
 
-    def add(shares: Iterable[tuple[Expr, Expr]]) -> None:
-        for node, share in shares:
-            if node in varying:
-                totals[node] = totals[node] + share if node in totals else share
+    def add(cotangents: Iterable[tuple[Expr, Expr]]) -> None:
+        for node, cotangent in cotangents:
+            if node in active:
+                totals[node] = totals[node] + cotangent if node in totals else cotangent
 
     add((value.formula, gradient) for value, gradient in seeds)
     for node in reversed(nodes):
         if isinstance(node, Call) and node in totals and node not in variables:
-            add(_shares(node, totals.pop(node), guarded=node in unbounded))
+            add(_cotangents(node, totals.pop(node), guarded=node in unbounded))
     return totals
 
 
@@ -90,7 +90,7 @@ def _may_overflow(node: Call) -> bool:
     return node.name in ("sqrt", "exp", "log") or (node.name == "divide" and not isinstance(node.args[1], Constant))
 
 
-def _shares(node: Call, gradient: Expr, *, guarded: bool) -> Iterator[tuple[Expr, Expr]]:
+def _cotangents(node: Call, gradient: Expr, *, guarded: bool) -> Iterator[tuple[Expr, Expr]]:
     if node.name in _CHOICES:
         test, chosen, other = _CHOICES[node.name](*node.args)
         yield from ((chosen, where(test, gradient, 0)), (other, where(test, 0, gradient)))

@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from numbers import Integral, Real
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn, TypeAlias, TypeVar
+
+import numpy as np
 
 from flatgrad.core.sizes import Symbolic
 from flatgrad.errors import ConfigurationError
@@ -38,6 +40,8 @@ __all__ = [
     "where",
     "with_slope",
 ]
+
+T = TypeVar("T")
 
 _NUMPY_OPERATORS = {
     **{name: f"__r{word}__" for name, word in {"add": "add", "subtract": "sub", "multiply": "mul"}.items()},
@@ -117,10 +121,10 @@ class Expr:
     def __float__(self) -> float:
         _not_computed_yet("Python's float or math")
 
-    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def __array__(self, *args: object, **kwargs: object) -> NoReturn:
         _not_computed_yet("NumPy")
 
-    def __array_ufunc__(self, function: Any, method: str, *inputs: Any, **options: Any) -> Expr:
+    def __array_ufunc__(self, function: np.ufunc, method: str, *inputs: Any, **options: Any) -> Expr:
         if function.__name__ in _NUMPY_OPERATORS and method == "__call__" and inputs[1] is self and not options:
             return getattr(self, _NUMPY_OPERATORS[function.__name__])(as_expr(inputs[0]).value)  # type: ignore[attr-defined]
         _not_computed_yet(f"NumPy's {function.__name__}")
@@ -154,7 +158,7 @@ class Call(Expr):
         self.name = name
         self.args = tuple(map(as_expr, args))
 
-    def __getitem__(self, key: Any) -> NoReturn:
+    def __getitem__(self, key: object) -> NoReturn:
         raise ConfigurationError("A formula has no views or indices. Make it a tensor first, with ctx.ops.compute.")
 
 
@@ -230,12 +234,10 @@ def rewritten(roots: Iterable[Expr], change: Callable[[Expr], Expr | None]) -> l
     return [new[root] for root in roots]
 
 
-def evaluate(
-    roots: Iterable[Expr], leaf: Callable[[Any], Any], primitives: Mapping[str, Callable[..., Any]]
-) -> list[Any]:
+def evaluate(roots: Iterable[Expr], leaf: Callable[[Expr], T], primitives: Mapping[str, Callable[..., T]]) -> list[T]:
     """Interpret formulas, given the meaning of leaves and primitives. Shared parts are evaluated once."""
     roots = list(roots)
-    values: dict[Expr, Any] = {}
+    values: dict[Expr, T] = {}
     for node in walk(roots):
         if isinstance(node, Call):
             values[node] = primitives[node.name](*(values[arg] for arg in node.args))

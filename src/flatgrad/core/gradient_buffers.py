@@ -1,4 +1,4 @@
-"""Where gradients add up. A buffer's gradient lies in a shadow with the same layout, so views need no rule."""
+"""Gradient buffers, in which cotangents add up. Each has its storage's layout, so views need no derivative rule."""
 
 import bisect
 import math
@@ -12,7 +12,7 @@ from flatgrad.core.aliasing import collapsed, meet, spread
 from flatgrad.core.expr import Call, Constant, Expr, rewritten
 from flatgrad.core.program import Lookup, Loop, Map, Product, Statement
 from flatgrad.core.recorder import Recorder
-from flatgrad.core.sizes import Span
+from flatgrad.core.spans import Span
 from flatgrad.core.tensor import Storage, Tensor
 
 Cotangent = tuple[Tensor, Expr]
@@ -21,31 +21,31 @@ Cotangent = tuple[Tensor, Expr]
 
 @dataclass(eq=False)
 class _GradientBuffer:
-    """The gradient of a storage's elements from `start` on, in the vector `home`.
+    """The gradient of a storage's elements from `start` on, in the vector `memory`.
 
     Attributes:
-        waiting: Its whole value, while that is not stored yet. Further shares then join it in one pass, and a plain
-            copy is never made.
+        deferred: Its whole value, while that is not stored yet. Further cotangents then join it in one pass, and a
+            plain copy is never made.
     """
 
     start: int
-    home: Tensor
-    may_wait: bool
+    memory: Tensor
+    may_defer: bool
     is_written: bool = False
-    waiting: Cotangent | None = None
+    deferred: Cotangent | None = None
 
     def view(self, tensor: Tensor) -> Tensor:
-        home = self.home
-        offset = home.offset + tensor.offset - self.start
-        return Tensor(home.storage, tensor.shape, tensor.strides, offset, home.advance or tensor.advance)
+        memory = self.memory
+        offset = memory.offset + tensor.offset - self.start
+        return Tensor(memory.storage, tensor.shape, tensor.strides, offset, memory.advance or tensor.advance)
 
 
 class GradientBuffers:
-    """The gradients of one backward pass. The first share that covers a shadow sets it; other shadows start at 0."""
+    """The gradients of one backward pass. The first write that covers a buffer overwrites it, so few are zeroed."""
 
     def __init__(self, ops: Recorder) -> None:
         self._ops, self._is_per_round = ops, ops.rounds is not None
-        self._shadows: dict[Storage, list[_GradientBuffer]] = {}
+        self._buffers: dict[Storage, list[_GradientBuffer]] = {}
         self._loop: Loop | None = None
         self._hoisted: list[Map | Product] = []
 
@@ -53,35 +53,35 @@ class GradientBuffers:
         """Give a gradient to a tensor's storage, or to its part `alone`: in the vector `into`, or in new scratch."""
         if tensor.dtype.kind != "f" or self.find(tensor):
             return
-        storage, shadows = tensor.storage, self._shadows.setdefault(tensor.storage, [])
+        storage, buffers = tensor.storage, self._buffers.setdefault(tensor.storage, [])
         extent = tensor.extent if alone else Span(0, storage.size)
         if self._is_per_round:
-            home = self._ops.empty((extent.size if alone else storage.size // storage.rounds,), dtype=storage.dtype)
+            memory = self._ops.empty((extent.size if alone else storage.size // storage.rounds,), dtype=storage.dtype)
         else:
-            home = Tensor.dense(Storage(extent.size, storage.dtype, rounds=storage.rounds), (extent.size,))
-        shadow = _GradientBuffer(extent.start, home if into is None else into, may_wait=into is None)
-        bisect.insort(shadows, shadow, key=attrgetter("start"))
+            memory = Tensor.dense(Storage(extent.size, storage.dtype, rounds=storage.rounds), (extent.size,))
+        buffer = _GradientBuffer(extent.start, memory if into is None else into, may_defer=into is None)
+        bisect.insort(buffers, buffer, key=attrgetter("start"))
 
     def find(self, node: Expr) -> _GradientBuffer | None:
-        if not (isinstance(node, Tensor) and (shadows := self._shadows.get(node.storage))):
+        if not (isinstance(node, Tensor) and (buffers := self._buffers.get(node.storage))):
             return None
-        shadow = shadows[bisect.bisect(shadows, node.offset, key=attrgetter("start")) - 1]
-        return shadow if 0 <= node.offset - shadow.start < shadow.home.size else None
+        buffer = buffers[bisect.bisect(buffers, node.offset, key=attrgetter("start")) - 1]
+        return buffer if 0 <= node.offset - buffer.start < buffer.memory.size else None
 
     def has_gradient(self, tensor: Tensor) -> bool:
-        return (shadow := self.find(tensor)) is not None and (shadow.is_written or shadow.waiting is not None)
+        return (buffer := self.find(tensor)) is not None and (buffer.is_written or buffer.deferred is not None)
 
     def formula(self, tensor: Tensor) -> Expr:
         """The gradient of a tensor that has one."""
-        shadow = self._of(tensor)
-        if shadow.waiting is not None:
-            whole, value = shadow.waiting
+        buffer = self._of(tensor)
+        if buffer.deferred is not None:
+            whole, value = buffer.deferred
             if isinstance(value, Constant):
                 return value
             if isinstance(value, Tensor) and value.lies_like(whole) and value.dtype == whole.dtype:
                 return value.restride(tensor.shape, tensor.strides, tensor.offset - whole.offset)
-        self._store(shadow)
-        return shadow.view(tensor)
+        self._store(buffer)
+        return buffer.view(tensor)
 
     def tensor(self, tensor: Tensor) -> Tensor:
         value = self.formula(tensor)
@@ -95,9 +95,9 @@ class GradientBuffers:
 
     @contextmanager
     def reversing(self, loop: Loop) -> Iterator[None]:
-        """Record the way back through one round. What adds to the same place in all rounds is done once, after them."""
-        for shadow in filter(None, map(self.find, (*loop.reads, *loop.writes))):
-            self._store(shadow)
+        """Record one round of the reversed loop. What adds to the same place in all rounds is hoisted behind it."""
+        for buffer in filter(None, map(self.find, (*loop.reads, *loop.writes))):
+            self._store(buffer)
         self._loop = loop
         with self._ops.loop(loop.count):
             yield
@@ -115,13 +115,13 @@ class GradientBuffers:
             else:
                 self.add_product(whole.out, whole.a.broadcast_to((loop.count, *whole.a.shape[1:])), whole.b)
 
-    # Shares
+    # Cotangents
 
-    def add(self, shape: tuple[int, ...], shares: Sequence[Cotangent]) -> None:
-        """Add formulas over `shape` to gradients. A share is summed over the axes that its tensor lacks."""
+    def add(self, shape: tuple[int, ...], cotangents: Sequence[Cotangent]) -> None:
+        """Add formulas over `shape` to gradients. A cotangent is summed over the axes that its tensor lacks."""
         full: list[Cotangent] = []
         reduced: dict[tuple[tuple[int, ...], bool], list[Cotangent]] = {}
-        for tensor, value in shares:
+        for tensor, value in cotangents:
             target = collapsed(tensor)
             if target.size == math.prod(shape) and not self._is_hoisted(target):
                 full.append((target, value))
@@ -131,10 +131,10 @@ class GradientBuffers:
         at_once = [
             (target, value)
             for target, value in full
-            if (isinstance(value, Call) and (len(full) > 1 or value in summed)) or not self._waits(target, value)
+            if (isinstance(value, Call) and (len(full) > 1 or value in summed)) or not self._defers(target, value)
         ]
         stored: dict[Expr, Expr] = {}
-        for group in _apart(at_once):
+        for group in _disjoint_groups(at_once):
             statements = self._record(shape, group, may_set=True)
             stored |= {value: target for target, value, how in statements if how == "set" and isinstance(value, Call)}
         for (_, is_hoisted), alike in reduced.items():
@@ -143,7 +143,7 @@ class GradientBuffers:
             if is_hoisted:
                 self._hoisted.append(Map(shape, tuple(Statement(*pair) for pair in pairs)))
                 continue
-            for group in _apart(pairs):
+            for group in _disjoint_groups(pairs):
                 self._record(shape, group, may_set=False)
 
     def add_product(self, tensor: Tensor, a: Tensor, b: Tensor) -> None:
@@ -164,9 +164,9 @@ class GradientBuffers:
             self._ops.record(replace(lookup, rows=self.tensor(lookup.rows), table=table, scatter=True))
 
     def _of(self, tensor: Tensor) -> _GradientBuffer:
-        shadow = self.find(tensor)
-        assert shadow is not None
-        return shadow
+        buffer = self.find(tensor)
+        assert buffer is not None
+        return buffer
 
     def _is_hoisted(self, target: Tensor) -> bool:
         loop = self._loop
@@ -174,26 +174,26 @@ class GradientBuffers:
             loop is not None and not target.advance and all(view.storage is not target.storage for view in loop.writes)
         )
 
-    def _waits(self, target: Tensor, value: Expr) -> bool:
-        shadow = self._of(target)
-        if not shadow.may_wait or shadow.is_written or self._ops.rounds is not None or not self._cover([target]):
+    def _defers(self, target: Tensor, value: Expr) -> bool:
+        buffer = self._of(target)
+        if not buffer.may_defer or buffer.is_written or self._ops.rounds is not None or not self._cover([target]):
             return False
-        if shadow.waiting is not None:
-            whole, earlier = shadow.waiting
+        if buffer.deferred is not None:
+            whole, earlier = buffer.deferred
             if not whole.lies_like(target) or whole.offset != target.offset:
                 return False
             value = earlier + value
-        shadow.waiting = target, value
+        buffer.deferred = target, value
         return True
 
-    def _store(self, shadow: _GradientBuffer) -> None:
-        if shadow.waiting is not None:
-            (whole, value), shadow.waiting, shadow.is_written = shadow.waiting, None, True
-            self._ops.assign(shadow.view(whole), value)
+    def _store(self, buffer: _GradientBuffer) -> None:
+        if buffer.deferred is not None:
+            (whole, value), buffer.deferred, buffer.is_written = buffer.deferred, None, True
+            self._ops.assign(buffer.view(whole), value)
 
     def _cover(self, targets: Sequence[Tensor]) -> bool:
-        """Whether the views, over all rounds, hold each element of their shadow once."""
-        size, first = self._of(targets[0]).home.size, targets[0]
+        """Whether the views, over all rounds, hold each element of their buffer once."""
+        size, first = self._of(targets[0]).memory.size, targets[0]
         if loop := self._loop:
             if any(view.storage is first.storage and view.advance != first.advance for view in loop.reads):
                 return False
@@ -203,39 +203,39 @@ class GradientBuffers:
         return not loop or not any(meet(*pair) for pair in combinations(targets, 2))
 
     def _may_set(self, targets: Sequence[Tensor], *, at_all: bool = True) -> bool:
-        shadow = self._of(targets[0])
-        self._store(shadow)
-        if shadow.is_written:
+        buffer = self._of(targets[0])
+        self._store(buffer)
+        if buffer.is_written:
             return False
-        shadow.is_written = True
+        buffer.is_written = True
         if at_all and self._cover(targets):
             return True
         with self._ops.before_loop(self._loop is not None):
-            self._ops.assign(shadow.home, 0)
+            self._ops.assign(buffer.memory, 0)
         return False
 
-    def _record(self, shape: tuple[int, ...], shares: Sequence[Cotangent], *, may_set: bool) -> list[Statement]:
-        by_shadow: dict[_GradientBuffer, list[Cotangent]] = {}
-        for share in shares:
-            by_shadow.setdefault(self._of(share[0]), []).append(share)
+    def _record(self, shape: tuple[int, ...], cotangents: Sequence[Cotangent], *, may_set: bool) -> list[Statement]:
+        by_buffer: dict[_GradientBuffer, list[Cotangent]] = {}
+        for cotangent in cotangents:
+            by_buffer.setdefault(self._of(cotangent[0]), []).append(cotangent)
         statements = []
-        for shadow, own in by_shadow.items():
+        for buffer, own in by_buffer.items():
             sets = self._may_set([target for target, _ in own], at_all=may_set)
-            statements += [Statement(shadow.view(target), value, "set" if sets else "sum") for target, value in own]
+            statements += [Statement(buffer.view(target), value, "set" if sets else "sum") for target, value in own]
         self._ops.record(Map(shape, tuple(statements)))
         return statements
 
 
-def _apart(shares: Sequence[Cotangent]) -> list[list[Cotangent]]:
+def _disjoint_groups(cotangents: Sequence[Cotangent]) -> list[list[Cotangent]]:
     """Groups whose targets have no element in common, so that one pass can write them."""
 
     def clash(a: Tensor, b: Tensor) -> bool:
         return a.overlaps or b.overlaps or (a.storage is b.storage and (a.advance != b.advance or meet(a, b)))
 
     groups: list[list[Cotangent]] = []
-    for share in shares:
-        group = next((group for group in groups if not any(clash(share[0], other) for other, _ in group)), None)
+    for cotangent in cotangents:
+        group = next((group for group in groups if not any(clash(cotangent[0], other) for other, _ in group)), None)
         if group is None:
             groups.append(group := [])
-        group.append(share)
+        group.append(cotangent)
     return groups

@@ -13,11 +13,12 @@ import math
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable
-from itertools import pairwise
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
+
+N = TypeVar("N", bound=float)
 
 Terms = dict[tuple[int, ...], int]
 """A polynomial: the coefficient of each product of atoms, which are given by their sorted numbers."""
@@ -332,7 +333,7 @@ if not TYPE_CHECKING:
     Real.register(Ratio)
 
 
-def _terms(size: Any) -> Terms:
+def _terms(size: int | Size) -> Terms:
     return size.terms if isinstance(size, Size) else {(): int(size)}
 
 
@@ -370,20 +371,20 @@ def _remainder(a: Any, b: Any) -> Any:
 # What follows adds no guard.
 
 
-def current(number: Any) -> Any:
+def current(number: N) -> N:
     """Its value in the call that is being recorded. Nothing in a program may depend on this."""
     return number.value if isinstance(number, Symbolic) else number
 
 
-def typical(number: Any) -> Any:
+def typical(number: N) -> N:
     return number.typical if isinstance(number, Symbolic) else number
 
 
-def lowest(size: Any) -> int:
+def lowest(size: int | Size) -> int:
     return size.low if isinstance(size, Size) else size
 
 
-def highest(size: Any) -> int:
+def highest(size: int | Size) -> int:
     return size.high if isinstance(size, Size) else size
 
 
@@ -396,11 +397,11 @@ def are_static(sizes: Iterable[int]) -> bool:
     return Size not in map(type, sizes)
 
 
-def larger(a: Any, b: Any) -> int:
+def larger(a: int, b: int) -> int:
     return _extreme("maximum", a, b)
 
 
-def smaller(a: Any, b: Any) -> int:
+def smaller(a: int, b: int) -> int:
     return _extreme("minimum", a, b)
 
 
@@ -414,35 +415,6 @@ def _extreme(name: str, a: Any, b: Any) -> int:
     return symbols.atom(name, (a, b), choose(lowest(a), lowest(b)), choose(highest(a), highest(b)))
 
 
-def opaque(size: Any) -> int:
+def opaque(size: int) -> int:
     """The same as one atom, which keeps a running total of many sizes short."""
     return size.symbols.atom("identity", (size,), size.low, size.high) if isinstance(size, Size) else size
-
-
-class Span:
-    """A `range` whose ends may be symbolic. `size` may be known more closely than their difference."""
-
-    __slots__ = ("size", "start", "stop")
-
-    def __init__(self, start: int, stop: int, size: int | None = None) -> None:
-        self.start, self.stop, self.size = start, stop, stop - start if size is None else size
-
-    def __add__(self, shift: int) -> Span:
-        return Span(self.start + shift, self.stop + shift, self.size)
-
-    def __contains__(self, place: int) -> bool:
-        return self.start <= place < self.stop
-
-
-def cut(size: int, parts: int, grain: int = 1) -> list[Span]:
-    """At most `parts` spans of about equal length that cover `size` and start at multiples of `grain`.
-
-    Only with symbolic numbers may some be empty.
-    """
-    if highest(parts) == 1:
-        return [Span(0, size)] if highest(size) else []
-    grains = -(-size // grain)
-    edges = [0, *(smaller(size, (grains * i + parts // 2) // parts * grain) for i in range(1, highest(parts))), size]
-    longest = -(-highest(grains) // lowest(parts)) * grain
-    spans = [Span(start, stop, smaller(stop - start, longest)) for start, stop in pairwise(edges)]
-    return [span for span in spans if highest(span.size) > 0]

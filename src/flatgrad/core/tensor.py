@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from types import EllipsisType
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
 from flatgrad.core.expr import Expr
-from flatgrad.core.sizes import Span, are_static, highest, typical
+from flatgrad.core.sizes import are_static, highest, typical
+from flatgrad.core.spans import Span
 from flatgrad.errors import ShapeError
+
+DeviceArray: TypeAlias = Any
+"""A NumPy array or, on a GPU, a PyTorch tensor. PyTorch is optional, so the type cannot be spelled out."""
 
 _ALL = slice(None)
 
@@ -32,7 +37,7 @@ class Storage:
     __slots__ = ("argument", "array", "dtype", "is_scratch", "rounds", "size")
 
     def __init__(
-        self, size: int, dtype: np.dtype, array: Any = None, rounds: int = 1, argument: Argument | None = None
+        self, size: int, dtype: np.dtype, array: DeviceArray = None, rounds: int = 1, argument: Argument | None = None
     ) -> None:
         self.size, self.dtype, self.array, self.rounds, self.argument = size, dtype, array, rounds, argument
         self.is_scratch = array is None and argument is None
@@ -51,6 +56,9 @@ class Counter:
 
     def __sub__(self, shift: int) -> Counter:
         return self + -shift
+
+
+AxisIndex: TypeAlias = int | slice | Counter | EllipsisType | None
 
 
 class Tensor(Expr):
@@ -77,7 +85,7 @@ class Tensor(Expr):
         return cls(storage, shape, strides)
 
     @classmethod
-    def of(cls, vector: Any) -> Tensor:
+    def of(cls, vector: DeviceArray) -> Tensor:
         """The whole of a backend's flat vector."""
         dtype = np.dtype(str(vector.dtype).removeprefix("torch."))
         return cls.dense(Storage(len(vector), dtype, vector), (len(vector),))
@@ -119,7 +127,7 @@ class Tensor(Expr):
         return Span(self.offset + sum(m for m in moves if m < 0), self.offset + sum(m for m in moves if m > 0) + 1)
 
     @property
-    def key(self) -> tuple[Any, ...]:
+    def key(self) -> tuple[Hashable, ...]:
         """Equal for equal views."""
         return self.storage, self.offset, self.advance, self.shape, self.strides
 
@@ -203,9 +211,9 @@ class Tensor(Expr):
         moves = [step * factor for factors in (stride, dilation) for step, factor in zip(steps, factors, strict=True)]
         return self.restride((*self.shape[:lead], *positions, *kernel), (*self.strides[:lead], *moves))
 
-    def __getitem__(self, key: Any) -> Tensor:
+    def __getitem__(self, key: AxisIndex | tuple[object, ...]) -> Tensor:
         """NumPy's basic indexing; a loop's `Counter` may stand for an integer."""
-        items = list(key) if isinstance(key, tuple) else [key]
+        items = cast("list[AxisIndex]", list(key)) if isinstance(key, tuple) else [key]
         if ... not in items:
             items.append(...)
         at = items.index(...)
@@ -225,7 +233,7 @@ class Tensor(Expr):
                     raise IndexError(f"{item} leaves an axis of size {size}.")
                 offset += stride * item.first
                 advance += stride * item.increment
-            else:
+            elif item is not ...:
                 if not -size <= item < size:
                     raise IndexError(f"The index {item} leaves an axis of size {size}.")
                 offset += stride * (item + size if item < 0 else item)

@@ -5,7 +5,7 @@ import ctypes
 import struct
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from flatgrad.backends.cpu.plan_program import Planner
 from flatgrad.backends.cpu.pool import ANY_FLOAT, MAX_THREADS, Kernel, shared_pool
 from flatgrad.backends.cpu.sparsity import Densities
 from flatgrad.core.program import Feed, Instruction, Loop
-from flatgrad.core.sizes import Symbols, current
+from flatgrad.core.sizes import Symbols
 from flatgrad.core.tensor import Tensor
 
 _first_byte = ctypes.c_char.from_buffer
@@ -48,7 +48,7 @@ class CpuBackend:
         strides = [stride * size for stride in tensor.strides]
         return np.ndarray(tensor.shape, tensor.dtype, tensor.storage.array, tensor.offset * size, strides)
 
-    def to_numpy(self, array: Any) -> np.ndarray:
+    def to_numpy(self, array: np.ndarray) -> np.ndarray:
         return np.asarray(array)
 
     def compile(
@@ -63,7 +63,7 @@ class CpuProgram:
     Threads share each stage of a step or, if steps are independent, take whole steps with buffers of their own.
 
     Attributes:
-        images: The table that a run starts, and then one for each thread that takes whole steps.
+        executables: The table that a run starts, and then one for each thread that takes whole steps.
         clock: In a timed program, the processor's ticks so far for each of `timed_instructions`.
     """
 
@@ -89,29 +89,31 @@ class CpuProgram:
         self.steps_at_once = backend.threads if independent else 1
 
         if plan.prologue is None:
-            self.images = [Executable(plan.sections)]
+            self.executables = [Executable(plan.sections)]
         else:
             packing = [list(calls) for calls in share(plan.prologue, backend.threads)]
-            self.images = [first := Executable([Section(1, [packing] if packing else [])])]
+            self.executables = [first := Executable([Section(1, [packing] if packing else [])])]
             for _ in range(backend.threads):
-                self.images.append(Executable(plan.sections, self.images[-1].end, first.places))
-                self.images[-1].write(registers)
-            first.append([[[drive, *image.drive_arguments(self._progress)]] for image in self.images[1:]])
-        self.images[0].write(registers)
+                self.executables.append(Executable(plan.sections, self.executables[-1].end, first.places))
+                self.executables[-1].write(registers)
+            first.append(
+                [[[drive, *executable.drive_arguments(self._progress)]] for executable in self.executables[1:]]
+            )
+        self.executables[0].write(registers)
         self._args = (ctypes.c_int64 * 4)(
-            *self.images[0].drive_arguments(self._launch if independent else self._progress)
+            *self.executables[0].drive_arguments(self._launch if independent else self._progress)
         )
-        self._threads = self.images[0].threads
+        self._threads = self.executables[0].threads
         self._pool = shared_pool() if self._threads > 1 else None
 
         port_sizes = [size for port in ports.values() for size in (port.batch, port.row_bytes)]
-        self._scratch_bytes = self.images[-1].end
+        self._scratch_bytes = self.executables[-1].end
         self._binder = Binder(registers, [self._scratch_bytes, *port_sizes, *symbols.wanted])
         self._arena, self._arguments = backend.arena, len(registers.argument_slots)
         self._feeds = ports
-        arrays = (*(image.table for image in self.images), *plan.tables.values())
+        arrays = (*(executable.table for executable in self.executables), *plan.tables.values())
         self.nbytes = self._binder.nbytes + sum(array.nbytes for array in arrays)
-        if not self._take(tuple(map(current, symbols.variables))):
+        if not self._take(tuple(size.value for size in symbols.variables)):
             raise AssertionError("A guard fails for the sizes that it was recorded with.")
 
     def bind(self, sizes: Sequence[int]) -> Self | None:
@@ -121,7 +123,7 @@ class CpuProgram:
     def _take(self, sizes: tuple[int, ...]) -> bool:
         if not self._binder.bind(self._arena.address, sizes):
             return False
-        self._sizes, self._teamwork = sizes, ThreadAutotuner()
+        self._sizes, self._autotuner = sizes, ThreadAutotuner()
         values = self._values = self._binder.wanted()
         (self.scratch_bytes,) = self.resolve([self._scratch_bytes])
         self._ports = [
@@ -143,7 +145,7 @@ class CpuProgram:
             addresses[0], addresses[1] = _address(rows), 0 if order is None else _address(order)
         return self._start(steps)
 
-    def run_once(self, arrays: Mapping[str, Any]) -> int:
+    def run_once(self, arrays: Mapping[str, np.ndarray]) -> int:
         for name, addresses, _, batch, row_bytes in self._ports:
             rows = arrays[name]
             if rows.nbytes != batch * row_bytes or not rows.flags.c_contiguous:
@@ -162,20 +164,20 @@ class CpuProgram:
         if self._arguments:
             binder.pass_arguments(addresses)
         _set_progress(self._progress, 0, steps)
-        if len(self.images) > 1:
+        if len(self.executables) > 1:
             _set_progress(self._launch, 0, 1)
         if self._pool is None:
             self._drive(self._args)
             return self._progress[runtime.DONE]
         started, self._args[0] = time.perf_counter(), 0
-        if self._teamwork.shares:
+        if self._autotuner.shares:
             self._pool.run(self._drive, self._args, self._threads)
         else:
             self._drive(self._args)
-        self._teamwork.record(time.perf_counter() - started, done := self._progress[runtime.DONE])
+        self._autotuner.record(time.perf_counter() - started, done := self._progress[runtime.DONE])
         return done
 
 
-def _address(array: Any) -> int:
+def _address(array: np.ndarray) -> int:
     """`array.ctypes.data` takes three times as long, which shows in a prediction on one row."""
-    return ctypes.addressof(_first_byte(array)) if array.flags.writeable else array.ctypes.data
+    return ctypes.addressof(_first_byte(array)) if array.flags.writeable else array.ctypes.data  # type: ignore[arg-type]

@@ -20,7 +20,7 @@ class Executable:
 
     Args:
         start: The first byte of the arena that it may use.
-        shared: The places of storages that another image holds.
+        shared: The places of storages that another executable holds.
 
     Attributes:
         places: The first byte of each scratch storage in the arena.

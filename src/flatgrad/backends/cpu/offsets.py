@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from flatgrad.backends.cpu.plan import Plan
-from flatgrad.core.sizes import Size, Span, are_static, cut, highest, larger, same, smaller
+from flatgrad.core.sizes import Size, are_static, highest, larger, same, smaller
+from flatgrad.core.spans import Span, cut
 
 _TABLE_ENTRIES = 4096
 

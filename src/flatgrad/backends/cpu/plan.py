@@ -20,7 +20,8 @@ from flatgrad.backends.cpu.kernels import data_movement, runtime
 from flatgrad.backends.cpu.kernels.bfloat16 import Rounding
 from flatgrad.backends.cpu.pool import ANY_FLOAT
 from flatgrad.backends.cpu.sparsity import Densities
-from flatgrad.core.sizes import Symbolic, cut, highest, lowest, smaller, typical
+from flatgrad.core.sizes import Symbolic, highest, lowest, smaller, typical
+from flatgrad.core.spans import cut
 from flatgrad.core.tensor import Storage, Tensor
 
 T = TypeVar("T")

@@ -9,11 +9,13 @@ from typing import NamedTuple
 from flatgrad.backends.cpu.host import CACHE_LINE, processor
 from flatgrad.backends.cpu.kernels import product as kernels
 from flatgrad.backends.cpu.kernels import scaled, skipping
+from flatgrad.backends.cpu.kernels.bfloat16 import Rounding
 from flatgrad.backends.cpu.offsets import Index, IndexBlock, ProductAxis, size_of
 from flatgrad.backends.cpu.plan import CYCLES_PER_TASK, Plan, ThreadTask, separates, share, shifted, unless_empty
 from flatgrad.backends.cpu.plan_map import plan_map
 from flatgrad.core.program import Map, Product, Statement
-from flatgrad.core.sizes import Span, cut, highest, larger, same, typical
+from flatgrad.core.sizes import highest, larger, same, typical
+from flatgrad.core.spans import Span, cut
 from flatgrad.core.tensor import Storage, Tensor
 
 PANEL_BYTES = 256 << 10
@@ -92,7 +94,8 @@ class Gemm:
         self.packs_once = not (product.b.advance or outer) and (self.prologue is not None or is_fixed_in_loop)
         # Rounding takes a pass over both operands, which a product with few rows or terms does not repay.
         is_large = self.typical.rows > self.tile.rows and self.typical.depth >= _LEAST_ROUNDED_DEPTH
-        self.rounding = plan.rounding if is_large and plan.rounding != "scaled" and not self._suits_dots() else None
+        rounds = is_large and plan.rounding != "scaled" and not self._suits_dots()
+        self.rounding: Rounding | None = plan.rounding if rounds else None
 
     def repays_scaling(self) -> bool:
         """Each operand is scaled once, and must then be used often."""

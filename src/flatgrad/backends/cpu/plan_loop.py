@@ -8,7 +8,8 @@ from flatgrad.backends.cpu.plan import CYCLES_PER_TASK, Plan, Section, ThreadTas
 from flatgrad.backends.cpu.plan_map import plan_map
 from flatgrad.backends.cpu.plan_product import plan_product
 from flatgrad.core.program import Instruction, Loop, Map, Product
-from flatgrad.core.sizes import Span, cut, typical
+from flatgrad.core.sizes import typical
+from flatgrad.core.spans import Span, cut
 from flatgrad.core.tensor import Storage, Tensor
 
 _LEAST_ROWS = 4

@@ -26,7 +26,8 @@ from flatgrad.core.dtypes import integer_nodes, widest_float
 from flatgrad.core.expr import Call as Primitive
 from flatgrad.core.expr import Constant, Expr, walk
 from flatgrad.core.program import Map
-from flatgrad.core.sizes import Span, Symbolic, cut, highest, same, typical
+from flatgrad.core.sizes import Symbolic, highest, same, typical
+from flatgrad.core.spans import Span, cut
 from flatgrad.core.tensor import Storage, Tensor
 
 _MAX_PIECES = 16
@@ -44,7 +45,7 @@ class LoopAxis(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Sweep:
+class _LoopNest:
     """One call of the element-wise kernel. `axes` is innermost first."""
 
     formula: MapCode
@@ -81,7 +82,7 @@ class _Sweep:
             return tuple("column" if i in totals else access for i, access in enumerate(accesses))
         return tuple(accesses)
 
-    def part(self, index: int, span: Span) -> "_Sweep":
+    def part(self, index: int, span: Span) -> "_LoopNest":
         """The same over a part of one axis."""
         axis = self.axes[index]
         operands = tuple(
@@ -102,43 +103,43 @@ class _Sweep:
 
 
 def plan_map(plan: Plan, instruction: Map) -> None:
-    sweep, dtype = _sweep(instruction, plan.dtype)
+    nest, dtype = _loop_nest(instruction, plan.dtype)
     plan = plan.in_type(dtype)
-    cycles = sweep.cycles(plan.lanes)
+    cycles = nest.cycles(plan.lanes)
     threads = plan.tasks_for(cycles, instruction.reads)
     # A shared flag needs no care: it is only ever raised.
     written = {
-        target: how for target, _, how in sweep.formula.results if how != "flag" or sweep.operands[target].size > 1
+        target: how for target, _, how in nest.formula.results if how != "flag" or nest.operands[target].size > 1
     }
     for target, how in written.items():
         if how != "set":
-            prepare_partial_results(plan, how, sweep.operands[target].dtype)
+            prepare_partial_results(plan, how, nest.operands[target].dtype)
     # The outermost long axis is usually the batch. Cutting it keeps each example on one core from stage to stage.
-    for index in sorted(range(len(sweep.axes)), key=lambda i: (typical(sweep.axes[i].size) < 8, -i)):
-        axis = sweep.axes[index]
+    for index in sorted(range(len(nest.axes)), key=lambda i: (typical(nest.axes[i].size) < 8, -i)):
+        axis = nest.axes[index]
         grain = CACHE_LINE // plan.dtype.itemsize if index == 0 else 1
-        shared = [target for target in written if not sweep.separates(index, target)]
+        shared = [target for target in written if not nest.separates(index, target)]
         if not shared:
             tasks: list[ThreadTask] = [[] for _ in range(threads)]
-            for run in _runs(plan, sweep, index) if len(tasks) > 1 else [Span(0, axis.size)]:
+            for run in _runs(plan, nest, index) if len(tasks) > 1 else [Span(0, axis.size)]:
                 for task, span in zip(tasks, cut(run.size, len(tasks), grain), strict=False):
-                    task.append(sweep.part(index, span + run.start).call(plan))
+                    task.append(nest.part(index, span + run.start).call(plan))
             plan.add(tasks)
             return
-        largest = max(typical(sweep.operands[target].size) for target in shared)
+        largest = max(typical(nest.operands[target].size) for target in shared)
         is_bulky = typical(math.prod(instruction.shape)) * plan.dtype.itemsize >= 4 * BYTES_PER_TASK
         pieces = min(_MAX_PIECES, max(cycles // (2 * CYCLES_PER_TASK), 2 * is_bulky), cycles // (2 * largest))
-        if pieces >= 2 and all(axis.strides[target] == 0 and _is_only_combined(sweep, target) for target in shared):
+        if pieces >= 2 and all(axis.strides[target] == 0 and _is_only_combined(nest, target) for target in shared):
             spans = cut(axis.size, 1 << int(math.log2(pieces)), grain)
-            _plan_partial_results(plan, sweep, index, spans, {target: written[target] for target in shared}, threads)
+            _plan_partial_results(plan, nest, index, spans, {target: written[target] for target in shared}, threads)
             return
-    plan.add([[sweep.call(plan)]])
+    plan.add([[nest.call(plan)]])
 
 
-def _runs(plan: Plan, sweep: _Sweep, index: int) -> list[Span]:
+def _runs(plan: Plan, nest: _LoopNest, index: int) -> list[Span]:
     """An axis in runs to share out one by one. The update then finds each gradient on the core that computed it."""
-    size = sweep.axes[index].size
-    operands = sweep.operands if len(sweep.axes) == 1 else ()
+    size = nest.axes[index].size
+    operands = nest.operands if len(nest.axes) == 1 else ()
     seams = {seam - operand.offset for operand in operands for seam in plan.seams.get(operand.storage, ())}
     return list(starmap(Span, pairwise([0, *sorted(seam for seam in seams if 0 < seam < size), size])))
 
@@ -164,19 +165,19 @@ def _word(constant: float | Symbolic, is_integer: bool) -> Word:
     return constant * 1.0 if isinstance(constant, Symbolic) else float_bits(constant)
 
 
-def _is_only_combined(sweep: _Sweep, target: int) -> bool:
-    return ("operand", (target,)) not in sweep.formula.steps and not sweep.operands[target].overlaps
+def _is_only_combined(nest: _LoopNest, target: int) -> bool:
+    return ("operand", (target,)) not in nest.formula.steps and not nest.operands[target].overlaps
 
 
 def _plan_partial_results(
-    plan: Plan, sweep: _Sweep, index: int, spans: Sequence[Span], targets: dict[int, str], threads: int
+    plan: Plan, nest: _LoopNest, index: int, spans: Sequence[Span], targets: dict[int, str], threads: int
 ) -> None:
     """Each piece of a reduced axis gets results of its own, which a second stage combines in order."""
     line = CACHE_LINE // plan.dtype.itemsize
-    axes, partials, combinations = list(sweep.axes), {}, []
+    axes, partials, combinations = list(nest.axes), {}, []
     for target, how in targets.items():
         kept = [(i, axis) for i, axis in enumerate(axes) if axis.strides[target]]
-        size, pairs, dtype = 1, [], sweep.operands[target].dtype
+        size, pairs, dtype = 1, [], nest.operands[target].dtype
         for i, axis in kept:
             pairs.append(LoopAxis(axis.size, (axis.strides[target], size)))
             axes[i] = LoopAxis(axis.size, (*axis.strides[:target], size, *axis.strides[target + 1 :]))
@@ -185,31 +186,31 @@ def _plan_partial_results(
         partials[target] = Tensor.dense(Storage(len(spans) * pitch, dtype), (len(spans), pitch))
         # The padding of a single result holds the neutral value, so whole lines can be combined.
         inner = pairs or [LoopAxis(line, (0, 1))]
-        operands = (sweep.operands[target], partials[target])
+        operands = (nest.operands[target], partials[target])
         combinations.append(
-            _Sweep(_combining(how, dtype), operands, (), (*inner, LoopAxis(len(spans), (0, pitch)))).call(plan)
+            _LoopNest(_combining(how, dtype), operands, (), (*inner, LoopAxis(len(spans), (0, pitch)))).call(plan)
         )
 
     def piece(number: int) -> ThreadTask:
         own = {target: partial[number] for target, partial in partials.items()}
         fills = [_fill(row, neutral(targets[target], row.dtype)) for target, row in own.items()]
-        operands = tuple(own.get(i, operand) for i, operand in enumerate(sweep.operands))
-        work = replace(sweep, operands=operands, axes=tuple(axes)).part(index, spans[number])
+        operands = tuple(own.get(i, operand) for i, operand in enumerate(nest.operands))
+        work = replace(nest, operands=operands, axes=tuple(axes)).part(index, spans[number])
         return [each.call(plan) for each in (*fills, work)]
 
     plan.add([[call for number in numbers for call in piece(number)] for numbers in share(range(len(spans)), threads)])
     plan.add([combinations])
 
 
-def _fill(row: Tensor, value: float) -> _Sweep:
-    return _Sweep(_filling(row.dtype), (row,), (_word(value, row.dtype.kind != "f"),), (LoopAxis(row.size, (1,)),))
+def _fill(row: Tensor, value: float) -> _LoopNest:
+    return _LoopNest(_filling(row.dtype), (row,), (_word(value, row.dtype.kind != "f"),), (LoopAxis(row.size, (1,)),))
 
 
 def _access(stride: int) -> Access:
     return "contiguous" if stride == 1 else "broadcast" if stride == 0 else "strided"
 
 
-def _sweep(instruction: Map, default: np.dtype) -> tuple[_Sweep, np.dtype]:
+def _loop_nest(instruction: Map, default: np.dtype) -> tuple[_LoopNest, np.dtype]:
     """With the float type that it computes in."""
     slots: dict[tuple, int] = {}
     operands: list[Tensor] = []
@@ -239,8 +240,8 @@ def _sweep(instruction: Map, default: np.dtype) -> tuple[_Sweep, np.dtype]:
     )
     dtypes, on_integers = tuple(x.dtype for x in operands), tuple(sorted(map(numbers.__getitem__, integers)))
     formula = MapCode(tuple(steps), results, dtypes, on_integers)
-    sweep = _Sweep(formula, tuple(operands), tuple(constants), _loop_order(instruction.shape, operands))
-    return sweep, widest_float((*nodes, *instruction.writes), default)
+    nest = _LoopNest(formula, tuple(operands), tuple(constants), _loop_order(instruction.shape, operands))
+    return nest, widest_float((*nodes, *instruction.writes), default)
 
 
 def _loop_order(shape: Sequence[int], operands: Sequence[Tensor]) -> tuple[LoopAxis, ...]:

@@ -14,7 +14,8 @@ from flatgrad.backends.cpu.plan_gemm import Gemm, ScaledGemm, SkippingGemm
 from flatgrad.backends.cpu.plan_map import plan_map, prepare_partial_results
 from flatgrad.core.expr import Constant, Expr
 from flatgrad.core.program import Map, Product, Statement
-from flatgrad.core.sizes import Span, same, typical
+from flatgrad.core.sizes import same, typical
+from flatgrad.core.spans import Span
 from flatgrad.core.tensor import Storage, Tensor, broadcast_shapes
 
 _SKIPPING_DENSITY, _SKIPPING_VECTORS = 0.27, 4

@@ -33,7 +33,8 @@ from flatgrad.core.program import (
     Store,
     Tiling,
 )
-from flatgrad.core.sizes import cut, highest, larger, smaller, typical
+from flatgrad.core.sizes import highest, larger, smaller, typical
+from flatgrad.core.spans import cut
 from flatgrad.core.tensor import Storage, Tensor
 
 CACHED_TABLE_BYTES = 4 << 20

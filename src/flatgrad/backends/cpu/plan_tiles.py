@@ -12,7 +12,8 @@ from flatgrad.backends.cpu.plan import Plan, Section, ThreadTask, Word, share
 from flatgrad.backends.cpu.plan_map import plan_map
 from flatgrad.backends.cpu.plan_product import plan_product
 from flatgrad.core.program import Instruction, Map, Product
-from flatgrad.core.sizes import Span, cut, larger, same, typical
+from flatgrad.core.sizes import larger, same, typical
+from flatgrad.core.spans import Span, cut
 from flatgrad.core.tensor import Storage, Tensor, broadcast_shapes
 
 _EXAMPLES_PER_TASK = 4

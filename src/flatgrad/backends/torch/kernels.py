@@ -43,11 +43,11 @@ class Kernels:
     """Makes the kernels of one program's lowered instructions.
 
     Args:
-        traffic: Makes the kernels of `Load`, `Store` and `Stop`, which depend on how the program is run.
+        transfer: Makes the kernels of `Load`, `Store` and `Stop`, which depend on how the program is run.
     """
 
-    def __init__(self, memory: DeviceMemory, traffic: Callable[[Any, int], TorchKernel]) -> None:
-        self.memory, self.traffic = memory, traffic
+    def __init__(self, memory: DeviceMemory, transfer: Callable[[Any, int], TorchKernel]) -> None:
+        self.memory, self.transfer = memory, transfer
 
     def unrolled(self, instructions: Sequence[Instruction]) -> Iterator[TorchKernel]:
         for instruction in instructions:
@@ -71,7 +71,7 @@ class Kernels:
             case CumulativeSum(totals, values):
                 dtype = torch.float64 if values.dtype.kind == "f" else torch.int64
                 return partial(self._rows, totals, values, partial(torch.cumsum, dim=1, dtype=dtype))
-        return lambda turn: self.traffic(instruction, turn)
+        return lambda turn: self.transfer(instruction, turn)
 
     def map(self, instruction: Map) -> KernelByRound:
         memory, code, shape = self.memory, Code(instruction, self.memory.dtype), instruction.shape

@@ -46,13 +46,13 @@ class ReplayedProgram(Program):
 
             make_kernels = FusedKernels
         lowered = lower(Gate(Tensor.of(self._status)).rewrite(instructions))
-        self._kernels = list(make_kernels(memory, partial(self._traffic, memory)).unrolled(lowered))
+        self._kernels = list(make_kernels(memory, partial(self._transfer, memory)).unrolled(lowered))
         self._kernels.append(partial(self._slot.add_, 1))
         self._has_run = False
         self._replay: Callable[[], None] | None = None
         self.nbytes = memory.nbytes
 
-    def _traffic(self, memory: DeviceMemory, instruction: Load | Store, turn: int) -> TorchKernel:
+    def _transfer(self, memory: DeviceMemory, instruction: Load | Store, turn: int) -> TorchKernel:
         staged = self._staged[instruction.port]
         if isinstance(instruction, Load):
             return partial(torch.index_select, staged, 0, self._slot, out=memory.view(instruction.out).data[None])
