@@ -31,6 +31,33 @@ def tiny(way):
     return repeating(ways[way])
 
 
+def weighted(role):
+    net, (x, y) = build(TINY), TINY.data()
+    weights, masks = (
+        np.ones(TINY.batch_size, "f4") if role == own else None for own in ("sample_weight", "label_mask")
+    )
+    batches = list(zip(np.split(x, TINY.batches), np.split(y, TINY.batches), strict=True))
+
+    def by_hand():
+        for features, labels in batches:
+            net.train_batch(features, labels, sample_weight=weights, label_mask=masks)
+
+    return repeating(by_hand)
+
+
+def with_metrics(metrics, as_list=False):
+    workload = WORKLOADS["mnist"]
+    net, (x, y) = build(workload), workload.data()
+    data = list(zip(np.split(x, workload.batches), np.split(y, workload.batches), strict=True)) if as_list else (x, y)
+    return repeating(lambda: net.fit(data, batch_size=workload.batch_size, metrics=metrics))
+
+
+def evaluating(way):
+    rng = np.random.default_rng(0)
+    net, x, y = fg.MultiLayerNetwork([fg.Output(1000)], 256), rng.random((5000, 256), "f4"), np.arange(5000) % 1000
+    return repeating(lambda: fg.evaluate(net, x, y) if way == "evaluate" else net.predict(x))
+
+
 def shapes(kind, are_varied):
     """A hundred shapes in random order, or as many rows or steps in one shape. The first epoch plans them."""
     rng, sizes = np.random.default_rng(0), list(SIZES) if are_varied else [SIZES[49], SIZES[50]] * 50
@@ -77,6 +104,11 @@ CASES = {
     "`train_batch` on tiny, over a step inside `fit`": ("tiny", ["by hand"], ["fit"]),
     "An iterable of batches, over the same": ("tiny", ["iterable"], ["fit"]),
     "A new learning rate before every `train_batch`, over none": ("tiny", ["rates"], ["by hand"]),
+    "`train_batch` on tiny with `sample_weight`, over without": ("weighted", ["sample_weight"], [None]),
+    "The same with `label_mask`": ("weighted", ["label_mask"], [None]),
+    "An epoch on mnist with accuracy and F1, over none": ("with_metrics", [["accuracy", "f1"]], [None]),
+    "The same on a list of batches": ("with_metrics", [["accuracy", "f1"], True], [None, True]),
+    "`evaluate` on 5,000 rows of 1,000 classes, over `predict`": ("evaluating", ["evaluate"], ["predict"]),
     "100 batch sizes on mnist, over one": ("shapes", ["rows", True], ["rows", False]),
     "100 sequence lengths in an LSTM, over one": ("shapes", ["lstm", True], ["lstm", False]),
     "100 sequence lengths in attention, over one": ("shapes", ["attention", True], ["attention", False]),

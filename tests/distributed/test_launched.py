@@ -102,6 +102,21 @@ def test_all_follow_the_state_and_rates_of_process_0(together, change):
     assert [block.updater for block in second.updater.blocks] == [block.updater for block in alone.updater.blocks]
 
 
+def test_validation_metrics_a_plateau_and_lamb_are_those_of_one_process(together):
+    def options():
+        plateau = fg.ReduceOnPlateau(1, monitor="validation_accuracy", min_delta=1)
+        return {"epochs": 4, "shuffle": False, "validation_data": (X, Y), "metrics": "accuracy", "callbacks": [plateau]}
+
+    *nets, alone = (network(updater=fg.Lamb(0.04)) for _ in range(3))
+    expected = alone.fit(X, Y, batch_size=16, **options()).metrics
+    for net, history in zip(nets, together(nets, **options()), strict=True):
+        assert history.metrics["validation_accuracy"] == expected["validation_accuracy"]
+        assert history.metrics["learning_rate"] == [0.04, 0.04, 0.02, 0.01]
+        np.testing.assert_allclose(net.params, alone.params, atol=1e-5)
+    with pytest.raises(fg.ConfigurationError, match="validation data alone"):
+        fit_shared(alone, X, Y, metrics=["accuracy"])
+
+
 def test_all_end_with_the_residuals(together):
     nets = [network(), network()]
     together(nets, threshold=1e-2)

@@ -218,7 +218,7 @@ def test_a_model_from_java_takes_a_new_head(tmp_path):
         (chain, lambda t: t.configure(0, colour=1), "no setting 'colour'"),
         (chain, lambda t: t.insert(fg.Dense(2)), "one place"),
         (chain, lambda t: t.replace(0, "dense"), "such as Dense"),
-        (chain, lambda t: t.add("a", fg.Dense(2), "0"), "needs a ComputationGraph"),
+        (chain, lambda t: t.replace(1, fg.Dense(2), "input"), "needs a ComputationGraph"),
         (graph, lambda t: t.remove("sum"), "no one way"),
         (graph, lambda t: t.add("left", fg.Dense(2), "x"), "Two layers are named"),
         (graph, lambda t: t.add("new", fg.Dense(2), "y"), "needs inputs from"),
@@ -239,3 +239,21 @@ def test_a_new_head_is_not_scaled_like_the_old_labels(several):
     assert_allclose(new.predict(X, normalize=True), new.predict(X / 2))
     frozen = fg.Transfer(net).freeze(0).build()
     assert_allclose(frozen.predict(X, normalize=True), 1000 + 50 * net.predict(X / 2))
+
+
+@pytest.mark.filterwarnings("ignore:.*takes updater state to be as old")
+@pytest.mark.parametrize("anchor", ["features", 1, -2])
+def test_a_chain_with_a_second_head_is_a_graph_whose_first_head_answers_as_before(anchor, tmp_path):
+    x = np.random.default_rng(0).normal(size=(40, 1, 4, 4))
+    sizes, kinds = 100 + 9 * x[:, 0, 0, :2], (x[:, 0, 1, 1] > 0).astype(int)
+    layers = [fg.Conv2D(2, 3), fg.Dense(6, "tanh", name="features"), fg.Output(2, loss="mse", name="size")]
+    net = fg.MultiLayerNetwork(layers, (1, 4, 4), updater=fg.Adam(0.05), seed=0)
+    net.normalizer = fg.Standardizer().fit(x, sizes)
+    net.fit(x, sizes, epochs=3, normalize=True)
+    fg.save(fg.Transfer(net).add("kind", fg.Output(2), anchor).freeze(0, 1, 2).build(), tmp_path / "both.zip")
+    both = fg.load(tmp_path / "both.zip")
+    assert (list(both.vertices), both.outputs) == (["0", "features", "size", "kind"], ["size", "kind"])
+    losses = both.fit(x, {"size": sizes, "kind": kinds}, epochs=9).metrics["kind_loss"]
+    assert losses[-1] < losses[0]
+    np.testing.assert_allclose(both.predict(x)["size"], net.predict(x), rtol=1e-6)
+    np.testing.assert_allclose(both.predict(x)["kind"].sum(1), 1, rtol=1e-6)

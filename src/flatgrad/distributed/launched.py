@@ -1,7 +1,7 @@
 """Gradient sharing among processes that a launcher such as `torchrun` has started."""
 
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -22,9 +22,11 @@ from flatgrad.distributed.sizing import sharing_plan
 from flatgrad.distributed.trainer import check_network
 from flatgrad.distributed.worker_loop import carry_out
 from flatgrad.errors import ConfigurationError, DataError, FlatgradError, TrainingError
+from flatgrad.metrics.choosing import WantedMetrics, chosen_metrics
 from flatgrad.network.callback import Callback, History
 from flatgrad.network.network import Network
 from flatgrad.network.validating import validation_of
+from flatgrad.runtime.validation import ClassWeights
 from flatgrad.updaters.schedules import Scheduled
 
 _LEAST_SECONDS = 0.5
@@ -42,8 +44,9 @@ def fit_shared(
     mask: Any = None,
     label_mask: Any = None,
     sample_weight: Any = None,
-    class_weight: Mapping[int, float] | Sequence[float] | None = None,
+    class_weight: ClassWeights | Mapping[str, ClassWeights] | None = None,
     validation_data: Any = None,
+    metrics: WantedMetrics = None,
     callbacks: Iterable[Callback] = (),
     normalize: bool | None = None,
     group: Any = None,
@@ -56,6 +59,7 @@ def fit_shared(
     Args:
         batch_size: The rows in one process's batch.
         threshold: Send sparse updates, starting at this threshold. By default, exact gradients are sent.
+        metrics: As for `Network.fit`, but of the `validation_data` alone.
         group: A group of `torch.distributed`. By default the whole world, which is set up if it is not yet.
     """
     check_network(net)
@@ -64,8 +68,11 @@ def fit_shared(
     with net.preprocessing.training_on(batch, normalize):
         preparation = Preparation(net, normalize=normalize, class_weight=class_weight)
         chunk = preparation.chunk(batch, whole=False)
+    chosen = chosen_metrics(net.graph, metrics, has_class_names=bool(net.metadata.get("class_names")))
     if validation_data is not None:
-        trainer.validate = validation_of(net.engine, net.preprocessing, validation_data, normalize)
+        trainer.validate = validation_of(net.engine, net.preprocessing, validation_data, normalize, metrics=chosen)
+    elif chosen:
+        raise ConfigurationError("fit_shared takes metrics of the validation data alone. Give validation_data too.")
     statistics, batch_size = preparation.statistics(chunk), check_count("batch_size", batch_size)
     trainer.checksum = statistics.checksum
 

@@ -1,7 +1,7 @@
 """Transfer learning: a new network made from a trained one, with the weights and updater state of what is unchanged."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import fields, replace
 from functools import partial
 from typing import Any, Self
@@ -12,10 +12,11 @@ from flatgrad.core.checks import check_count
 from flatgrad.core.params import Param
 from flatgrad.data.normalizers import MultiNormalizer, Scaler
 from flatgrad.errors import ConfigurationError
-from flatgrad.graph.rewiring import Rewiring
+from flatgrad.graph.rewiring import Rewiring, WiredVertex
 from flatgrad.graph.structure import Node, blaming
 from flatgrad.layers.base import Layer, LayerSettings, Vertex, Wrapper
 from flatgrad.layers.frozen import Frozen
+from flatgrad.layers.shared import sharing
 from flatgrad.network.chain_and_graph import ComputationGraph, MultiLayerNetwork
 from flatgrad.network.network import Network
 from flatgrad.network.records import restore_metadata, stored_metadata
@@ -92,8 +93,8 @@ class Transfer:
 
     def replace(self, layer: int | str, new: Vertex, *inputs: str) -> Self:
         """Put a new layer with fresh weights in a layer's place. In a graph, it may take other `inputs`."""
-        if inputs:
-            self._require_graph("Giving a layer other inputs")
+        if inputs and not isinstance(self._source, ComputationGraph):
+            raise ConfigurationError("Giving a layer other inputs needs a ComputationGraph. In a chain, use insert.")
         name = self._source.vertex_name(layer)
         _set_once(self._rewiring.replaced, name, (_checked(new), inputs), f"The replacement of layer {name!r}")
         return self
@@ -113,20 +114,22 @@ class Transfer:
         self._rewiring.removed.update(map(self._source.vertex_name, (layer, *more)))
         return self
 
-    def add(self, name: str, vertex: Vertex, *inputs: str) -> Self:
-        """Add a vertex to a graph. If nothing reads it, it becomes an output."""
-        self._require_graph("add")
-        _set_once(self._rewiring.added, name, (_checked(vertex), inputs), f"The new vertex {name!r}")
+    def add(self, name: str, vertex: Vertex, *inputs: int | str) -> Self:
+        """Add a vertex. If nothing reads it, it becomes an output. A chain thereby becomes a `ComputationGraph`."""
+        source = self._source
+        aliases = [layer.name for layer in source.layers] if isinstance(source, MultiLayerNetwork) else []
+        if name in aliases:
+            raise ConfigurationError(f"Two layers are named {name!r}. Rename the new one, or use replace.")
+        sources = (
+            each if isinstance(each, str) and each not in aliases else source.vertex_name(each) for each in inputs
+        )
+        _set_once(self._rewiring.added, name, (_checked(vertex), tuple(sources)), f"The new vertex {name!r}")
         return self
-
-    def _require_graph(self, edit: str) -> None:
-        if not isinstance(self._source, ComputationGraph):
-            raise ConfigurationError(f"{edit} needs a ComputationGraph. In a chain, use insert, replace and remove.")
 
     # The result
 
     def build(self, **options: Any) -> Any:
-        """The edited network, of the source's kind and with its counters, normalizer and metadata.
+        """The edited network, with the source's counters, normalizer and metadata. After `add`, it is a graph.
 
         Args:
             options: Network options to change, such as `seed`, `dtype`, `device`, `iteration` or `epoch`.
@@ -144,15 +147,18 @@ class Transfer:
             source.options | self._inferred_settings() | shared | options | {"iteration": iteration, "epoch": epoch}
         )
         net: Network
-        if isinstance(source, MultiLayerNetwork):
+        if isinstance(source, MultiLayerNetwork) and not self._rewiring.added:
             net = MultiLayerNetwork([vertex for vertex, _ in wiring.values()], source.input_shape, **options)
             names = [name for name, (vertex, _) in wiring.items() if isinstance(vertex, Layer)]
         else:
             inputs = {name: source.shape_of(name) for name in source.graph.inputs}
-            vertices = {name: (vertex, *sources) for name, (vertex, sources) in wiring.items()}
+            new = {name: name for name in (*inputs, *wiring)}
+            new |= _own_names(wiring) if isinstance(source, MultiLayerNetwork) else {}
+            vertices = {new[name]: (vertex, *map(new.get, sources)) for name, (vertex, sources) in wiring.items()}
             order = None if self._rewiring.changes_connections else source.graph.order
-            net = ComputationGraph(inputs, vertices, outputs, order=order, **options)
-            names = list(net.graph.nodes)
+            net = ComputationGraph(inputs, vertices, [new[name] for name in outputs], order=order, **options)
+            former = {now: name for name, now in new.items()}
+            names = [former.get(name, name) for name in net.graph.nodes]
         carried = {
             name: pairs
             for name, node in zip(names, net.graph.nodes.values(), strict=True)
@@ -201,8 +207,10 @@ class Transfer:
                 scalers = dict(zip(source.graph.outputs, net.normalizer.labels, strict=False))
                 kept = [scalers.get(name) if name else None for name in outputs]
                 net.normalizer.labels = kept if any(kept) else []
-            elif isinstance(net.normalizer, Scaler):
-                net.normalizer.labels = None
+            elif isinstance(scaler := net.normalizer, Scaler) and not all(outputs):
+                kept, scaler.labels = [scaler.labels if name else None for name in outputs], None
+                if any(kept):
+                    net.normalizer = MultiNormalizer([copy.deepcopy(scaler) for _ in net.graph.inputs], kept)
         outdated = ("training_curves",) if same_outputs else ("training_curves", "class_names")
         kept_entries = {key: value for key, value in stored_metadata(source.engine).items() if key not in outdated}
         restore_metadata(net.engine, copy.deepcopy(kept_entries))
@@ -210,6 +218,14 @@ class Transfer:
         ports |= {f"y/{old}": f"y/{new}" for old, new in zip(outputs, net.graph.outputs, strict=True) if old}
         validator = net.engine.validator
         validator.column_names = {ports[port]: names for port, names in validator.column_names.items() if port in ports}
+
+
+def _own_names(wiring: Mapping[str, WiredVertex]) -> dict[str, str]:
+    """In a graph, a chain's layer goes by its `name`, unless that is taken or a `Shared` knows it by its index."""
+    shared = {found.source for vertex, _ in wiring.values() if (found := sharing(vertex))}
+    named = {index: getattr(vertex, "name", None) for index, (vertex, _) in wiring.items() if index.isdecimal()}
+    taken = {*wiring, MultiLayerNetwork.INPUT}
+    return {index: name for index, name in named.items() if name and name not in taken and index not in shared}
 
 
 def _set_once(edits: dict[Any, Any], key: Any, value: Any, subject: str) -> None:
