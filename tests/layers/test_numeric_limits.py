@@ -13,9 +13,3 @@ def test_batch_normalization_outlasts_a_constant_feature(use_log_std):
     x, y = np.array([[0.0, -1.0], [0.0, 1.0]] * 2), [0, 1] * 2
     net.fit(x, y, max_steps=1200)
     assert net.predict(x).argmax(axis=1).tolist() == y
-
-
-def test_an_embedding_refuses_more_indices_than_its_type_tells_apart():
-    net = fg.MultiLayerNetwork([fg.Embedding(2**24 + 1, 1, weight_init="zero")], (1,))
-    with pytest.raises(fg.UnsupportedError, match="float64"):
-        net.predict([[0]])

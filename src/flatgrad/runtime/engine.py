@@ -72,7 +72,8 @@ class Engine:
         self._score = np.empty(1, state.backend.dtype)
         graph, nodes = state.graph, state.graph.nodes.values()
         ignores_labels = any(head.ignore_class is not None for head in graph.heads.values())
-        self._trains_on_pairs = len(graph.inputs) == len(graph.heads) == 1 and not ignores_labels
+        needs_validator = ignores_labels or bool(self.validator.integer_ports)
+        self._trains_on_pairs = len(graph.inputs) == len(graph.heads) == 1 and not needs_validator
         source, head = next(iter(graph.inputs)), next(iter(graph.heads), "")
         self._label_ports = "y/" + head, "classes/" + head
         self._factor_ports = "mask/" + source, "label_mask/" + head, "sample_weight/" + head
@@ -230,6 +231,7 @@ class Engine:
         graph, validator, x = self.state.graph, self.validator, examples[self._input_port]
         shape, *others = graph.inputs.values()
         is_simple = not (others or graph.outputs[1:] or self._noisy_calls or self._stateful_rows)
+        is_simple = is_simple and self._input_port not in validator.integer_ports
         if not (is_simple and x.size and fits(x.shape[1:], validator.outer(shape))):
             return None
 

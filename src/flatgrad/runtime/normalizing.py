@@ -58,7 +58,14 @@ def normalized(examples: Examples, validator: InputValidator) -> Examples:
                 mask = examples.get(f"{mask_role}/{name}")
                 if mask is not None and mask.ndim == array.ndim:
                     mask = _inward(mask, validator)
-                result[f"{role}/{name}"] = _outward(convert(index, _inward(array, validator), mask), validator)
+                scaled = convert(index, given := _inward(array, validator), mask)
+                if f"{role}/{name}" not in validator.integer_ports:
+                    result[f"{role}/{name}"] = _outward(scaled, validator)
+                elif not np.array_equal(scaled, given):
+                    raise ConfigurationError(
+                        f"Input {name!r} holds an embedding's indices, but the normalizer scales it. "
+                        "Give a MultiNormalizer with None for that input."
+                    )
     return result
 
 

@@ -33,6 +33,9 @@ def observe(recording: Pass, watched: tuple[str, ...], scale: Expr | None = None
         ports = [f"{role}/{name}" for role in ("classes", "y", "label_mask", "sample_weight")]
         ports += ["mask/" + source for source in recording.graph.inputs if heads[name].dl4j_masks]
         found |= {port: loaded[port] for port in ports if port in loaded}
+        if (port := "classes/" + name) in found and found[port].dtype.kind == "i":  # all is stored in floats
+            del found[port]
+            found["y/" + name] = recording.outward(recording.targets[name].labels)
         if "metric_weight/" + name in loaded:
             found["sample_weight/" + name] = loaded["metric_weight/" + name]
         if (mask := arrived_mask(recording, name)) is not None:

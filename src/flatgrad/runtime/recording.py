@@ -13,8 +13,10 @@ from flatgrad.core.params import Param
 from flatgrad.core.tensor import Tensor
 from flatgrad.errors import FlatgradError, ShapeError
 from flatgrad.graph.structure import Graph, Node, blaming
+from flatgrad.graph.walking import enter, tied_params
 from flatgrad.layers.base import Pretrainable
 from flatgrad.layers.context import CarriedState, Context, NetworkStep, Target, example_mask
+from flatgrad.runtime.indices import integer_ports
 from flatgrad.runtime.validation import BatchLayout
 
 
@@ -22,6 +24,7 @@ class Pass:
     """One recording. After `forward`, `values` holds every input and vertex's activations by name.
 
     Attributes:
+        indices: The inputs that are loaded as integers. Embeddings read these, and other layers their floats.
         head_losses: The summed loss of each output that has labels, before its `loss_weight`.
     """
 
@@ -39,7 +42,9 @@ class Pass:
         self.ops, self.graph, self.params, self.gradients = ops, graph, params, gradients
         self.channels_last = channels_last
         ops.label = "batch"
-        self.loaded = {port: ops.load(port, shape) for port, shape in layout}
+        integers = integer_ports(graph, ops.backend.dtype)
+        self.loaded = {port: ops.load(port, shape, np.int64 if port in integers else None) for port, shape in layout}
+        self.indices: dict[str, Tensor] = {}
         self.step = NetworkStep(ops, layout[0][1][0], carried)
         self.targets: dict[str, Target] = {}
         self.head_losses: dict[str, Tensor] = {}
@@ -54,6 +59,8 @@ class Pass:
                 self.step.sparse[x] = self.loaded["columns/" + name], self.loaded["values/" + name]
             else:
                 x = self.inward(self.loaded["x/" + name])
+            if x.dtype.kind == "i":
+                self.indices[name], x = x, ops.compute(x, ops.backend.dtype)
             is_ordered = self.channels_last or x.ndim == 2 or x.shape[1] == 1
             self.step.inputs[name] = x if is_ordered else ops.assign(ops.activations(x.shape), x)
             self.step.input_masks[name] = self._factor("mask/" + name, x.ndim)
@@ -111,17 +118,14 @@ class Pass:
 
     def enter(self, node: Node, *, training: bool) -> tuple[Context, list[Tensor]]:
         """A node's context and inputs, after its preprocessor."""
-        inputs = [self.values[source] for source in node.inputs]
-        params = {param.spec.key: param.view(self.params) for param in node.params}
-        params |= {loan.param.spec.key: loan.seen(loan.param.view(self.params)) for loan in node.loans}
+        params = self._own_params(node.name) | tied_params(node, self._own_params)
         grads = {key: self.ops.empty_like(view) for key, view in params.items()}
-        ctx = Context(
-            self.step, node.name, training, params, grads, tuple(self.masks[source] for source in node.inputs)
+        return enter(
+            Context(self.step, node.name, training, params, grads), node, self.values, self.masks, self.indices
         )
-        if node.preprocessor is None:
-            return ctx, inputs
-        flow = node.preprocessor.apply(ctx.with_mask(ctx.mask), inputs[0])
-        return replace(ctx, masks=(flow.mask, *ctx.masks[1:])), [flow.value, *inputs[1:]]
+
+    def _own_params(self, name: str) -> dict[str, Tensor]:
+        return {param.spec.key: param.view(self.params) for param in self.graph.nodes[name].params}
 
     def backward(
         self, errors: Mapping[str, Tensor] | None = None, *, chosen: Callable[[Param], bool] | None = None
@@ -162,7 +166,9 @@ class Pass:
     def _target(self, node: Node, x: Tensor) -> Target | None:
         if (classes := self.loaded.get("classes/" + node.name)) is not None:
             loss = self.graph.heads[node.name].loss_function
-            candidates = self.ops.constant([np.arange(loss.label_width(node.shape[0]))]).with_rank(x.ndim)
+            candidates = self.ops.constant([np.arange(loss.label_width(node.shape[0]))], classes.dtype).with_rank(
+                x.ndim
+            )
             labels = self.ops.activations((classes.shape[0], candidates.size, *classes.shape[1:]), like=x)
             self.ops.assign(labels, where(equal(classes[:, None], candidates), 1, loss.negative_label))
         elif (dense := self.loaded.get("y/" + node.name)) is not None:

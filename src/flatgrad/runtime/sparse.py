@@ -7,6 +7,7 @@ import numpy as np
 from flatgrad.graph.structure import Graph
 from flatgrad.layers.dense import Dense
 from flatgrad.layers.output import Output
+from flatgrad.runtime.indices import index_dtype
 
 _COLUMNS_PER_ENTRY = 100
 """An entry that is looked up costs about as much as so many in a matrix product."""
@@ -15,8 +16,7 @@ _COLUMNS_PER_ENTRY = 100
 def stays_sparse(graph: Graph, name: str) -> bool:
     """Whether all that reads an input multiplies it by weights, as it is."""
     readers = [node for node in graph.nodes.values() if name in node.inputs]
-    is_countable = len(shape := graph.inputs[name]) == 1 and shape[0] < 2**24  # columns are counted in floats
-    return is_countable and all(
+    return len(graph.inputs[name]) == 1 and all(
         type(node.core) in (Dense, Output) and not (node.preprocessor or getattr(node.core, "dropout", None))
         for node in readers
     )
@@ -30,6 +30,9 @@ def sparse_ports(name: str, batch: Any, dtype: np.dtype) -> dict[str, np.ndarray
     if length * _COLUMNS_PER_ENTRY > batch.shape[1]:
         return {"x/" + name: batch.astype(dtype).toarray()}
     is_entry = np.arange(length) < counts[:, None]
-    columns, values = np.tile(np.arange(length, dtype=dtype), (len(counts), 1)), np.zeros(is_entry.shape, dtype)
+    columns, values = (
+        np.tile(np.arange(length, dtype=index_dtype(batch.shape[1], dtype)), (len(counts), 1)),
+        np.zeros(is_entry.shape, dtype),
+    )
     columns[is_entry], values[is_entry] = batch.indices, batch.data
     return {"columns/" + name: columns, "values/" + name: values}

@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from flatgrad.data.batching import (
     Batch,
@@ -38,9 +39,9 @@ from flatgrad.functions.losses import (
 )
 from flatgrad.graph.structure import Graph
 from flatgrad.layers.base import Shape
-from flatgrad.layers.embedding import Embedding
 from flatgrad.layers.output import Head
 from flatgrad.layers.vertices.flatten import Flatten, Unflatten
+from flatgrad.runtime.indices import embedding_sizes, exact_count, integer_ports
 from flatgrad.runtime.sparse import sparse_ports, stays_sparse
 
 Examples = dict[str, np.ndarray]
@@ -114,10 +115,8 @@ class InputValidator:
             for role, names in (("x", graph.inputs), ("y", graph.outputs))
             for index, name in enumerate(names)
         }
-        self.index_limits: dict[str, int] = {}
-        for node in graph.nodes.values():
-            if isinstance(node.core, Embedding) and (source := node.inputs[0]) in graph.inputs:
-                self.index_limits[source] = min(node.core.n_in, self.index_limits.get(source, node.core.n_in))
+        self.index_limits = {name: min(sizes) for name, sizes in embedding_sizes(graph).items()}
+        self.integer_ports = integer_ports(graph, dtype)
 
     def outer(self, shape: Shape) -> Shape:
         """An example's shape in the user's axis order."""
@@ -159,7 +158,14 @@ class InputValidator:
         if hasattr(values, "columns"):
             place = self._places[port]
             values = in_order(title, values, (columns_of(self.normalizer) | self.trained_columns()).get(place))
+        if self.integer_ports and self.integer_ports & {port, "classes/" + port.removeprefix("y/")}:
+            _check_unrounded(title, values)
+            return as_numbers(title, values, np.dtype(np.float64))  # exact, and it can show fractions and gaps
         return as_numbers(title, values, self.dtype)
+
+    def for_port(self, port: str, array: np.ndarray) -> np.ndarray:
+        """Checked values in the type that programs load."""
+        return np.ascontiguousarray(array, np.int64 if port in self.integer_ports else self.dtype)
 
     def features(self, x: Any, mask: Any = None, *, keep_sparse: bool = False, any_length: bool = False) -> Examples:
         inputs, examples = self.graph.inputs, Examples()
@@ -197,7 +203,7 @@ class InputValidator:
             if self.graph.heads[name].ignore_class is not None:
                 factors |= self._without_ignored(name, values, shapes[name], factors.get("label_mask/" + name))
             role, labels = self._labels(name, values, shapes[name], factors.get("label_mask/" + name), padding)
-            examples[f"{role}/{name}"] = labels
+            examples[f"{role}/{name}"] = self.for_port(f"{role}/{name}", labels)
         examples |= factors | self._factors("sample_weight", batch.sample_weight, self.graph.heads)
         if not self.graph.changes_batch:
             _check_rows(examples)
@@ -248,7 +254,7 @@ class InputValidator:
         x = check_finite(title, blanked(x, hidden))
         if name in self.index_limits:
             _check_indices(f"{title} feeds an embedding, so it", x, self.index_limits[name])
-        return x
+        return self.for_port("x/" + name, x)
 
     def _reshaped(self, name: str, x: np.ndarray, wanted: Shape) -> np.ndarray:
         """Accept a missing axis of size 1, and as DL4J does, either side of a reshape that follows the input."""
@@ -361,9 +367,14 @@ def _check_indices(subject: str, values: np.ndarray, limit: int) -> None:
     wrong = _is_unusable(values, limit)
     if wrong.any():
         place = tuple(np.argwhere(wrong)[0])
-        raise DataError(
-            f"{subject} must hold whole numbers from 0 to {limit - 1}, but row {place[0]} has {values[place]:g}."
-        )
+        found = str(values[place]).removesuffix(".0")
+        raise DataError(f"{subject} must hold whole numbers from 0 to {limit - 1}, but row {place[0]} has {found}.")
+
+
+def _check_unrounded(title: str, values: ArrayLike) -> None:
+    array = np.asarray(values)
+    if array.dtype.kind == "f" and (array >= (exact := exact_count(array.dtype))).any():
+        raise DataError(f"{title} holds indices as {array.dtype}, which rounds those from {exact:,} on. Give integers.")
 
 
 def _check_rows(examples: Examples) -> None:

@@ -51,6 +51,7 @@ class TrainingRows:
         self._dtype, self._output = net.dtype, net.graph.outputs[0]
         check_single_output(self._output, net.graph.heads[self._output], net.output_shape[0], targets)
         check_range(self._output, net.graph.heads[self._output], targets, [] if weights is None else [weights])
+        self._for_port = net.engine.validator.for_port
         self._stays_sparse = stays_sparse(net.graph, net.INPUT)
         self.whole = None if sparse.issparse(self.x) else self.take(slice(None))
 
@@ -75,4 +76,4 @@ class TrainingRows:
         arrays[f"y/{self._output}"] = self.targets[chosen]
         if self.weights is not None:
             arrays[f"sample_weight/{self._output}"] = self.weights[chosen, None]
-        return {port: np.require(array, self._dtype, ["C", "A"]) for port, array in arrays.items()}
+        return {port: np.require(self._for_port(port, array), requirements="A") for port, array in arrays.items()}

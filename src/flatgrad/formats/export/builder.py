@@ -42,6 +42,12 @@ class Builder(ABC):
     def constant(self, values: ArrayLike) -> ExportedArray: ...
 
     @abstractmethod
+    def integer(self, value: int) -> ExportedArray: ...
+
+    @abstractmethod
+    def is_integer(self, value: ExportedArray) -> bool: ...
+
+    @abstractmethod
     def repeat_round(
         self, run: ScanBody, states: Sequence[ExportedArray], series: Sequence[ExportedArray]
     ) -> list[ExportedArray]:
@@ -67,10 +73,25 @@ class Builder(ABC):
                 value = values[node.args[0]]
                 values[node] = value if node.slopes else self.op("Detach", self._number(value))
             elif isinstance(node, Call):
-                values[node] = self._primitive(node.name, *(values[arg] for arg in node.args))
+                values[node] = self._primitive(node.name, *self._of_one_type(node, [values[arg] for arg in node.args]))
             else:
                 values[node] = self.constant(node.value) if isinstance(node, Constant) else node
         return [values[formula.formula] for formula in formulas]
+
+    def _of_one_type(self, node: Call, args: list[ExportedArray]) -> list[ExportedArray]:
+        """Indices stay integers where they are compared with whole numbers, or replaced by them."""
+        first = int(node.name == "where")
+        if not any(map(self.is_integer, args[first:])):
+            return args
+        exact = [
+            self.integer(part.value) if isinstance(part, Constant) and isinstance(part.value, int) else value
+            for part, value in zip(node.args[first:], args[first:], strict=True)
+        ]
+        stays = (first or node.name in _COMPARISONS) and all(map(self.is_integer, exact))
+        return [*args[:first], *(exact if stays else map(self.as_floats, args[first:]))]
+
+    def as_floats(self, value: ExportedArray) -> ExportedArray:
+        return self.op("Cast", value, to=FLOAT) if self.is_integer(value) else value
 
     def _primitive(self, name: str, *args: ExportedArray) -> ExportedArray:
         if name == "where":

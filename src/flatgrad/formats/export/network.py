@@ -17,6 +17,8 @@ from flatgrad.graph.structure import TiedParameter, blaming
 from flatgrad.graph.walking import enter, tied_params
 from flatgrad.layers.base import Vertex
 from flatgrad.layers.context import masked
+from flatgrad.layers.embedding import Embedding
+from flatgrad.layers.output import core_of
 from flatgrad.network.network import Network
 from flatgrad.runtime.normalizing import Affine, input_maps, output_maps
 
@@ -70,6 +72,11 @@ class Blueprint:
             validator, dtype, self.normalizes = net.engine.validator, dtype or net.dtype, True
             self.input_maps, self.output_maps = input_maps(validator, dtype), output_maps(validator, dtype)
 
+    def feeds_embedding(self, name: str) -> bool:
+        return any(
+            place.inputs[0] == name and isinstance(core_of(place.vertex), Embedding) for place in self.places.values()
+        )
+
     def inward(self, x: ExportedArray) -> ExportedArray:
         return x.moveaxis(-1, 1) if self.channels_last else x
 
@@ -92,7 +99,10 @@ class Blueprint:
 
     def forward(self, ops: Builder, inputs: Mapping[str, Result], weights: WeightSource) -> dict[str, ExportedArray]:
         """From inputs to outputs, both with the channels first."""
-        values: dict[str, Any] = {name: given.value for name, given in inputs.items()}
+        values: dict[str, Any] = {name: ops.as_floats(given.value) for name, given in inputs.items()}
+        indices: dict[str, Any] = {
+            name: x for name, (x, _) in inputs.items() if ops.is_integer(x) and name not in self.input_maps
+        }
         masks: dict[str, Any] = {name: given.mask for name, given in inputs.items()}
         step: Any = ExportPass(ops, next(iter(values.values())).shape[0], dict(masks), self.counters)
         for name, affine in self.input_maps.items():
@@ -101,7 +111,9 @@ class Blueprint:
         for name, place in self.places.items():
             tied, (own, training) = tied_params(place, lambda source: weights_of(source)[0]), weights_of(name)
             with blaming(name, place.vertex):
-                ctx, given = enter(Scope(step, name, training, params := {**own, **tied}, params), place, values, masks)
+                ctx, given = enter(
+                    Scope(step, name, training, params := {**own, **tied}, params), place, values, masks, indices
+                )
                 flow = place.vertex.apply(ctx, *given)
             values[name], masks[name] = flow.value, flow.mask
         restored = {name: ops.compute(_mapped(ops, by, values[name])) for name, by in self.output_maps.items()}

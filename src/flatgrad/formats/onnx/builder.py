@@ -97,8 +97,8 @@ class OnnxBuilder(Builder):
         self._gate: ExportedArray | None = None
         self._reserved, self._numbers = set(reserved), itertools.count()
 
-    def input(self, name: str, dims: OnnxDims) -> ExportedArray:
-        return ExportedArray(self, Edge(name, FLOAT, dims))
+    def input(self, name: str, dims: OnnxDims, kind: int = FLOAT) -> ExportedArray:
+        return ExportedArray(self, Edge(name, kind, dims))
 
     def graph(self, name: str, inputs: Sequence[ExportedArray], outputs: dict[str, ExportedArray]) -> onnx.GraphProto:
         """All that the outputs need, and nothing else."""
@@ -111,6 +111,12 @@ class OnnxBuilder(Builder):
 
     def constant(self, values: ArrayLike, name: str = "constant") -> ExportedArray:
         return ExportedArray(self, self._constant(np.array(values, np.float32), name))
+
+    def integer(self, value: int) -> ExportedArray:
+        return ExportedArray(self, self._constant(np.array(value, np.int64), "constant"))
+
+    def is_integer(self, value: ExportedArray) -> bool:
+        return value.handle.kind == INT64
 
     def shared(self, values: ArrayLike, name: str) -> ExportedArray:
         """A constant on which no operator is worked out, so that the file holds it once, whatever its uses."""

@@ -5,17 +5,19 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import onnx
 
 import flatgrad
 from flatgrad.errors import ConfigurationError, ShapeError
 from flatgrad.formats.export.network import Blueprint
-from flatgrad.formats.export.values import ExportedArray
+from flatgrad.formats.export.values import FLOAT, INT64, ExportedArray
 from flatgrad.formats.onnx.builder import OPSET, OnnxBuilder, OnnxDims, as_utf8, check_size
 from flatgrad.formats.onnx.checks import checked_inputs
 from flatgrad.layers.embedding import EmbeddingSequence
 from flatgrad.network.chain_and_graph import MultiLayerNetwork
 from flatgrad.network.network import Network
+from flatgrad.runtime.indices import integer_ports
 
 _AXES = {1: (), 2: ("time",), 3: ("height", "width"), 4: ("depth", "height", "width")}
 
@@ -32,8 +34,10 @@ def build_model(net: Network, *, normalize: bool | None, masks: bool) -> onnx.Mo
     output_names, mask_ports = ports[len(dims) :][: len(output_names)], ports[len(dims) + len(output_names) :]
     ops = OnnxBuilder(ports)
 
+    integers = integer_ports(net.graph, np.dtype("float32"))
     arrays = {
-        name: ops.input(port, ("batch", *_outer(net, dims[name]))) for name, port in zip(dims, ports, strict=False)
+        name: ops.input(port, ("batch", *_outer(net, dims[name])), INT64 if "x/" + name in integers else FLOAT)
+        for name, port in zip(dims, ports, strict=False)
     }
     given_masks = {
         name: ops.input(port, ("batch", dims[name][-1])) for name, port in zip(mask_names, mask_ports, strict=True)

@@ -57,8 +57,9 @@ class NetworkModule(torch.nn.Module):
     def forward(self, x: Any, mask: Any = None) -> Any:
         blueprint, ops = self.blueprint, TorchBuilder(self._like.dtype, self._like.device)
 
-        def as_value(array: Any) -> ExportedArray:
-            return ExportedArray(ops, torch.as_tensor(array, dtype=ops.dtype, device=ops.device))
+        def as_value(array: Any, *, holds_indices: bool = False) -> ExportedArray:
+            dtype = torch.int64 if holds_indices else ops.dtype
+            return ExportedArray(ops, torch.as_tensor(array, dtype=dtype, device=ops.device))
 
         def weights(name: str) -> tuple[Mapping[str, ExportedArray], bool]:
             layer = self.layers[self.keys[name]]
@@ -68,7 +69,11 @@ class NetworkModule(torch.nn.Module):
             name: as_value(array) for name, array in by_name("mask", mask, blueprint.inputs, required=False).items()
         }
         inputs = {
-            name: blueprint.enter(ops, self._checked(name, as_value(array)), masks.get(name))
+            name: blueprint.enter(
+                ops,
+                self._checked(name, as_value(array, holds_indices=blueprint.feeds_embedding(name))),
+                masks.get(name),
+            )
             for name, array in by_name("x", x, blueprint.inputs, required=True).items()
         }
         results = blueprint.forward(ops, inputs, weights)

@@ -153,6 +153,12 @@ class TorchBuilder(Builder):
             return ExportedArray(self, torch.full((), values, dtype=self.dtype, device=self.device))
         return ExportedArray(self, torch.tensor(np.array(values), dtype=self.dtype, device=self.device))
 
+    def integer(self, value: int) -> ExportedArray:
+        return ExportedArray(self, torch.full((), value, dtype=torch.int64, device=self.device))
+
+    def is_integer(self, value: ExportedArray) -> bool:
+        return value.handle.dtype == torch.int64
+
     def repeat_round(
         self, run: ScanBody, states: Sequence[ExportedArray], series: Sequence[ExportedArray]
     ) -> list[ExportedArray]:
