@@ -32,7 +32,7 @@ def main(folder, size=224, epochs=5):
     net.fit(augmented, epochs=epochs, validation_data=validation, callbacks=[fg.EarlyStopping(patience=2)])
 
     print(f"Accuracy on {len(validation.files)} held-out photos: {fg.evaluate(net, validation).accuracy:.1%}")
-    fg.save(net, "resnet.zip")
+    fg.save(net, "resnet.zip", save_updater=False)
     print("For new photos, run: flatgrad predict resnet.zip FOLDER")
 
 
