@@ -113,7 +113,10 @@ class Symbols:
                 value = typical = least = most = coefficient
                 for atom in map(self.atoms.__getitem__, factors):
                     value, typical = value * atom.value, typical * atom.typical
-                    least, most = _product_bounds(least, most, atom.low, atom.high)
+                    if least >= 0 <= atom.low:
+                        least, most = least * atom.low, most * atom.high
+                    else:
+                        least, most = _product_bounds(least, most, atom.low, atom.high)
                 size.value, size.typical = size.value + value, size.typical + typical
                 size.low, size.high = size.low + least, size.high + most
         size.low, size.high = cast(int, max(size.low, low)), cast(int, min(size.high, high))
@@ -204,7 +207,7 @@ class Symbolic:
         return self * -1
 
     def __sub__(self, other: Any) -> Any:
-        return self + -other if isinstance(other, Real | np.ndarray) else NotImplemented
+        return self + -other if type(other) in _WHOLE or isinstance(other, Real | np.ndarray) else NotImplemented
 
     def __rsub__(self, other: Any) -> Any:
         return -self + other
@@ -253,7 +256,7 @@ class Ratio(Symbolic):
 class Size(Symbolic):
     """A whole number between `low` and `high`. Signatures say `int` for it."""
 
-    __slots__ = ("_products", "_sums", "high", "low", "terms")
+    __slots__ = ("_products", "_quotients", "_sums", "high", "low", "terms")
 
     low: int
     high: int
@@ -264,6 +267,7 @@ class Size(Symbolic):
         # Planning repeats the same few operations many times.
         self._sums: dict[Any, Any] = {}
         self._products: dict[Any, Any] = {}
+        self._quotients: dict[Any, Any] = {}
 
     __index__ = Symbolic.__int__
 
@@ -295,7 +299,11 @@ class Size(Symbolic):
     __radd__, __rmul__ = __add__, __mul__
 
     def __floordiv__(self, other: Any) -> Any:
-        return _floor_divide(self.symbols, self, other) if isinstance(other, Integral) else self.pinned() // other
+        if type(other) not in _WHOLE and not isinstance(other, Integral):
+            return self.pinned() // other
+        if (known := self._quotients.get(other)) is None:
+            known = self._quotients[other] = _floor_divide(self.symbols, self, other)
+        return known
 
     def __rfloordiv__(self, other: Any) -> Any:
         return _floor_divide(self.symbols, other, self) if isinstance(other, Integral) else other // self.pinned()
@@ -321,6 +329,8 @@ class Size(Symbolic):
             return name == "less"
         if lowest(a) > highest(b) - (name == "less"):
             return False
+        if int in (type(a), type(b)):
+            return self.symbols.require(name, a, b)
         gap = b - a
         if lowest(gap) > 0 or highest(gap) < (name == "less") or type(gap) is int:
             return lowest(gap) > 0 if name == "less" else same(gap, 0)
@@ -344,11 +354,16 @@ def _floor_divide(symbols: Symbols, a: Any, b: Any) -> Any:
         return -a // -b if b else current(a) // 0
     lead = max(_terms(b), key=_degree)
     quotient, rest, coefficient = 0, a, _terms(b)[lead]
-    while found := [
-        factors
-        for factors, own in _terms(rest).items()
-        if own and own % coefficient == 0 and Counter(lead) <= Counter(factors)
-    ]:
+    if not lead:  # a plain number
+        quotient = symbols.polynomial({factors: own // b for factors, own in _terms(a).items() if own % b == 0})
+        rest = a if same(quotient, 0) else a - quotient * b
+    while lead and (
+        found := [
+            factors
+            for factors, own in _terms(rest).items()
+            if own and own % coefficient == 0 and Counter(lead) <= Counter(factors)
+        ]
+    ):
         factors = max(found, key=_degree)
         left = tuple(sorted((Counter(factors) - Counter(lead)).elements()))
         part = symbols.polynomial({left: _terms(rest)[factors] // coefficient})
@@ -409,7 +424,9 @@ def _extreme(name: str, a: Any, b: Any) -> int:
     choose = _OPERATIONS[name]
     if not (isinstance(a, Size) or isinstance(b, Size)):
         return choose(a, b)
-    if lowest(gap := b - a) >= 0 or highest(gap) <= 0:
+    if highest(a) <= lowest(b) or lowest(a) >= highest(b):
+        return b if (highest(a) <= lowest(b)) == (name == "maximum") else a
+    if isinstance(a, Size) and isinstance(b, Size) and (lowest(gap := b - a) >= 0 or highest(gap) <= 0):
         return b if (lowest(gap) >= 0) == (name == "maximum") else a
     symbols = (a if isinstance(a, Size) else b).symbols
     return symbols.atom(name, (a, b), choose(lowest(a), lowest(b)), choose(highest(a), highest(b)))

@@ -15,7 +15,7 @@ from flatgrad.backends.cpu import jit
 from flatgrad.backends.cpu.host import CACHE_LINE
 from flatgrad.backends.cpu.kernels import binding
 from flatgrad.backends.cpu.pool import ANY_FLOAT, Kernel
-from flatgrad.core.sizes import Size, Symbolic, Symbols
+from flatgrad.core.sizes import Size, Symbolic, Symbols, are_static
 from flatgrad.errors import UnsupportedError
 
 _CODES = {name: code for code, name in enumerate(binding.OPERATIONS)}
@@ -73,6 +73,8 @@ class Registers:
                 self._known[number] = len(self.values)
                 self.values.append(number)
             return self._known[number]
+        if number in self._known:
+            return self._known[number]
         pending = [number]
         while pending:
             if (node := pending[-1]) in self._known:
@@ -86,6 +88,12 @@ class Registers:
     def add(self, a: int, b: int) -> int:
         """Of two registers."""
         return self._apply("multiply_add", a, self.of(1), b)
+
+    def multiply_add(self, a: int, b: int, c: int) -> int:
+        """Of three sizes. It is quicker than building their polynomial."""
+        if are_static((a, b, c)):
+            return self.of(a * b + c)
+        return self._apply("multiply_add", self.of(a), self.of(b), self.of(c))
 
     def _parts(self, node: Symbolic) -> list[Symbolic]:
         if isinstance(node, Size) and node.name == "polynomial":

@@ -8,7 +8,7 @@ import numpy as np
 from flatgrad.backends.cpu.binding import ARENA, ZERO, Registers
 from flatgrad.backends.cpu.host import CACHE_LINE
 from flatgrad.backends.cpu.plan import STEP_NUMBER, Section, Stage, Word, task_words
-from flatgrad.core.sizes import Symbolic, highest, opaque, same
+from flatgrad.core.sizes import Symbolic, are_static, highest, opaque, same
 from flatgrad.core.tensor import Storage, Tensor
 
 Lifetimes = dict[Storage, tuple[int, int]]
@@ -64,17 +64,21 @@ class Executable:
     def _write_rounds(self, registers: Registers, at: int, words: Sequence[Word], copies: int, skipped: int) -> int:
         first, moves, table = [0] * len(words), [0] * len(words), self.table.ctypes.data + 8 * at
         for i, word in enumerate(words):
-            base, move, relocations = ZERO, 0, registers.relocations
             if isinstance(word, Tensor):
                 storage, itemsize = word.storage, word.dtype.itemsize
                 base, origin = self._origins.get(storage) or self._origin(registers, storage)
                 move = word.advance * itemsize if copies > 1 else 0
-                word = origin + word.offset * itemsize - skipped * move
-                relocations = registers.per_call if storage.argument else relocations
-            if base or isinstance(word, Symbolic) or isinstance(move, Symbolic):
-                relocations.append((table + 8 * i, copies, len(words), base, registers.of(word), registers.of(move)))
+                offset = word.offset - skipped * word.advance
+                if base or not are_static((offset, move)):
+                    place = registers.multiply_add(offset, itemsize, origin)
+                    relocations = registers.per_call if storage.argument else registers.relocations
+                    relocations.append((table + 8 * i, copies, len(words), base, place, registers.of(move)))
+                else:
+                    first[i], moves[i] = origin + offset * itemsize, move
+            elif isinstance(word, Symbolic):
+                registers.relocations.append((table + 8 * i, copies, len(words), ZERO, registers.of(word), ZERO))
             else:
-                first[i], moves[i] = word, move
+                first[i] = word
         end = at + copies * len(words)
         self.table[at:end] = (
             np.array(first, np.int64) + np.arange(copies)[:, None] * np.array(moves, np.int64)
