@@ -36,7 +36,7 @@ def test_the_short_way_clears_what_masks_hide_as_the_long_way_does(roles, channe
     layers = [fg.Conv1D(3, 3, padding="same"), fg.RnnOutput(3, loss="cosine_proximity" if is_dense else None)]
     net = fg.MultiLayerNetwork(layers, x.shape[1:], channels_last=channels_last, updater=fg.Sgd(0.1))
     given, expected = {role: RNG.uniform(size=4) if role == "sample_weight" else steps for role in roles}, net.copy()
-    score = net.engine.train_as_they_are(x, y, fg.Batch(x, y, **given)[2:])
+    score = net.engine.train_fast(x, y, fg.Batch(x, y, **given)[2:])
     assert score == expected.fit(x, y, shuffle=False, **given).scores[0]
     np.testing.assert_array_equal(net.params, expected.params)
 
@@ -121,7 +121,7 @@ def test_updating_touched_rows_alone_changes_no_number(rule, backend):
         np.testing.assert_allclose(net.gradients, dense.gradients, atol=1e-14)
     np.testing.assert_allclose(net.params, dense.params, atol=1e-14)
     np.testing.assert_allclose(net.updater.state, dense.updater.state, atol=1e-14)
-    assert net.engine._writer.touched
+    assert net.engine._writer.sparse_rows
 
 
 def test_lazy_updates_hold_the_momentum_of_other_rows(backend):

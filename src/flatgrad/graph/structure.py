@@ -37,7 +37,7 @@ class Node:
     input_shapes: tuple[Shape, ...]
     shape: Shape
     params: tuple[Param, ...]
-    loans: tuple[TiedParameter, ...] = ()
+    ties: tuple[TiedParameter, ...] = ()
 
     @property
     def core(self) -> Vertex:
@@ -115,7 +115,7 @@ class Graph:
         for name, node in self.nodes.items():
             if shared := sharing(node.vertex):
                 with blaming(name, node.vertex):
-                    self.nodes[name] = replace(node, loans=self._loans(node, shared))
+                    self.nodes[name] = replace(node, ties=self._ties(node, shared))
         self.heads = {name: head for name in self.outputs if (head := self.nodes[name].head)}
         self.reads_padding = any(getattr(node.core, "dl4j_masks", False) for node in self.nodes.values())
         self.changes_batch = any(
@@ -213,11 +213,11 @@ class Graph:
                     self.n_params += spec.size
         return Node(name, vertex, sources, preprocessor, given, shape, tuple(params))
 
-    def _loans(self, node: Node, shared: Shared) -> tuple[TiedParameter, ...]:
+    def _ties(self, node: Node, shared: Shared) -> tuple[TiedParameter, ...]:
         aliases = {getattr(other.vertex, "name", None): other for other in self.nodes.values()}
         if (source := self.nodes.get(shared.source) or aliases.get(shared.source)) is None:
             raise ConfigurationError(f"It shares the parameters of {shared.source!r}, but no layer has that name.")
-        owned, loans = {param.spec.key: param for param in source.params}, []
+        owned, ties = {param.spec.key: param for param in source.params}, []
         for spec in shared.borrowed_specs(*node.input_shapes):
             if spec.key not in owned:
                 raise ConfigurationError(
@@ -229,5 +229,5 @@ class Graph:
                     f"Its {spec.key} has shape {spec.shape}, but that of {shared.source!r} has {shape}, with "
                     f"transposed={shared.transposed}. Give both layers the same sizes."
                 )
-            loans.append(TiedParameter(owned[spec.key], shared.transposed))
-        return tuple(loans)
+            ties.append(TiedParameter(owned[spec.key], shared.transposed))
+        return tuple(ties)

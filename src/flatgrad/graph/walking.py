@@ -25,12 +25,12 @@ class Wired(Protocol):
     def inputs(self) -> tuple[str, ...]: ...
 
     @property
-    def loans(self) -> tuple[TiedParameter, ...]: ...
+    def ties(self) -> tuple[TiedParameter, ...]: ...
 
 
 def tied_params(node: Wired, params_of: Callable[[str], Mapping[str, Tensor]]) -> dict[str, Tensor]:
     """The parameters that a node takes from other vertices, given each vertex's own by key."""
-    return {tied.param.spec.key: tied.seen(params_of(tied.param.layer)[tied.param.spec.key]) for tied in node.loans}
+    return {tie.param.spec.key: tie.seen(params_of(tie.param.layer)[tie.param.spec.key]) for tie in node.ties}
 
 
 def enter(

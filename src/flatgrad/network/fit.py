@@ -226,10 +226,10 @@ class Trainer(EpochLoop):
         return done > 0
 
     def _train_unchecked(self, item: Sequence[Any], then: tuple[int, int]) -> bool:
-        """The short way to one update. Returns whether it could be taken."""
+        """The fast path to one update. Returns whether it could be taken."""
         state, before, x = self.state, self.state.iteration, item[0]
         try:
-            score = self.engine.train_as_they_are(x, item[1], item[2:], self.observed)
+            score = self.engine.train_fast(x, item[1], item[2:], self.observed)
         finally:  # Ctrl-C may come between the update and this
             if state.iteration != before:
                 state.position = then

@@ -438,7 +438,7 @@ class Network:
         if self.fit_notice:
             warnings.warn(self.fit_notice, FlatgradWarning, stacklevel=2)
         normalize = self.preprocessing.should_normalize(normalize)
-        if not (normalize or self.tbptt_length) and (score := self.engine.train_as_they_are(x, y, factors)) is not None:
+        if not (normalize or self.tbptt_length) and (score := self.engine.train_fast(x, y, factors)) is not None:
             self.preprocessing.record_normalizing(False)
             return score
         trainer = Trainer(self, 1, None, ())
@@ -583,7 +583,7 @@ class Network:
         """
         self._pairing.has_inferred |= not training
         normalize = self.preprocessing.should_normalize(normalize)
-        if mask is None and not (normalize or training) and (y := self.engine.predict_as_it_is(x)) is not None:
+        if mask is None and not (normalize or training) and (y := self.engine.predict_fast(x)) is not None:
             return y
         names = self._state.graph.outputs
         outputs = self._activations(x, mask, names, normalize, training)

@@ -186,7 +186,7 @@ def _state_shapes(engine: Engine, name: str) -> dict[str, Shape]:
         return {}
     ops, stream = Ops(backend), CarriedState(backend, is_stream=True)
     params = {param.spec.key: param.view(flat) for param in node.params}
-    params |= {loan.param.spec.key: loan.seen(loan.param.view(flat)) for loan in node.loans}
+    params |= {tie.param.spec.key: tie.seen(tie.param.view(flat)) for tie in node.ties}
     inputs = [ops.zeros(1, *(size or _reach(graph) for size in shape)) for shape in node.input_shapes]
     step = NetworkStep(ops, 1, stream)
     step.input_masks = dict.fromkeys(graph.inputs)

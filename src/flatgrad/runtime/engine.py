@@ -18,7 +18,7 @@ from flatgrad.data.batching import Batch, blanked, hidden_by
 from flatgrad.errors import ConfigurationError, DataError, TrainingError, UnsupportedError
 from flatgrad.layers.context import CarriedState, masked
 from flatgrad.layers.modes import fixed_mode
-from flatgrad.runtime.fast_path import DOUBT, as_it_is, check_in_program
+from flatgrad.runtime.fast_path import DOUBT, check_in_program, unchecked
 from flatgrad.runtime.labels import check_assumed_loss, with_checked_labels
 from flatgrad.runtime.micro_batches import MicroBatch, MicroBatches, choose_micro_batch
 from flatgrad.runtime.observing import PREFIX, ObservationBuffer, Observations, observe
@@ -64,8 +64,8 @@ class Engine:
         self.validator = InputValidator(state.graph, state.backend.dtype, channels_last)
         self.runs = ProgramCache()
         self._input_port = "x/" + next(iter(state.graph.inputs))
-        self._shortcut: MicroBatches | None = None
-        self._shortcut_shape: tuple[int, ...] | None = None
+        self._fast_path: MicroBatches | None = None
+        self._fast_path_shape: tuple[int, ...] | None = None
         self._segmenting: dict[int, CarriedState] = {}
         self._writer: Run | None = None
         self._largest_sample = 0.0
@@ -99,7 +99,7 @@ class Engine:
         """A loop moves the addresses in its program's table as it runs, so one that never ended leaves them wrong."""
         self.runs.clear()
         self.updater._runs.clear()
-        self._shortcut = self._shortcut_shape = self._writer = None
+        self._fast_path = self._fast_path_shape = self._writer = None
 
     def set_learning_rate(self, rate: Scheduled, only: str | None) -> None:
         """Programs stay, unless blocks merge or split, or a schedule comes or goes."""
@@ -147,7 +147,7 @@ class Engine:
                 return self.runs.bound(kind, sizes, record_open)
         return record(self._pass(layout, carried, independent=independent))
 
-    def _pieces(
+    def _micro_batches(
         self,
         kind: Hashable,
         record: Recording,
@@ -155,21 +155,21 @@ class Engine:
         carried: CarriedState | None = None,
         *,
         whole: bool = False,
-        piece: MicroBatch | None = None,
+        micro: MicroBatch | None = None,
     ) -> MicroBatches:
-        def run_for(piece: MicroBatch) -> Run:
-            own, layout = (kind, carried, piece.independent), layout_of(examples, piece.rows)
+        def run_for(micro: MicroBatch) -> Run:
+            own, layout = (kind, carried, micro.independent), layout_of(examples, micro.rows)
             return self.runs.get(
-                (own, layout), self._run, own, layout, partial(_storing, record=record), carried, piece.independent
+                (own, layout), self._run, own, layout, partial(_storing, record=record), carried, micro.independent
             )
 
         rows, shapes = count_rows(examples), self.validator.shapes(examples)  # also checks the sizes that are left open
         is_whole = whole or carried is not None or self.state.graph.changes_batch
         if rows > self._stateful_rows > 0 and not is_whole:
-            piece = piece or MicroBatch(self._stateful_rows)
+            micro = micro or MicroBatch(self._stateful_rows)
         is_whole = is_whole or self._stateful_rows > 0
         return MicroBatches(
-            rows, piece or (MicroBatch() if is_whole else choose_micro_batch(self.state, shapes, rows)), run_for
+            rows, micro or (MicroBatch() if is_whole else choose_micro_batch(self.state, shapes, rows)), run_for
         )
 
     def _results(
@@ -186,12 +186,12 @@ class Engine:
             if self._noisy_calls and not whole:  # the iteration stands still, so the seed must move
                 state = copy.copy(state)
                 state.seed += next(self._noisy_calls)
-            return self._pieces(kind, record, examples, carried, whole=whole).results(state, examples)
+            return self._micro_batches(kind, record, examples, carried, whole=whole).results(state, examples)
 
     def row_by_row(self, kind: Hashable, record: Recording, examples: Examples) -> np.ndarray:
         """The one result of a program that takes each example alone."""
         with self.state.lock:
-            return self._pieces(kind, record, examples, piece=MicroBatch(1)).results(self.state, examples)[0]
+            return self._micro_batches(kind, record, examples, micro=MicroBatch(1)).results(self.state, examples)[0]
 
     # Inference
 
@@ -212,22 +212,22 @@ class Engine:
             recording.forward(training=training)
         return len(passes[False].ops.instructions) != len(passes[True].ops.instructions)
 
-    def predict_as_it_is(self, x: Any) -> np.ndarray | None:
-        """The short way for a plain array. On None, take the long way, which explains faults."""
+    def predict_fast(self, x: Any) -> np.ndarray | None:
+        """The fast path for a plain array. On None, take the checked path, which explains faults."""
         if getattr(x, "size", 0) > _MOST_CONVERTED and getattr(x, "dtype", None) != self.validator.dtype:
             return None
-        if (x := as_it_is(x, self.validator.dtype)) is None:
+        if (x := unchecked(x, self.validator.dtype)) is None:
             return None
         examples = {self._input_port: x}
         with self.state.lock:
-            if x.shape != self._shortcut_shape:
-                self._shortcut, self._shortcut_shape = self._find_shortcut(examples), x.shape
+            if x.shape != self._fast_path_shape:
+                self._fast_path, self._fast_path_shape = self._find_fast_path(examples), x.shape
             try:
-                return self._shortcut.results(self.state, examples)[0] if self._shortcut else None
+                return self._fast_path.results(self.state, examples)[0] if self._fast_path else None
             except DataError:
                 return None
 
-    def _find_shortcut(self, examples: Examples) -> MicroBatches | None:
+    def _find_fast_path(self, examples: Examples) -> MicroBatches | None:
         graph, validator, x = self.state.graph, self.validator, examples[self._input_port]
         shape, *others = graph.inputs.values()
         is_simple = not (others or graph.outputs[1:] or self._noisy_calls or self._stateful_rows)
@@ -239,7 +239,7 @@ class Engine:
             check_in_program(recording, validator)
             return _forward(recording, graph.outputs)
 
-        return self._pieces("as it is", record, examples)
+        return self._micro_batches("fast prediction", record, examples)
 
     def score(self, examples: Examples) -> float:
         """The score at inference, over any number of rows."""
@@ -264,7 +264,7 @@ class Engine:
 
         kind = "observations", watched
         with self.state.lock:
-            names = [port.removeprefix("result/") for port in self._pieces(kind, record, examples).ports]
+            names = [port.removeprefix("result/") for port in self._micro_batches(kind, record, examples).ports]
             return dict(zip(names, self._results(kind, record, examples), strict=True))
 
     def losses(self, examples: Examples) -> np.ndarray:
@@ -326,16 +326,16 @@ class Engine:
         record = partial(self._record_training, pretrain=pretrain, by_weight=by_weight, watched=watched)
         return self._hand_over(self.runs.get((kind, layout), self._run, kind, layout, record, carried))
 
-    def train_as_they_are(
+    def train_fast(
         self, x: Any, y: Any, factors: Sequence[Any] = (), observed: ObservationBuffer | None = None
     ) -> float | None:
-        """The short way to one update, and its score. On None nothing has changed: take the long way.
+        """The fast path to one update, and its score. On None nothing has changed: take the checked path.
 
         Args:
             factors: What follows `y` in a `Batch`.
         """
         state, score = self.state, self._score
-        x, y = as_it_is(x, dtype := score.dtype), as_it_is(y, dtype)
+        x, y = unchecked(x, dtype := score.dtype), unchecked(y, dtype)
         if x is None or y is None or not self._trains_on_pairs:
             return None
         dense, classes = self._label_ports  # the program reads one of them
@@ -344,7 +344,7 @@ class Engine:
         if factors:
             for port, factor in zip(self._factor_ports, factors):  # noqa: B905
                 if factor is not None:
-                    if (factor := as_it_is(factor, dtype)) is None:
+                    if (factor := unchecked(factor, dtype)) is None:
                         return None
                     arrays[port], key = factor, (key, port, factor.shape)
         with state.lock:
@@ -373,13 +373,13 @@ class Engine:
             check_in_program(recording, self.validator)
             return self._record_training(recording, None, False, watched)
 
-        return self._run(("as they are", watched), layout_of(examples), record)
+        return self._run(("fast training", watched), layout_of(examples), record)
 
     def _hand_over(self, run: Run) -> Run:
         """A program clears only those rows of a table's gradient that it wrote itself, so clear another's for it."""
         last, self._writer, backend = self._writer, run, self.state.backend
-        for rows in run.touched if last is not run else ():
-            known = [old.indices for old in (last.touched if last else ()) if old.table.key == rows.table.key]
+        for rows in run.sparse_rows if last is not run else ():
+            known = [old.indices for old in (last.sparse_rows if last else ()) if old.table.key == rows.table.key]
             backend.view(rows.table)[backend.to_numpy(known[0].storage.array).astype(np.intp) if known else ...] = 0
         return run
 
@@ -420,7 +420,7 @@ class Engine:
         step.forbid(~is_finite(step.loss), TrainingError, BAD_LOSS)
         chosen = is_supervised if pretrain is None else lambda param: param.layer == pretrain
         recording.backward(chosen=chosen)
-        touched = narrow_to_rows(ops, self.updater.layers, recording.gradients)
+        sparse_rows = narrow_to_rows(ops, self.updater.layers, recording.gradients)
 
         ops.label = "update"
         targets = list(recording.targets.values())
@@ -439,11 +439,11 @@ class Engine:
             for port, tensor in seen.items():
                 ops.store(port, tensor)
         fault, score = ops.constant([0]), ops.assign(ops.empty((1,)), masked(step.loss, share))
-        self.updater.recorder(step).apply(share, fault, chosen=chosen, penalty=score, touched=touched)
+        self.updater.recorder(step).apply(share, fault, chosen=chosen, penalty=score, sparse_rows=sparse_rows)
         ops.store("score", score)
         step.guard(fault, TrainingError, BAD_GRADIENT)
         run = Run(step, {port: tensor.shape for port, tensor in seen.items()})
-        run.touched = touched.values()
+        run.sparse_rows = sparse_rows.values()
         return run
 
 

@@ -1,4 +1,4 @@
-"""The short way for plain arrays. On a small network, checking them in Python would take longer than the step."""
+"""The fast path for plain arrays. On a small network, checking them in Python would take longer than the step."""
 
 from typing import Any
 
@@ -12,12 +12,12 @@ from flatgrad.runtime.recording import Pass
 from flatgrad.runtime.validation import InputValidator
 
 DOUBT = "The data needs a closer look."
-"""What the checks inside a program say. The long way then names the fault."""
+"""What the checks inside a program say. The checked path then names the fault."""
 
 _HIDDEN_BY = {"x": "mask", "y": "label_mask", "classes": "label_mask"}
 
 
-def as_it_is(array: Any, dtype: np.dtype) -> np.ndarray | None:
+def unchecked(array: Any, dtype: np.dtype) -> np.ndarray | None:
     """An array of real numbers as row-major `dtype`, unchecked, or None for anything else."""
     if type(array) is not np.ndarray:
         return None

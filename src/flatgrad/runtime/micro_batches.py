@@ -1,4 +1,4 @@
-"""Runs a program over any number of rows, in pieces that suit the cache."""
+"""Runs a program over any number of rows, in micro-batches that suit the cache."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -38,11 +38,11 @@ def choose_micro_batch(state: NetworkState, shapes: Mapping[str, Shape], rows: i
 
 
 class MicroBatches:
-    """One program for the whole pieces and, if rows are left over, another for those."""
+    """One program for the whole micro-batches and, if rows are left over, another for those."""
 
-    def __init__(self, rows: int, piece: MicroBatch, run_for: Callable[[MicroBatch], Run]) -> None:
-        self._steps, rest = divmod(rows, piece.rows) if piece.rows else (1, 0)
-        self._first = run_for(piece)
+    def __init__(self, rows: int, micro_batch: MicroBatch, run_for: Callable[[MicroBatch], Run]) -> None:
+        self._steps, rest = divmod(rows, micro_batch.rows) if micro_batch.rows else (1, 0)
+        self._first = run_for(micro_batch)
         self._last = run_for(MicroBatch(rest)) if rest else None
         self._shapes = {
             port: (self._steps * shape[0] + (self._last.outputs[port][0] if self._last else 0), *shape[1:])
@@ -54,7 +54,7 @@ class MicroBatches:
         return list(self._shapes)
 
     def results(self, state: NetworkState, examples: Examples) -> list[np.ndarray]:
-        """What the pieces store in each port, joined."""
+        """What the micro-batches store in each port, joined."""
         backend, arrays, results = state.backend, {}, []
         for port in examples:
             arrays[port] = backend.vector(examples[port])

@@ -13,7 +13,7 @@ from flatgrad.runtime.bounds import compile_checked
 from flatgrad.runtime.open_sizes import OpenLayout
 from flatgrad.runtime.state import NetworkState
 from flatgrad.runtime.validation import BatchLayout
-from flatgrad.updaters.sparse_update import TouchedRows
+from flatgrad.updaters.sparse_update import SparseRows
 
 MAX_PROGRAMS = 1024
 MAX_IDLE_BYTES = 256 << 20
@@ -27,14 +27,14 @@ class Run:
         origin: The run that was recorded, if this one only binds it to other sizes.
         outputs: The shape that one step stores in each port.
         steps_per_call: How many steps take `SECONDS_PER_CALL`, going by the last call. Ctrl-C waits for a call to end.
-        touched: The tables of which it writes only some rows of the gradient.
+        sparse_rows: The tables of which it writes only some rows of the gradient.
     """
 
     def __init__(self, step: Step, outputs: dict[str, tuple[int, ...]] | None = None) -> None:
         step.values.finish()
         self.values, self.guards = step.values, step.guards
         self.origin: Run | None = None
-        self.touched: Collection[TouchedRows] = ()
+        self.sparse_rows: Collection[SparseRows] = ()
         self._outputs = outputs or {}
         self._rows = {
             instruction.port: view.shape[0]

@@ -16,7 +16,7 @@ _ROWS_PER_INDEX = 16
 
 
 @dataclass(frozen=True)
-class TouchedRows:
+class SparseRows:
     """A parameter whose gradient is 0 outside some rows.
 
     Attributes:
@@ -38,7 +38,7 @@ class TouchedRows:
         return vector.restride(self.table.shape, self.table.strides)
 
 
-def narrow_to_rows(ops: Ops, groups: Sequence[ParamGroup], gradients: Tensor) -> dict[str, TouchedRows]:
+def narrow_to_rows(ops: Ops, groups: Sequence[ParamGroup], gradients: Tensor) -> dict[str, SparseRows]:
     """Find the tables, by key, that the recorded backward pass only adds rows to, and stop clearing them whole."""
     found = {}
     if any(isinstance(each, Lookup) and each.scatter for each in ops.instructions):
@@ -49,7 +49,7 @@ def narrow_to_rows(ops: Ops, groups: Sequence[ParamGroup], gradients: Tensor) ->
     return found
 
 
-def _narrowed(ops: Ops, group: ParamGroup, param: Param, gradient: Tensor) -> TouchedRows | None:
+def _narrowed(ops: Ops, group: ParamGroup, param: Param, gradient: Tensor) -> SparseRows | None:
     def writes_it(instruction: Instruction) -> bool:
         return any(view.storage is gradient.storage and view.offset in gradient.extent for view in instruction.writes)
 
@@ -70,7 +70,7 @@ def _narrowed(ops: Ops, group: ParamGroup, param: Param, gradient: Tensor) -> To
     start, ops.label = len(ops.instructions), f"{param.layer} backward"
     indices = ops.concat([each.indices for each in lookups], 0)
     earlier = ops.constant([0] * highest(count), indices.dtype)  # the last step may have had more rows than this one
-    rows = TouchedRows(table, earlier[:count])
+    rows = SparseRows(table, earlier[:count])
 
     def clear(which: Tensor) -> None:
         zeros = ops.zeros(which.size, table.shape[1])

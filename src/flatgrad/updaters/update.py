@@ -17,7 +17,7 @@ from flatgrad.errors import ConfigurationError
 from flatgrad.updaters.ages import Ages
 from flatgrad.updaters.blocks import Block
 from flatgrad.updaters.settings import ParamGroup, Regularization
-from flatgrad.updaters.sparse_update import TouchedRows
+from flatgrad.updaters.sparse_update import SparseRows
 
 
 def is_supervised(param: Param) -> bool:
@@ -67,7 +67,7 @@ class Update:
         chosen: Callable[[Param], bool] = is_supervised,
         penalty: Tensor | None = None,
         steps: Tensor | None = None,
-        touched: Mapping[str, TouchedRows] = {},
+        sparse_rows: Mapping[str, SparseRows] = {},
     ) -> None:
         """Update the chosen parameters and their state.
 
@@ -76,9 +76,9 @@ class Update:
             fault: Set to 1 if an element would not be finite. That element and its state keep their old values.
             penalty: Gains the regularization score of the chosen parameters as they were before the update.
             steps: If given, receives the steps, and the parameters stay as they are.
-            touched: By key, the tables of which only some rows are to be updated.
+            sparse_rows: By key, the tables of which only some rows are to be updated.
         """
-        for treatment, run in groupby(list(self._treatments(per_example, chosen, touched)), operator.itemgetter(0)):
+        for treatment, run in groupby(list(self._treatments(per_example, chosen, sparse_rows)), operator.itemgetter(0)):
             members = [param for _, param in run]
             if treatment is None:
                 continue
@@ -90,10 +90,10 @@ class Update:
                 continue
             if penalty is not None and (term := self._penalty(treatment.regularization, vectors[1])) is not None:
                 self.ops.add_to(penalty, term)
-            rows = [touched[treatment.table].read(self.ops, vector) for vector in vectors]
+            rows = [sparse_rows[treatment.table].read(self.ops, vector) for vector in vectors]
             self._update_run(treatment, key, rows, fault, None, None)
             for vector, updated in zip(vectors[1:], rows[1:], strict=True):
-                touched[treatment.table].write(self.ops, vector, updated)
+                sparse_rows[treatment.table].write(self.ops, vector, updated)
         if steps is None:
             self.constrain(chosen)
 

@@ -65,7 +65,7 @@ def _counterparts(
     ours, theirs = ({p.key: slots for p, slots in state_ranges(n.updater.blocks)} for n in (net, twin))
     for node in net.graph.nodes.values():
         sources = {param.spec.key: (param, False) for param in node.params}
-        sources |= {loan.param.spec.key: loan for loan in node.loans}
+        sources |= {tie.param.spec.key: tie for tie in node.ties}
         for copy in twin.graph.nodes[node.name].params:
             source, transposed = sources[copy.spec.key]
             rest = _places(node, source, transposed, copy), source.key == copy.key

@@ -34,12 +34,12 @@ class _Place(NamedTuple):
     vertex: Vertex
     preprocessor: Vertex | None
     inputs: tuple[str, ...]
-    loans: tuple[TiedParameter, ...] = ()
+    ties: tuple[TiedParameter, ...] = ()
 
 
-def _picklable(loan: TiedParameter) -> TiedParameter:
+def _picklable(tie: TiedParameter) -> TiedParameter:
     """Without the closure that drew the parameter's starting values."""
-    return loan._replace(param=replace(loan.param, spec=replace(loan.param.spec, initial=0.0)))
+    return tie._replace(param=replace(tie.param, spec=replace(tie.param.spec, initial=0.0)))
 
 
 WeightSource = Callable[[str], tuple[Mapping[str, ExportedArray], bool]]
@@ -63,7 +63,7 @@ class Blueprint:
         self.inputs = {name: net.shape_of(name) for name in net.graph.inputs}
         self.outputs, self.channels_last = net.graph.outputs, net.channels_last
         self.places = {
-            name: _Place(n.vertex, n.preprocessor, n.inputs, tuple(map(_picklable, n.loans)))
+            name: _Place(n.vertex, n.preprocessor, n.inputs, tuple(map(_picklable, n.ties)))
             for name, n in net.graph.nodes.items()
         }
         self.reads_padding = net.graph.reads_padding

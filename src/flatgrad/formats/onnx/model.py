@@ -44,12 +44,12 @@ def build_model(net: Network, *, normalize: bool | None, masks: bool) -> onnx.Mo
     }
     checked = checked_inputs(ops, net, arrays, given_masks)
     inputs = {name: blueprint.enter(ops, x, given_masks.get(name)) for name, x in checked.items()}
-    lent = {loan.param.key for node in net.graph.nodes.values() for loan in node.loans}
+    tied = {tie.param.key for node in net.graph.nodes.values() for tie in node.ties}
 
     def weights(name: str) -> tuple[Mapping[str, ExportedArray], bool]:
         ops.prefix, table = name, net.param_table
         return {
-            p.spec.key: (ops.shared if p.key in lent else ops.constant)(net.to_numpy(table[p.key]), p.spec.key)
+            p.spec.key: (ops.shared if p.key in tied else ops.constant)(net.to_numpy(table[p.key]), p.spec.key)
             for p in net.graph.nodes[name].params
         }, False
 
