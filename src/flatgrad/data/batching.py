@@ -177,7 +177,8 @@ def aligned_mask(mask: Values, shape: tuple[int, ...], channels_last: bool) -> V
     if mask.ndim > len(shape):
         return None
     shaped = mask[:, None] if 1 < mask.ndim < len(shape) and not channels_last else mask
-    shaped = shaped[(..., *[None] * (len(shape) - shaped.ndim))]
+    while shaped.ndim < len(shape):
+        shaped = shaped[..., None]
     sizes: Sequence[int] = shaped.shape
     return shaped if all(m in (1, n) for m, n in zip(sizes, shape, strict=True)) else None
 

@@ -54,9 +54,10 @@ def chosen_metrics(graph: Graph, wanted: WantedMetrics, *, has_class_names: bool
     return list(chosen.values())
 
 
-def _listed(figures: object) -> list[MetricLike]:
-    is_several = isinstance(figures, Iterable) and not isinstance(figures, str)
-    listed = list(figures) if is_several else [] if figures is None else [figures]  # type: ignore[call-overload]
+def _listed(figures: WantedMetrics) -> list[MetricLike]:
+    if figures is None:
+        return []
+    listed = [figures] if isinstance(figures, str) or not isinstance(figures, Iterable) else list(figures)
     for figure in listed:
         if not (callable(figure) or any(_has(task, figure) for task in _FIGURES)):
             known = dict.fromkeys(name for names in _FIGURES.values() for name in names)

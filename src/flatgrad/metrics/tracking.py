@@ -121,7 +121,15 @@ class MetricTracker:
                 labels, outputs = labels[:, None] == np.arange(scores.shape[1]), scores
             return math.nan if (area := mean_auc(labels, outputs, weights)) is None else area
         labels, outputs = (array[:, 0] if array.shape[1:] == (1,) else array for array in (labels, outputs))
-        result = metric.figure(labels, outputs, **({} if weights is None else {"sample_weight": weights}))
+        try:
+            result = metric.figure(labels, outputs, **({} if weights is None else {"sample_weight": weights}))
+        except Exception as error:
+            error.add_note(
+                f"The metric {metric.key!r} got labels of shape {labels.shape} and the outputs, of shape "
+                f"{outputs.shape}{'' if weights is None else ', with sample_weight='}. If it wants predicted classes, "
+                "give it outputs.argmax(1)."
+            )
+            raise
         try:
             return float(result)
         except (TypeError, ValueError):

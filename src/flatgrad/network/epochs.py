@@ -80,9 +80,9 @@ class EpochLoop:
         self._ending: tuple[EpochEnd, History] | None = None
         self._validated_steps, self._next_running = 0, 0.0
         self._tracker = tracker if tracker and tracker.is_needed else None
-        self.observed = self._tracker and ObservationBuffer(
-            self._tracker.watched, self.state.backend.dtype, self._track
-        )
+        self.observed: ObservationBuffer | None = None
+        if self._tracker:
+            self.observed = ObservationBuffer(self._tracker.watched, self.state.backend.dtype, self._track)
 
     @property
     def is_over(self) -> bool:

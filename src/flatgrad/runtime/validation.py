@@ -291,7 +291,9 @@ class InputValidator:
             return "y", y
         if y.shape[1:] in (space, self.outer((1, *space))):
             y = visible(y.reshape(-1, *self.outer((1, *space))), width).reshape(-1, *space)
-            _check_indices(f"{title} has no axis for the {width} outputs, so it", y, width)
+            is_own = self.graph.heads[name].loss_function.usual_activation is None
+            reason = " and its loss defines no other label_width" if is_own else ""
+            _check_indices(f"{title} has no axis for the {width} outputs{reason}, so it", y, width)
             return "classes", y
         as_values, as_classes = (", ".join(map(str, ("batch", *sizes))) for sizes in (dense, space))
         raise ShapeError(
