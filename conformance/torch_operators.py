@@ -1,12 +1,14 @@
 """Judges TrainStep's operators by PyTorch's own OpInfo samples: values and gradients, in float64.
 
-`python -m conformance.torch_operators [NAME ...]` prints a verdict for each function, and then the manual's list.
+`python -m conformance.torch_operators [NAME ...]` prints a verdict for each function, and fails if one that
+`torch_operators.txt` lists no longer passes. It adds those that newly pass to the list.
 """
 
 import functools
 import itertools
 import sys
 import warnings
+from pathlib import Path
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -14,8 +16,13 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import flatgrad as fg
 from flatgrad.torch import TrainStep
 
+LIST = Path(__file__).with_suffix(".txt")
 MOST_SAMPLES = 12
 LEFT_OUT = ("empty", "new_empty", "resize", "jiterator", "sparse", "torch.ops", "__")
+
+
+def listed():
+    return LIST.read_text("utf-8").split()
 
 
 @functools.cache
@@ -88,9 +95,11 @@ def verdict(op):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    passing = []
-    for name, op in functions().items():
-        if not sys.argv[1:] or name in sys.argv[1:]:
-            print(name, result := verdict(op), flush=True)
-            passing += [name] * (result == "passes")
-    print(", ".join(f"`{name.replace('nn.functional', 'F')}`" for name in sorted(passing)))
+    verdicts = {}
+    for name in sys.argv[1:] or functions():
+        verdicts[name] = verdict(functions()[name])
+        print(name, verdicts[name], flush=True)
+    passing, before = {name for name, result in verdicts.items() if result == "passes"}, set(listed())
+    LIST.write_text("".join(f"{name}\n" for name in sorted(before | passing)), "utf-8")
+    lost = sorted(before & verdicts.keys() - passing)
+    sys.exit(f"These no longer pass: {', '.join(lost)}" if lost else None)

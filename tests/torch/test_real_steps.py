@@ -1,7 +1,4 @@
-"""Whole training steps, and PyTorch's own samples of the functions that the manual lists."""
-
-import re
-from pathlib import Path
+"""Whole training steps, and PyTorch's own samples of the functions that are listed as supported."""
 
 import pytest
 import torch
@@ -13,8 +10,6 @@ pytest.importorskip("expecttest")
 from benchmarks.torch_steps import CASES, following
 from conformance import torch_operators
 
-MANUAL = (Path(__file__).parents[2] / "docs/pytorch.md").read_text("utf-8")
-LISTED = re.findall(r"`([\w.]+)`", MANUAL.partition("<!-- operators -->")[2])
 EVERY = 6
 """`python -m conformance.torch_operators` takes them all."""
 
@@ -41,8 +36,7 @@ def test_gpt2_follows_pytorch():
 
 
 @pytest.mark.xdist_group("opinfo")
-@pytest.mark.parametrize("name", LISTED[::EVERY])
+@pytest.mark.parametrize("name", torch_operators.listed()[::EVERY])
 def test_a_listed_function_passes_its_samples(name):
-    functions = torch_operators.functions()
-    op = functions.get(name) or functions["nn.functional." + name.removeprefix("F.")]
+    op = torch_operators.functions()[name]
     assert any([torch_operators.compare(op, sample) for sample in torch_operators.samples_of(op)[:3]])  # noqa: C419

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -11,10 +11,11 @@ import torch
 from numpy.typing import DTypeLike
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from flatgrad.core.dtypes import COMPARISONS, DTYPES, LOGIC, cast
+from flatgrad.core.aliasing import collapsed
+from flatgrad.core.dtypes import COMPARISONS, DTYPES, INT64, LOGIC, cast
 from flatgrad.core.expr import Call, Constant, Expr, Operand, as_expr, stop_gradient, walk
 from flatgrad.core.recorder import shape_of
-from flatgrad.core.sizes import Symbolic, typical
+from flatgrad.core.sizes import Symbolic, are_static, highest, same, typical
 from flatgrad.core.step import Step
 from flatgrad.core.tensor import Tensor, largest
 from flatgrad.errors import DataError, FlatgradError, UnsupportedError
@@ -26,7 +27,7 @@ Operands = Literal["formulas", "shaped formulas", "tensors"]
 
 _LONGEST_FORMULA = 40
 _FREE = {"identity", *DTYPES}
-_EFFECTS = ("assume", "_assert_async", "_assert_scalar")
+_EFFECTS = ("assume", "_assert_async", "_assert_scalar", "_linalg_check_errors")
 
 
 class Rule(NamedTuple):
@@ -83,6 +84,7 @@ class Lowering:
         self.step, self.ops = step, step.ops
         self.values: dict[Value, Expr] = {}
         self._random_key = random_key or (lambda generator: step.values.random_key())
+        self._checked: set[Hashable] = set()
         self._uses: Counter[Value] = Counter()
 
     @property
@@ -134,7 +136,7 @@ class Lowering:
     def _settled(self, result: Expr, value: Value) -> Expr:
         if value.is_variable:
             return self.copy(result, value.shape, numpy_type(value.dtype))
-        if isinstance(result, Constant):
+        if isinstance(result, Constant) or getattr(value, "is_inlined", False):
             return result
         length = sum(isinstance(part, Call) and part.name not in _FREE for part in walk([result]))
         if length > (1 if self._uses[value] > 1 else _LONGEST_FORMULA) or shape_of(result) != value.shape:
@@ -217,6 +219,28 @@ class Lowering:
 
     def forbid(self, violation: Expr, message: str) -> None:
         self.step.forbid(violation, DataError, f"In aten.{self.node.name} at {self.node.place}, {message}")
+
+    def check_index(self, index: Tensor, size: int, *, wraps: bool = False) -> None:
+        """A graph network uses the same indices many times, and they are checked once."""
+        index, low = collapsed(index), -size if wraps else 0
+        moves = tuple((count, stride) for count, stride in zip(index.shape, index.strides, strict=True) if stride)
+        if (key := (index.storage, index.offset, moves, low, size)) not in self._checked:
+            self._checked.add(key)
+            bounds = f"{low} to {size - 1}" if are_static([size]) else "its axis"
+            self.forbid((index < low) | (index >= size), f"an index lies outside {bounds}.")
+
+    def positions(self, shape: Sequence[int], axis: int, dtype: DTypeLike = INT64) -> Tensor:
+        """Each element's index along an axis, shaped to broadcast."""
+        sizes = (n if i == axis % len(shape) else 1 for i, n in enumerate(shape))
+        return self.ops.arange(shape[axis], dtype).reshape(*sizes)
+
+    def counting_type(self, count: int) -> np.dtype:
+        """One that holds the numbers up to `count`. Beside other floats, floats are the fastest."""
+        return self.ops.backend.dtype if highest(count) <= 2**24 else INT64
+
+    def is_zero(self, value: Value) -> bool:
+        """Whether an operand is known to be all zeros."""
+        return isinstance(held := self.values[value], Constant) and same(held.value, 0)
 
     def uniform(self, shape: Sequence[int] | None = None, like: Expr | None = None) -> Tensor:
         """Draws from (0, 1) with 23 random bits, by default in the result's shape."""

@@ -4,12 +4,19 @@ from flatgrad.torch.lowering import LOWERINGS, REWRITES
 from flatgrad.torch.operators import (  # noqa: F401
     attention,
     autograd,
+    checks,
     elementwise,
+    factories,
     indexing,
+    linalg,
+    losses,
+    masks,
+    pooling,
     products,
     recurrent,
     reductions,
     sampling,
+    sorting,
     views,
 )
 

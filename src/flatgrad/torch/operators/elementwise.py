@@ -1,15 +1,29 @@
 """Operators that work on each element, as formulas."""
 
 import math
+import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
 from flatgrad.core import expr
-from flatgrad.core.expr import Expr, as_expr, erf, exp, floor, log, maximum, minimum, sigmoid, sqrt, tanh, where
-from flatgrad.errors import UnsupportedError
-from flatgrad.torch.lowering import Lowering, lowers, rewrites
+from flatgrad.core.expr import (
+    Call,
+    Constant,
+    Expr,
+    as_expr,
+    erf,
+    exp,
+    floor,
+    log,
+    sigmoid,
+    sqrt,
+    tanh,
+    where,
+)
+from flatgrad.torch.lowering import Lowering, lowers
 from flatgrad.torch.operators import special
 
 
@@ -18,13 +32,30 @@ def _truth(x: Expr) -> Expr:
 
 
 def _either(a: Expr, b: Expr, first: Expr) -> Expr:
-    """`a` where it is `first`. On a tie both get half of the gradient, and a NaN is passed on."""
-    return where(a == b, a / 2 + b / 2, where(first | (a != a), a, b))
+    """`a` where it is `first`. On a tie both get half of the gradient."""
+    share = where(a == b, 0.5, where(first, 1, 0))
+    return expr.Sloped(where(first, a, b), a, share, b, 1 - share)
+
+
+def _larger(a: Expr, b: Expr) -> Expr:
+    return _either(a, b, (a > b) | (a != a))
+
+
+def _smaller(a: Expr, b: Expr) -> Expr:
+    return _either(a, b, (a < b) | (a != a))
+
+
+def _times_log(x: Expr, y: Expr, logarithm: Expr, argument: Expr) -> Expr:
+    """0 where `x` is, but with the slope of the product wherever that has one."""
+    by_x = where((x == 0) & (argument <= 0), 0, logarithm)
+    return expr.Sloped(where((x == 0) & (y == y), 0, x * logarithm), x, by_x, y, x / argument)
 
 
 _FORMULAS: dict[str, Callable[..., Any]] = {
     **{name: getattr(expr, name) for name in ("exp", "log", "sqrt", "tanh", "sigmoid", "sin", "cos", "erf", "floor")},
     **{name: getattr(special, name) for name in ("log1p", "expm1", "atan2", "erfinv", "lgamma", "digamma", "trunc")},
+    **{name: getattr(special, name) for name in ("erfc", "sinh", "cosh", "asinh", "acosh", "hypot", "logaddexp")},
+    "special_erfcx": special.erfcx,
     "neg": lambda x: -x,
     "abs": abs,
     "sign sgn": expr.sign,
@@ -34,19 +65,11 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "log2": lambda x: log(x) / math.log(2),
     "log10": lambda x: log(x) / math.log(10),
     "exp2": lambda x: exp(x * math.log(2)),
-    "erfc": lambda x: 1 - erf(x),
     "tan": lambda x: expr.sin(x) / expr.cos(x),
     "atan": lambda x: special.atan2(x, as_expr(1)),
     "asin": lambda x: special.atan2(x, sqrt((1 - x) * (1 + x))),
     "acos": lambda x: special.atan2(sqrt((1 - x) * (1 + x)), x),
-    "sinh": lambda x: (special.expm1(x) - special.expm1(-x)) / 2,
-    "cosh": lambda x: (exp(x) + exp(-x)) / 2,
-    "asinh": lambda x: expr.with_slope(
-        expr.sign(x) * special.log1p(abs(x) + x * x / (1 + sqrt(1 + x * x))), x, 1 / sqrt(1 + x * x)
-    ),
-    "acosh": lambda x: log(x + sqrt((x - 1) * (x + 1))),
     "atanh": lambda x: (special.log1p(x) - special.log1p(-x)) / 2,
-    "hypot": lambda a, b: sqrt(a * a + b * b),
     "relu": lambda x: where(x <= 0, 0, x),
     "silu": lambda x: x * sigmoid(x),
     "mish": lambda x: x * tanh(expr.softplus(x)),
@@ -58,22 +81,15 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "elu": lambda x, alpha=1, scale=1, inner=1: scale * where(x > 0, x, alpha * special.expm1(x * inner)),
     "softplus": lambda x, beta=1, threshold=20: where(x * beta > threshold, x, expr.softplus(x * beta) / beta),
     "log_sigmoid_forward": lambda x: (-expr.softplus(-x), None),
-    "logaddexp": special.logaddexp,
-    "maximum": lambda a, b: _either(a, b, a > b),
-    "minimum": lambda a, b: _either(a, b, a < b),
-    "fmax": lambda a, b: where((a >= b) | (b != b), a, b),
-    "fmin": lambda a, b: where((a <= b) | (b != b), a, b),
-    "clamp_min": lambda x, low: maximum(x, low),
-    "clamp_max": lambda x, high: minimum(x, high),
+    "maximum": _larger,
+    "minimum": _smaller,
+    "fmax": lambda a, b: _either(a, b, (a > b) | (b != b)),
+    "fmin": lambda a, b: _either(a, b, (a < b) | (b != b)),
     "where": lambda test, a, b: where(_truth(test), a, b),
     "masked_fill": lambda x, test, value: where(_truth(test), value, x),
-    "lerp": lambda a, b, weight: a + weight * (b - a),
-    "eq": lambda a, b: a == b,
-    "ne": lambda a, b: a != b,
-    "lt": lambda a, b: a < b,
-    "le": lambda a, b: a <= b,
-    "gt": lambda a, b: a > b,
-    "ge": lambda a, b: a >= b,
+    "xlogy": lambda x, y: _times_log(x, y, log(y), y),
+    "special_xlog1py": lambda x, y: _times_log(x, y, special.log1p(y), 1 + y),
+    "lerp": lambda a, b, weight: where(abs(weight) < 0.5, a + weight * (b - a), b - (b - a) * (1 - weight)),
     "isnan": lambda x: x != x,
     "isinf": lambda x: abs(x) == math.inf,
     "signbit": lambda x: (x < 0) | (1 / x < 0),
@@ -81,9 +97,8 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "logical_and": lambda a, b: _truth(a) & _truth(b),
     "logical_or": lambda a, b: _truth(a) | _truth(b),
     "logical_xor": lambda a, b: _truth(a) != _truth(b),
-    "remainder": lambda a, b: a - b * floor(a / b),
-    "fmod": lambda a, b: a - b * special.trunc(a / b),
-    "floor_divide": lambda a, b: floor(a / b),
+    "bitwise_left_shift __lshift_": partial(Call, "left_shift"),
+    "bitwise_right_shift __rshift_": partial(Call, "right_shift"),
 }
 
 
@@ -93,6 +108,14 @@ def _formula(function: Callable[..., Any]) -> Callable[..., Any]:
 
 for _names, _function in _FORMULAS.items():
     lowers(_names, "formulas")(_formula(_function))
+
+
+@lowers("eq ne lt le gt ge", "formulas")
+def _compare(cx: Lowering, a: Expr, b: Any) -> Expr:
+    """A number is rounded as the tensor is, also where the pass computes in float64."""
+    if isinstance(b, float) and cx.node.args[0].dtype == torch.float32:
+        b = cx.converted(b, "float32")
+    return getattr(operator, cx.node.name)(a, b)
 
 
 def _scaled(x: Any, factor: Any) -> Expr:
@@ -121,24 +144,66 @@ def _mul(cx: Lowering, a: Expr, b: Any) -> Expr:
 
 @lowers("div", "formulas")
 def _div(cx: Lowering, a: Expr, b: Any, rounding_mode: str | None = None) -> Expr:
-    return {None: as_expr, "floor": floor, "trunc": special.trunc}[rounding_mode](as_expr(a) / b)
+    if rounding_mode is None:
+        return as_expr(a) / b
+    if rounding_mode == "trunc" and cx.dtype.kind == "f":
+        return special.trunc(as_expr(a) / b)
+    return _divided(cx, a, b, floors=rounding_mode == "floor")[0]
+
+
+@lowers("floor_divide remainder fmod", "formulas")
+def _divmod(cx: Lowering, a: Any, b: Any) -> Expr:
+    return _divided(cx, a, b, floors=cx.node.name != "fmod")[cx.node.name != "floor_divide"]
+
+
+def _divided(cx: Lowering, a: Any, b: Any, *, floors: bool) -> tuple[Expr, Expr]:
+    """The quotient and the exact remainder, which has the sign of `b` if it `floors`, and else that of `a`."""
+    a, b = cx.converted(a, cx.dtype), cx.converted(b, cx.dtype)
+    if cx.dtype.kind != "f":
+        if not (isinstance(b, Constant) and b.value):
+            cx.forbid(b == 0, "an integer is divided by 0.")
+        quotient: Expr = Call("floor_divide", a, b)
+        if not floors:
+            quotient = where((quotient < 0) & (quotient * b != a), quotient + 1, quotient)
+        return quotient, a - quotient * b
+    a, b = cx.hold(a, cx.dtype), cx.hold(b, cx.dtype)
+    rest = cx.hold(expr.stop_gradient(special.fmod(a, b)), cx.dtype)
+    is_short = (rest != 0) & ((rest < 0) != (b < 0)) & floors
+    quotient = where(b == 0, a / b, floor((a - rest) / b + 0.5) - where(is_short, 1, 0))
+    return quotient, expr.Sloped(where(is_short, rest + b, rest), a, 1, b, -quotient)
 
 
 @lowers("pow", "formulas")
 def _pow(cx: Lowering, base: Any, exponent: Any) -> Expr:
-    result = special.power(as_expr(base), as_expr(exponent))
-    return result if cx.result.dtype.is_floating_point else special.round_to_even(result)
+    base, exponent = cx.converted(base, cx.dtype), as_expr(exponent)
+    return special.power(base, exponent) if cx.dtype.kind == "f" else special.integer_power(base, exponent)
 
 
 @lowers("round", "formulas")
 def _round(cx: Lowering, x: Expr, decimals: int = 0) -> Expr:
-    return special.round_to_even(_scaled(x, 10.0**decimals)) / 10.0**decimals
+    if cx.dtype.kind != "f":
+        return x
+    scale = 10.0 ** abs(decimals)
+    return special.round_to_even(x / scale) * scale if decimals < 0 else special.round_to_even(x * scale) / scale
 
 
-@lowers("clamp", "formulas")
+@lowers("clamp clamp_min", "formulas")
 def _clamp(cx: Lowering, x: Expr, min: Any = None, max: Any = None) -> Expr:
-    x = x if min is None else maximum(x, min)
-    return x if max is None else minimum(x, max)
+    """At a bound that is a number the slope is 0. A bound that is a tensor shares the gradient."""
+    y = x
+    if isinstance(min, Expr) or isinstance(max, Expr):
+        y = y if min is None else _larger(y, as_expr(min))
+        y = y if max is None else _smaller(y, as_expr(max))
+        return y if min is None or max is None else where(min == max, where(x < min, min, where(x > max, max, x)), y)
+    if min != min or max != max:
+        return Constant(math.nan)
+    y = y if min is None else where(y <= min, min, y)
+    return y if max is None else where(y >= max, max, y)
+
+
+@lowers("clamp_max", "formulas")
+def _clamp_max(cx: Lowering, x: Expr, max: Any) -> Expr:
+    return _clamp(cx, x, None, max)
 
 
 @lowers("gelu", "formulas")
@@ -148,22 +213,16 @@ def _gelu(cx: Lowering, x: Expr, approximate: str = "none") -> Expr:
     return x * (0.5 + 0.5 * erf(x * math.sqrt(0.5)))
 
 
-@rewrites("bitwise_not bitwise_and bitwise_or bitwise_xor")
-def _bitwise(x: torch.Tensor, *others: Any) -> Any:
-    return -1 - x if not others and x.dtype != torch.bool else NotImplemented
+@lowers("bitwise_not", "formulas")
+def _inverted(cx: Lowering, x: Expr) -> Expr:
+    return x == 0 if cx.dtype.kind == "b" else -1 - x
 
 
-def _logical(name: str) -> Callable[..., Any]:
-    def lower(cx: Lowering, *args: Any) -> Expr:
-        if cx.result.dtype != torch.bool:
-            raise UnsupportedError("It is known for Boolean tensors only. Use arithmetic for integers.")
-        return _FORMULAS["logical_" + name](*map(as_expr, args))
-
-    return lower
-
-
-for _name in ("not", "and", "or", "xor"):
-    lowers("bitwise_" + _name, "formulas")(_logical(_name))
+@lowers("bitwise_and bitwise_or bitwise_xor", "formulas")
+def _bitwise(cx: Lowering, a: Any, b: Any) -> Expr:
+    if cx.dtype.kind == "b":
+        return _FORMULAS[cx.node.name.replace("bitwise", "logical")](as_expr(a), as_expr(b))
+    return Call(cx.node.name, a, b)
 
 
 @lowers("_to_copy", "formulas")
@@ -174,34 +233,3 @@ def _converted(cx: Lowering, x: Expr, **options: Any) -> Expr:
 @lowers("copy fill", "formulas")
 def _copy(cx: Lowering, target: Expr, source: Any, non_blocking: bool = False) -> Expr:
     return source
-
-
-@lowers("zero", "formulas")
-def _zero(cx: Lowering, target: Expr) -> float:
-    return 0
-
-
-@rewrites("binary_cross_entropy_with_logits")
-def _logistic_loss(x: Any, y: Any, weight: Any = None, pos_weight: Any = None, reduction: int = 1) -> Any:
-    scale = 1 if pos_weight is None else (pos_weight - 1) * y + 1
-    terms = (1 - y) * x - scale * torch.nn.functional.logsigmoid(x)
-    return _reduced(terms if weight is None else terms * weight, reduction)
-
-
-@rewrites("binary_cross_entropy")
-def _cross_entropy(p: Any, y: Any, weight: Any = None, reduction: int = 1) -> Any:
-    if weight is None and not reduction:
-        return NotImplemented
-    terms = torch.ops.aten.binary_cross_entropy(p, y, None, 0)
-    return _reduced(terms if weight is None else terms * weight, reduction)
-
-
-@lowers("binary_cross_entropy", "formulas")
-def _cross_entropy_terms(cx: Lowering, p: Expr, y: Expr, *_: Any) -> Expr:
-    """With PyTorch's floors under the logarithms and under the slope's denominator."""
-    yes, no = maximum(log(p), -100), maximum(special.log1p(-p), -100)
-    return expr.Sloped((y - 1) * no - y * yes, p, (p - y) / maximum(p * (1 - p), 1e-12), y, no - yes)
-
-
-def _reduced(terms: Any, reduction: int) -> Any:
-    return (terms, terms.mean(), terms.sum())[reduction]

@@ -88,6 +88,8 @@ def _layers(cx: Lowering, x: Tensor, states: Any, params: Sequence[Tensor], has_
 def _ctc_loss(log_probs: Any, targets: Any, steps: Any, lengths: Any, blank: int = 0, *_: Any) -> Any:
     """The forward algorithm over the labels with a blank around each, unrolled in time."""
     steps, lengths, (count, batch, _) = torch.as_tensor(steps), torch.as_tensor(lengths), log_probs.shape
+    fit = (steps >= 0) & (steps <= count) & (lengths >= 0) & (lengths <= targets.shape[-1])
+    torch._assert_async(fit.all(), "a length is negative, or beyond the input or the targets.")
     places = torch.arange(min(targets.shape[-1], count))
     if targets.ndim == 1:
         targets = targets[((lengths.cumsum(0) - lengths)[:, None] + places).clamp(max=len(targets) - 1)]

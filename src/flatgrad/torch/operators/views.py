@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import torch
 
 from flatgrad.core.expr import Expr, where
 from flatgrad.core.recorder import shape_of
+from flatgrad.core.sizes import are_static
 from flatgrad.core.tensor import Storage, Tensor
 from flatgrad.errors import UnsupportedError
 from flatgrad.torch.graph import Geometry
@@ -108,11 +109,19 @@ def _cat(cx: Lowering, parts: Sequence[Expr], dim: int = 0) -> Expr:
     return y
 
 
+@lowers("repeat")
+def _repeat(cx: Lowering, x: Tensor, counts: Sequence[int]) -> Tensor:
+    x, y = x[(None,) * (len(counts) - x.ndim)], cx.empty(cx.result.shape)
+    tiles = y.reshape(*chain(*zip(counts, x.shape, strict=True)))
+    cx.ops.assign(tiles, x[(None, slice(None)) * x.ndim])
+    return y
+
+
 @lowers("constant_pad_nd")
 def padded(cx: Lowering, x: Tensor, pad: Sequence[int], value: float = 0) -> Tensor:
     margins = [(0, 0)] * (x.ndim - len(pad) // 2) + list(zip(pad[::2], pad[1::2], strict=True))[::-1]
     axes = list(zip(x.shape, margins, strict=True))
-    y = cx.ops.assign(cx.empty_like(x, [size + sum(margin) for size, margin in axes]), value)
+    y = cx.ops.assign(cx.empty_like(x, [size + sum(margin) for size, margin in axes]), cx.converted(value, x.dtype))
     kept = x[tuple(slice(max(-before, 0), max(size + min(after, 0), 0)) for size, (before, after) in axes)]
     starts = (max(before, 0) for before, _ in margins)
     cx.ops.assign(y[tuple(slice(start, start + n) for start, n in zip(starts, kept.shape, strict=True))], kept)
@@ -140,6 +149,11 @@ def _written(cx: Lowering, whole: Expr, value: Expr, base: Geometry, view: Geome
     home, part = _laid_out(cx, base, view)
     cx.ops.assign(home, 0)
     cx.ops.assign(part, value)
-    marks = np.zeros(home.storage.size, bool)
-    np.ndarray(part.shape, bool, marks, part.offset, part.strides)[...] = True
-    return where(cx.ops.constant(marks).restride(home.shape, home.strides) > 0, home, whole)
+    if are_static((home.storage.size, part.offset, *part.shape, *part.strides)):
+        known = np.zeros(home.storage.size, bool)
+        np.ndarray(part.shape, bool, known, part.offset, part.strides)[...] = True
+        marks = cx.ops.constant(known, bool)
+    else:
+        marks = cx.ops.assign(cx.ops.empty((home.storage.size,), dtype=bool), 0)
+        cx.ops.assign(marks.restride(part.shape, part.strides, part.offset), 1)
+    return where(marks.restride(home.shape, home.strides), home, whole)
