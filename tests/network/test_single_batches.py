@@ -50,6 +50,13 @@ def test_a_later_batchs_factors_are_checked_too(role, wrong):
     assert net.iteration == 1
 
 
+def test_advantages_take_the_short_way_and_are_still_checked():
+    net, expected, advantages = network(), network(), np.eye(3)[Y] * 5 * X[:, :1]
+    assert net.engine.train_fast(X, advantages) == expected.fit(X, advantages, shuffle=False).scores[0]
+    with pytest.raises(fg.DataError, match="shares from 0 to 1"):
+        net.train_batch(X, advantages + 0.1)
+
+
 def test_train_batch_takes_weights():
     net, expected = network(), network()
     net.train_batch(X, Y, sample_weight=Y + 1.0)

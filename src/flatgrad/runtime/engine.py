@@ -18,7 +18,7 @@ from flatgrad.data.batching import Batch, blanked, hidden_by
 from flatgrad.errors import ConfigurationError, DataError, TrainingError, UnsupportedError
 from flatgrad.layers.context import CarriedState, masked
 from flatgrad.layers.modes import fixed_mode
-from flatgrad.runtime.fast_path import DOUBT, check_in_program, unchecked
+from flatgrad.runtime.fast_path import DOUBT, check_in_program, has_advantages, unchecked
 from flatgrad.runtime.labels import check_assumed_loss, with_checked_labels
 from flatgrad.runtime.micro_batches import MicroBatch, MicroBatches, choose_micro_batch
 from flatgrad.runtime.observing import PREFIX, ObservationBuffer, Observations, observe
@@ -368,12 +368,13 @@ class Engine:
     ) -> Run:
         examples = with_checked_labels(self.validator.labelled(Batch(x, y, *factors)), self.validator)
         check_assumed_loss(examples, self.validator)
+        advantages = has_advantages(examples, self.validator)
 
         def record(recording: Pass) -> Run:
-            check_in_program(recording, self.validator)
+            check_in_program(recording, self.validator, advantages=advantages)
             return self._record_training(recording, None, False, watched)
 
-        return self._run(("fast training", watched), layout_of(examples), record)
+        return self._run(("fast training", watched, advantages), layout_of(examples), record)
 
     def _hand_over(self, run: Run) -> Run:
         """A program clears only those rows of a table's gradient that it wrote itself, so clear another's for it."""

@@ -8,8 +8,9 @@ from flatgrad.core.expr import Expr, equal, floor, is_finite, where
 from flatgrad.core.tensor import Tensor
 from flatgrad.data.batching import aligned_mask
 from flatgrad.errors import DataError
+from flatgrad.functions.labels import DISTRIBUTIONS
 from flatgrad.runtime.recording import Pass
-from flatgrad.runtime.validation import InputValidator
+from flatgrad.runtime.validation import Examples, InputValidator
 
 DOUBT = "The data needs a closer look."
 """What the checks inside a program say. The checked path then names the fault."""
@@ -31,12 +32,26 @@ def unchecked(array: Any, dtype: np.dtype) -> np.ndarray | None:
         return array.astype(dtype, "C")
 
 
-def check_in_program(recording: Pass, validator: InputValidator) -> None:
-    """Record what `InputValidator` does to values: it clears those that masks hide, and checks the others."""
+def has_advantages(examples: Examples, validator: InputValidator) -> bool:
+    """Whether checked labels of a cross-entropy are a policy gradient's."""
+    heads = validator.graph.heads
+    ports = ["y/" + name for name, head in heads.items() if head.loss_function.label_range is DISTRIBUTIONS]
+    return any(DISTRIBUTIONS.doubtful(examples[port]).any() for port in ports if port in examples)
+
+
+def check_in_program(recording: Pass, validator: InputValidator, *, advantages: bool = False) -> None:
+    """Record what `InputValidator` does to values: it clears those that masks hide, and checks the others.
+
+    With `advantages`, a row's only label may be any number. Finding those rows takes a pass that others are spared.
+    """
     _clear_hidden(recording)
     for port, values in recording.loaded.items():
         role, name = port.split("/", 1)
-        recording.step.forbid(~_is_fine(role, name, values, validator), DataError, DOUBT)
+        is_fine = _is_fine(role, name, values, validator)
+        if advantages and role == "y":
+            entries = recording.ops.sum(where(equal(values, 0), 0.0, 1.0), -1 if recording.channels_last else 1)
+            is_fine = is_fine | (is_finite(values) & (entries <= 1))
+        recording.step.forbid(~is_fine, DataError, DOUBT)
 
 
 def _is_fine(role: str, name: str, values: Tensor, validator: InputValidator) -> Expr:
