@@ -59,7 +59,7 @@ def evaluating(way):
 
 
 def shapes(kind, are_varied):
-    """A hundred shapes in random order, or as many rows or steps in one shape. The first epoch plans them."""
+    """A hundred shapes in random order, or as many rows or steps in one shape. Each epoch starts without programs."""
     rng, sizes = np.random.default_rng(0), list(SIZES) if are_varied else [SIZES[49], SIZES[50]] * 50
     if kind == "rows":
         net, batches = (
@@ -74,7 +74,7 @@ def shapes(kind, are_varied):
         batches = [(rng.random((16, 16, n), "f4"), rng.integers(2, size=16)) for n in sizes]
     batches = [batches[i] for i in rng.permutation(len(batches))]
     net.fit(batches)
-    return repeating(lambda: net.fit(batches))
+    return repeating(lambda: (net.engine.drop_programs(), net.fit(batches)))
 
 
 def embedding(rows):
@@ -109,9 +109,9 @@ CASES = {
     "An epoch on mnist with accuracy and F1, over none": ("with_metrics", [["accuracy", "f1"]], [None]),
     "The same on a list of batches": ("with_metrics", [["accuracy", "f1"], True], [None, True]),
     "`evaluate` on 5,000 rows of 1,000 classes, over `predict`": ("evaluating", ["evaluate"], ["predict"]),
-    "100 batch sizes on mnist, over one": ("shapes", ["rows", True], ["rows", False]),
-    "100 sequence lengths in an LSTM, over one": ("shapes", ["lstm", True], ["lstm", False]),
-    "100 sequence lengths in attention, over one": ("shapes", ["attention", True], ["attention", False]),
+    "100 new batch sizes on mnist, over one": ("shapes", ["rows", True], ["rows", False]),
+    "100 new sequence lengths in an LSTM, over one": ("shapes", ["lstm", True], ["lstm", False]),
+    "100 new sequence lengths in attention, over one": ("shapes", ["attention", True], ["attention", False]),
     "An embedding of 1M rows over one of 1,000, with `Sgd`": ("embedding", [10**6], [1000]),
     "`FlatClassifier` on 30,000 sparse columns at 0.2%, over scikit-learn": ("sparse_columns", ["flatgrad"], ["other"]),
     "Predicting one float64 row on tiny, over float32": ("one_row", ["f8"], ["f4"]),
