@@ -5,9 +5,9 @@ import copy
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from flatgrad.core.expr import is_finite, where
 from flatgrad.core.ops import Ops
@@ -212,11 +212,11 @@ class Engine:
             recording.forward(training=training)
         return len(passes[False].ops.instructions) != len(passes[True].ops.instructions)
 
-    def predict_fast(self, x: Any) -> np.ndarray | None:
+    def predict_fast(self, given: ArrayLike) -> np.ndarray | None:
         """The fast path for a plain array. On None, take the checked path, which explains faults."""
-        if getattr(x, "size", 0) > _MOST_CONVERTED and getattr(x, "dtype", None) != self.validator.dtype:
+        if getattr(given, "size", 0) > _MOST_CONVERTED and getattr(given, "dtype", None) != self.validator.dtype:
             return None
-        if (x := unchecked(x, self.validator.dtype)) is None:
+        if (x := unchecked(given, self.validator.dtype)) is None:
             return None
         examples = {self._input_port: x}
         with self.state.lock:
@@ -327,15 +327,19 @@ class Engine:
         return self._hand_over(self.runs.get((kind, layout), self._run, kind, layout, record, carried))
 
     def train_fast(
-        self, x: Any, y: Any, factors: Sequence[Any] = (), observed: ObservationBuffer | None = None
+        self,
+        features: ArrayLike,
+        labels: ArrayLike,
+        factors: Sequence[ArrayLike | None] = (),
+        observed: ObservationBuffer | None = None,
     ) -> float | None:
         """The fast path to one update, and its score. On None nothing has changed: take the checked path.
 
         Args:
-            factors: What follows `y` in a `Batch`.
+            factors: What follows the labels in a `Batch`.
         """
         state, score = self.state, self._score
-        x, y = unchecked(x, dtype := score.dtype), unchecked(y, dtype)
+        x, y = unchecked(features, dtype := score.dtype), unchecked(labels, dtype)
         if x is None or y is None or not self._trains_on_pairs:
             return None
         dense, classes = self._label_ports  # the program reads one of them
@@ -364,7 +368,7 @@ class Engine:
         return None if guard else result
 
     def _record_with_checks(
-        self, x: np.ndarray, y: np.ndarray, factors: Sequence[Any], watched: tuple[str, ...] | None
+        self, x: np.ndarray, y: np.ndarray, factors: Sequence[ArrayLike | None], watched: tuple[str, ...] | None
     ) -> Run:
         examples = with_checked_labels(self.validator.labelled(Batch(x, y, *factors)), self.validator)
         check_assumed_loss(examples, self.validator)

@@ -1,7 +1,5 @@
 """The fast path for plain arrays. On a small network, checking them in Python would take longer than the step."""
 
-from typing import Any
-
 import numpy as np
 
 from flatgrad.core.expr import Expr, equal, floor, is_finite, where
@@ -18,7 +16,7 @@ DOUBT = "The data needs a closer look."
 _HIDDEN_BY = {"x": "mask", "y": "label_mask", "classes": "label_mask"}
 
 
-def unchecked(array: Any, dtype: np.dtype) -> np.ndarray | None:
+def unchecked(array: object, dtype: np.dtype) -> np.ndarray | None:
     """An array of real numbers as row-major `dtype`, unchecked, or None for anything else."""
     if type(array) is not np.ndarray:
         return None

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -10,19 +10,7 @@ from numpy.typing import DTypeLike
 from flatgrad.data.normalizers import for_columns, settle_layout
 from flatgrad.errors import ConfigurationError, UnsupportedError
 from flatgrad.layers.base import Shape
-from flatgrad.runtime.validation import Examples, InputValidator
-
-
-class Normalizer(Protocol):
-    """What a network asks of `net.normalizer`. Arrays are channels first; `index` counts the inputs or the outputs."""
-
-    def normalize_input(self, index: int, x: np.ndarray, mask: np.ndarray | None = None) -> np.ndarray: ...
-
-    def normalize_label(self, index: int, y: np.ndarray, mask: np.ndarray | None = None) -> np.ndarray:
-        """`y` itself if labels are not normalized."""
-
-    def restore_label(self, index: int, y: np.ndarray) -> np.ndarray:
-        """The inverse of `normalize_label`."""
+from flatgrad.runtime.validation import Examples, InputValidator, Normalizer
 
 
 class Affine(NamedTuple):

@@ -4,20 +4,22 @@ import copy
 import time
 import weakref
 from collections.abc import Callable, Collection, Hashable, Sequence
-from typing import Any, Self
+from typing import Self, TypeVarTuple
 
 from flatgrad.core.program import Feed, Load, Program, Store
 from flatgrad.core.sizes import Symbols
 from flatgrad.core.step import Guard, Step
 from flatgrad.runtime.bounds import compile_checked
 from flatgrad.runtime.open_sizes import OpenLayout
-from flatgrad.runtime.state import NetworkState
+from flatgrad.runtime.state import DeviceArray, NetworkState
 from flatgrad.runtime.validation import BatchLayout
 from flatgrad.updaters.sparse_update import SparseRows
 
 MAX_PROGRAMS = 1024
 MAX_IDLE_BYTES = 256 << 20
 SECONDS_PER_CALL = 0.05
+
+Arguments = TypeVarTuple("Arguments")
 
 
 class Run:
@@ -73,7 +75,7 @@ class Run:
         self.steps_per_call = int(fitting / at_once) * at_once or at_once
         return done, self._tripped_guard() if done < steps else None
 
-    def once(self, state: NetworkState, arrays: dict[str, Any]) -> Guard | None:
+    def once(self, state: NetworkState, arrays: dict[str, DeviceArray]) -> Guard | None:
         """Run one step, and return the guard that ended it early. On a few rows, pacing would take longer."""
         if self.values.width:
             arrays[self.values.PORT] = self.values.rows(1, state.iteration, state.epoch, state.seed)
@@ -124,7 +126,7 @@ class ProgramCache:
         """The runs that were recorded, with those used longest ago first."""
         return list(dict.fromkeys(run.origin or run for run in reversed(self._runs.values())))[::-1]
 
-    def get(self, key: Hashable, record: Callable[..., Run], *arguments: Any) -> Run:
+    def get(self, key: Hashable, record: Callable[[*Arguments], Run], *arguments: *Arguments) -> Run:
         if run := self._runs.pop(key, None):
             self._runs[key] = run
             return run

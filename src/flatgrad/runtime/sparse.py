@@ -1,6 +1,6 @@
 """Sparse features that stay sparse: each row of a batch as its columns and their values, padded to one length."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -8,6 +8,9 @@ from flatgrad.graph.structure import Graph
 from flatgrad.layers.dense import Dense
 from flatgrad.layers.output import Output
 from flatgrad.runtime.indices import index_dtype
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
 
 _COLUMNS_PER_ENTRY = 100
 """An entry that is looked up costs about as much as so many in a matrix product."""
@@ -22,7 +25,7 @@ def stays_sparse(graph: Graph, name: str) -> bool:
     )
 
 
-def sparse_ports(name: str, batch: Any, dtype: np.dtype) -> dict[str, np.ndarray]:
+def sparse_ports(name: str, batch: "csr_array", dtype: np.dtype) -> dict[str, np.ndarray]:
     """The ports for a batch in SciPy's CSR form. One with a crowded row is faster dense."""
     counts = np.diff(batch.indptr)
     grain = 1 << max(int(counts.max()).bit_length() - 4, 3)  # few lengths, so few programs

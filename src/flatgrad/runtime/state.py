@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import msgspec
 import numpy as np
@@ -18,6 +18,9 @@ from flatgrad.errors import DataError, ShapeError, UnsupportedError
 from flatgrad.graph.structure import Graph
 
 _ALIGNMENT = 64
+
+DeviceArray: TypeAlias = Any
+"""NumPy's array or, on a GPU, PyTorch's tensor. A union would make every user narrow it, and import PyTorch."""
 
 
 class UnfinishedBatch(msgspec.Struct):
@@ -90,17 +93,17 @@ class NetworkState:
         self._graph, self.new_rate = graph, None
 
 
-class ViewTable(Mapping[str, Any]):
+class ViewTable(Mapping[str, DeviceArray]):
     """Live views into a flat vector by parameter key. Assigning to a key copies values into its view."""
 
     def __init__(self, backend: Backend, params: Iterable[Param], flat: Tensor, lock: threading.RLock) -> None:
         self._backend, self._flat, self._lock = backend, flat, lock
         self._params = {param.key: param for param in params}
 
-    def __getitem__(self, key: str) -> Any:
+    def __getitem__(self, key: str) -> DeviceArray:
         return self._backend.view(self._params[key].view(self._flat))
 
-    def __setitem__(self, key: str, values: Any) -> None:
+    def __setitem__(self, key: str, values: ArrayLike) -> None:
         array, shape = self._backend.to_numpy(values), self._params[key].spec.shape
         try:
             array = np.broadcast_to(array, shape)

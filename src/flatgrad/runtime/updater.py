@@ -6,9 +6,10 @@ import copy
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from flatgrad.core.checks import check_count
 from flatgrad.core.ops import Ops
@@ -17,7 +18,7 @@ from flatgrad.core.step import Step
 from flatgrad.core.tensor import Tensor
 from flatgrad.errors import ConfigurationError, ShapeError, TrainingError
 from flatgrad.runtime.program_cache import ProgramCache, Run
-from flatgrad.runtime.state import NetworkState, aligned_zeros, flat_vector
+from flatgrad.runtime.state import DeviceArray, NetworkState, aligned_zeros, flat_vector
 from flatgrad.updaters.ages import Ages, Clock
 from flatgrad.updaters.blocks import Block, form_blocks, state_ranges
 from flatgrad.updaters.settings import ParamGroup
@@ -44,7 +45,7 @@ class TrainingSnapshot:
 class NetworkUpdater:
     """Groups a network's parameters into blocks, keeps their state, and turns gradients into steps."""
 
-    def __init__(self, network: NetworkState, state: Any = None) -> None:
+    def __init__(self, network: NetworkState, state: ArrayLike | None = None) -> None:
         self._network, self._runs = network, ProgramCache()
         self._graph, self._blocks = network.graph, form_blocks(network.graph.groups)
         size, backend = self._blocks[-1].state_stop if self._blocks else 0, network.backend
@@ -81,7 +82,7 @@ class NetworkUpdater:
         return self._network.minibatch
 
     @property
-    def state(self) -> Any:
+    def state(self) -> DeviceArray:
         """The flat state vector, live. Assigning copies values into it.
 
         A vector has no ages. So where it holds a layer's fresh state, that is of age 0; where it replaces state of
@@ -91,14 +92,14 @@ class NetworkUpdater:
         return self._state.storage.array
 
     @state.setter
-    def state(self, values: Any) -> None:
+    def state(self, values: ArrayLike) -> None:
         backend = self._network.backend
         checked = flat_vector("The updater state", backend.to_numpy(values), self._state.size, backend.dtype)
         with self._network.lock:
             self.state[...] = backend.vector(checked)
             self._infer_ages()
 
-    def state_of(self, key: str) -> dict[str, Any]:
+    def state_of(self, key: str) -> dict[str, DeviceArray]:
         """Live views of one parameter's state by slot name, in its flat order, as in `state_of("0_W")["m"]`."""
         state = self.state
         if key not in self._places:
@@ -162,7 +163,7 @@ class NetworkUpdater:
         return fresh
 
     def update(
-        self, gradient: Any, batch_size: int = 1, *, iteration: int | None = None, epoch: int | None = None
+        self, gradient: ArrayLike, batch_size: int = 1, *, iteration: int | None = None, epoch: int | None = None
     ) -> np.ndarray:
         """The step to subtract for a flat summed gradient. The state advances; parameters and counters do not."""
         counters = copy.copy(self._network)

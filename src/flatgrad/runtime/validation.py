@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -49,8 +49,23 @@ Examples = dict[str, np.ndarray]
 
 ClassWeights = Mapping[int, float] | Sequence[float]
 
+UserArrays: TypeAlias = ArrayLike | Mapping[str, ArrayLike | None] | None
+"""An array, frame or sparse matrix; for several inputs or outputs, a list or dict of them."""
+
 BatchLayout = tuple[tuple[str, tuple[int, ...]], ...]
 """The ports of a batch with their shapes: all that a program depends on."""
+
+
+class Normalizer(Protocol):
+    """What a network asks of `net.normalizer`. Arrays are channels first; `index` counts the inputs or the outputs."""
+
+    def normalize_input(self, index: int, x: np.ndarray, mask: np.ndarray | None = None) -> np.ndarray: ...
+
+    def normalize_label(self, index: int, y: np.ndarray, mask: np.ndarray | None = None) -> np.ndarray:
+        """`y` itself if labels are not normalized."""
+
+    def restore_label(self, index: int, y: np.ndarray) -> np.ndarray:
+        """The inverse of `normalize_label`."""
 
 
 def layout_of(examples: Examples, rows: int | None = None) -> BatchLayout:
@@ -75,7 +90,7 @@ def fits(sizes: Shape, wanted: Shape) -> bool:
     return all(size == goal or (size and goal is None) for size, goal in zip(sizes, wanted, strict=True))
 
 
-def by_name(role: str, given: Any, names: Iterable[str], *, required: bool) -> dict[str, Any]:
+def by_name(role: str, given: object, names: Iterable[str], *, required: bool) -> dict[str, Any]:
     """A user's array, or dict or list of arrays, as a dict in the network's order."""
     names = list(names)
     if not isinstance(given, Mapping):
@@ -109,7 +124,7 @@ class InputValidator:
         self.shapes_for = lru_cache(64)(lambda shapes: graph.shapes_for(dict(zip(graph.inputs, shapes, strict=True))))
         self.column_names: dict[str, list[str]] = {}
         self.loss_is_assumed = False
-        self.normalizer: Any = None
+        self.normalizer: Normalizer | None = None
         self._places = {
             f"{role}/{name}": (role, index)
             for role, names in (("x", graph.inputs), ("y", graph.outputs))
@@ -142,7 +157,7 @@ class InputValidator:
         known, found = self.column_names, {}
         scaled = columns_of(self.normalizer) if normalize else {}
         for role, given, names in (("x", batch.x, self.graph.inputs), ("y", batch.y, self.graph.heads)):
-            for name, values in by_name(role, given, names, required=False).items():
+            for name, values in by_name(role, given if names else None, names, required=False).items():
                 if (port := f"{role}/{name}") not in known:
                     own, fitted = column_names(values), scaled.get(self._places[port])
                     if columns := (own or fitted) if is_first else (fitted or own):
@@ -154,7 +169,7 @@ class InputValidator:
             self.column_names = known
             raise
 
-    def numbers(self, title: str, port: str, values: Any) -> np.ndarray:
+    def numbers(self, title: str, port: str, values: ArrayLike) -> np.ndarray:
         if hasattr(values, "columns"):
             place = self._places[port]
             values = in_order(title, values, (columns_of(self.normalizer) | self.trained_columns()).get(place))
@@ -167,7 +182,9 @@ class InputValidator:
         """Checked values in the type that programs load."""
         return np.ascontiguousarray(array, np.int64 if port in self.integer_ports else self.dtype)
 
-    def features(self, x: Any, mask: Any = None, *, keep_sparse: bool = False, any_length: bool = False) -> Examples:
+    def features(
+        self, x: UserArrays, mask: UserArrays = None, *, keep_sparse: bool = False, any_length: bool = False
+    ) -> Examples:
         inputs, examples = self.graph.inputs, Examples()
         masks = {} if mask is None else self._factors("mask", mask, inputs)
         for name, values in by_name("x", x, inputs, required=True).items():
@@ -182,7 +199,7 @@ class InputValidator:
         return examples
 
     def some_features(
-        self, x: Any, mask: Any = None, *, keep_sparse: bool = False, any_length: bool = False
+        self, x: UserArrays, mask: UserArrays = None, *, keep_sparse: bool = False, any_length: bool = False
     ) -> Examples:
         """`features`, with at least one row. With `any_length`, sequences may be parts of those of a fixed length."""
         examples = self.features(x, mask, keep_sparse=keep_sparse, any_length=any_length)
@@ -209,7 +226,7 @@ class InputValidator:
             _check_rows(examples)
         return examples
 
-    def _without_ignored(self, name: str, values: object, shape: Shape, mask: np.ndarray | None) -> Examples:
+    def _without_ignored(self, name: str, values: ArrayLike, shape: Shape, mask: np.ndarray | None) -> Examples:
         """A label mask that also hides the class indices which stand for no label."""
         y, space = self.numbers("y", "y/" + name, values), shape[1:]
         if y.shape[1:] not in (space, self.outer((1, *space))):
@@ -221,7 +238,7 @@ class InputValidator:
             counts *= mask.reshape(mask.shape + (1,) * (counts.ndim - mask.ndim))
         return {"label_mask/" + name: counts}
 
-    def _factors(self, role: str, given: Any, names: Iterable[str]) -> Examples:
+    def _factors(self, role: str, given: UserArrays, names: Iterable[str]) -> Examples:
         factors = {}
         for name, values in by_name(role, given, names, required=False).items():
             array = as_rows(role, values, self.dtype)
@@ -229,7 +246,7 @@ class InputValidator:
             factors[f"{role}/{name}"] = array[:, None] if array.ndim == 1 else array
         return factors
 
-    def _input(self, name: str, values: Any, mask: np.ndarray | None, any_length: bool) -> np.ndarray:
+    def _input(self, name: str, values: ArrayLike, mask: np.ndarray | None, any_length: bool) -> np.ndarray:
         shape = self.graph.inputs[name]
         shape = (shape[0], None) if any_length and len(shape) == 2 else shape
         title = "x" if len(self.graph.inputs) == 1 else f"Input {name!r}"
@@ -270,7 +287,7 @@ class InputValidator:
         return x
 
     def _labels(
-        self, name: str, values: Any, shape: Shape, mask: np.ndarray | None, padding: list[np.ndarray]
+        self, name: str, values: ArrayLike, shape: Shape, mask: np.ndarray | None, padding: list[np.ndarray]
     ) -> tuple[str, np.ndarray]:
         """Without a `mask` of their own, labels of padded steps are passed over if they could be no labels."""
 
@@ -303,7 +320,10 @@ class InputValidator:
 
 
 def with_class_weights(
-    examples: Examples, given_weights: Any, validator: InputValidator, watched: Iterable[str] = ()
+    examples: Examples,
+    given_weights: ClassWeights | Mapping[str, ClassWeights],
+    validator: InputValidator,
+    watched: Iterable[str] = (),
 ) -> Examples:
     """Fold one weight per class, a sequence or a dict by class index, into the sample weights.
 
