@@ -650,7 +650,7 @@ class Network:
             return self.engine.losses(self.preprocessing.labelled(batch, normalize))
 
         data = self.preprocessing.data_for("score_examples", Batch(x, y, **factors))
-        return np.concatenate(self.preprocessing.over_blocks(data, work, is_copied=normalize) or [[]])
+        return np.concatenate(self.preprocessing.over_blocks(data, work, is_copied=normalize) or [np.empty(0)])
 
     def rnn_time_step(self, x: Any, *, mask: Any = None, normalize: bool | None = None) -> Any:
         """`predict` for the next steps of sequences, going on from the last call. `(N, features)` is a single step.

@@ -13,7 +13,7 @@ from flatgrad.layers.embedding import Embedding
 
 def exact_count(dtype: DTypeLike) -> int:
     """Up to this, a float type holds every whole number."""
-    return 2 ** (np.finfo(np.dtype(dtype)).nmant + 1)
+    return 2 ** (np.finfo(np.dtype(dtype).name).nmant + 1)
 
 
 def index_dtype(count: int, dtype: np.dtype) -> np.dtype:
