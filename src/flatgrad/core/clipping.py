@@ -2,15 +2,13 @@
 
 from collections.abc import Iterable
 
-from numpy.typing import DTypeLike
-
 from flatgrad.core.expr import Expr, Operand, sqrt, where
 from flatgrad.core.recorder import Recorder
 
 
-def global_norm(ops: Recorder, gradients: Iterable[Expr], dtype: DTypeLike | None = None) -> Expr:
+def global_norm(ops: Recorder, gradients: Iterable[Expr]) -> Expr:
     """The Euclidean norm of all their elements together."""
-    squares = ops.assign(ops.empty((), dtype=dtype), 0)
+    squares = ops.assign(ops.empty((1,)), 0)
     for gradient in gradients:
         ops.add_to(squares, gradient * gradient)
     return sqrt(squares)

@@ -28,12 +28,11 @@ from flatgrad.core.expr import (
     sin,
     softplus,
     sqrt,
-    stop_gradient,
     tanh,
     where,
     with_slope,
 )
-from flatgrad.core.ops import Ops, softmax_gradient
+from flatgrad.core.ops import Ops, log_softmax, softmax_gradient
 from flatgrad.core.tensor import Tensor
 from flatgrad.errors import UnsupportedError, look_up
 
@@ -307,8 +306,7 @@ class LogSoftmax(Activation):
         raise UnsupportedError("LogSoftmax is not element-wise, so it cannot be used here. Choose another activation.")
 
     def apply(self, ops: Ops, z: Expr, draw: Draw | None = None) -> tuple[Tensor, Pullback]:
-        shifted = z - ops.max(stop_gradient(z), self.axis)
-        a = ops.compute(shifted - ops.compute(log(ops.sum(exp(shifted), self.axis))))
+        a = ops.compute(log_softmax(ops, z, self.axis))
         return a, lambda da: da - exp(a) * ops.sum(ops.compute(da).broadcast_to(a.shape), self.axis)
 
 

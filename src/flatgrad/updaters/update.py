@@ -7,6 +7,7 @@ from functools import cache, reduce
 from itertools import groupby
 from typing import NamedTuple
 
+from flatgrad.core.clipping import clip_factor, global_norm
 from flatgrad.core.expr import Expr, Operand, clip, is_finite, sign, sqrt, where
 from flatgrad.core.ops import Ops
 from flatgrad.core.params import Param
@@ -163,15 +164,15 @@ class Update:
         threshold: float | None,
     ) -> dict[str, _Scale]:
         """The scales that also bring the unit's norm down to `threshold`, or without one, to 1."""
-        squares = self.ops.assign(self.ops.empty((1,)), 0)
+        grads = []
         for param in unit:
             place, regularization = slice(param.start, param.stop), regularizations[param.key]
             grad = _scaled(self.gradients[place], scales[param.key].gradient)
-            if regularization.as_in_keras:
-                grad = self._penalized(grad, regularization, self.params[place])
-            self.ops.add_to(squares, grad**2)
-        norm = sqrt(squares)
-        factor = where(norm > 0, 1 / norm, 1) if threshold is None else where(norm > threshold, threshold / norm, 1)
+            grads.append(
+                self._penalized(grad, regularization, self.params[place]) if regularization.as_in_keras else grad
+            )
+        norm = global_norm(self.ops, grads)
+        factor = where(norm > 0, 1 / norm, 1) if threshold is None else clip_factor(norm, threshold)
         # An overflowing norm would silently turn the whole gradient into 0; a NaN makes the update report it.
         factor = where(is_finite(norm), factor, float("nan"))
         times = cache(lambda scale: self.ops.compute(_scaled(factor, scale)))
