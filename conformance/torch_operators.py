@@ -1,4 +1,4 @@
-"""Judges TrainStep's operators by PyTorch's own OpInfo samples: values and gradients, in float64.
+"""Judges the compiled operators by PyTorch's own OpInfo samples: values and gradients, in float64.
 
 `python -m conformance.torch_operators [NAME ...]` prints a verdict for each function, and fails if one that
 `torch_operators.txt` lists no longer passes. It adds those that newly pass to the list.
@@ -14,7 +14,8 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import flatgrad as fg
-from flatgrad.torch import TrainStep
+from flatgrad.torch.runner import Runner
+from flatgrad.torch.session import Session
 
 LIST = Path(__file__).with_suffix(".txt")
 MOST_SAMPLES = 12
@@ -69,14 +70,15 @@ def compare(op, sample):
         return False
     for tensor, values in zip(_tensors(own), before, strict=True):
         tensor.data.copy_(values)
-    step = TrainStep(torch.nn.Module(), torch.optim.SGD(params, lr=0), loss, threads=1)
-    got = step()
-    if step._counters.seed is not None:
+
+    def with_gradients():
+        return (total := loss()).detach(), *torch.autograd.grad(total, params, materialize_grads=True)
+
+    generator = torch.get_rng_state()
+    got = Runner(with_gradients, Session(strict=True, threads=1))()  # without Dynamo, which would only add time
+    if not torch.equal(generator, torch.get_rng_state()):
         return False
-    torch.testing.assert_close(got, expected.detach(), rtol=1e-6, atol=1e-7)
-    for param, gradient in zip(params, gradients, strict=True):
-        ours = torch.zeros_like(param) if param.grad is None else param.grad
-        torch.testing.assert_close(ours, gradient, rtol=1e-6, atol=1e-7)
+    torch.testing.assert_close(got, [expected.detach(), *gradients], rtol=1e-6, atol=1e-7)
     return True
 
 
@@ -86,7 +88,7 @@ def verdict(op):
         try:
             outcomes.append("passes" if compare(op, sample) else "unjudged")
         except fg.UnsupportedError as error:
-            outcomes.append(("WRONG " if "differs" in str(error) else "refused ") + str(error)[:130])
+            outcomes.append(("WRONG " if "PyTorch's results" in str(error) else "refused ") + str(error)[:130])
         except Exception as error:
             outcomes.append(f"WRONG {type(error).__name__} {' '.join(str(error).split())[:130]}")
     faults = sorted(outcome for outcome in outcomes if outcome not in ("passes", "unjudged"))

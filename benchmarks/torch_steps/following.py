@@ -1,4 +1,4 @@
-"""How closely `TrainStep` follows eager PyTorch over 20 steps, beside how closely PyTorch follows itself."""
+"""How closely a compiled step follows eager PyTorch over 20 steps, beside how closely PyTorch follows itself."""
 
 import sys
 from contextlib import ExitStack, contextmanager
@@ -9,7 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from benchmarks.torch_steps import CASES
-from flatgrad.torch import TrainStep
+from flatgrad.torch import compile
 
 STEPS = 20
 
@@ -63,7 +63,7 @@ def _state(case):
 
 def _course(name, batches, *, ours=False):
     case = built(name)
-    step = TrainStep(case.module, case.optimizer, case.loss, case.clip) if ours else case.eager_step
+    step = compile(case.eager_step, strict=True) if ours else case.eager_step
     with noise_off():
         return torch.tensor([step(*batch).item() for batch in batches]).double(), _state(case)
 

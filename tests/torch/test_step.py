@@ -30,15 +30,21 @@ def momentum(params):
     return optim.SGD(params, 0.1, momentum=0.9)
 
 
+def programs(compiled):
+    return len(compiled._flatgrad_session.programs)
+
+
 class Twins:
     """Iterating gives our module and optimizer, and then PyTorch's."""
 
-    def __init__(self, loss=classify, make=mlp, optimizer=momentum, clip=None):
+    def __init__(self, loss=classify, make=mlp, optimizer=momentum, clip=None, strict=True):
         torch.manual_seed(0)
         self.module, self.loss, self.clip = make().double(), loss, clip
         self.twin = copy.deepcopy(self.module)
         self.optimizer, self.twin_optimizer = optimizer(self.module.parameters()), optimizer(self.twin.parameters())
-        self.step = TrainStep(self.module, self.optimizer, lambda *a, **k: loss(self.module, *a, **k), clip)
+        self.step = TrainStep(
+            self.module, self.optimizer, lambda *a, **k: loss(self.module, *a, **k), clip, strict=strict
+        )
 
     def __iter__(self):
         return iter([(self.module, self.optimizer), (self.twin, self.twin_optimizer)])
@@ -150,7 +156,7 @@ def test_a_scheduler_needs_no_new_program():
             twins.run(1)
             for scheduler in schedulers:
                 scheduler.step()
-    assert twins.step._traces == 1
+    assert programs(twins.step) == 1
 
 
 class Reversal(torch.autograd.Function):
@@ -235,7 +241,7 @@ def test_numbers_and_structures_as_arguments():
     twins = Twins(lambda m, data, *, weight, step: classify(m, **data) * weight * min(1.0, step / 3))
     for step in range(1, 6):
         twins(dict(zip("xy", batch(), strict=True)), weight=step / 7, step=step)
-    assert twins.step._traces == 2
+    assert programs(twins.step) == 2
 
 
 def test_numbers_that_python_needs_choose_the_program():
@@ -256,7 +262,7 @@ def test_two_steps_share_a_module():
         (-classify(twins.twin, *data)).backward()
         others[1].step()
     torch.testing.assert_close(twins.module.state_dict(), twins.twin.state_dict())
-    assert twins.step._traces == second._traces == 1
+    assert programs(twins.step) == programs(second) == 1
 
 
 def test_fit_is_the_loop_over_batches():
@@ -286,27 +292,19 @@ def test_a_bad_batch_changes_nothing(spoil, error, is_first):
     ("loss", "named"),
     [
         (lambda m, x, y: torch.linalg.svdvals(m(x)).sum(), "svd"),
-        (lambda m, x, y: m(x).sum() * m(x).max().item(), "item"),
-        (lambda m, x, y: m(x).sum() if x.sum() > 0 else m(x).mean(), "`if`"),
-        (lambda m, x, y: m(x).sum() * x.numpy().sum(), "numpy"),
+        (lambda m, x, y: m(x + torch.rand(4, generator=torch.Generator().manual_seed(1))).square().sum(), "rand"),
     ],
 )
-def test_a_refusal_names_the_operator_and_the_line(loss, named):
+def test_a_fallback_names_the_operator_and_the_line(loss, named):
+    pattern = rf"{named}.*test_step\.py, line {loss.__code__.co_firstlineno}\."
+    with pytest.warns(fg.FlatgradWarning, match=pattern) as warned:
+        Twins(loss, strict=False).run(2)
+    assert sum(each.category is fg.FlatgradWarning for each in warned) == 1
     twins = Twins(loss)
-    with pytest.raises(fg.UnsupportedError, match=rf"{named}.*test_step\.py, line {loss.__code__.co_firstlineno}\."):
-        twins.step(*batch())
+    for _ in range(2):
+        with pytest.raises(fg.UnsupportedError, match=pattern):
+            twins.step(*batch())
     twins.agree()
-
-
-def test_the_first_call_finds_a_python_value_that_changes():
-    counter = iter(range(1, 9))
-    with pytest.raises(fg.UnsupportedError, match="fixed at tracing"):
-        Twins(lambda m, x, y: m(x).square().sum() * next(counter)).step(*batch())
-
-
-def test_an_unknown_optimizer_is_refused():
-    with pytest.raises(fg.UnsupportedError, match="Adamax"):
-        Twins(optimizer=optim.Adamax)
 
 
 D = torch.distributions

@@ -1,4 +1,4 @@
-"""A traced loss as a list of operators on values that never change, although PyTorch's tensors do."""
+"""Traced tensor work as a list of operators on values that never change, although PyTorch's tensors do."""
 
 from __future__ import annotations
 
@@ -16,16 +16,16 @@ class Value:
     Attributes:
         constant: Its numbers, if they are the same in every step.
         varies: Whether a gradient may pass through it.
-        is_from_numbers: Whether it follows from the Python numbers among the arguments alone.
         is_variable: Whether `torch.autograd.grad` differentiates by it, so that it needs memory of its own.
+        is_inlined: Whether it stays a formula however often it is used, since all its uses end in one pass.
     """
 
     shape: tuple[int, ...]
     dtype: torch.dtype
     constant: torch.Tensor | None = None
     varies: bool = False
-    is_from_numbers: bool = False
     is_variable: bool = False
+    is_inlined: bool = False
 
     @classmethod
     def like(cls, tensor: torch.Tensor, **traits: Any) -> Value:
@@ -33,7 +33,7 @@ class Value:
 
     @classmethod
     def fixed(cls, tensor: torch.Tensor) -> Value:
-        return cls.like(tensor, constant=tensor.detach().clone(), is_from_numbers=True)
+        return cls.like(tensor, constant=tensor.detach().clone())
 
 
 @dataclass(eq=False)
@@ -95,24 +95,8 @@ class Memory:
 
 
 class Live(NamedTuple):
-    """A tensor that outlives the step, with its value as the step begins and as it ends."""
+    """A tensor that outlives the call, with its value as the call begins and as it ends."""
 
     tensor: torch.Tensor
     first: Value
     last: Value
-
-
-class Graph(NamedTuple):
-    """A traced loss.
-
-    Attributes:
-        leaves: The tensors that PyTorch's backward pass would give a gradient.
-        is_random: Whether it draws random numbers.
-    """
-
-    nodes: list[Node]
-    arguments: list[Value]
-    live: list[Live]
-    loss: Value
-    leaves: list[torch.Tensor]
-    is_random: bool

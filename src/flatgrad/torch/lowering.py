@@ -136,7 +136,7 @@ class Lowering:
     def _settled(self, result: Expr, value: Value) -> Expr:
         if value.is_variable:
             return self.copy(result, value.shape, numpy_type(value.dtype))
-        if isinstance(result, Constant) or getattr(value, "is_inlined", False):
+        if isinstance(result, Constant) or value.is_inlined:
             return result
         length = sum(isinstance(part, Call) and part.name not in _FREE for part in walk([result]))
         if length > (1 if self._uses[value] > 1 else _LONGEST_FORMULA) or shape_of(result) != value.shape:

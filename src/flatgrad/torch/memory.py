@@ -1,25 +1,102 @@
-"""PyTorch's tensors as memory of a program. They stay where they are."""
+"""PyTorch's tensors as arguments of a program. They stay where they are, so each call must see where that is."""
+
+from bisect import bisect_right
+from collections.abc import Collection, Sequence
+from operator import attrgetter, is_
+from sys import getrefcount
 
 import torch
+from torch._C import _storage_Use_Count
+from torch._C._dynamo.guards import _empty_strided_cpu as allocate
 
-from flatgrad.core.tensor import Storage, Tensor
-from flatgrad.torch.lowering import numpy_type
+Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
+"""The arguments of `allocate`."""
+
+address = torch.Tensor.data_ptr
+grad_of = attrgetter("grad")
+_holders = torch.Tensor._use_count
 
 
-def span_of(view: Tensor) -> Tensor:
-    """The vector from a view's first element to its last."""
-    return view.restride((view.extent.size,), (1,))
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The number of elements from a tensor's first to its last."""
+    return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
-class Bindings:
-    """One program's views of tensors that outlive it."""
+def layout_of(tensor: torch.Tensor) -> Layout | None:
+    is_plain = tensor.is_cpu and tensor.layout == torch.strided
+    return (tuple(tensor.shape), tensor.stride(), tensor.dtype) if is_plain else None
 
-    def __init__(self) -> None:
-        self._storages: dict[tuple[int, torch.dtype], Storage] = {}
 
-    def view(self, tensor: torch.Tensor) -> Tensor:
-        memory = tensor.untyped_storage()
-        if (key := (memory.data_ptr(), tensor.dtype)) not in self._storages:
-            dtype, array = numpy_type(tensor.dtype), torch.empty(0, dtype=tensor.dtype).set_(memory).numpy()
-            self._storages[key] = Storage(len(array), dtype, array)
-        return Tensor(self._storages[key], tensor.shape, tensor.stride(), tensor.storage_offset())
+def dense_strides(tensor: torch.Tensor) -> tuple[int, ...]:
+    return torch.empty_like(tensor, device="meta").stride()
+
+
+class Placement:
+    """Tells whether a call's tensors lie as a program needs them: as traced, and those that it writes apart from all.
+
+    The first `resident` of them seldom move, so they are looked at only when one has.
+    """
+
+    def __init__(self, tensors: Sequence[torch.Tensor], resident: int, written: Collection[int]) -> None:
+        self.layouts, self._resident, self._written = list(map(layout_of, tensors)), resident, written
+        self._bytes = [span(x.shape, x.stride()) * x.element_size() for x in tensors]
+        self._seen, self._edges = [-1] * resident, list[int]()
+        self._passing = self._bytes[resident:] if written else []
+
+    def holds(self, tensors: Sequence[torch.Tensor], addresses: list[int]) -> bool:
+        if addresses[: self._resident] != self._seen and not self._settle(tensors, addresses[: self._resident]):
+            return False
+        for start, size in zip(addresses[self._resident :], self._passing, strict=False):
+            at = bisect_right(self._edges, start)
+            if at & 1 or self._edges[at] < start + size:
+                return False
+        return True
+
+    def _settle(self, tensors: Sequence[torch.Tensor], addresses: list[int]) -> bool:
+        moved = (number for number, pair in enumerate(zip(addresses, self._seen, strict=True)) if pair[0] != pair[1])
+        if any(layout_of(tensors[number]) != self.layouts[number] for number in moved):
+            return False
+        edges, end, written_end = [], 0, 0
+        for start, number in sorted(zip(addresses, range(len(addresses)), strict=True)):
+            if size := self._bytes[number]:
+                if start < (end if number in self._written else written_end):
+                    return False
+                end = max(end, start + size)
+                if number in self._written:
+                    edges += [start, written_end := start + size]
+        self._seen, self._edges = addresses, [*edges, 1 << 64]
+        return True
+
+
+class GradientPool:
+    """The new gradients of some tensors. Those of the last call are used again, unless the user has kept one."""
+
+    def __init__(self, layouts: Sequence[Layout]) -> None:
+        self._layouts = layouts
+        self._renew()
+
+    def _renew(self) -> None:
+        self._tensors = [allocate(*layout) for layout in self._layouts]
+        self._storages = [tensor.untyped_storage() for tensor in self._tensors]
+        self._handles = [storage._cdata for storage in self._storages]
+        self.addresses = list(map(address, self._tensors))
+        self._when_free, self._when_attached = self._references(), None
+
+    def _references(self) -> list[int]:
+        tensors = self._tensors
+        return [*map(getrefcount, tensors), *map(_holders, tensors), *map(_storage_Use_Count, self._handles)]
+
+    def claim(self, owners: Sequence[torch.Tensor]) -> bool:
+        """Make `addresses` safe to write. Returns whether the owners have these tensors as their `grad` already."""
+        if all(map(is_, map(grad_of, owners), self._tensors)):
+            if self._references() == self._when_attached:
+                return True
+        elif self._references() == self._when_free:
+            return False
+        self._renew()
+        return False
+
+    def attach(self, owners: Sequence[torch.Tensor]) -> None:
+        for number, owner in enumerate(owners):
+            owner.grad = self._tensors[number]
+        self._when_attached = self._when_attached or self._references()

@@ -1,109 +1,196 @@
-"""One traced step as a native program: the loss, its derived gradient, the new buffers and the update."""
+"""One traced call as a native program, with all that must hold before it runs and be done after it."""
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from itertools import starmap
+from operator import attrgetter, itemgetter
+from time import perf_counter
 from typing import Any
 
-import numpy as np
 import torch
+from torch._C import _increment_version
 
-from flatgrad.core.autodiff import derive
-from flatgrad.core.expr import is_finite
-from flatgrad.core.ops import Ops
-from flatgrad.core.program import Backend
-from flatgrad.core.step import Step
-from flatgrad.errors import FlatgradError, TrainingError, UnsupportedError
-from flatgrad.runtime.program_cache import Run
-from flatgrad.torch.graph import Graph
-from flatgrad.torch.holders import Holders
-from flatgrad.torch.lowering import Lowering, numpy_type
-from flatgrad.torch.memory import Bindings, span_of
-from flatgrad.torch.updater import Updater
+from flatgrad.core.step import Guard
+from flatgrad.torch.assembly import Assembly, tripped
+from flatgrad.torch.autograd_node import AutogradNode
+from flatgrad.torch.graph import Value
+from flatgrad.torch.memory import Layout, Placement, address, allocate, grad_of, layout_of
+from flatgrad.torch.recording import refusal
+from flatgrad.torch.results import Alias, Allocation, Graph
+from flatgrad.torch.session import ProgramRecord, Session
 
-_TRIAL = "This was only a trial."
-_BAD_LOSS = (
-    "The loss is not finite, so nothing was updated. Likely causes: too high a learning rate, a NaN in the batch, "
-    "or the logarithm of 0."
-)
+_Tensor = torch.Tensor
+_origin, _hooks, _late_hooks = map(attrgetter, ("grad_fn", "_backward_hooks", "_post_accumulate_grad_hooks"))
+
+Getter = Callable[[list[Any]], Any]
 
 
-class StepProgram:
-    """Ports are "loss", and the number of each argument as text.
+def _picker(places: Iterable[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    places = list(places)
+    return (
+        itemgetter(*places) if len(places) > 1 else itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
+    )
 
-    Attributes:
-        trained: The indices of the optimizer's parameters that get a gradient.
-        watch: Tells whether the program still holds.
-    """
 
-    def __init__(self, graph: Graph, updater: Updater, holders: Holders, backend: Backend, clip: float | None) -> None:
-        reached = set(map(id, graph.leaves))
-        self.trained = [index for index, p in enumerate(updater.params) if id(p) in reached and p.numel()]
-        self.updater, self.options, self.bindings = updater, updater.options, Bindings()
-        self.watch = holders.watch([*updater.params, *(live.tensor for live in graph.live)])
-        step = Step(ops := Ops(backend))
-        self._trial_flag, self._dtype = ops.constant(0), backend.dtype
-        self._record(step, graph, clip)
-        self.run, self.publish = Run(step), updater.publisher(self.trained)
-        self.ports = [
-            str(number) if str(number) in self.run.rows_per_step else None for number in range(len(graph.arguments))
-        ]
+def _layout(allocation: Allocation) -> Layout:
+    return allocation.value.shape, allocation.strides, allocation.value.dtype
 
-    def _record(self, step: Step, graph: Graph, clip: float | None) -> None:
-        ops, cx, bindings, updater = step.ops, Lowering(step), self.bindings, self.updater
-        changed = [live for live in graph.live if live.last is not live.first]
-        nodes = cx.needed(graph.nodes, [graph.loss, *(live.last for live in changed)])
-        for number, value in enumerate(graph.arguments):
-            if cx.is_used(value):
-                given = ops.load(str(number), value.shape or (1,), numpy_type(value.dtype)).reshape(*value.shape)
-                cx.values[value] = given
-        for tensor, first, _ in graph.live:
-            if cx.is_used(first):
-                cx.values[first] = bindings.view(tensor)
-        cx.lower(nodes)
-        loss = cx.operand(graph.loss)
-        step.forbid(~is_finite(loss), TrainingError, _BAD_LOSS)
-        successors = [cx.copy(cx.operand(live.last), live.last.shape) for live in changed]
 
-        homes = [span_of(bindings.view(updater.gradients[index])) for index in self.trained]
-        variables = [span_of(bindings.view(updater.params[index])) for index in self.trained]
-        for home, gradient in zip(homes, derive(ops, ops.tape, [(loss, 1)], variables, homes), strict=True):
-            if gradient is None:
-                ops.assign(home, 0)
-        ops.label = "update"
-        ops.store("loss", ops.reshape(ops.compute(loss, self._dtype), 1))
-        step.guard(self._trial_flag, FlatgradError, _TRIAL)
-        for live, successor in zip(changed, successors, strict=True):
-            ops.assign(bindings.view(live.tensor), successor)
-        updater.record(ops, bindings, self.trained, clip)
+class CallProgram:
+    """A call gathers its objects in one list: arguments, optimizer state, other tensors, gradients and new tensors."""
 
-    def once(self, counters: Any, arrays: Sequence[np.ndarray]) -> np.ndarray:
-        """One step, and its loss."""
-        loss = np.empty((), self._dtype)
-        feeds = {port: array for port, array in zip(self.ports, arrays, strict=True) if port}
-        feeds["loss"] = loss
-        guard = self.run.once(counters, feeds)
-        if guard and guard.message != _TRIAL:
-            raise guard.error(guard.message)
-        return loss
+    def __init__(self, graph: Graph, args: Sequence[Any], session: Session, record: ProgramRecord) -> None:
+        self.is_random, self.record, self._grad_mode = graph.is_random, record, graph.grad_mode
+        self._optimizers = [inputs for inputs, _ in graph.optimizers]
+        places = self._find_places(graph, args)
+        tensors = self._take_tensors(graph, args, places)
 
-    def check(self, counters: Any, arrays: Sequence[np.ndarray], eager: Callable[..., Any], tolerance: float) -> None:
-        """Compare a trial, which updates nothing, with PyTorch's loss and gradients."""
-        params, gradients = ([each[i] for i in self.trained] for each in (self.updater.params, self.updater.gradients))
-        before = [gradient.clone() for gradient in gradients]
-        self._trial_flag.storage.array[0] = 1
-        try:
-            ours = [torch.from_numpy(self.once(counters, arrays)), *(gradient.clone() for gradient in gradients)]
-        finally:
-            self._trial_flag.storage.array[0] = 0
-            for gradient, kept in zip(gradients, before, strict=True):
-                gradient.copy_(kept)
-        theirs = eager(params)
-        floor = max(float(tensor.norm().nan_to_num(0, 0)) for tensor in theirs[1:]) / 10 + 1e-4
-        for number, (own, expected) in enumerate(zip(ours, theirs, strict=True)):
-            size = float(expected.norm())
-            if (gap := float((own - expected).norm())) > tolerance * (size + floor) or np.isnan(gap) > np.isnan(size):
-                subject = f"gradient of a parameter of shape {tuple(own.shape)}" if number else "loss"
-                raise UnsupportedError(
-                    f"The compiled step differs from PyTorch's: the {subject} is off by {gap:.3g}, at a size of "
-                    f"{size:.3g}. Nothing was updated. Python values, such as counters and NumPy's random numbers, are "
-                    "fixed at tracing: pass them as arguments. If there are none, this is a fault of flatgrad."
-                )
+        uses = Counter(x.base for x in (*graph.results, *(a.result for a in graph.assignments)) if _is_new(x))
+        pooled = [a for a in graph.assignments if a.name == "grad" and _is_new(a.result) and uses[a.result.base] == 1]
+        pooled = [a for a in pooled if a.result == Alias(a.result.base) and not a.result.base.sources]
+        gradients = [a.result.base for a in pooled]
+        fresh = [each for each in graph.allocations if each not in set(gradients)]
+        self._layouts, self._owners = list(map(_layout, fresh)), _picker(places[id(a.owner)] for a in pooled)
+        self._pool = session.pool([a.owner for a in pooled], list(map(_layout, gradients))) if pooled else None
+
+        assembly = Assembly(graph, tensors, fresh + gradients, session.backend(tensors), session.key)
+        self._native, self._guards, self._integers = assembly.program, assembly.guards, assembly.integers
+        self._numbers, record.instructions = _picker(graph.numbers), assembly.size
+        self.nbytes = assembly.program.nbytes
+        self._node = assembly.backward and AutogradNode(assembly, graph, tensors, fresh, session, record)
+        self._items = assembly.items
+
+        places |= {id(each): place for place, each in enumerate(fresh, self._known)}
+        self._results = [self._getter(result, places) for result in graph.results]
+        rest = [a for a in graph.assignments if not any(a is each for each in pooled)]
+        self._cleared = _picker(places[id(a.owner)] for a in rest if a.result is None)
+        self._assignments = [(places[id(a.owner)], a.name, self._getter(a.result, places)) for a in rest if a.result]
+
+    def _find_places(self, graph: Graph, args: Sequence[Any]) -> dict[int, int]:
+        """The place of each tensor in a call's list, by its id."""
+        state = [tensor for inputs in self._optimizers for tensor in inputs.state]
+        gradients = [(owner, gradient) for owner, gradient in graph.first_gradients if gradient is not None]
+        known = set(map(id, (*args, *state, *(gradient for _, gradient in gradients))))
+        others = [live.tensor for live in graph.live] + [a.owner for a in graph.assignments]
+        others += [owner for owner, _ in graph.first_gradients]
+        self._held = list({id(tensor): tensor for tensor in others if id(tensor) not in known}.values())
+        everything = [*args, *state, *self._held, *(gradient for _, gradient in gradients)]
+        places = {id(thing): place for place, thing in reversed(list(enumerate(everything)))}
+        if len({id(x) for x in everything if isinstance(x, _Tensor)}) < sum(isinstance(x, _Tensor) for x in everything):
+            raise refusal("a tensor that reaches the function in two ways", "Pass it once.", self.record.place)
+        self._known = len(everything)
+
+        # An argument that is one of an optimizer's parameters must be the same one in each call.
+        members = {key for inputs in self._optimizers for key in inputs.member_ids}
+        self._pinned = _picker(place for place, arg in enumerate(args) if id(arg) in members)
+        self._pinned_ids = list(map(id, self._pinned(args)))
+        self._with_gradient = _picker(places[id(owner)] for owner, _ in gradients)
+        self._gradient_layouts = [layout_of(gradient) for _, gradient in gradients]
+        self._without_gradient = _picker(places[id(x)] for x, gradient in graph.first_gradients if gradient is None)
+        self._differentiated = _picker(places[id(x)] for x in graph.differentiated)
+        self._maybe_inner = _picker(places[id(x)] for x in graph.differentiated if type(x) is _Tensor and x.is_leaf)
+        self._reads_gradients = bool(graph.first_gradients)
+        return places
+
+    def _take_tensors(self, graph: Graph, args: Sequence[Any], places: dict[int, int]) -> list[torch.Tensor]:
+        """Those from outside, in the order of the program's arguments."""
+        written = {id(live.tensor) for live in graph.live if live.last is not live.first}
+        first_gradient = self._known - len(self._gradient_layouts)
+
+        def is_passing(x: torch.Tensor) -> bool:
+            is_given = not len(args) <= places[id(x)] < first_gradient
+            return is_given and id(x) not in written and not isinstance(x, torch.nn.Parameter)
+
+        tensors = sorted((live.tensor for live in graph.live), key=is_passing)
+        self._tensors = _picker(places[id(x)] for x in tensors)
+        self._versioned = _picker(places[key] for key in graph.versioned)
+        self.written = _picker(places[key] for key in written)
+        numbers = {number for number, x in enumerate(tensors) if id(x) in written}
+        self._placement = Placement(tensors, sum(not is_passing(x) for x in tensors), numbers)
+        if not self._placement.holds(tensors, list(map(address, tensors))):
+            advice = "Clone one of them."
+            raise refusal("a write into a tensor that shares its memory with another", advice, self.record.place)
+        return tensors
+
+    def _getter(self, result: Any, places: dict[int, int]) -> Getter:
+        if isinstance(result, Value):
+            return lambda _, item=self._items[result].item: item()  # type: ignore[misc]
+        if not isinstance(result, Alias):
+            return lambda _: result
+        base, view, is_detached, is_leaf = itemgetter(places[id(result.base)]), *result[1:]
+        if is_leaf:
+            return lambda things: base(things).requires_grad_()
+        if view is None:
+            return base
+
+        def viewed(things: list[Any]) -> torch.Tensor:
+            whole = base(things).detach() if is_detached else base(things)
+            return whole.as_strided(view.shape, view.strides, whole.storage_offset() + view.offset)
+
+        return viewed
+
+    def gather(self, args: Sequence[Any]) -> list[Any] | None:
+        """A call's objects, or None if the program does not hold for them."""
+        things = list(args)
+        for optimizer in self._optimizers:
+            if not optimizer.follow():
+                return None
+            things += optimizer.state
+        things += self._held
+        if self._pinned_ids and list(map(id, self._pinned(args))) != self._pinned_ids:
+            return None
+        if self._reads_gradients:
+            if any(gradient is not None for gradient in map(grad_of, self._without_gradient(things))):
+                return None
+            gradients = list(map(grad_of, self._with_gradient(things)))
+            if [None if x is None else layout_of(x) for x in gradients] != self._gradient_layouts:
+                return None
+            things += gradients
+        leaves, given = self._differentiated(things), self._maybe_inner(things)
+        if leaves and (any(map(_hooks, leaves)) or any(map(_late_hooks, leaves)) or any(map(_origin, given))):
+            return None
+        return things
+
+    def __call__(self, args: Sequence[Any], eager: Callable[..., Any]) -> list[Any] | Guard | None:
+        """The results, or the guard that stopped it before any write, or None if it does not hold."""
+        if (things := self.gather(args)) is None:
+            return None
+        tensors = self._tensors(things)
+        addresses = list(map(address, tensors))
+        if not self._placement.holds(tensors, addresses):
+            return None
+        if len(self._integers):
+            self._integers[:] = self._numbers(args)
+        fresh = list(starmap(allocate, self._layouts))
+        addresses += map(address, fresh)
+        if pool := self._pool:
+            is_attached = pool.claim(owners := self._owners(things))
+            addresses += pool.addresses
+        if node := self._node:
+            addresses.append(address(saved := node.saved_values()))
+
+        record, started = self.record, perf_counter()
+        if not self._native.call(addresses):
+            return tripped(self._guards)
+        record.seconds += perf_counter() - started
+        record.calls += 1
+
+        if versioned := self._versioned(things):
+            _increment_version(versioned)
+        if pool and not is_attached:
+            pool.attach(owners)
+        if node:
+            node.record(tensors, fresh, saved, addresses, eager, args)
+        things += fresh
+        for owner in self._cleared(things):
+            owner.grad = None
+        results = [get(things) for get in self._results]
+        for place, name, get in self._assignments:
+            setattr(things[place], name, get(things))
+        if self._grad_mode is not None:
+            torch.set_grad_enabled(self._grad_mode)
+        return results
+
+
+def _is_new(result: Any) -> bool:
+    return isinstance(result, Alias) and isinstance(result.base, Allocation)

@@ -2,7 +2,7 @@
 
 import os
 import sys
-import sysconfig
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -15,51 +15,56 @@ from flatgrad.torch.graph import Backward, Geometry, Live, Memory, Node, Value
 
 _OWN = os.path.dirname(flatgrad.__file__) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_LIBRARIES = (_TORCH, sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
+
+current_place = ContextVar[str | None]("current_place", default=None)
+"""The user's line for the node of Dynamo's graph that is being traced. Its frame is not on the stack."""
 
 
-def caller(*, beyond: tuple[str, ...] = (_TORCH,)) -> Any:
-    """The innermost frame that is neither ours nor in one of these folders."""
-    frame: Any = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith((_OWN, "<", *beyond)):
-        if frame.f_code.co_filename.startswith("<") and not frame.f_globals.get("__name__", "").startswith("torch"):
-            break
-        frame = frame.f_back
-    return frame
+def is_internal(filename: str) -> bool:
+    return filename.startswith((_OWN, _TORCH))
 
 
 def place() -> str:
-    frame = caller()
+    """The innermost line that is neither ours nor PyTorch's."""
+    if known := current_place.get():
+        return known
+    frame = sys._getframe(1)
+    while frame.f_back and (is_internal(frame.f_code.co_filename) or frame.f_code.co_filename.startswith("<eval")):
+        frame = frame.f_back
     return f"{frame.f_code.co_filename}, line {frame.f_lineno}"
 
 
-def is_asked_by_a_library() -> bool:
-    frame = caller(beyond=(_TORCH + "utils", _TORCH + "_", _TORCH + "overrides"))
-    return frame.f_code.co_filename.startswith(_LIBRARIES)
-
-
 def refusal(what: str, advice: str, where: str | None = None) -> UnsupportedError:
-    return UnsupportedError(f"TrainStep cannot compile {what}, at {where or place()}. {advice}")
+    return UnsupportedError(f"flatgrad cannot compile {what}, at {where or place()}. {advice}")
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
+def is_plain_parameter(tensor: torch.Tensor) -> bool:
+    kind = type(tensor)
+    return issubclass(kind, torch.nn.Parameter) and kind.__torch_function__ is torch.nn.Parameter.__torch_function__
+
+
 class Recording:
-    """The values of all tensors that a loss has touched. A tensor that it did not make is `live`.
+    """The values of all tensors that a function has touched. A tensor that it did not make is `live`.
 
     Attributes:
         blocked: The ids of the present operator's arguments that PyTorch sends no gradient to.
         functions: Uses of `torch.autograd.Function` whose backward pass is still to be traced.
+        rebound: Each live tensor whose `data` was assigned, with its first and its last `data`.
     """
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.blocked: set[int] = set()
         self.functions: list[tuple[Any, int, Backward]] = []
+        self.rebound: dict[int, tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = {}
         self._known: dict[int, tuple[torch.Tensor, Memory, int, Value | None]] = {}
         self._live: dict[int, tuple[Memory, Value]] = {}
+        self._leaves: dict[int, Value] = {}
+        self._versions: dict[int, int] = {}
         self._originals: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._origins: dict[int, Any] = {}
         self._stopped: dict[Value, Value] = {}
@@ -68,11 +73,11 @@ class Recording:
 
     def bind(self, tensor: torch.Tensor, value: Value | None, viewing: torch.Tensor | None = None) -> None:
         """None stands for a constant."""
-        memory = Memory(tensor, Geometry.of(tensor), value) if viewing is None else self._memory(viewing)
+        memory = Memory(tensor, Geometry.of(tensor), value) if viewing is None else self.memory(viewing)
         self._known[id(tensor)] = tensor, memory, memory.version, value
 
     def is_constant(self, tensor: torch.Tensor) -> bool:
-        return not tensor.numel() or (self._memory(tensor).whole is None and id(tensor) not in self._origins)
+        return not tensor.numel() or (self.memory(tensor).whole is None and id(tensor) not in self._origins)
 
     def is_known(self, tensor: torch.Tensor) -> bool:
         return id(tensor) in self._known
@@ -93,13 +98,10 @@ class Recording:
     def add(self, name: str, args: Any, kwargs: Any, results: Any) -> list[Any]:
         """Write an operator down, and return a value for each of the tensors that it gave."""
         node = Node(name, args, kwargs, [], place())
-        inputs = node.inputs
-        varies, is_from_numbers = any(v.varies for v in inputs), all(v.is_from_numbers for v in inputs)
+        varies = any(value.varies for value in node.inputs)
         node.results = [
             None if y is None else Value.like(y, varies=varies and y.is_floating_point()) for y in tree_leaves(results)
         ]
-        for value in filter(None, node.results):
-            value.is_from_numbers = is_from_numbers and bool(inputs)
         self.nodes.append(node)
         return node.results
 
@@ -129,16 +131,31 @@ class Recording:
                 value.varies = False
         return values
 
-    def _memory(self, tensor: torch.Tensor) -> Memory:
+    def memory(self, tensor: torch.Tensor) -> Memory:
         if id(tensor) not in self._known:
-            if tensor.device.type != "cpu" or tensor.layout != torch.strided or tensor.is_complex():
+            if tensor.device.type != "cpu" or tensor.layout != torch.strided or tensor.is_complex() or tensor.is_neg():
                 raise refusal(
                     f"a tensor of {tensor.dtype} and {tensor.layout} on {tensor.device}",
                     "It takes dense, real tensors on the CPU.",
                 )
+            if type(tensor) is not torch.Tensor and not is_plain_parameter(tensor):
+                raise refusal(f"a {type(tensor).__name__}", "It takes plain tensors and parameters.")
             self.bind(tensor, first := Value.like(tensor, varies=tensor.requires_grad))
             self._live[id(tensor)] = self._known[id(tensor)][1], first
+            self._versions[id(tensor)] = 0 if tensor.is_inference() else tensor._version
         return self._known[id(tensor)][1]
+
+    def is_live(self, tensor: torch.Tensor) -> bool:
+        return id(tensor) in self._live
+
+    def first_value(self, tensor: torch.Tensor) -> Value:
+        """What its gradient is taken by: a live tensor as the call began, or a leaf that the function made."""
+        self.note_origin(tensor)
+        return self._live[id(tensor)][1] if self.is_live(tensor) else self._leaves[id(tensor)]
+
+    def has_own_origin(self, memory: Memory) -> bool:
+        """Whether a tensor in it is a new leaf, or has a backward pass of the user's."""
+        return any(self._known[each][1] is memory for each in self._origins)
 
     # Gradients
 
@@ -148,7 +165,7 @@ class Recording:
         is_custom = isinstance(origin, BackwardCFunction)
         if not tensor.requires_grad or (origin is not None and not is_custom) or not tensor.numel():
             return
-        self._memory(tensor)
+        self.memory(tensor)
         if id(tensor) in self._live or self._origins.get(id(tensor), False) is origin:
             return
         if is_custom:
@@ -158,8 +175,9 @@ class Recording:
             (value,) = self.add("function", (self.value(tensor), inputs, backward), {}, tensor)
         else:
             (value,) = self.add("leaf", (self.value(tensor),), {}, tensor)
+            self._leaves[id(tensor)] = value
         value.varies, self._origins[id(tensor)] = True, origin
-        memory = self._memory(tensor)
+        memory = self.memory(tensor)
         self.bind(tensor, value, None if memory.base is tensor or memory.whole is None else tensor)
 
     def _at_edge(self, origin: Any, number: int) -> torch.Tensor | None:
@@ -178,14 +196,14 @@ class Recording:
 
     def before_write(self, tensor: torch.Tensor) -> None:
         """Keep what a write that is not constant is about to destroy."""
-        memory = self._memory(tensor)
+        memory = self.memory(tensor)
         if memory.whole is None:
             memory.whole = Value.fixed(memory.base)
         elif id(memory.base) in self._live and not memory.version:
-            self._originals.append((memory.base, memory.base.detach().clone()))
+            self._originals.append((alias := memory.base.data, alias.clone()))
 
     def write(self, tensor: torch.Tensor, value: Value) -> None:
-        memory, geometry, whole = self._memory(tensor), Geometry.of(tensor), value
+        memory, geometry, whole = self.memory(tensor), Geometry.of(tensor), value
         assert memory.whole is not None
         if id(tensor) in self.blocked and memory.base.requires_grad:  # PyTorch's backward pass does not see the change
             (whole,) = self.add("replaced", (self.value(tensor), value), {}, tensor)
@@ -196,9 +214,32 @@ class Recording:
         memory.whole, memory.version = whole, memory.version + 1
         self.bind(tensor, value, tensor)
 
-    def undo_writes(self) -> None:
-        for tensor, original in self._originals[::-1]:
-            tensor.data.copy_(original)
+    def rebind(self, tensor: torch.Tensor, data: torch.Tensor) -> None:
+        """`tensor.data = data`. Views of its former memory keep what they have."""
+        if self.memory(data) is self.memory(tensor) and Geometry.of(data) == Geometry.of(tensor):
+            return  # as after `tensor.data -= step`
+        if not self.is_live(tensor) or (tensor.shape, tensor.dtype) != (data.shape, data.dtype):
+            raise refusal("this assignment to Tensor.data", "Use copy_.")
+        value = self.operand(data)
+        if tensor.requires_grad:
+            (value,) = self.add("replaced", (self.value(tensor), value), {}, tensor)
+        first = self.rebound[id(tensor)][1] if id(tensor) in self.rebound else tensor.data
+        self.rebound[id(tensor)] = tensor, first, data
+        if self.memory(data).whole is None:
+            self.memory(data).whole = Value.fixed(self.memory(data).base)
+        tensor.data = data
+        self.bind(tensor, value, data)
+
+    def undo_writes(self) -> set[int]:
+        """Returns the ids of the live tensors whose version counters had moved."""
+        for tensor, first, _ in self.rebound.values():
+            tensor.data = first
+        for alias, original in self._originals[::-1]:
+            alias.copy_(original)
+        tensors = [memory.base for memory, _ in self._live.values() if not memory.base.is_inference()]
+        moved = [tensor for tensor in tensors if tensor._version != self._versions[id(tensor)]]
+        torch._C._autograd._unsafe_set_version_counter(moved, [self._versions[id(tensor)] for tensor in moved])
+        return set(map(id, moved))
 
     @property
     def live(self) -> list[Live]:

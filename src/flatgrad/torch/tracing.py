@@ -1,293 +1,280 @@
-"""Runs a loss once under PyTorch's dispatch modes, and decomposes its operators into those that have a lowering."""
+"""Runs a function once in PyTorch, writes down its tensor work and its gradients, and takes back what it changed."""
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
-from flatgrad.errors import ConfigurationError, DataError
-from flatgrad.torch.graph import Graph, Value
-from flatgrad.torch.holders import Holders
-from flatgrad.torch.operators import LOWERINGS, REWRITES
-from flatgrad.torch.recording import Recording, is_asked_by_a_library, place, refusal, tensors_in
+from flatgrad.torch import intrinsics
+from flatgrad.torch.dispatch import NO_VALUES, OperatorMode
+from flatgrad.torch.graph import Value
+from flatgrad.torch.optimizers import OptimizerInputs, traced_extremes
+from flatgrad.torch.recording import Recording, refusal, tensors_in
+from flatgrad.torch.scalars import Plain, Scalar, Scalars, call_with_tensors, has_scalars, pinned
 
-aten = torch.ops.aten
-
-_DEEPEST = 6
-"""How often a decomposition may come back to its own operator."""
-
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_Tensor = torch.Tensor
 _WHOLE = {getattr(torch, name): name for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
 _WHOLE[torch.nn.functional.one_hot] = "one_hot"
-_READS = (torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__)
-_OTHER_GRADIENTS = (torch.Tensor.backward, torch.autograd.backward, torch.Tensor.register_hook)
-_SHAPE_ONLY = {f"{name}_like" for name in ("empty", "zeros", "ones", "full")}
-_SHAPE_ONLY |= {f"new_{name}" for name in ("empty", "empty_strided", "zeros", "ones", "full")}
-_NO_VALUES = "The step runs without Python, so values cannot leave it. Use torch.where, or move this out of the loss."
-_UNKNOWN = "The manual's page on PyTorch lists the operators that it has. Write this with those."
+_READS = (_Tensor.numpy, _Tensor.tolist, _Tensor.__array__, _Tensor.data_ptr, _Tensor.untyped_storage)
+_HOOKS = (_Tensor.register_hook, _Tensor.register_post_accumulate_grad_hook, _Tensor.retain_grad)
+_LEAVES_OUT = "Compute it inside the compiled function, or detach it."
 
 
-@cache
-def _decompositions() -> dict[Any, Callable[..., Any]]:
-    from torch._decomp import core_aten_decompositions, decomposition_table
-
-    return {**decomposition_table, **core_aten_decompositions()}
-
-
-class _Operators(TorchDispatchMode):
-    """Sees every ATen operator, below autograd."""
-
-    def __init__(self, recording: Recording) -> None:
-        super().__init__()
-        self.recording, self.is_paused, self.is_random = recording, False, False
-        self._open: list[Any] = []
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # the wrapper would import the compiler, which takes seconds
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        before, self.is_paused = self.is_paused, True
-        try:
-            yield
-        finally:
-            self.is_paused = before
-
-    def enter_call(self, tensors: Sequence[torch.Tensor]) -> None:
-        """Only the user's own calls know where gradients go: within a decomposition, autograd is off."""
-        is_on = torch.is_grad_enabled()
-        for tensor in tensors if is_on else ():
-            self.recording.note_origin(tensor)
-        self.recording.blocked = {id(tensor) for tensor in tensors if not (is_on and tensor.requires_grad)}
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if self.is_paused:
-            return func(*args, **kwargs)
-        with torch._C.DisableTorchFunction():
-            if not self._open:
-                self.enter_call(tensors_in((args, kwargs)))
-            try:
-                return self._call(func, args, kwargs)
-            except (IndexError, RuntimeError) as error:
-                if "index" in str(error) and "out of" in str(error):
-                    raise DataError(f"In {func} at {place()}, an index lies outside its range: {error}") from None
-                raise
-
-    def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        recording, name = self.recording, func.overloadpacket.__name__
-        is_random = torch.Tag.nondeterministic_seeded in func.tags
-        if name in ("lift_fresh", *_SHAPE_ONLY) or (
-            not is_random and all(map(recording.is_constant, tensors_in((args, kwargs))))
-        ):
-            result = func(*args, **kwargs)
-            for tensor in tensors_in(result):
-                if not recording.is_known(tensor):
-                    recording.bind(tensor, None, args[0] if func.is_view and tensor is not args[0] else None)
-            return result
-        if self._open and func.has_kernel_for_dispatch_key(_COMPOSITE):  # autograd would have done this
-            return self._decomposed(func, args, kwargs)
-        if name == "_local_scalar_dense":
-            return self._scalar(args[0])
-        if func._schema.is_mutable and torch.Tag.inplace_view not in func.tags:
-            if "out" in kwargs:
-                return self._inside(func, _into_out, (func.overloadpacket, *args), kwargs)
-            if name.endswith("_"):
-                return self._in_place(func, name[:-1], args, kwargs)
-        is_our_detach = name == "detach" and self._open and self._open[-1].overloadpacket.__name__ in REWRITES
-        name = "stop" if is_our_detach else name.removesuffix("_")
-        rewrite = REWRITES.get(name) if func.namespace == "aten" and func not in self._open else None
-        if rewrite and (result := self._inside(func, rewrite, args, kwargs)) is not NotImplemented:
-            return result
-        if name not in LOWERINGS or func.namespace != "aten":
-            return self._decomposed(func, args, kwargs)
-        is_view = func.is_view or torch.Tag.inplace_view in func.tags
-        if is_view and not self._open:  # whether such a view passes a gradient shows where it is used
-            operands = (*tree_map_only(torch.Tensor, recording.value, (args, kwargs)), False)
-        else:
-            operands = recording.operands(args, kwargs)
-        result = func(*args, **kwargs)
-        if any(tensor.is_complex() for tensor in tensors_in(result)):
-            raise refusal(f"{func} on complex numbers", "Keep the real and imaginary parts in tensors of their own.")
-        for tensor, value in zip(tree_leaves(result), self._note(name, operands, result), strict=True):
-            if tensor is not None:
-                recording.bind(tensor, value, args[0] if is_view else None)
-        return result
-
-    def _note(self, name: str, operands: Any, result: Any) -> list[Any]:
-        values = self.recording.add_operator(name, operands, result)
-        if LOWERINGS[name].is_random:
-            self.is_random = True
-            for value in filter(None, values):
-                value.is_from_numbers = False
-        return values
-
-    def _inside(self, func: Any, body: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        self._open.append(func)
-        try:
-            with self:
-                return body(*args, **kwargs)
-        finally:
-            self._open.pop()
-
-    def _decomposed(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self._open.count(func) < _DEEPEST:
-            own = func.impl_aten if func.namespace == "prims" else _decompositions().get(func)
-            for body in filter(None, (func.decompose, own)):
-                if (result := self._inside(func, body, args, kwargs)) is not NotImplemented:
-                    return result
-        raise refusal(f"the operator {[*self._open, func][0]}", _UNKNOWN)
-
-    def _in_place(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        recording, target = self.recording, args[0]
-        if name in LOWERINGS and name not in REWRITES:
-            operands = recording.operands(args, kwargs)
-            recording.before_write(target)
-            func(*args, **kwargs)
-            (value,) = self._note(name, operands, target)
-            recording.nodes[-1].is_in_place = True
-            recording.write(target, value)
-            return target
-        if not hasattr(aten, name):
-            raise refusal(f"the operator {func}", _UNKNOWN)
-        return self._inside(func, lambda: target.copy_(getattr(aten, name)(*args, **kwargs)), (), {})
-
-    def _scalar(self, tensor: torch.Tensor) -> Any:
-        """An answer that the program checks in every step. A library's test of its arguments is one."""
-        value, answer = self.recording.value(tensor), tensor.item()
-        is_test = tensor.dtype == torch.bool and (value.is_from_numbers or is_asked_by_a_library())
-        if not (is_test or (self._open and not tensor.is_floating_point())):
-            raise refusal("aten._local_scalar_dense (item(), or a tensor in an `if`)", _NO_VALUES)
-        self.recording.add("assume", (value, answer), {}, [])
-        return answer
-
-
-def _into_out(operator: Any, *args: Any, out: torch.Tensor, **kwargs: Any) -> torch.Tensor:
-    return out.copy_(operator(*args, **kwargs))
-
-
-class _Functions(TorchFunctionMode):
-    """Sees the calls that must stay whole, and those that would get round the dispatcher."""
-
-    def __init__(self, operators: _Operators) -> None:
-        super().__init__()
-        self._operators, self._recording = operators, operators.recording
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, recording = kwargs or {}, self._recording
-        if func in _OTHER_GRADIENTS:
-            raise refusal(f"{func.__name__}() inside the loss", "Return the loss, or use torch.autograd.grad.")
-        if func in _READS and not recording.is_constant(args[0]):
-            raise refusal(f"Tensor.{func.__name__}", _NO_VALUES)
-        if func is torch.autograd.grad:
-            return self._grad(*args, **kwargs)
-        if func in (torch.Tensor.__repr__, torch.Tensor.__format__):
-            with self._operators.paused():
-                return func(*args, **kwargs)
-        if func == torch.Tensor.data.__set__ and recording.is_known(args[1]):
-            with torch.no_grad():
-                args[0].copy_(args[1])
-            return None
-        if func not in _WHOLE or all(map(recording.is_constant, tensors_in((args, kwargs)))):
-            return func(*args, **kwargs)
-        with self._operators.paused():
-            self._operators.enter_call(tensors_in((args, kwargs)))
-            operands, result = recording.operands(args, kwargs), func(*args, **kwargs)
-            values = recording.add_operator(_WHOLE[func], operands, result)
-        if _WHOLE[func] != "one_hot" and args[5] and args[6] is True:  # dropout between the layers, in training
-            self._operators.is_random = True
-        for tensor, value in zip(tensors_in(result), values, strict=True):
-            recording.bind(tensor, value)
-        return result
-
-    def _grad(self, outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any) -> Any:
-        if options.get("is_grads_batched"):
-            raise refusal("torch.autograd.grad with is_grads_batched", "Call it once for each row.")
-        recording, (ys, xs) = self._recording, map(tensors_in, (outputs, inputs))
-        weights = [None] * len(ys) if grad_outputs is None else tree_leaves(grad_outputs)
-        with self._operators.paused():
-            self._operators.enter_call(tensors_in((ys, xs, weights)))
-            (args, *_), variables = recording.operands((ys, weights), {}), list(map(recording.value, xs))
-            result = torch.autograd.grad(outputs, inputs, grad_outputs, **options | {"retain_graph": True})
-            # PyTorch may hand one tensor out twice, or one that it was given.
-            result = tuple(None if dx is None else dx.clone() for dx in result)
-            values = recording.add("grad", (*args, variables), {}, result)
-        for variable, tensor, value in zip(variables, result, values, strict=True):
-            variable.is_variable = True
-            if tensor is not None:
-                recording.bind(tensor, value)
-        return result
-
-
-def leaves_of(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """The tensors at which its backward pass ends."""
-    seen, pending = set(), [tensor.grad_fn]
+def origins_of(tensors: Sequence[torch.Tensor]) -> set[Any]:
+    """The nodes of autograd that a backward pass from them would visit."""
+    seen, pending = set(), [tensor.grad_fn for tensor in tensors]
     while pending:
         if (origin := pending.pop()) is not None and origin not in seen:
             seen.add(origin)
             pending += [source for source, _ in origin.next_functions]
-    ends = [origin.variable for origin in seen if hasattr(origin, "variable")]
-    return [tensor] if tensor.is_leaf and tensor.requires_grad else ends
+    return seen
 
 
-def trace(loss: Callable[[], Any], arguments: Sequence[tuple[torch.Tensor, bool]], holders: Holders) -> Graph:
-    """Leaves all tensors and modules as they were.
+def leaves_of(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """The tensors at which their backward pass ends."""
+    ends = [origin.variable for origin in origins_of(tensors) if hasattr(origin, "variable")]
+    return list({id(leaf): leaf for leaf in (*ends, *(x for x in tensors if x.is_leaf and x.requires_grad))}.values())
 
-    Args:
-        arguments: The tensors that are new in each step, each with whether it stands for a Python number.
+
+def has_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+class Tracer(TorchFunctionMode):
+    """Sees the calls that must stay whole, and those that would get round the dispatcher.
+
+    No real tensor's `grad` changes while it traces.
+
+    Attributes:
+        given: The function's arguments. A tensor that is no leaf of autograd is replaced by one, on the same memory.
+        first_gradients: By the id of a tensor whose `grad` the function reads before it sets it: both.
+        gradients: The same, for `grad` as the function has left it so far.
+        differentiated: The tensors at which the function's own backward passes end.
+        spent: The nodes of autograd whose saved tensors these have freed.
+        started: The parameters whose optimizer state was made for the trace, each with its optimizer.
     """
-    recording = Recording()
-    operators, given = _Operators(recording), []
-    for tensor, is_number in arguments:
-        given.append(Value.like(tensor, is_from_numbers=is_number))
-        recording.bind(tensor, given[-1])
-    try:
-        with holders.watching(), torch.enable_grad(), _without_argument_checks(), operators, _Functions(operators):
-            result = loss()
-            if not (isinstance(result, torch.Tensor) and result.numel() == 1 and result.is_floating_point()):
-                found = f"has shape {tuple(result.shape)}" if isinstance(result, torch.Tensor) else f"is {type(result)}"
-                raise ConfigurationError(f"The loss must return one float in a tensor, but its result {found}.")
-            with operators.paused():
-                recording.note_origin(result)
-                value = recording.value(result)
-            _trace_backward_functions(operators)
-            with torch.no_grad():
-                for old, new in holders.assignments(lambda t: any(t is live.tensor for live in recording.live)):
-                    old.copy_(new)
-    finally:
-        recording.undo_writes()
-    return Graph(recording.nodes, given, recording.live, value, leaves_of(result), operators.is_random)
 
+    def __init__(self, args: Sequence[Any], numbers: Sequence[int]) -> None:
+        super().__init__()
+        self.recording = recording = Recording()
+        self.operators, self.scalars = OperatorMode(recording), Scalars(recording)
+        self.args, self.given = args, [_stand_in(arg) for arg in args]
+        for position in numbers:
+            self.given[position] = self.scalars.new(args[position])
+        self._real = {id(own): arg for own, arg in zip(self.given, args, strict=True)}
+        self.first_gradients: dict[int, tuple[torch.Tensor, torch.Tensor | None]] = {}
+        self.gradients: dict[int, tuple[torch.Tensor, torch.Tensor | None]] = {}
+        self.differentiated: dict[int, torch.Tensor] = {}
+        self.spent: set[Any] = set()
+        self.optimizers: dict[int, tuple[OptimizerInputs, list[Scalar]]] = {}
+        self.started: list[tuple[Any, torch.Tensor]] = []
+        self._counters: dict[int, Any] = {}
+        self._counts: dict[Plain, Scalar] = {}
+        self._tensors: dict[Value, torch.Tensor] = {}
 
-def _trace_backward_functions(operators: _Operators) -> None:
-    recording, forward = operators.recording, operators.recording.nodes
-    for origin, number, backward in list(recording.functions):
-        recording.nodes = backward.nodes
-        gradients = [torch.zeros(about.shape, dtype=about.dtype) for about in origin._input_metadata]
-        recording.bind(gradients[number], backward.gradient)
+    def real(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self._real.get(id(tensor), tensor)
+
+    @contextmanager
+    def tracing(self) -> Iterator[None]:
+        with torch.random.fork_rng(devices=[]), self.operators, self:
+            yield
+
+    def forget_started_state(self) -> None:
+        for optimizer, param in self.started:
+            optimizer.state.pop(param, None)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, recording = kwargs or {}, self.recording
+        if handler := _HANDLERS.get(func):
+            return handler(self, *args, **kwargs)
+        if func in _HOOKS:
+            raise refusal(f"Tensor.{func.__name__}", "Use a torch.autograd.Function.")
+        if func in _READS and not recording.is_constant(args[0]):
+            if func is _Tensor.tolist:
+                with self:
+                    return [row.tolist() for row in args[0]] if args[0].ndim else args[0].item()
+            raise refusal(f"Tensor.{func.__name__}", NO_VALUES)
+        if func in (_Tensor.__repr__, _Tensor.__format__):
+            with self.operators.paused():
+                return func(*args, **kwargs)
+        if has_scalars(args, kwargs):
+            if inspect.isfunction(func) and func.__module__ == "torch.nn.functional":
+                with self:
+                    return torch.overrides.redispatch_function(func, types, args, kwargs)
+            if (result := call_with_tensors(func, args, kwargs, self._tensor_of)) is not NotImplemented:
+                return result
+            args, kwargs = pinned((args, kwargs))
+        if func not in _WHOLE or all(map(recording.is_constant, tensors_in((args, kwargs)))):
+            return func(*args, **kwargs)
+        with self.operators.paused():
+            self.operators.enter_call(tensors_in((args, kwargs)))
+            operands, result = recording.operands(args, kwargs), func(*args, **kwargs)
+            values = recording.add_operator(_WHOLE[func], operands, result)
+        if _WHOLE[func] != "one_hot":  # dropout between the layers, in training
+            self.operators.is_random |= any(type(a) is float and a > 0 and b is True for a, b in pairwise(args))
+        for tensor, value in zip(tensors_in(result), values, strict=True):
+            recording.bind(tensor, value)
+        return result
+
+    # Numbers
+
+    def _item(self, tensor: torch.Tensor) -> Scalar | Plain:
+        with self.operators.paused():
+            number = tensor.item()
+            if self.recording.is_constant(tensor):
+                return number
+            scalar = self.scalars.item(self.recording.value(tensor), number)
+        if id(tensor) not in self._counters:
+            return scalar
+        # Parameters nearly always agree on the number of their updates. What follows from it is then computed once.
+        first = self._counts.setdefault(number, scalar)
+        return first if first is scalar or first == scalar else scalar
+
+    def _tensor_of(self, number: Scalar | Plain, dtype: torch.dtype) -> torch.Tensor:
+        if not isinstance(number, Scalar):
+            return torch.scalar_tensor(number, dtype=dtype)
+        if (value := self.scalars.cast(number.value, dtype)) not in self._tensors:
+            with self.operators.paused():
+                self._tensors[value] = torch.scalar_tensor(number.number, dtype=dtype)
+            self.recording.bind(self._tensors[value], value)
+        return self._tensors[value]
+
+    def check(self, test: Any, expected: bool, message: str, error: Any = intrinsics.FailedCheckError) -> None:
+        """`intrinsics.check`."""
+        test = test.item() if isinstance(test, _Tensor) else test
+        intrinsics.check(test.number if isinstance(test, Scalar) else test, expected, message, error)
+        if isinstance(test, Scalar):
+            truth = test if isinstance(test.number, bool) else test != 0
+            self.recording.add("assume", (truth.value, expected), {"error": error, "message": message}, [])
+
+    # Gradients
+
+    def _get_grad(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        if id(tensor) not in self.gradients:
+            self.gradients[id(tensor)] = self.first_gradients[id(tensor)] = tensor, self.real(tensor).grad
+        return self.gradients[id(tensor)][1]
+
+    def _set_grad(self, tensor: torch.Tensor, gradient: torch.Tensor | None = None) -> None:
+        if gradient is not None and (gradient.shape, gradient.dtype) != (tensor.shape, tensor.dtype):
+            raise RuntimeError("The assigned grad has another size or type than its tensor.")
+        self.gradients[id(tensor)] = tensor, gradient
+
+    def _set_data(self, tensor: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
+        with self.operators.paused():
+            self.recording.blocked = {id(data)}
+            self.recording.rebind(tensor, data)
+        return tensor
+
+    def _tensor_backward(self, tensor: Any, gradient: Any = None, *args: Any, **kwargs: Any) -> None:
+        named = dict(zip(("retain_graph", "create_graph", "inputs"), args, strict=False))
+        self._backward(tensor, gradient, **named, **kwargs)
+
+    def _backward(self, tensors: Any, grad_tensors: Any = None, *, inputs: Any = None, **options: Any) -> None:
+        outputs = tensors_in(tensors)
+        leaves = leaves_of(outputs) if inputs is None else tensors_in(inputs)
+        if options.get("create_graph") or not all(self.real(leaf).is_leaf for leaf in leaves):
+            raise refusal("a backward pass that goes on outside the function", _LEAVES_OUT)
+        found = self._grad(outputs, leaves, grad_tensors, retain_graph=options.get("retain_graph"), allow_unused=True)
         with torch.no_grad():
-            shares = origin.apply(*gradients)
-        shares = shares if isinstance(shares, tuple) else (shares,)
-        wanted = iter([share for share, needed in zip(shares, origin.needs_input_grad, strict=False) if needed])
-        with operators.paused():
-            found = [None if source is None else next(wanted) for source, _ in origin.next_functions]
-            backward.shares = [None if share is None else recording.value(share) for share in found]
-    recording.nodes = forward
+            for leaf, gradient in zip(leaves, found, strict=True):
+                if gradient is not None and (total := self._get_grad(leaf)) is not None:
+                    total.add_(gradient)
+                elif gradient is not None:
+                    self._set_grad(leaf, gradient)
+
+    def _grad(self, outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any) -> Any:
+        if options.get("is_grads_batched"):
+            raise refusal("torch.autograd.grad with is_grads_batched", "Call it once for each row.")
+        recording, (ys, xs) = self.recording, map(tensors_in, (outputs, inputs))
+        weights = [None] * len(ys) if grad_outputs is None else tree_leaves(grad_outputs)
+        wanted = set(map(id, xs))
+        if any(not self.real(leaf).is_leaf and wanted != {id(leaf)} for leaf in leaves_of(ys)):
+            raise refusal("a gradient through a tensor that was computed before the call", _LEAVES_OUT)
+        if any(has_hooks(self.real(x)) for x in xs):
+            raise refusal("a backward pass to a tensor with hooks", "Remove the hooks.")
+        with self.operators.paused():
+            self.operators.enter_call(tensors_in((ys, xs, weights)))
+            (args, *_) = recording.operands((ys, weights), {})
+            variables = [recording.first_value(x) if x.is_leaf and x.requires_grad else recording.value(x) for x in xs]
+        self.trace_backward_functions()
+        with self.operators.paused():
+            result = torch.autograd.grad(ys, xs, grad_outputs, **options | {"retain_graph": True})
+            # PyTorch may hand one tensor out twice, or one that it was given.
+            result = tuple(
+                dx if dx is None else torch.empty_like(x, requires_grad=False).copy_(dx)
+                for x, dx in zip(xs, result, strict=True)
+            )
+            values = recording.add("grad", (*args, variables), {}, result)
+        recording.nodes[-1].is_frozen = not options.get("create_graph")
+        for x, variable, tensor, value in zip(xs, variables, result, values, strict=True):
+            variable.is_variable, self.differentiated[id(x)] = True, x
+            if tensor is not None:
+                value.varies = tensor.requires_grad
+                recording.bind(tensor, value)
+        if not (options.get("create_graph") if options.get("retain_graph") is None else options["retain_graph"]):
+            self.spent.update(origin for origin in origins_of(ys) if _saves_tensors(type(origin)))
+        return result
+
+    def trace_backward_functions(self) -> None:
+        """Those of the `torch.autograd.Function`s so far, while the tensors that they saved are unchanged."""
+        recording, forward = self.recording, self.recording.nodes
+        pending, recording.functions = recording.functions, []
+        for origin, number, backward in pending:
+            recording.nodes = backward.nodes
+            gradients = [torch.zeros(about.shape, dtype=about.dtype) for about in origin._input_metadata]
+            recording.bind(gradients[number], backward.gradient)
+            with torch.no_grad():
+                shares = origin.apply(*gradients)
+            shares = shares if isinstance(shares, tuple) else (shares,)
+            wanted = iter([share for share, needed in zip(shares, origin.needs_input_grad, strict=False) if needed])
+            with self.operators.paused():
+                found = [None if source is None else next(wanted) for source, _ in origin.next_functions]
+                backward.shares = [None if share is None else recording.value(share) for share in found]
+        recording.nodes = forward
+
+    # Optimizers
+
+    def optimizer_call(self, call: intrinsics.OptimizerCall, *args: Any) -> None:
+        optimizer = call.optimizer()
+        if id(optimizer) not in self.optimizers:
+            inputs = OptimizerInputs(optimizer)
+            self.optimizers[id(optimizer)] = inputs, list(map(self.scalars.new, inputs.numbers.tolist()))
+        if call.step is None:
+            return call(*args)
+        inputs, numbers = self.optimizers[id(optimizer)]
+        stand_in = inputs.stand_in(numbers)
+        with self.operators.paused():
+            self._counters, self._counts = {id(x): x for x in inputs.start_state(self.started)}, {}
+        with torch.no_grad(), traced_extremes(call.step):
+            call.step(stand_in)
+        self._counters = {}
+        return None
 
 
-@contextmanager
-def _without_argument_checks() -> Iterator[None]:
-    """Those of `torch.distributions` cost more than its formulas. A bad argument shows as a loss that is not finite."""
-    kind = torch.distributions.Distribution
-    before = kind._validate_args
-    kind.set_default_validate_args(False)
-    try:
-        yield
-    finally:
-        kind.set_default_validate_args(before)
+_HANDLERS: dict[Any, Callable[..., Any]] = {
+    _Tensor.item: Tracer._item,
+    _Tensor.grad.__get__: Tracer._get_grad,  # type: ignore[union-attr]
+    _Tensor.grad.__set__: Tracer._set_grad,  # type: ignore[union-attr]
+    _Tensor.data.__set__: Tracer._set_data,  # type: ignore[attr-defined]
+    torch.ops.aten.shallow_copy_data_: Tracer._set_data,
+    _Tensor.backward: Tracer._tensor_backward,
+    torch.autograd.backward: Tracer._backward,
+    torch.autograd.grad: Tracer._grad,
+}
+
+
+def _stand_in(arg: Any) -> Any:
+    """Whatever the trace does to its history in autograd then leaves the caller's tensor alone."""
+    if type(arg) is not _Tensor or (arg.is_leaf and arg.requires_grad):
+        return arg
+    return arg.detach().requires_grad_(arg.requires_grad)
+
+
+def _saves_tensors(kind: type) -> bool:
+    return any(name.startswith("_raw_saved") for name in dir(kind))

@@ -16,8 +16,10 @@ class OutdatedError(FlatgradError):
 
 
 @lowers("assume", "formulas")
-def _assume(cx: Lowering, value: Expr, answer: float) -> list[Expr]:
-    cx.step.forbid(as_expr(value) != answer, OutdatedError, cx.node.place)
+def _assume(
+    cx: Lowering, value: Expr, answer: float, error: type[FlatgradError] = OutdatedError, message: str | None = None
+) -> list[Expr]:
+    cx.step.forbid(as_expr(value) != answer, error, message or cx.node.place)
     return []
 
 

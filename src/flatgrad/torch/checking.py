@@ -1,0 +1,89 @@
+"""The comparison of a new program with PyTorch, which is our only check for a miscompile."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from flatgrad.torch.results import Graph
+
+Observation = dict[str, list[Any]]
+
+
+def difference(
+    graph: Graph, args: Sequence[Any], eager: Callable[..., Any], ours: Callable[..., Any], tolerance: float
+) -> str | None:
+    """Run both, and take back what they change. Says what differs, if anything does."""
+    expected, found = (_observe(graph, args, run) for run in (eager, ours))
+    for subject, references in expected.items():
+        sizes = [_norm(x) if isinstance(x, torch.Tensor) and x.is_floating_point() else 0.0 for x in references]
+        floor = max((size for size in sizes if size < float("inf")), default=0) / 10 + 1e-4
+        for own, reference, size in zip(found[subject], references, sizes, strict=True):
+            if not isinstance(own, torch.Tensor) or not isinstance(reference, torch.Tensor):
+                if (own is None) != (reference is None) and _norm(reference if own is None else own):
+                    return f"{subject} is missing"
+            elif own.shape != reference.shape or own.dtype != reference.dtype:
+                return f"{subject} has shape {tuple(own.shape)} and {own.dtype}"
+            elif own.is_floating_point():
+                gap = _norm(torch.where(own == reference, 0, own - reference).masked_fill(~reference.isfinite(), 0))
+                if not gap <= tolerance * (_norm(reference.nan_to_num(0, 0, 0)) + floor) and size == size:
+                    return f"{subject} of shape {tuple(own.shape)} is off by {gap:.3g}, at a size of {size:.3g}"
+            elif (own != reference).sum() > own.numel() / 2 + 4:  # rounding may turn a few ties
+                return f"{subject} of shape {tuple(own.shape)} has other values"
+    return None
+
+
+def _norm(tensor: torch.Tensor) -> float:
+    return float(torch.linalg.vector_norm(tensor, dtype=torch.float64))
+
+
+def _observe(graph: Graph, args: Sequence[Any], run: Callable[..., Any]) -> Observation:
+    written = [live.tensor for live in graph.live if live.last is not live.first]
+    counted = [tensor for tensor in written if not tensor.is_inference()]
+    versions, grad_mode = [tensor._version for tensor in counted], torch.is_grad_enabled()
+    contents = [(tensor.data, tensor.data.clone()) for tensor in written]
+    attributes = [(owner, name, getattr(owner, name)) for owner, name, _ in graph.assignments]
+    is_node = any(each.sources for each in graph.allocations) and not (graph.optimizers or graph.differentiated)
+    sources = {id(source) for each in graph.allocations for source in each.sources}
+    # Copies of the leaves, so that no hook of the user's sees this backward pass.
+    given = [x.detach().requires_grad_() if is_node and id(x) in sources else x for x in args]
+    given = [x.detach() if _gains_history(x, written) else x for x in given]
+    try:
+        results = [torch.tensor(x) if isinstance(x, int | float) else x for x in run(*given)]
+        seen = {
+            "a result": [_copy(x) for x in results],
+            "a tensor that it writes": [
+                *map(_copy, written),
+                *(_copy(x) for x, name, _ in attributes if name == "data"),
+            ],
+            "a gradient": [_copy(owner.grad) for owner, name, _ in attributes if name == "grad"],
+        }
+        if is_node:
+            seen["a gradient"] += _gradients(
+                results, [x for x, arg in zip(given, args, strict=True) if id(arg) in sources]
+            )
+        return seen
+    finally:
+        torch.set_grad_enabled(grad_mode)
+        for owner, name, before in attributes:
+            setattr(owner, name, before)
+        for alias, before in contents:
+            alias.copy_(before)
+        torch._C._autograd._unsafe_set_version_counter(counted, versions)
+
+
+def _gains_history(arg: Any, written: Sequence[torch.Tensor]) -> bool:
+    return type(arg) is torch.Tensor and not arg.requires_grad and any(arg is tensor for tensor in written)
+
+
+def _copy(result: Any) -> Any:
+    return result.detach().clone() if isinstance(result, torch.Tensor) else None
+
+
+def _gradients(results: Sequence[Any], sources: Sequence[torch.Tensor]) -> Sequence[torch.Tensor | None]:
+    outputs = [x for x in results if isinstance(x, torch.Tensor) and x.requires_grad]
+    seeds = [torch.arange(1, x.numel() + 1).sin().reshape(x.shape).to(x.dtype) for x in outputs]
+    try:
+        return torch.autograd.grad(outputs, sources, seeds, allow_unused=True)
+    except RuntimeError:  # PyTorch cannot go back through this, and the user may never ask it to
+        return [None] * len(sources)

@@ -1,0 +1,118 @@
+"""TorchDynamo, set up for one function. Each change lasts while a frame is traced, so `torch.compile` is as it was."""
+
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from time import perf_counter
+from types import CodeType
+from typing import Any, TypeVar
+from unittest.mock import patch
+
+import torch._dynamo
+from torch._C._dynamo.eval_frame import set_code_exec_strategy
+from torch._dynamo import convert_frame, pgo
+from torch._dynamo.hooks import Hooks
+from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+
+from flatgrad.torch.recording import is_internal, place, refusal
+from flatgrad.torch.session import Session
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+SETTINGS = {
+    # Changes that Dynamo would otherwise miss
+    "skip_nnmodule_hook_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "skip_no_tensor_aliasing_guards_on_parameters": False,
+    # What it would otherwise do differently from Python: NumPy's random numbers, and the type of a failed assert
+    "trace_numpy": False,
+    "rewrite_assert_with_torch_assert": False,
+    # What it would otherwise leave out of its graphs
+    "allow_rnn": True,
+    "capture_scalar_outputs": True,
+    "capture_dynamic_output_shape_ops": True,
+    "trace_autograd_ops": True,
+    "allow_unspec_int_on_nn_module": True,
+    "specialize_float": False,
+    # What we do ourselves, or have no use for
+    "recompile_limit": 1 << 30,
+    "accumulated_recompile_limit": 1 << 30,
+    "do_not_emit_runtime_asserts": True,
+    "optimize_ddp": False,
+    "automatic_dynamic_local_pgo": False,
+    "record_runtime_overhead": False,
+    "log_compilation_metrics": False,
+}
+_FREE_TRACES = 12
+_CALLS_PER_TRACE = 200
+_MOST_TRACES = 256
+_PLAIN = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+
+
+def never_trace(function: F) -> F:
+    """Dynamo leaves its frames alone, and all that they call."""
+    set_code_exec_strategy(function.__code__, _PLAIN)
+    return function
+
+
+class FrameCompiler:
+    """What Python's evaluation of frames calls where none of Dynamo's cached code holds.
+
+    Args:
+        make_runner: From a graph and whether it opens the call, to what runs it.
+        entry: The code of the function itself.
+        on_trace: Is called whenever code is seen anew.
+    """
+
+    def __init__(
+        self, session: Session, make_runner: Callable[..., Any], entry: CodeType, on_trace: Callable[[], None]
+    ) -> None:
+        from flatgrad.torch.capture import Capture  # it uses private parts of Dynamo, which other versions may lack
+
+        self._session, self._entry, self._on_trace = session, entry, on_trace
+        self._capture, self._traces = Capture(session, entry), Counter[tuple[str, int, str]]()
+        self._dynamic = defaultdict[Any, Any](pgo.CodeState)
+        opening = self._opening = threading.local()
+        with self._set_up(0):
+            pass
+
+        def flatgrad(module: torch.fx.GraphModule, _: Any) -> Any:
+            return make_runner(module, can_restart=opening.is_entry).__call__
+
+        self._torchdynamo_orig_backend = flatgrad  # by this Dynamo tells its cached code from that of other functions
+        self._convert = convert_frame.catch_errors_wrapper(convert_frame.convert_frame(flatgrad, Hooks()), Hooks())
+
+    @contextmanager
+    def _set_up(self, retraces: int) -> Iterator[None]:
+        with convert_frame.compile_lock, ExitStack() as stack:
+            stack.enter_context(torch._dynamo.config.patch(SETTINGS))
+            stack.enter_context(patch.object(pgo, "_CODE_STATE", self._dynamic))  # which sizes and numbers have changed
+            self._capture.install(stack, retraces)
+            yield
+
+    def __call__(self, frame: Any, cache_entry: Any, frame_state: Any) -> ConvertFrameReturn:
+        code, session, started = frame.f_code, self._session, perf_counter()
+        name, self._opening.is_entry = (code.co_filename, code.co_firstlineno, code.co_name), code is self._entry
+        if self._traces[name] >= min(_FREE_TRACES + session.calls // _CALLS_PER_TRACE, _MOST_TRACES):
+            if (
+                any(isinstance(x, torch.Tensor | torch.nn.Module) for x in frame.f_locals.values())
+                or code is self._entry
+            ):
+                where = place() if is_internal(code.co_filename) else f"{code.co_filename}, line {code.co_firstlineno}"
+                advice = (
+                    "Dynamo traces it again for each new Python value that it needs. TORCH_LOGS=recompiles names them."
+                )
+                session.fall_back(refusal("a function that keeps needing new programs", advice, where))
+            return ConvertFrameReturn(_PLAIN, apply_to_code=False)
+        with self._set_up(self._traces[name]):
+            try:
+                result = self._convert(frame, cache_entry, frame_state)
+            except Exception as error:  # also the user's own, which the plain code will now raise as it does
+                self._capture.note_break(error)
+                result = ConvertFrameReturn(apply_to_code=False)
+                self._traces[name] += 1
+        self._traces[name] += result.guarded_code is not None
+        session.dynamo_seconds += perf_counter() - started
+        self._on_trace()
+        return result

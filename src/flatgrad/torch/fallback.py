@@ -1,0 +1,55 @@
+"""Notices tensor work that Dynamo leaves to PyTorch. Python that does none, such as a log, is no fallback."""
+
+import os
+import sys
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from flatgrad.torch.dynamo import never_trace
+from flatgrad.torch.recording import place, refusal, tensors_in
+from flatgrad.torch.session import Session
+
+_BOOKKEEPING = (
+    os.path.join(os.path.dirname(__file__), "session.py"),
+    *(os.path.dirname(package.__file__ or "") for package in (torch.nn.parallel, torch.distributed)),
+)
+
+
+class EagerWatcher(TorchDispatchMode):
+    """Is active for the rest of each call in which Dynamo has seen new code."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        self._session, self._seen = session, set[str]()
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    @never_trace
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if _is_work(func, args, kwargs) and (where := place()) not in self._seen:
+            self._seen.add(where)
+            breaks = self._session.breaks
+            cause = where if where in breaks else next(reversed(breaks), None)
+            advice = f"Dynamo stops at {cause}: {breaks[cause]}" if cause else "Dynamo does not trace that code."
+            self._session.fall_back(refusal(f"the operator {func}", advice, where))
+        return func(*args, **kwargs)
+
+
+def _is_work(func: Any, args: Any, kwargs: Any) -> bool:
+    """Autograd's own part is not: it joins our nodes, or follows a forward pass that has been noticed."""
+    if getattr(func, "namespace", "") != "aten" or func.is_view or torch._C._current_graph_task_id() != -1:
+        return False
+    sizes = [tensor.numel() for tensor in tensors_in((args, kwargs))]
+    is_draw = not sizes and torch.Tag.nondeterministic_seeded in func.tags
+    return (is_draw or max(sizes, default=0) > 1) and not sys._getframe(2).f_code.co_filename.startswith(_BOOKKEEPING)

@@ -1,0 +1,94 @@
+"""Plain Python that Dynamo traces in place of functions at which it would stop, or which it would guard in vain."""
+
+import math
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch.nn import functional as F
+
+
+def _zero_grad(module: torch.nn.Module, set_to_none: bool = True) -> None:
+    for param in module.parameters():
+        if set_to_none:
+            param.grad = None
+        elif param.grad is not None:
+            param.grad.zero_()
+
+
+def scheduled_step(optimizer_ref: Any, step: Any, *args: Any, **kwargs: Any) -> Any:
+    """The wrapper that a scheduler puts on its optimizer. Dynamo leaves all of that file alone."""
+    optimizer = optimizer_ref()
+    optimizer._opt_called = True
+    return step(optimizer, *args, **kwargs)
+
+
+def closure_loss(closure: Any) -> Any:
+    with torch.enable_grad():
+        return closure()
+
+
+def as_list(parameters: Any) -> list[torch.Tensor]:
+    return [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+
+
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def _is_causal(mask: Any, is_causal: bool | None = None, size: int | None = None) -> bool:
+    """PyTorch looks at the mask's values for this hint. Without it the mask is used, with the same result."""
+    return is_causal is True
+
+
+def _is_dependent(constraint: Any) -> bool:
+    return isinstance(constraint, torch.distributions.constraints._Dependent)
+
+
+def batch_norm(
+    input: Any, mean: Any, var: Any, weight: Any, bias: Any, training: bool, momentum: Any, eps: float
+) -> torch.Tensor:
+    """With a `momentum` that changes, as for a cumulative average."""
+    if not training or mean is None:
+        return F.batch_norm(input, mean, var, weight, bias, training, 0.0, eps)
+    new_mean, new_var = torch.zeros_like(mean), torch.zeros_like(var)
+    result = F.batch_norm(input, new_mean, new_var, weight, bias, True, 1.0, eps)
+    mean.mul_(1 - momentum).add_(new_mean * momentum)
+    var.mul_(1 - momentum).add_(new_var * momentum)
+    return result
+
+
+def like_ctc_loss(
+    log_probs: Any,
+    targets: Any,
+    input_lengths: Any,
+    target_lengths: Any,
+    blank: int = 0,
+    reduction: str = "mean",
+    zero_infinity: bool = False,
+) -> torch.Tensor:
+    """A tensor of its shape and origin. PyTorch cannot tell these without the values of the lengths."""
+    return log_probs.sum((0, -1)) if reduction == "none" else log_probs.sum()
+
+
+def _opened(function: Any) -> Callable[..., Any]:
+    """A copy that Dynamo steps into, so that it sees the checks of the arguments for what they are."""
+    code = function.__code__.replace(co_filename=__file__)
+    return FunctionType(code, function.__globals__, None, function.__defaults__)
+
+
+FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    F.gaussian_nll_loss: _opened(F.gaussian_nll_loss),
+    torch.nn.Module.zero_grad: _zero_grad,
+    torch.nn.modules.transformer._detect_is_causal_mask: _is_causal,
+    torch.distributions.constraints.is_dependent: _is_dependent,
+}
+
+MATH: dict[Any, Callable[..., Any]] = {
+    math.exp: lambda x: math.e**x,
+    math.log: lambda x, base=math.e: math.log2(x) / math.log2(base),
+    math.log10: lambda x: math.log2(x) / math.log2(10),
+    math.pow: lambda x, y: (x * 1.0) ** y,
+}
+"""For numbers that change. Dynamo would trace the function again for each value."""
