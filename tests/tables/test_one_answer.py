@@ -91,6 +91,14 @@ def test_a_numpy_integer_does_not_round_the_cells_after_it(encoder):
     assert [row[0] for row in encoded(encoder, [ROW | {"area": cell} for cell in (np.int64(1), 2.75)])] == [1, 2.75]
 
 
+def test_categories_of_float32_are_spelled_as_in_a_file():
+    cells = np.float32([0.1, 0.7] * 2)
+    encoder = trained({"a": cells, "label": list("pqpq")}, categorical=["a"])
+    assert encoder.features == ["a is 0.1", "a is 0.7"]
+    assert encoder.encode_rows(few_rows({"a": cells[:1]})).tolist() == [[1, 0]]
+    assert encoder.encode_rows(few_rows(pl.DataFrame({"a": cells}))) is None
+
+
 def test_onnx_takes_the_spellings_of_training_and_the_usual_others(encoder, tmp_path):
     runtime = pytest.importorskip("onnxruntime", reason="onnxruntime is not installed")
     pytest.importorskip("onnx", reason="onnx is not installed")

@@ -14,7 +14,7 @@ from flatgrad.data.notices import option
 from flatgrad.errors import ConfigurationError, UnsupportedError
 from flatgrad.tables.reading import dates
 from flatgrad.tables.reading.cells import TRUTH
-from flatgrad.tables.reading.columns import CategoryColumn, Column, DateColumn, TextColumn
+from flatgrad.tables.reading.columns import CategoryColumn, Column, DateColumn, NumberColumn, TextColumn
 from flatgrad.tables.reading.encoder import TableEncoder
 from flatgrad.tables.reading.table import ParseOptions
 
@@ -111,7 +111,7 @@ class _Front:
         return [self.doubles(self.node("Equal", whole, np.arange(count, dtype=np.int64)))]
 
     def features(self, column: Column) -> list[str]:
-        is_double = isinstance(column, DateColumn) or getattr(column, "origin", 0)
+        is_double = isinstance(column, DateColumn) or (isinstance(column, NumberColumn) and column.origin != 0)
         kind = TensorProto.DOUBLE if is_double else TensorProto.FLOAT
         kind = TensorProto.STRING if isinstance(column, CategoryColumn) else kind
         self.inputs.append(helper.make_tensor_value_info(column.name, kind, ["batch"]))

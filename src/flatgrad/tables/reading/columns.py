@@ -35,7 +35,7 @@ from flatgrad.tables.reading.table import ParseOptions, Table
 MISSING_CODE, UNKNOWN_CODE = -1, -2
 
 Values = Any
-"""A float, a NumPy vector or a value in an ONNX graph."""
+"""A float or a text, a vector of them, or a value in an ONNX graph."""
 Note = Callable[[Values, str], None]
 """Takes which cells got a special treatment, and the words for it."""
 
@@ -76,8 +76,8 @@ class _Arrays:
         return [codes[:, None] == np.arange(count)]
 
 
-_SCALARS: FeatureOps = _Scalars()  # type: ignore[assignment]
-_ARRAYS: FeatureOps = _Arrays()  # type: ignore[assignment]
+_SCALARS: FeatureOps = _Scalars()
+_ARRAYS: FeatureOps = _Arrays()
 
 
 class _Column(msgspec.Struct, frozen=True, dict=True):
@@ -282,6 +282,8 @@ class CategoryColumn(_Column, frozen=True, tag="category"):
 
     def read_cell(self, cell: object, habits: ParseOptions, note: Note) -> int:
         code, is_synonym = self._vocabulary.find(_text_of(cell), habits.missing)
+        if code == UNKNOWN_CODE and isinstance(cell, float) and not cell.is_integer():
+            raise NeedsTable  # it may come from a column of float32, which is spelled with fewer digits
         note(is_synonym, _RESPELLED)
         return self._placed(code)
 
@@ -344,11 +346,11 @@ class TextColumn(_Column, frozen=True, tag="text"):
     def features(self) -> list[str]:
         return [f"{self.name} #{number}" for number in range(2 * self.slots or self.buckets)]
 
-    def features_of(self, values: Sequence[str]) -> np.ndarray:
+    def features_of(self, values: Values) -> np.ndarray:
         weights = grams.gram_weights(values, self.buckets)
         return grams.as_slots(weights, self.slots) if self.slots else weights.toarray()
 
-    def features_of_one(self, value: str) -> list[float]:
+    def features_of_one(self, value: Values) -> list[float]:
         return self.features_of([value])[0].tolist()
 
     def read(self, table: Table, chunk: RowChunk, index: int, note: Note) -> list[str]:

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
-from itertools import accumulate
 
 from flatgrad.tables.reading.cells import fold
 
@@ -23,7 +22,7 @@ def joined_names(
             if not own[index] and own[index - 1] and row[index] and row[index - 1] and row.count(row[index]) > 1:
                 names[index] = own[index] = own[index - 1]
     for row, is_above in (*((row, True) for row in above), *((row, False) for row in below)):
-        groups = list(accumulate(row, lambda left, cell: cell or left)) if is_above else row
+        groups = _filled_to_the_right(row) if is_above else row
         longer = [
             " ".join(filter(None, (group, name) if is_above else (name, group))) if name else cell
             for name, group, cell in zip(names, groups, row, strict=True)
@@ -39,3 +38,10 @@ def joined_names(
             if is_better:
                 names[index] = full
     return names
+
+
+def _filled_to_the_right(row: Sequence[str]) -> list[str]:
+    filled = [""]
+    for cell in row:
+        filled.append(cell or filled[-1])
+    return filled[1:]

@@ -24,7 +24,7 @@ def plain(cell: Any) -> object:
     if isinstance(cell, np.datetime64 | np.timedelta64):
         return plain(cell.astype(f"{cell.dtype.kind}8[us]").item())
     if isinstance(cell, np.generic | np.ndarray):
-        return plain(float(cell) if isinstance(cell, np.floating) else cell.tolist())
+        return plain(float(str(cell)) if isinstance(cell, np.floating) else cell.tolist())
     if type(cell).__name__ in ("NAType", "NaTType"):
         return None
     if isinstance(cell, datetime):
@@ -82,7 +82,8 @@ def _column(cells: Any) -> pl.Series:
     if getattr(getattr(cells, "dtype", None), "tz", None):
         cells = cells.dt.tz_localize(None) if hasattr(cells, "dt") else cells.tz_localize(None)
     if isinstance(kind := getattr(cells, "dtype", None), np.dtype) and kind.kind in "biufmM":
-        wide = {"f": "float64", "m": "timedelta64[us]", "M": "datetime64[us]"}.get(kind.kind, kind)
+        floats = kind if isinstance(cells, np.ndarray) and kind == np.float32 else np.float64
+        wide = {"f": floats, "m": "timedelta64[us]", "M": "datetime64[us]"}.get(kind.kind, kind)
         return pl.Series(np.asarray(cells, wide), nan_to_null=True)
     values = cells.tolist() if hasattr(cells, "tolist") else list(cells)
     if not set(map(type, values)) <= _PLAIN:
@@ -90,10 +91,10 @@ def _column(cells: Any) -> pl.Series:
     kinds = set(map(type, values)) - {type(None)}
     if kinds == {int, float}:
         return pl.Series(values, dtype=pl.Float64, strict=False)
-    if len(kinds) <= 1 and kinds <= {*_PLAIN, float, date, datetime, time, bytes}:
-        return pl.Series(values, strict=False)
     if kinds in ({list}, {dict}):
         return pl.DataFrame([{"cells": value} for value in values], strict=False, infer_schema_length=None)["cells"]
+    if len(kinds) <= 1:
+        return pl.Series(values, strict=False)
     texts = [None if value is None else str(value).lower() if type(value) is bool else str(value) for value in values]
     numbers = [value if type(value) in (int, float) else None for value in values]
     return mixed(pl.Series(texts, dtype=pl.String), pl.Series(numbers, dtype=pl.Float64, strict=False))
