@@ -91,6 +91,10 @@ def test_a_numpy_integer_does_not_round_the_cells_after_it(encoder):
     assert [row[0] for row in encoded(encoder, [ROW | {"area": cell} for cell in (np.int64(1), 2.75)])] == [1, 2.75]
 
 
+def test_a_huge_integer_is_no_gap(encoder):
+    assert [row[0] for row in encoded(encoder, [ROW | {"area": cell} for cell in (1, 10**30)])] == [1, 1e30]
+
+
 def test_categories_of_float32_are_spelled_as_in_a_file():
     cells = np.float32([0.1, 0.7] * 2)
     encoder = trained({"a": cells, "label": list("pqpq")}, categorical=["a"])

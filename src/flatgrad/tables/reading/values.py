@@ -1,7 +1,7 @@
 """Python's and pandas' values as typed columns, or a few of them as plain rows, for which Polars is not needed."""
 
 from collections.abc import Mapping, Sequence
-from datetime import date, datetime, time, timedelta
+from datetime import datetime, time, timedelta
 from decimal import Decimal
 from typing import Any
 
@@ -89,8 +89,8 @@ def _column(cells: Any) -> pl.Series:
     if not set(map(type, values)) <= _PLAIN:
         values = list(map(plain, values))
     kinds = set(map(type, values)) - {type(None)}
-    if kinds == {int, float}:
-        return pl.Series(values, dtype=pl.Float64, strict=False)
+    if kinds == {int, float} or (kinds == {int} and any(value and abs(value) >= 2**63 for value in values)):
+        return pl.Series([None if value is None else float(value) for value in values], dtype=pl.Float64)
     if kinds in ({list}, {dict}):
         return pl.DataFrame([{"cells": value} for value in values], strict=False, infer_schema_length=None)["cells"]
     if len(kinds) <= 1:
