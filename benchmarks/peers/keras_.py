@@ -9,11 +9,9 @@ os.environ["KERAS_BACKEND"] = "jax"
 import keras
 
 
-def trainer(workload, threads):
+def compiled_model(workload, shape, **options):
     keras.utils.set_random_seed(0)
-    x, y = workload.data()
-    x = np.ascontiguousarray(np.moveaxis(x, 1, -1))
-    model = keras.Sequential([keras.Input(x.shape[1:])])
+    model = keras.Sequential([keras.Input(shape)])
     for kind, *sizes in workload.layers:
         if kind == "dense":
             model.add(keras.layers.Flatten())
@@ -26,5 +24,12 @@ def trainer(workload, threads):
             )
     model.add(keras.layers.Dense(workload.classes))
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    model.compile(keras.optimizers.Adam(LEARNING_RATE), loss, jit_compile=True)
+    model.compile(keras.optimizers.Adam(LEARNING_RATE), loss, jit_compile=True, **options)
+    return model
+
+
+def trainer(workload, threads):
+    x, y = workload.data()
+    x = np.ascontiguousarray(np.moveaxis(x, 1, -1))
+    model = compiled_model(workload, x.shape[1:])
     return lambda epochs: model.fit(x, y, workload.batch_size, epochs, verbose=0).history["loss"][-1]

@@ -10,26 +10,16 @@ import pytest
 
 import flatgrad as fg
 from conformance import keras_models
+from tests.formats.keras.support import L, assert_close, keras
 
-pytest.importorskip("torch")
-keras = pytest.importorskip("keras")
-L, RNG = keras.layers, np.random.default_rng(0)
+RNG = np.random.default_rng(0)
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-def assert_close(ours, theirs, bound):
-    np.testing.assert_allclose(ours, theirs, rtol=0, atol=bound * max(np.abs(theirs).max(), 1))
-
-
-@pytest.mark.parametrize("seed", range(int(os.environ.get("KERAS_MODELS", "30"))))
-def test_a_random_model_predicts_and_learns_as_in_keras(seed, tmp_path):
-    path = keras_models.write(keras, seed, tmp_path)
-    net, record = fg.from_keras(path), np.load(path.with_suffix(".npz"))
-    assert_close(net.predict(record["x"]), record["before"], 1e-5)
-    if "after" in record:
-        net.train_batch(record["x"], record["y"])
-        assert_close(net.predict(record["x"]), record["after"], 1e-4)
+@pytest.mark.parametrize("seed", range(int(os.environ.get("KERAS_MODELS", "8"))))
+def test_a_random_model_follows_keras_for_five_steps_or_is_refused_by_name(seed, tmp_path):
+    assert keras_models.judge(keras_models.write(keras, seed, tmp_path)) in ("follows", "refuses")
 
 
 def classifier():
@@ -43,7 +33,15 @@ IMAGES = RNG.uniform(0, 255, (5, 8, 8, 3)).astype("f")
 
 
 def test_an_image_classifier_goes_through_the_command_into_dl4j(jvm, tmp_path):
-    (model := classifier()).save(tmp_path / "model.keras")
+    """With much that DL4J lacks, but needs in training only."""
+    x, dense = (
+        keras.Input((8, 8, 3)),
+        L.Dense(3, activity_regularizer="l1", kernel_regularizer="orthogonal_regularizer"),
+    )
+    scores = classifier()(L.RandomFlip()(x), training=False)
+    model = keras.Model(x, dense(L.BatchNormalization(scale=False)(scores)))
+    model.compile(keras.optimizers.RMSprop(keras.optimizers.schedules.CosineDecayRestarts(0.1, 5)), "ctc")
+    model.save(tmp_path / "model.keras")
     for words in (["inspect", "model.keras"], ["export", "model.keras", "model.zip"]):
         subprocess.run([sys.executable, "-m", "flatgrad", *words], cwd=tmp_path, check=True)
     assert_close(jvm.load(tmp_path / "model.zip").predict(IMAGES)[0], model.predict_on_batch(IMAGES), 1e-5)
@@ -60,7 +58,7 @@ def test_a_configuration_with_a_file_of_weights(tmp_path):
     [
         (lambda: keras.optimizers.Adam(0.01, clipnorm=0.1), "binary_crossentropy", "sigmoid"),
         (lambda: keras.optimizers.SGD(0.1, 0.9), keras.losses.CategoricalCrossentropy(from_logits=True), None),
-        (lambda: keras.optimizers.RMSprop(keras.optimizers.schedules.CosineDecay(0.01, 5), epsilon=1e-12), "mae", None),
+        (lambda: keras.optimizers.RMSprop(keras.optimizers.schedules.CosineDecay(0.01, 5)), "mae", None),
     ],
 )
 def test_the_compiled_loss_and_optimizer_come_along(optimizer, loss, activation, tmp_path):

@@ -27,6 +27,7 @@ from flatgrad.layers.sequence.wrappers import Bidirectional, LastTimeStep, MaskZ
 from flatgrad.layers.shared import Shared
 from flatgrad.layers.spatial.convolution import Channelwise, Conv1D, Convolution
 from flatgrad.layers.spatial.local import LocallyConnected
+from flatgrad.layers.spatial.random_changes import RandomChange
 from flatgrad.layers.spatial.response_norm import LocalResponseNormalization
 from flatgrad.network.chain_and_graph import MultiLayerNetwork
 from flatgrad.network.network import Network
@@ -155,6 +156,7 @@ _DELIBERATE: dict[str, Test] = {
 }
 
 _SURPRISES: dict[str, Test] = {
+    "DL4J predicts the same, but trains without random changes of images": lambda layer, net: _has(layer, RandomChange),
     "DL4J has no FixedMode: it runs the layer as in training in fit, and as at inference elsewhere": (
         lambda layer, net: _has(layer, FixedMode)
     ),

@@ -57,6 +57,7 @@ from flatgrad.layers.prelu import PReLU
 from flatgrad.layers.pretraining.autoencoder import AutoEncoder
 from flatgrad.layers.pretraining.variational import VariationalAutoencoder
 from flatgrad.layers.sequence import attention, recurrent, wrappers
+from flatgrad.layers.spatial.random_changes import RandomChange
 
 # Feed-forward layers
 
@@ -221,7 +222,7 @@ def as_dl4j_layer(layer: Layer, shape: tuple[Any, ...]) -> Layer:
     if isinstance(layer, FixedMode | FrozenParams):
         inner = as_dl4j_layer(layer.layer, shape)
         return Frozen(inner) if isinstance(layer, FrozenParams) and layer.keys is None else inner
-    if isinstance(layer, ActivityPenalty):
+    if isinstance(layer, ActivityPenalty | RandomChange):
         return dense.ActivationLayer("identity")
     if isinstance(layer, PER_STEP) and len(shape) == 2:
         return wrappers.TimeDistributed(layer)

@@ -12,6 +12,7 @@ from flatgrad.layers.base import Layer, Shape
 from flatgrad.layers.dense import ActivationLayer, Dense
 from flatgrad.layers.embedding import Embedding
 from flatgrad.layers.frozen import Frozen
+from flatgrad.layers.modes import FrozenParams
 from flatgrad.layers.output import Cnn3DLoss, CnnLoss, LossLayer, Output, RnnLoss, RnnOutput
 from flatgrad.layers.sequence.recurrent import Recurrent
 from flatgrad.layers.sequence.wrappers import Bidirectional, LastTimeStep
@@ -51,7 +52,7 @@ def build(
     options: Mapping[str, Any],
 ) -> Network:
     """A network of exactly these vertices, with their weights."""
-    kept = _wrapped(entries)
+    kept = with_sharing(entries)
 
     net: Network
     if len(inputs) == len(outputs) == 1 and _is_chain(kept, *inputs):
@@ -77,7 +78,7 @@ def needed(entries: Mapping[str, PendingVertex], outputs: Sequence[str]) -> dict
     return {name: entry for name, entry in entries.items() if name in read}
 
 
-def _wrapped(entries: Mapping[str, PendingVertex]) -> dict[str, PendingVertex]:
+def with_sharing(entries: Mapping[str, PendingVertex]) -> dict[str, PendingVertex]:
     """With `Shared` around the layers whose weights an earlier one has, and `Frozen` around the frozen ones."""
     owners: dict[Hashable, str] = {}
     result = {}
@@ -90,6 +91,8 @@ def _wrapped(entries: Mapping[str, PendingVertex]) -> dict[str, PendingVertex]:
             transposed = isinstance(layer, Embedding) != isinstance(entries[source].vertex, Embedding)
             layer = Shared(layer, source, keys=None if len(keys) == len(entry.origins) else keys, transposed=transposed)
         weights = {key: values for key, values in entry.weights.items() if key not in keys}
+        if entry.frozen_keys and not entry.is_frozen:
+            layer = FrozenParams(layer, keys=None if len(entry.frozen_keys) == len(entry.specs) else entry.frozen_keys)
         result[name] = replace(entry, vertex=Frozen(layer) if entry.is_frozen else layer, weights=weights)
     return result
 

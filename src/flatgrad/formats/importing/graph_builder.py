@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from flatgrad.core.params import ParamSpec
 from flatgrad.core.window import Margins
 from flatgrad.errors import ShapeError, UnsupportedError
 from flatgrad.layers.base import Layer, Shape, Vertex
@@ -62,7 +63,13 @@ def channels_last(rank: int) -> AxisOrder:
 
 @dataclass
 class PendingVertex:
-    """A vertex of a draft. Weights with equal `origins` are one in the model, and become shared."""
+    """A vertex of a draft. Weights with equal `origins` are one in the model, and become shared.
+
+    Attributes:
+        specs: Those of its parameters.
+        frozen_keys: The parameters that do not train, in a layer that otherwise runs as usual.
+        part: What it stands for in the model.
+    """
 
     vertex: Vertex
     sources: tuple[str, ...]
@@ -70,6 +77,9 @@ class PendingVertex:
     weights: Mapping[str, np.ndarray] = field(default_factory=dict)
     origins: Mapping[str, Hashable] = field(default_factory=dict)
     is_frozen: bool = False
+    specs: Sequence[ParamSpec] = ()
+    frozen_keys: tuple[str, ...] = ()
+    part: Hashable = None
 
 
 class GraphBuilder:
@@ -107,7 +117,8 @@ class GraphBuilder:
         own = self._part, next(self._numbers) if specs else None
         origins = {spec.key: (self._tied.get(spec.key, own), spec.key, tuple(sorted(spec.shape))) for spec in specs}
         sources = tuple(wire.name for wire in wires)
-        self.entries[name] = PendingVertex(vertex, sources, shape, weights, origins, self._is_frozen and bool(specs))
+        is_frozen = self._is_frozen and bool(specs)
+        self.entries[name] = PendingVertex(vertex, sources, shape, weights, origins, is_frozen, specs, part=self._part)
         return SymbolicTensor(name, shape, wires[0].axes if axes is None else axes)
 
     def arranged(self, x: SymbolicTensor, axes: AxisOrder, complaint: str) -> SymbolicTensor:

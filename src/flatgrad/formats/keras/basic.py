@@ -1,16 +1,14 @@
 """Dense layers, activations, noise, normalization and embeddings."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from flatgrad.errors import UnsupportedError
 from flatgrad.formats.importing.graph_builder import SymbolicTensor, channels_last
-from flatgrad.formats.keras.call_context import CallContext, Seen, converts
-from flatgrad.formats.keras.compiled import layer_settings
-from flatgrad.formats.keras.operations import arithmetic
+from flatgrad.formats.keras.call_context import CallContext, Seen, activation_of_layer, converts
+from flatgrad.formats.keras.operations import arithmetic, masked_softmax
 from flatgrad.formats.keras.specs import as_array
-from flatgrad.functions import activations
 from flatgrad.layers import noise
 from flatgrad.layers.batch_norm import BatchNormalization
 from flatgrad.layers.dense import Dense, Dropout
@@ -20,38 +18,42 @@ from flatgrad.layers.prelu import PReLU
 from flatgrad.layers.spatial.convolution import Conv2D, Conv3D
 from flatgrad.layers.vertices.basic import L2Normalize
 from flatgrad.layers.vertices.combine import Multiply
-from flatgrad.layers.vertices.tensors import Differs, Reduce
+from flatgrad.layers.vertices.tensors import Differs, MaskedBy, Reduce
 
 
 @converts("Dense")
 def _dense(site: CallContext, x: Seen) -> Seen:
     wire, units, bias = site.laid(x.wire), site.get("units", int), site.bias()
     kernel = site.weight("kernel", wire.shape[0] or 0, units)
-    settings = {"activation": site.activation(), "has_bias": bool(bias), **layer_settings(site)}
+    settings: Any = {"activation": site.activation(), "has_bias": bool(bias)}
     if len(wire.shape) <= 2:
         return Seen(site.add(Dense(units, **settings), wire, W=kernel, **bias), x.mask)
-    settings["constraints"] = None
     layer = (Conv2D if len(wire.shape) == 3 else Conv3D)(units, 1, **settings)
     return Seen(
         site.file.draft.convolution(layer, wire, kernel.T.reshape(units, -1, *[1] * layer.rank), **bias), x.mask
     )
 
 
-@converts("Activation ReLU LeakyReLU ELU ThresholdedReLU Softmax")
-def _activation(site: CallContext, x: Seen, mask: Any = None) -> Seen:
-    kind, function, axis = site.spec.kind, site.activation(), -1
-    if kind == "ReLU":
-        slope, threshold = (site.get(key, float, 0) or None for key in ("negative_slope", "threshold"))
-        function = activations.ReLU(site.get("max_value", float, None), threshold, slope)
-    elif kind == "LeakyReLU":
-        function = activations.LeakyReLU(site.get("negative_slope", float, site.get("alpha", float, 0.3)))
-    elif kind == "ELU":
-        function = activations.ELU(site.get("alpha", float, 1.0))
-    elif kind == "ThresholdedReLU":
-        function = activations.ThresholdedReLU(site.get("theta", float, 1.0))
-    elif kind == "Softmax":
-        function, (axis,) = activations.Softmax(), site.sizes("axis", 1, -1)
-    return Seen(site.activated(x.wire, function, axis), x.mask)
+@converts("Activation")
+def _activation(site: CallContext, x: Seen) -> Seen:
+    return Seen(site.activated(x.wire, site.activation()), x.mask)
+
+
+@converts("ReLU LeakyReLU ELU ThresholdedReLU")
+def _rectifier(site: CallContext, x: Seen) -> Seen:
+    return Seen(site.activated(x.wire, activation_of_layer(site.spec.kind, site.spec.config)), x.mask)
+
+
+@converts("Softmax")
+def _softmax(site: CallContext, x: Seen, mask: Seen | None = None) -> Seen:
+    axis, *others = site.sizes("axis", 1, -1)
+    if others:
+        raise UnsupportedError("It is supported with one axis only.")
+    if (len(mask.wire.shape) != len(x.wire.shape)) if mask else x.mask:
+        raise UnsupportedError("Its mask would broadcast along the batch. Give one of the rank of its input.")
+    allowed = mask and site.add(Differs(0), mask.wire)
+    zeroes = site.file.zeroes_masked_softmax or site.get("robust_masking", bool, False)
+    return Seen(masked_softmax(site, x.wire, allowed, axis, zeroes=zeroes))
 
 
 @converts("PReLU")
@@ -63,16 +65,6 @@ def _prelu(site: CallContext, x: Seen) -> Seen:
 
 @converts("Identity ActivityRegularization InputLayer")
 def _identity(site: CallContext, x: Seen) -> Seen:
-    if site.spec.kind == "ActivityRegularization":
-        site.file.notices.add("penalties on activations are left out")
-    return x
-
-
-@converts("RandomFlip RandomCrop RandomRotation RandomZoom RandomTranslation RandomContrast RandomBrightness")
-def _augmentation(site: CallContext, x: Seen) -> Seen:
-    if site.spec.kind == "RandomCrop":
-        site.require(height=x.wire.sizes[1], width=x.wire.sizes[2])
-    site.file.notices.add("layers that change images at random are left out")
     return x
 
 
@@ -81,38 +73,46 @@ def _noise(site: CallContext, x: Seen) -> Seen:
     kind, wire = site.spec.kind, x.wire
     if not (amount := site.get("stddev" if kind == "GaussianNoise" else "rate", float)):
         return x
+    dropout = getattr(noise, kind, noise.BernoulliDropout)(amount)
     if kind.startswith("Spatial"):
-        kind, wire = "SpatialDropout", site.laid(wire, first=site.is_first)
-    elif site.spec.config.get("noise_shape"):
-        site.file.notices.add("dropout ignores its noise_shape")
-    return Seen(site.add(Dropout(dropout=getattr(noise, kind, noise.BernoulliDropout)(amount)), wire), x.mask)
+        dropout, wire = noise.SpatialDropout(amount), site.laid(wire, first=site.is_first)
+    elif shape := site.get("noise_shape", list[int | None], None):
+        if kind != "Dropout":
+            return Seen(site.lacking(wire, "noise_shape"), x.mask)
+        sizes = zip(wire.axes, [1] * (len(wire.axes) - len(shape)) + shape, strict=True)
+        dropout = noise.TiedDropout(amount, sorted(axis or 0 for axis, size in sizes if size == 1))
+    return Seen(site.add(Dropout(dropout=dropout), wire), x.mask)
 
 
 @converts("BatchNormalization")
-def _batch_norm(site: CallContext, x: Seen, mask: Any = None) -> Seen:
-    site.require(mode=2 if site.get("mode", int, 0) == 2 and not site.spec.weights else 0, renorm=False)
+def _batch_norm(site: CallContext, x: Seen, mask: Seen | None = None) -> Seen:
+    site.require(mode=2 if site.get("mode", int, 0) == 2 and not site.spec.weights else 0)
     (axis,), weights = site.sizes("axis", 1, -1), site.spec.weights
     wire, mean = site.with_channels_at(x.wire, axis), weights["moving_mean"]
-    learned = {"gamma": weights.get("gamma", mean * 0 + 1), "beta": weights.get("beta", mean * 0)}
-    if ("gamma" in weights) != ("beta" in weights):
-        site.file.notices.add("batch normalization learns both a scale and a shift")
-    if x.mask:
-        site.file.notices.add("batch statistics include the masked steps")
-    is_locked = not weights.keys() & learned
+    fixed = {key: np.full(mean.shape, value) for key, value in (("gamma", 1.0), ("beta", 0.0)) if key not in weights}
     layer = BatchNormalization(
         decay=site.get("momentum", float, 0.99),
         eps=site.get("epsilon", float, 1e-3),
-        lock_gamma_beta=is_locked,
+        lock_gamma_beta=len(fixed) == 2,
         use_log_std=False,
     )
-    return Seen(
-        site.add(layer, wire, mean=mean, var=weights["moving_variance"], **{} if is_locked else learned), x.mask
-    )
+    learned = {key: fixed[key] if key in fixed else weights[key] for key in ("gamma", "beta") if len(fixed) < 2}
+    learned |= {"mean": mean, "var": weights["moving_variance"]}
+    takes_statistics = site.mode is None and site.spec not in site.file.frozen
+    is_masked = takes_statistics and x.mask and site.file.release >= (2, 12)
+    if x.mask and is_masked and wire.axes == x.mask.axes:
+        y = site.add(MaskedBy(layer), wire, x.mask, **learned)
+    else:
+        wire = site.lacking(wire, "mask with this axis") if is_masked else wire
+        y = site.add(layer, wire, **learned)
+    site.file.draft.entries[y.name].frozen_keys = tuple(fixed.keys() & learned)
+    if takes_statistics and site.get("virtual_batch_size", int, 0):
+        y = site.lacking(y, "virtual_batch_size")
+    return Seen(y, x.mask)
 
 
 @converts("LayerNormalization RMSNormalization")
 def _layer_norm(site: CallContext, x: Seen) -> Seen:
-    site.require(rms_scaling=False)
     axes, is_rms = sorted(site.axis(x.wire, axis) for axis in site.sizes("axis", 1, -1)), site.spec.kind[0] == "R"
     wire = site.with_channels_at(x.wire, axes[-1])
     inner: Any = [wire.axes[axis] for axis in axes]
@@ -182,13 +182,13 @@ def _normalization(site: CallContext, x: Seen) -> Seen:
 def _embedding(site: CallContext, x: Seen) -> Seen:
     count, width, sizes = site.get("input_dim", int), site.get("output_dim", int), x.wire.sizes[1:]
     indices = site.reshaped(x.wire, (-1,)) if len(sizes) > 1 else x.wire
-    layer = EmbeddingSequence(count, width, **layer_settings(site, "embeddings"))
+    layer = EmbeddingSequence(count, width)
     y = site.add(layer, indices, axes=channels_last(2), W=site.weight("embeddings", count, width))
+    if site.get("dropout", float, 0):
+        y = site.lacking(y, "dropout")
     if len(sizes) > 1 or indices.name in site.file.scalars:
-        return Seen(site.reshaped(y, (*sizes, width) if len(sizes) > 1 else (width,)))
-    if not site.get("mask_zero", bool, False):
-        return Seen(y)
-    return Seen(y, replace(site.reshaped(site.add(Differs(0), indices), (1, *sizes)), axes=channels_last(2)))
+        y = site.reshaped(y, (*sizes, width) if len(sizes) > 1 else (width,))
+    return site.with_mask(Seen(y), Seen(x.wire) if site.get("mask_zero", bool, False) else None)
 
 
 @converts("Masking")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -10,15 +11,18 @@ import numpy as np
 
 from flatgrad.core.limits import Limits
 from flatgrad.errors import FormatError, UnsupportedError
-from flatgrad.formats.dl4j.schema import get
+from flatgrad.formats.dl4j.absent import lacking
+from flatgrad.formats.dl4j.schema import Json, get
 from flatgrad.formats.importing.graph_builder import GraphBuilder, SymbolicTensor, channels_first, channels_last
+from flatgrad.formats.keras.keys import check_settings
+from flatgrad.formats.keras.objects import keras_object
 from flatgrad.formats.keras.specs import Spec
 from flatgrad.functions import activations
 from flatgrad.functions.activations import Activation
 from flatgrad.layers.base import Vertex
-from flatgrad.layers.dense import ActivationLayer
+from flatgrad.layers.dense import ActivationLayer, Dropout
 from flatgrad.layers.vertices.basic import Reshape
-from flatgrad.layers.vertices.tensors import Parameter
+from flatgrad.layers.vertices.tensors import Differs, Parameter
 
 _SAME = ("linear", "relu", "relu6", "sigmoid", "tanh", "softmax", "log_softmax", "softplus", "softsign", "elu", "selu")
 _ACTIVATIONS: dict[str, Any] = {
@@ -44,19 +48,48 @@ class Import:
     """What all layers of one file share.
 
     Attributes:
-        scalars: The inputs that have one number per example, and no axis for it.
-        notices: How training here differs from training in Keras.
+        training: What `compile` was given.
+        release: The first two numbers of the `version`, as far as they are known.
+        scalars, integers: The inputs that have one number per example and no axis for it, and those of whole numbers.
+        batch_size: That of the inputs, if it is fixed.
+        frozen, stepped: The layers that do not train, and those directly inside `TimeDistributed`.
+        calls: By the name of a vertex, the layer that it stands for and the `training` of that call.
     """
 
     draft: GraphBuilder
     custom: Mapping[str, Any]
     limits: Limits
+    training: Json
     version: str
-    major: int
+    release: tuple[int, ...]
     is_theano: bool
     is_last: bool
     scalars: set[str]
-    notices: set[str] = field(default_factory=set)
+    integers: set[str]
+    batch_size: int | None
+    frozen: set[Spec]
+    stepped: set[Spec]
+    calls: dict[str, tuple[Spec, bool | None]] = field(default_factory=dict)
+
+    @property
+    def major(self) -> int:
+        return self.release[0]
+
+    @property
+    def zeroes_masked_softmax(self) -> bool:
+        """Whether a softmax of which all is masked gives zeros, and not equal shares."""
+        return self.release >= (3, 10)
+
+
+def activation_of_layer(kind: str, config: Json) -> Activation:
+    if kind == "ReLU":
+        slope, threshold = (get(config, key, float, 0) or None for key in ("negative_slope", "threshold"))
+        return activations.ReLU(get(config, "max_value", float, None), threshold, slope)
+    if kind == "LeakyReLU":
+        return activations.LeakyReLU(get(config, "negative_slope", float, get(config, "alpha", float, 0.3)))
+    if kind == "ELU":
+        return activations.ELU(get(config, "alpha", float, 1.0))
+    return activations.ThresholdedReLU(get(config, "theta", float, 1.0))
 
 
 CONVERTERS: dict[str, Callable[..., Any]] = {}
@@ -77,11 +110,13 @@ class CallContext:
 
     Attributes:
         call: Converts another layer on some arguments, as a wrapper needs.
+        mode: The call's `training`, or None for that of `fit` or `predict`.
     """
 
     file: Import
     spec: Spec
-    call: Callable[..., list[Seen]]
+    call: Callable[[Spec, list[Any], Json, bool | None], list[Seen]]
+    mode: bool | None
 
     def get(self, key: str, kind: Any, *absent: Any) -> Any:
         return get(self.spec.config, key, kind, *absent)
@@ -130,12 +165,44 @@ class CallContext:
         self.file.draft.entries[wire.name].is_frozen |= not learns
         return wire
 
+    def lacking(self, x: SymbolicTensor, what: str, *, in_any_mode: bool = False) -> SymbolicTensor:
+        """`x` behind a layer that refuses to train, for something that we lack and that acts in training only."""
+        if self.mode is not None and not in_any_mode:
+            if self.mode:
+                raise UnsupportedError(f"Its {what} is not supported, and with training=True it changes predictions.")
+            return x
+        y = self.add(Dropout(), x)
+        reason = (
+            f"The model predicts, but cannot train as in Keras. {self.spec.title}: Its {what} is not supported. "
+            f"To train without that, use Transfer(net).remove({y.name!r}).build()."
+        )
+        self.file.draft.entries[y.name].vertex = Dropout(lacking("dropout", self.spec.name, reason))
+        self.file.calls[y.name] = self.spec, None
+        return y
+
+    def with_mask(self, x: Seen, mask: Seen | None) -> Seen:
+        """`x` under a tensor that is given as its mask, which lacks the last axis."""
+        if mask is None:
+            return x
+        if not isinstance(mask, Seen):
+            raise UnsupportedError("Its mask is supported as a tensor of the model only.")
+        sizes = mask.wire.sizes[1:] if len(x.wire.shape) > 1 else ()
+        return Seen(
+            x.wire,
+            replace(self.reshaped(self.add(Differs(0), mask.wire), (1, *sizes)), axes=channels_last(1 + len(sizes))),
+        )
+
     def activation(self, key: str = "activation", absent: str = "linear") -> Activation:
-        given = self.spec.config.get(key) or absent
-        name = given if isinstance(given, str) else given.get("config") if isinstance(given, dict) else None
-        name = name if isinstance(name, str) else get(given, "class_name", str)
+        name, config, module = given = keras_object(self.spec.config.get(key) or absent)
         if name in self.file.custom:
             return activations.as_activation(self.file.custom[name])
+        if not given.kind:
+            raise UnsupportedError(f"The activation {name!r} is your own. Supply it as custom={{{name!r}: ...}}.")
+        if name in ("ReLU", "LeakyReLU", "ELU"):
+            check_settings(name, config)
+            return activation_of_layer(name, config)
+        if name == "gelu" and re.match(r"keras(\.src)?\.ops", module):  # whose default is the approximation
+            return activations.ExactGELU(tanh_form=True)
         if name == "hard_sigmoid":  # Keras 3 changed its slope
             return activations.Formula("relu6_sigmoid") if self.file.major >= 3 else activations.HardSigmoid()
         if (known := _ACTIVATIONS.get(name.removesuffix("_v2"))) is None:

@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -24,6 +24,9 @@ CONFIG, METADATA, WEIGHTS = "config.json", "metadata.json", "model.weights.h5"
 _PLAIN_FILTERS = {1, 2, 3}
 """Deflate, shuffle and the checksum. For any other, HDF5 would look for a plug-in to run."""
 
+_STATE_PER_WEIGHT = 5
+"""The most that an optimizer keeps: three slots, a moving average and an accumulated gradient."""
+
 NOT_FOLLOWED = "Links in an HDF5 file are not followed."
 
 
@@ -39,25 +42,28 @@ class Weights:
     Attributes:
         by_layer: The older form: for each top-level layer that has any, its weights in Keras's order.
         by_path: The form of `.keras` and `.weights.h5`, with paths such as "layers/dense/vars/0".
+        optimizer: The optimizer's variables in Keras's order, in either form.
     """
 
     by_layer: dict[str, list[Named]] | None = None
     by_path: dict[str, np.ndarray] = field(default_factory=dict)
-
-    @property
-    def arrays(self) -> list[np.ndarray]:
-        return [*self.by_path.values(), *(array for listed in (self.by_layer or {}).values() for _, array in listed)]
+    optimizer: list[np.ndarray] = field(default_factory=list)
 
 
 @dataclass
 class Saved:
-    """What a file says. `version` and `backend` are empty where it does not tell."""
+    """What a file says. `version` and `backend` are empty where it does not tell.
+
+    Attributes:
+        trained_shapes: Those of the trainable weights, which only a model in memory tells.
+    """
 
     model: Json | None = None
     training: Json | None = None
     weights: Weights | None = None
     version: str = ""
     backend: str = ""
+    trained_shapes: list[tuple[int, ...]] | None = None
 
 
 def is_keras(source: Readable, limits: Limits) -> bool:
@@ -144,12 +150,11 @@ def _read_hdf5(file: IO[bytes], limits: Limits) -> Saved:
 
         root.visititems(collect)  # this goes along hard links only, and to each object once
         folder = "model_weights" if "model_weights" in objects else ""
-        datasets = {
-            path: item
-            for path, item in objects.items()
-            if isinstance(item, h5py.Dataset) and not path.startswith(("optimizer_weights/", "optimizer/"))
-        }
+        datasets = {path: item for path, item in objects.items() if isinstance(item, h5py.Dataset)}
+        slots = {path: datasets.pop(path) for path in list(datasets) if re.match("optimizer(_weights)?/", path)}
         arrays = _arrays(datasets, packed, limits)
+        state = _arrays(slots, packed, replace(limits, parameters=_STATE_PER_WEIGHT * limits.parameters))
+        optimizer = _in_order(state, objects)
         texts = {name: _text(root.attrs[name]) for name in ("model_config", "training_config") if name in root.attrs}
         model, training = (
             _json(texts[name].encode(), limits) if name in texts else None
@@ -157,13 +162,39 @@ def _read_hdf5(file: IO[bytes], limits: Limits) -> Saved:
         )
         version, backend = (_text(root.attrs.get(name, "")) for name in ("keras_version", "backend"))
         if not any(name.startswith("layer_names") for name in objects[folder].attrs):
-            return Saved(model, training, Weights(by_path={_usual(k): a for k, a in arrays.items()}), version, backend)
+            by_path = {_usual(path): array for path, array in arrays.items()}
+            return Saved(model, training, Weights(None, by_path, optimizer), version, backend)
+        if own := [path for path in arrays if "top_level_model_weights/" in path]:
+            raise UnsupportedError(f"No layer has a use for the weight {own[0]!r}, which is the model's own.")
         by_layer = {}
         for layer in dict.fromkeys(_listed(objects[folder], "layer_names")):
             group = f"{folder}/{layer}".lstrip("/")
             if names := _listed(_at(objects, group), "weight_names"):
                 by_layer[layer] = [Named(name, _at(arrays, f"{group}/{name}")) for name in names]
-        return Saved(model, training, Weights(by_layer), version, backend)
+        return Saved(model, training, Weights(by_layer, {}, optimizer), version, backend)
+
+
+def _in_order(state: dict[str, np.ndarray], objects: dict[str, Any]) -> list[np.ndarray]:
+    """The optimizer's variables, or those of the one inside a wrapper."""
+    if "optimizer_weights" in objects:
+        return [
+            _at(state, f"optimizer_weights/{name}") for name in _listed(objects["optimizer_weights"], "weight_names")
+        ]
+    by_path = {_usual(path): array for path, array in state.items()}
+    folder = "optimizer/inner_optimizer/vars" if "optimizer/inner_optimizer/vars/0" in by_path else "optimizer/vars"
+    paths = itertools.takewhile(by_path.__contains__, (f"{folder}/{number}" for number in itertools.count()))
+    return [by_path[path] for path in paths]
+
+
+def overwrite(file: str, arrays: dict[str, np.ndarray]) -> None:
+    """Put new values into a file of weights, by the paths that `Weights` has."""
+
+    def put(path: str, item: Any) -> None:
+        if _usual(path) in arrays:
+            item[...] = arrays[_usual(path)]
+
+    with import_extra("h5py", "keras").File(file, "r+") as root:
+        root.visititems(put)
 
 
 @contextmanager

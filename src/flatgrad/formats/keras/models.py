@@ -1,13 +1,15 @@
-"""Follows a Keras model from its inputs to its outputs, and builds the network."""
+"""Builds the network for a Keras model: its layers, its losses, and its optimizer where that stopped."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from flatgrad.core.limits import Limits
-from flatgrad.errors import FlatgradError, FormatError, UnsupportedError
+from flatgrad.core.params import ParamSpec
+from flatgrad.errors import FormatError, UnsupportedError
+from flatgrad.formats.dl4j.absent import Absent, lacking
 from flatgrad.formats.dl4j.schema import Json, located
 from flatgrad.formats.importing.assembly import build, fused, loss_layer, needed, suited, with_loss
 from flatgrad.formats.importing.graph_builder import (
@@ -17,80 +19,242 @@ from flatgrad.formats.importing.graph_builder import (
     channels_first,
     channels_last,
 )
-from flatgrad.formats.keras import basic, sequences, spatial  # noqa: F401
-from flatgrad.formats.keras.call_context import CONVERTERS, CallContext, Import, Seen
-from flatgrad.formats.keras.compiled import optimizer_settings, output_loss
-from flatgrad.formats.keras.files import Saved, read_saved
+from flatgrad.formats.keras import losses, variables
+from flatgrad.formats.keras.call_context import CallContext, Import, Seen
+from flatgrad.formats.keras.files import Saved
 from flatgrad.formats.keras.legacy import KERAS_1
-from flatgrad.formats.keras.operations import operation_name
-from flatgrad.formats.keras.specs import Ref, Spec, SpecReader, Topology, refs_in, unused, with_refs
+from flatgrad.formats.keras.optimizers import Optimizer, OptimizerState, compiled_optimizer, saved_state
+from flatgrad.formats.keras.specs import KerasShape, Spec, SpecReader, Topology, unused
+from flatgrad.formats.keras.variables import Origin, Origins
+from flatgrad.formats.keras.walk import Walk, odd_settings, replacement_for, require_supported
 from flatgrad.formats.keras.weights import attach
-from flatgrad.formats.streams import Readable, name_of
-from flatgrad.functions.activations import Identity, as_activation
-from flatgrad.layers.base import Layer, Vertex
-from flatgrad.layers.dense import Dense
+from flatgrad.functions.activations import Identity, Softmax, as_activation
+from flatgrad.functions.losses import usual_loss
+from flatgrad.layers.activity import WithLabelMask
+from flatgrad.layers.base import Layer
+from flatgrad.layers.batch_norm import BatchNormalization
+from flatgrad.layers.dense import ActivationLayer, Dense
+from flatgrad.layers.modes import FixedMode
+from flatgrad.layers.spatial.random_changes import RandomChange
 from flatgrad.layers.vertices.basic import Scale
 from flatgrad.network.network import Network
 
-_MASK_ARGUMENTS = ("mask", "query_mask", "value_mask", "key_mask")
-_MASK_OPERATIONS = {
-    f"ops.{name}"
-    for name in ("NotEqual", "Any", "All", "LogicalOr", "LogicalAnd", "ZerosLike", "OnesLike", "BroadcastTo")
-}
+Entries = dict[str, PendingVertex]
 
-
-def convert(
-    source: Readable, weights: Any, custom: Mapping[str, Any], loss: Any, shape: Any, limits: Limits, options: Json
-) -> Network:
-    saved = read_saved(source, weights, limits)
-    with located(f"Cannot read {name_of(source)}"):
-        return convert_saved(saved, custom, loss, shape, limits, options)
+_NOISES = ("dropout", "recurrent_dropout", "attention_dropout")
 
 
 def convert_saved(
     saved: Saved, custom: Mapping[str, Any], loss: Any, shape: Any, limits: Limits, options: Json
 ) -> Network:
-    assert saved.weights is not None
-    with _odd_settings():
-        model = SpecReader(limits).read(saved.model)
+    with odd_settings():
+        return Conversion(saved, custom, loss, shape, limits).network(options)
+
+
+class Conversion:
+    """A model with its weights, checked for all that would change its predictions."""
+
+    def __init__(self, saved: Saved, custom: Mapping[str, Any], loss: Any, shape: Any, limits: Limits) -> None:
+        assert saved.weights is not None
+        self.saved, self.stored, self.loss = saved, saved.weights, loss
+        self.model = model = SpecReader(limits).read(saved.model)
         if model.topology is None:
             raise UnsupportedError(
                 f"The model is of the class {model.saved_as}, whose layers are connected in Python code. "
                 "Save a Sequential or functional model."
             )
-        specs = list(model.walk())
+        self.topology, specs = model.topology, list(model.walk())
         for spec in specs:
-            _require_known(spec, custom)
-        attach(model, saved.weights, lambda spec: _replacement(spec, custom) is not None)
+            require_supported(spec, custom)
+        guessed = 3 if "batch_shape" in str(saved.model) else 2
+        release = tuple(map(int, re.findall(r"\d{1,4}", saved.version)[:2])) or (guessed,)
+        attach(model, saved.weights, lambda spec: replacement_for(spec, custom) is not None, release[0])
         _check_unfolded(model, limits, {})
-        shapes = _input_shapes(model.topology, shape)
+        self.shapes = _input_shapes(model.topology, shape)
         is_first = [spec.config["data_format"] == "channels_first" for spec in specs if spec.config.get("data_format")]
-        is_keras_1 = any(spec.config.get(KERAS_1) for spec in specs)
-        file = Import(
-            GraphBuilder(list(shapes), may_transpose=True),
+        self.is_keras_1 = any(spec.config.get(KERAS_1) for spec in specs)
+        inputs = [spec for spec in model.children if spec.kind == "InputLayer"]
+        self.file = Import(
+            GraphBuilder([], may_transpose=True),
             custom,
             limits,
+            saved.training or {},
             version=saved.version,
-            major=int(saved.version[0])
-            if saved.version[:1].isdecimal()
-            else 3 - ("batch_shape" not in str(saved.model)),
-            is_theano=saved.backend == "theano" or (is_keras_1 and not saved.backend and any(is_first)),
+            release=release,
+            is_theano=saved.backend == "theano" or (self.is_keras_1 and not saved.backend and any(is_first)),
             is_last=not (is_first and is_first[0]),
-            scalars={name for name, sizes in shapes.items() if not sizes},
+            scalars={name for name, sizes in self.shapes.items() if not sizes},
+            integers={
+                name
+                for name, ref in model.topology.inputs.items()
+                if any(spec.name == ref.layer and "int" in str(spec.config.get("dtype")) for spec in inputs)
+            },
+            batch_size=next((size for spec in specs if (size := spec.batch_size)), None),
+            frozen=_frozen(model, is_inherited=release < (3,)),
+            stepped={spec.wrapped["layer"] for spec in specs if spec.kind == "TimeDistributed"},
         )
-        return _network(file, model, shapes, saved.training or {}, loss, options)
+
+    # The vertices
+
+    def vertices(self) -> tuple[Entries, list[str]]:
+        """With the weights that the model has now. Each call gives the same names, those of the outputs among them."""
+        shapes = {name: shape or (1,) for name, shape in self.shapes.items()}
+        file = replace(self.file, draft=GraphBuilder(list(shapes), may_transpose=True), calls={})
+        order, walk, draft = channels_last if file.is_last else channels_first, Walk(file), file.draft
+        inputs = [
+            Seen(SymbolicTensor(name, (*s[-1:], *s[:-1]) if file.is_last else s, order(len(s))))
+            for name, s in shapes.items()
+        ]
+        site, ends, masks = CallContext(file, self.model, walk.call, None), list[str](), list[str | None]()
+        for y in walk.model(self.topology, inputs):
+            draft.begin("output")
+            wire = site.like(y.wire, order(len(y.wire.shape)))
+            ends.append((site.add(Scale(1), wire) if wire.name in shapes or wire.name in ends else wire).name)
+            masks.append(y.mask and y.mask.name)
+        kept = [*ends, *filter(None, masks)]
+        entries, kept = fused(needed(draft.entries, kept), kept)
+        named = dict(zip(self.topology.outputs, kept, strict=False))
+        self._add_losses(entries, named, masks)
+        for name, (spec, mode) in file.calls.items():
+            if name in entries:
+                with located(spec.title):
+                    entries[name] = _in_mode(entries[name], mode)
+        return _named_as_in_keras(needed(entries, list(named.values())), named, list(shapes))
+
+    def _add_losses(self, entries: Entries, ends: dict[str, str], masks: list[str | None]) -> None:
+        """An output whose loss is a layer of its own then ends there."""
+        read, training = {source for entry in entries.values() for source in entry.sources}, self.file.training
+        for number, ((name, end), mask) in enumerate(zip(list(ends.items()), masks, strict=True)):
+            entry = entries[end]
+            activation = as_activation(getattr(entry.vertex, "activation", Identity()))
+            if len(entry.shape) > 4 or entry.shape[0] is None:
+                continue
+            is_softmax = entry.vertex == ActivationLayer(Softmax())
+            is_own = end not in read and (isinstance(entry.vertex, Dense) or is_softmax)
+            if self.loss is not None or "loss" not in training:
+                settings = {"loss": suited(self.loss or usual_loss(activation), activation)}
+            elif given := losses.compiled_loss(training, name, number):
+                seen = activation if is_own or activation != Softmax() else Identity()
+                settings = losses.head_settings(self.file, given, seen, entry.shape, mask is not None)
+            else:
+                continue
+            settings["loss_weight"] = losses.loss_weight(training, name, number)
+            if is_own and not is_softmax:
+                head = with_loss(entry, "mse")
+            else:
+                layer = loss_layer(len(entry.shape))(activation if is_own else "identity", "mse")
+                head = replace(entry, vertex=layer) if is_own else PendingVertex(layer, (end,), entry.shape)
+            head.vertex = replace(head.vertex, **settings)
+            if mask and self.file.is_last:
+                head.vertex, head.sources = WithLabelMask(head.vertex), (*head.sources, mask)  # type: ignore[arg-type]
+            ends[name] = end if is_own else unused(f"{end}_loss", entries)
+            entries[ends[name]] = head
+
+    @cached_property
+    def origins(self) -> Origins:
+        return variables.find_origins(self.model, lambda: self.vertices()[0])
+
+    # Training
+
+    def network(self, options: Json) -> Network:
+        entries, outputs = self.vertices()
+        has_settings = variables.has_settings_per_weight(self.model)
+        for name, entry in entries.items():
+            if entry.specs and not entry.is_frozen:
+                origins = {spec: self.origins.get((name, spec.key)) for spec in entry.specs if has_settings}
+                _add_weight_settings(name, entry, {spec: origin for spec, origin in origins.items() if origin})
+        optimizer, state = compiled_optimizer(self.file), None
+        if "updater" not in options:
+            optimizer, state = self._resumed(optimizer)
+        settings = optimizer.settings | ({"iteration": state.iteration} if state else {}) | options
+        shapes = {name: shape or (1,) for name, shape in self.shapes.items()}
+        net = build(shapes, entries, outputs, settings | {"channels_last": self.file.is_last})
+        if state and "updater_state" not in options:
+            self._put_state(net, optimizer, state)
+        if self.loss is None and "loss" not in self.file.training:
+            net.engine.validator.loss_is_assumed = True
+        return net
+
+    @cached_property
+    def _trained(self) -> list[variables.Variable]:
+        return variables.trained_variables(self.model, self.file.frozen.__contains__)
+
+    def _resumed(self, optimizer: Optimizer) -> tuple[Optimizer, OptimizerState | None]:
+        """An optimizer that cannot go on where it stopped refuses."""
+        rule, shapes = optimizer.settings.get("updater"), [variable.values.shape for variable in self._trained]
+        if isinstance(rule, Absent) or any(variable.spec.config.get("lora_rank") for variable in self._trained):
+            return optimizer, None
+        if self.saved.trained_shapes not in (None, shapes):
+            return optimizer.refusing("Some weights are not as trainable as their layer, and would train here."), None
+        if rule is None:
+            return optimizer, None
+        if rule.asks_for("norm") and any(variable.spec.config.get("reset_after") for variable in self._trained):
+            return optimizer.refusing("It takes one norm of the two biases of a GRU."), None
+        state = saved_state(optimizer, self.stored.optimizer, shapes)
+        if state is None:
+            why = "Its state is for other weights than those that train, as after freezing without another compile."
+            return optimizer.refusing(why), None
+        if state.slots and self.is_keras_1:
+            return optimizer.refusing("Keras 1 does not tell which weights its state is for."), None
+        return optimizer, state
+
+    def _put_state(self, net: Network, optimizer: Optimizer, state: OptimizerState) -> None:
+        net.updater.state[...] = optimizer.start
+        if state.slots:
+            slots = dict(zip(self._trained, state.slots, strict=True))
+            for node in net.graph.nodes.values():
+                name = getattr(node.vertex, "name", None) or node.name
+                for param in node.params:
+                    origin = self.origins.get((name, param.spec.key))
+                    arrays = slots.get(origin.variable, ()) if origin else ()
+                    for view, array in zip(net.updater.state_of(param.key).values(), arrays, strict=False):
+                        assert origin is not None
+                        view[...] = net.engine.state.backend.vector(
+                            array.ravel()[origin.of(param.spec)].astype(net.dtype)
+                        )
+        net.updater.ages = dict.fromkeys(net.updater.ages, state.iteration)
 
 
-@contextmanager
-def _odd_settings() -> Iterator[None]:
-    """A configuration is free-form JSON, so any value may be of any type."""
+def _add_weight_settings(name: str, entry: PendingVertex, origins: Mapping[ParamSpec, Origin]) -> None:
+    """What we lack becomes a constraint that refuses, so it is no obstacle once the layer is frozen or replaced."""
+    assert isinstance(entry.vertex, Layer)
+    assert isinstance(entry.part, Spec)
     try:
-        with np.errstate(all="ignore"):
-            yield
-    except FlatgradError:
-        raise
-    except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
-        raise FormatError(f"Its settings, weights and inputs do not fit together ({error!r:.200}).") from error
+        if entry.part.config.get("lora_rank"):
+            raise UnsupportedError("Its lora_rank is not supported: all of its kernel would train, from fresh state.")
+        settings = variables.weight_settings(origins)
+    except UnsupportedError as error:
+        reason = (
+            f"The model predicts, but cannot train as in Keras. {entry.part.title}: {error} Freeze or replace it "
+            f"with Transfer, or train it plainly: Transfer(net).configure({name!r}, constraints=()).build()."
+        )
+        settings = {"constraints": [lacking("constraint", entry.part.name, reason)]}
+    entry.vertex = entry.vertex.with_core(**settings) if settings else entry.vertex
+
+
+def _in_mode(entry: PendingVertex, mode: bool | None) -> PendingVertex:
+    """As Keras runs a layer that is called with this `training`. Freezing stops its statistics, but not its noise."""
+    if not isinstance(layer := entry.vertex, Layer):
+        return entry
+    if isinstance(layer.core, BatchNormalization):
+        if mode and not entry.is_frozen:
+            raise UnsupportedError("With training=True, what it predicts for an example depends on the whole batch.")
+        return entry if mode is None or entry.is_frozen else replace(entry, vertex=FixedMode(layer, False))
+    has_noise = isinstance(layer, RandomChange) or any(getattr(layer.core, name, None) for name in _NOISES)
+    if not has_noise or (entry.is_frozen and mode is False):
+        return entry
+    if entry.is_frozen:
+        entry = replace(entry, is_frozen=False, frozen_keys=tuple(spec.key for spec in entry.specs))
+    return entry if mode is None else replace(entry, vertex=FixedMode(layer, mode))
+
+
+def _frozen(model: Spec, *, is_inherited: bool) -> set[Spec]:
+    """Keras 3 goes by each layer's own flag, so that part of a frozen base can train."""
+    frozen: set[Spec] = set()
+    for spec in model.walk():
+        if spec.config.get("trainable") is False and spec not in frozen:
+            frozen.update(spec.walk() if is_inherited or spec is model else [spec])
+    return frozen
 
 
 def _check_unfolded(spec: Spec, limits: Limits, known: dict[Spec, tuple[int, int]]) -> tuple[int, int]:
@@ -106,151 +270,21 @@ def _check_unfolded(spec: Spec, limits: Limits, known: dict[Spec, tuple[int, int
     return known[spec]
 
 
-def _replacement(spec: Spec, custom: Mapping[str, Any]) -> Any:
-    return custom.get(spec.name, custom.get(spec.saved_as))
-
-
-def _converter(spec: Spec) -> Any:
-    return CONVERTERS.get(operation_name(spec.kind) if spec.kind.startswith(("ops.", "tf.")) else spec.kind)
-
-
-def _require_known(spec: Spec, custom: Mapping[str, Any]) -> None:
-    # Older files do not say whose a class is, and many users have called theirs Attention.
-    is_foreign = spec.is_foreign or (spec.kind == "Attention" and "use_scale" not in spec.config)
-    if not (
-        spec.topology
-        or spec.kind in _MASK_OPERATIONS
-        or _replacement(spec, custom) is not None
-        or (_converter(spec) and not is_foreign)
-    ):
-        reason = (
-            "holds Python code, which is never run"
-            if spec.kind == "Lambda"
-            else "is a custom layer, or one that is not supported"
-        )
-        raise UnsupportedError(
-            f"{spec.title} {reason}. Supply a layer for it, as in custom={{{spec.name!r}: flatgrad.Scale(2)}}."
-        )
-
-
-def _input_shapes(topology: Topology, given: Any) -> dict[str, Any]:
+def _input_shapes(topology: Topology, given: Any) -> dict[str, KerasShape]:
     named = given if isinstance(given, Mapping) else {} if given is None else dict.fromkeys(topology.shapes, given)
-    shapes = {name: named.get(name, shape) for name, shape in topology.shapes.items()}
+    shapes: Json = {name: named.get(name, shape) for name, shape in topology.shapes.items()}
     if None in shapes.values():
         raise FormatError("It does not tell the shape of its input. Give one example's as input_shape=.")
     return {name: (shape,) if isinstance(shape, int) else tuple(shape) for name, shape in shapes.items()}
 
 
-class _Walk:
-    def __init__(self, file: Import) -> None:
-        self.file, self.is_frozen = file, False
-
-    def model(self, topology: Topology, inputs: list[Seen]) -> list[Seen]:
-        values = {ref[:2]: [x] for ref, x in zip(topology.inputs.values(), inputs, strict=True)}
-
-        def value(ref: Ref) -> Seen:
-            return values[ref[:2]][ref.tensor]
-
-        for key, (spec, args, kwargs) in topology.nodes.items():
-            # Masks follow their tensors here, so the operations that Keras 3 records for them are not needed.
-            kwargs = {name: item for name, item in kwargs.items() if name not in (*_MASK_ARGUMENTS, "training")}
-            if spec.kind not in _MASK_OPERATIONS and all(ref[:2] in values for ref in refs_in([args, kwargs])):
-                values[key] = self.call(spec, with_refs(args, value), with_refs(kwargs, value))
-        if missing := [ref.layer for ref in topology.outputs.values() if ref[:2] not in values]:
-            raise UnsupportedError(f"The output {missing[0]!r} depends on a comparison, or on a layer that is missing.")
-        return list(map(value, topology.outputs.values()))
-
-    def call(self, spec: Spec, args: list[Any], kwargs: Json) -> list[Seen]:
-        outer, self.is_frozen = self.is_frozen, self.is_frozen or spec.config.get("trainable") is False
-        with located(spec.title), _odd_settings():
-            self.file.draft.begin(spec.name.replace("/", "_"), spec, is_frozen=self.is_frozen)
-            site = CallContext(self.file, spec, self.call)
-            if (replacement := _replacement(spec, self.file.custom)) is not None:
-                result: Any = _custom(site, replacement, _tensors([args, kwargs]))
-            elif spec.topology:
-                result = self.model(spec.topology, _tensors([args, kwargs]))
-            else:
-                result = _converter(spec)(site, *args, **kwargs)
-        self.is_frozen = outer
-        return (
-            [Seen(result)] if isinstance(result, SymbolicTensor) else [result] if isinstance(result, Seen) else result
-        )
-
-
-def _tensors(value: Any) -> list[Seen]:
-    if isinstance(value, Seen):
-        return [value]
-    parts = (
-        [value[key] for key in sorted(value)] if isinstance(value, dict) else value if isinstance(value, list) else []
-    )
-    return [tensor for part in parts for tensor in _tensors(part)]
-
-
-def _custom(site: CallContext, replacement: Any, inputs: list[Seen]) -> Seen:
-    made = (
-        replacement
-        if isinstance(replacement, Vertex)
-        else replacement(site.spec.config, list(site.spec.weights.values()))
-    )
-    vertex, weights = made if isinstance(made, tuple) else (made, {})
-    wires = [site.laid(x.wire, first=not site.file.is_last) for x in inputs]
-    shapes = [wire.shape for wire in wires]
-    if isinstance(vertex, Layer) and site.spec.weights and not weights:
-        weights = {spec.key: w for spec, w in zip(vertex.param_specs(*shapes), site.spec.weights.values(), strict=True)}
-    axes = (channels_last if site.file.is_last else channels_first)(len(vertex.output_shape(*shapes)))
-    y = site.add(vertex, *wires, axes=axes, **weights)
-    return Seen(y, inputs[0].mask if y.shape[1:] == shapes[0][1:] else None)
-
-
-def _network(file: Import, model: Spec, shapes: dict[str, Any], training: Json, loss: Any, options: Json) -> Network:
-    assert model.topology is not None
-    order, walk, draft = channels_last if file.is_last else channels_first, _Walk(file), file.draft
-    shapes = {name: shape or (1,) for name, shape in shapes.items()}
-    inputs = [
-        Seen(SymbolicTensor(name, (*s[-1:], *s[:-1]) if file.is_last else s, order(len(s))))
-        for name, s in shapes.items()
-    ]
-    site, ends = CallContext(file, model, walk.call), list[str]()
-    for y in walk.model(model.topology, inputs):
-        draft.begin("output")
-        wire = site.like(y.wire, order(len(y.wire.shape)))
-        ends.append((site.add(Scale(1), wire) if wire.name in shapes or wire.name in ends else wire).name)
-        if y.mask:
-            file.notices.add("the loss counts masked steps too, unless you give label_mask")
-    entries, ends = fused(needed(draft.entries, ends), ends)
-    entries, outputs = _with_losses(file, entries, dict(zip(model.topology.outputs, ends, strict=True)), training, loss)
-    net = build(
-        shapes, entries, outputs, optimizer_settings(file, training) | options | {"channels_last": file.is_last}
-    )
-    if loss is None and "loss" not in training:
-        net.engine.validator.loss_is_assumed = True
-    if file.notices:
-        net.fit_notice = f"This model trains differently than in Keras: {'; '.join(sorted(file.notices))}."
-    return net
-
-
-def _with_losses(
-    file: Import, entries: dict[str, PendingVertex], ends: dict[str, str], training: Json, given: Any
-) -> tuple[dict[str, PendingVertex], list[str]]:
-    """Each output gets Keras's name for it, and its loss."""
-    read = {source for entry in entries.values() for source in entry.sources}
-    for number, (name, end) in enumerate(list(ends.items())):
-        entry = entries[end]
-        activation = as_activation(getattr(entry.vertex, "activation", Identity()))
-        loss = given or output_loss(file, training, name, number, activation, entry.shape)
-        if loss is not None and isinstance(entry.vertex, Dense) and end not in read:
-            entries[end] = with_loss(entry, loss)
-        elif loss is not None and len(entry.shape) <= 4:
-            ends[name] = unused(f"{end}_loss", entries)
-            entries[ends[name]] = PendingVertex(
-                loss_layer(len(entry.shape))("identity", suited(loss, activation)), (end,), entry.shape
-            )
-    renamed = {end: name for name, end in ends.items() if end != name and name not in file.draft.inputs}
+def _named_as_in_keras(entries: Entries, ends: Mapping[str, str], inputs: list[str]) -> tuple[Entries, list[str]]:
+    """`ends` has the vertex of each output, by Keras's name for that."""
+    renamed = {end: name for name, end in ends.items() if end != name and name not in inputs}
     renamed |= {
         name: unused(f"{name}_value", entries) for name in renamed.values() if name in entries and name not in renamed
     }
     for entry in entries.values():
         entry.sources = tuple(renamed.get(source, source) for source in entry.sources)
-    return {renamed.get(name, name): entry for name, entry in entries.items()}, [
-        renamed.get(end, end) for end in ends.values()
-    ]
+    outputs = [renamed.get(end, end) for end in ends.values()]
+    return {renamed.get(name, name): entry for name, entry in entries.items()}, outputs

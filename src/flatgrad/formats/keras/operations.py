@@ -1,5 +1,6 @@
 """Merging layers, and the arithmetic that Keras records between layers: `keras.ops`, and TensorFlow's functions."""
 
+import math
 import re
 from collections.abc import Sequence
 from functools import partial, reduce
@@ -15,7 +16,7 @@ from flatgrad.formats.keras.specs import as_array
 from flatgrad.functions import activations
 from flatgrad.layers.vertices import combine
 from flatgrad.layers.vertices.basic import L2Normalize, Scale, Shift
-from flatgrad.layers.vertices.tensors import Contract, Divide, Minimum, Power, Reduce, Slice
+from flatgrad.layers.vertices.tensors import Contract, Differs, Divide, Minimum, Power, Reduce, Slice
 
 _BINARY = {
     "add": combine.Add,
@@ -62,6 +63,18 @@ def _alike(site: CallContext, wires: Sequence[SymbolicTensor]) -> list[SymbolicT
     model = max(wires, key=lambda wire: len(wire.shape))
     wires = [site.reshaped(x, (1,) * (len(model.shape) - len(x.shape)) + x.sizes[1:]) for x in wires]
     return [site.like(x, model.axes) for x in wires]
+
+
+def masked_softmax(
+    site: CallContext, x: SymbolicTensor, allowed: SymbolicTensor | None, axis: int, *, zeroes: bool
+) -> SymbolicTensor:
+    """Where nothing is `allowed`, it gives equal shares, or `zeroes`."""
+    if allowed is None:
+        return site.activated(x, activations.Softmax(), axis)
+    penalty = arithmetic(site, "multiply", arithmetic(site, "add", allowed, -1), 1e9)
+    scores = arithmetic(site, "add", arithmetic(site, "multiply", x, allowed), penalty)
+    shares = site.activated(scores, activations.Softmax(), axis)
+    return arithmetic(site, "multiply", shares, allowed) if zeroes else shares
 
 
 def joined(site: CallContext, kind: str, wires: Sequence[SymbolicTensor], axis: int = -1) -> SymbolicTensor:
@@ -171,9 +184,51 @@ def _negative(site: CallContext, x: Seen, **options: Any) -> SymbolicTensor:
 
 @converts("ops.cast ops.identity ops.copy")
 def _cast(site: CallContext, x: Seen, *given: Any, **options: Any) -> SymbolicTensor:
-    if "float" not in str(_setting(site, given, options, "dtype", absent="float")):
-        raise UnsupportedError("It is supported for casts to floats only.")
-    return x.wire
+    dtype = str(_setting(site, given, options, "dtype", absent="float"))
+    if "float" not in dtype and dtype != "bool":
+        raise UnsupportedError("It is supported for casts to floats and to bool only.")
+    return site.add(Differs(0), x.wire) if dtype == "bool" else x.wire
+
+
+# Truth values are 0 and 1.
+
+
+def _negated(site: CallContext, x: SymbolicTensor) -> SymbolicTensor:
+    return site.add(Differs(1), x)
+
+
+@converts("ops.notequal ops.equal")
+def _equality(site: CallContext, /, *operands: Any, **named: Any) -> SymbolicTensor:
+    differs = site.add(Differs(0), _binary("subtract", site, *operands, **named))
+    return differs if operation_name(site.spec.kind) == "ops.notequal" else _negated(site, differs)
+
+
+@converts("ops.logicaland ops.logicalor")
+def _logical(site: CallContext, /, *operands: Any, **named: Any) -> SymbolicTensor:
+    given = (*operands, *(value for key, value in named.items() if key != "name"))
+    truths = (Seen(site.add(Differs(0), x.wire)) for x in given)
+    return _binary("multiply" if "and" in site.spec.kind.lower() else "maximum", site, *truths)
+
+
+@converts("ops.logicalnot")
+def _not(site: CallContext, x: Seen, **options: Any) -> SymbolicTensor:
+    return _negated(site, site.add(Differs(0), x.wire))
+
+
+@converts("ops.zeroslike ops.oneslike")
+def _filled(site: CallContext, x: Seen, *given: Any, **options: Any) -> SymbolicTensor:
+    zeros = site.add(Scale(0), site.add(Differs(0), x.wire))
+    return site.add(Shift(1), zeros) if "ones" in site.spec.kind.lower() else zeros
+
+
+@converts("ops.broadcastto")
+def _broadcast(site: CallContext, x: Seen, *given: Any, **options: Any) -> SymbolicTensor:
+    pairs = list(zip(_setting(site, given, options, "shape")[1:], x.wire.sizes[1:], strict=True))
+    if any(size is None and have == 1 for size, have in pairs):
+        raise UnsupportedError("It is supported for fixed sizes only. Give input_shape.")
+    sizes = [size if have == 1 else 1 for size, have in pairs]
+    site.file.limits.check("activation_size", "The size of one example", math.prod(sizes))
+    return arithmetic(site, "multiply", x, np.ones(sizes))
 
 
 @converts("ops.power")
@@ -189,10 +244,12 @@ def _clip(site: CallContext, x: Seen, *given: Any, **options: Any) -> SymbolicTe
     return arithmetic(site, "minimum", arithmetic(site, "maximum", x, low), high)
 
 
-@converts("ops.sum ops.mean ops.max ops.min")
+@converts("ops.sum ops.mean ops.max ops.min ops.any ops.all")
 def _reduce(site: CallContext, x: Seen, *given: Any, **options: Any) -> SymbolicTensor:
     kind, wire, stated = operation_name(site.spec.kind)[4:], x.wire, _setting(site, given, options, "axis")
     axes = [site.axis(wire, axis) for axis in (stated if isinstance(stated, list) else [stated or 0])]
+    if kind in ("any", "all"):
+        kind, wire = "max" if kind == "any" else "min", site.add(Differs(0), wire)
     sign = -1 if kind == "min" else 1
     reduction = Reduce("max" if kind == "min" else kind, sorted(wire.axes[axis] or 0 for axis in axes))
     y = arithmetic(site, "multiply", site.add(reduction, arithmetic(site, "multiply", wire, sign)), sign)

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.errors import FormatError
+from flatgrad.errors import FormatError, UnsupportedError
 from flatgrad.formats.importing.graph_builder import SymbolicTensor, channels_first, channels_last
 from flatgrad.formats.keras.call_context import CallContext, Seen, converts
-from flatgrad.formats.keras.compiled import layer_settings
 from flatgrad.functions.activations import Identity, LogSoftmax, Softmax
 from flatgrad.layers.sequence.wrappers import RepeatVector
 from flatgrad.layers.spatial import convolution, local, pooling, resize
+from flatgrad.layers.spatial.interpolation import KERNELS, Resize
 from flatgrad.layers.vertices.combine import Add
-from flatgrad.layers.vertices.tensors import Contract, MaskedBy, Slice
+from flatgrad.layers.vertices.tensors import MaskedBy, Slice
 
 
 def _ranks(*stems: str, ranks: str = "123") -> str:
@@ -64,7 +64,7 @@ def _filtering(site: CallContext) -> tuple[dict[str, Any], Any]:
     """The settings of a layer with filters, and a softmax to take after it: Keras takes that over its last axis."""
     activation = site.activation()
     own, later = (Identity(), activation) if isinstance(activation, Softmax | LogSoftmax) else (activation, Identity())
-    return {"activation": own, "has_bias": bool(site.bias()), **layer_settings(site)}, later
+    return {"activation": own, "has_bias": bool(site.bias())}, later
 
 
 @converts(_ranks("Conv{}D"))
@@ -118,7 +118,6 @@ def _channelwise(site: CallContext, x: Seen) -> SymbolicTensor:
 
 @converts(_ranks("LocallyConnected{}D", ranks="12"))
 def _locally_connected(site: CallContext, x: Seen) -> SymbolicTensor:
-    site.require(implementation=1)
     wire, rank = _input(site, x)
     wire, window = _window(site, wire, rank)
     kernel, layer = (
@@ -162,15 +161,27 @@ def _margins(site: CallContext, x: Seen) -> SymbolicTensor:
 def _upsampling(site: CallContext, x: Seen) -> SymbolicTensor:
     wire, rank = _input(site, x)
     factors = site.sizes("size", rank)
-    if site.get("interpolation", str, "nearest") != "bilinear":
-        site.require(interpolation="nearest")
+    if (method := site.get("interpolation", str, "nearest")) == "nearest":
         return site.add(getattr(resize, f"Upsampling{rank}D")(factors), wire)
-    for spec, size, factor in zip(("cyx,ay->cax", "cyx,ax->cya"), wire.shape[1:], factors, strict=True):
-        site.file.limits.check("array_size", "The size of its table", size * size * factor)
-        places = ((np.arange(size * factor) + 0.5) / factor - 0.5).clip(0, size - 1)
-        shares = np.maximum(1 - np.abs(places[:, None] - np.arange(size)), 0)
-        wire = site.add(Contract(spec), wire, site.constant(shares, SymbolicTensor(wire.name, (1, 1), (0, 1, 2))))
-    return wire
+    return site.add(Resize(factors, _method(method), by_factor=True), wire)
+
+
+def _method(name: str) -> str:
+    if name not in KERNELS:
+        raise UnsupportedError(f"Its interpolation {name!r} is not supported. These are: {', '.join(KERNELS)}.")
+    return name
+
+
+@converts("Resizing")
+def _resizing(site: CallContext, x: Seen) -> SymbolicTensor:
+    wire, size = site.laid(x.wire, first=site.is_first, rank=2), (site.get("height", int), site.get("width", int))
+    if wire.shape[1:] == size:
+        return wire
+    method, rounds = _method(site.get("interpolation", str, "bilinear")), x.wire.name in site.file.integers
+    if rounds and method not in ("nearest", "bilinear"):
+        raise UnsupportedError(f"Its interpolation {method!r} is supported for an input of floats only.")
+    antialias, crop = (site.get(key, bool, False) for key in ("antialias", "crop_to_aspect_ratio"))
+    return site.add(Resize(size, method, antialias=antialias, crop=crop, rounds=rounds), wire)
 
 
 @converts("CenterCrop")

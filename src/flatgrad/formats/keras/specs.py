@@ -66,6 +66,7 @@ class Spec:
         is_foreign: Whether the file says that the class is not Keras's own.
         wrapped: The layers inside a wrapper, by the attribute under which Keras keeps their weights.
         weights: By name, once they have been found.
+        paths: Where the file has each, if it goes by paths.
     """
 
     kind: str
@@ -76,6 +77,13 @@ class Spec:
     wrapped: dict[str, Spec] = field(default_factory=dict)
     topology: Topology | None = None
     weights: dict[str, np.ndarray] = field(default_factory=dict)
+    paths: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def batch_size(self) -> int | None:
+        """That of an input, if it is fixed."""
+        shapes = (get(self.config, key, KerasShape, None) for key in ("batch_shape", "batch_input_shape"))
+        return next((shape[0] for shape in shapes if shape), None)
 
     @property
     def title(self) -> str:
