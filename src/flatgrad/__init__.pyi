@@ -165,7 +165,7 @@ from .network.profiling import profile as profile
 from .network.transfer import Transfer as Transfer
 from .network.updaters import ComputationGraphUpdater as ComputationGraphUpdater
 from .network.updaters import MultiLayerUpdater as MultiLayerUpdater
-from .tables.reading.predicting import predict_table as predict_table
+from .tables.answers.columns import predict_table as predict_table
 from .updaters.constraints import MaxNorm as MaxNorm
 from .updaters.constraints import MinMaxNorm as MinMaxNorm
 from .updaters.constraints import NonNegative as NonNegative

@@ -26,7 +26,6 @@ MOVED = {
     "layers.spatial": "layers.spatial.base",
     "layers.variational": "layers.pretraining.variational",
     "layers.vertices": "layers.vertices.basic",
-    "monitoring.metrics": "metrics.results",
     "network.base": "network.network",
     "network.networks": "network.chain_and_graph",
     "params": "core.params",

@@ -15,6 +15,7 @@ from sklearn.pipeline import make_pipeline
 import flatgrad as fg
 from flatgrad.sklearn import TableClassifier, TableRegressor
 from flatgrad.tables.ensemble import members
+from flatgrad.tables.ensemble.merging import ENSEMBLE
 from flatgrad.tables.reading import dates
 
 pytestmark = pytest.mark.xdist_group("ensemble")
@@ -63,7 +64,7 @@ def test_every_form_of_new_rows_gives_the_same_answer(model):
         np.testing.assert_allclose(got, expected[: len(got)], atol=1e-4)
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(model)).predict(x), expected)
     with pytest.warns(fg.FlatgradWarning, match="far outside"):
-        assert model.predict(x[:1].assign(wind=-1e4)) <= rides()[1].max() + 1e-4
+        assert model.predict(x[:1].assign(wind=-1e4)) <= 2 * rides()[1].max()  # a trend ends after one more range
 
 
 def test_onnx_takes_raw_columns(model):
@@ -154,8 +155,9 @@ def test_ctrl_c_saves_what_resume_goes_on_from(flatgrad, monkeypatch):
 
 def test_a_time_limit_of_nothing_still_gives_a_model():
     x, y = rides(100)
-    fitted = TableRegressor(time_limit=0).fit(x, y)
-    assert len(fitted.network_.metadata["ensemble"]["parts"]) == 1
+    with pytest.warns(fg.FlatgradWarning, match="time limit"):
+        fitted = TableRegressor(time_limit=0).fit(x, y)
+    assert len(ENSEMBLE.of(fitted.network_).parts) == 1
     assert np.isfinite(fitted.predict(x)).all()
 
 

@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 
 import flatgrad as fg
-from flatgrad.tables.reading.predicting import predict_table
+from flatgrad.tables.answers.columns import predict_table
 
 
 @pytest.fixture

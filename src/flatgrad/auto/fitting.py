@@ -7,6 +7,7 @@ import numpy as np
 
 import flatgrad as fg
 from flatgrad.auto.options import TrainingOptions
+from flatgrad.auto.summary import REFIT
 from flatgrad.data.rows import cut
 from flatgrad.data.streaming import ShuffledChunks, Split
 from flatgrad.network.bookmark import CallbackState
@@ -101,7 +102,8 @@ class Session(fg.Callback):
         start.updater.restore(self._start)
         normalize = start.normalizer is not None
         start.fit(everything, epochs=self.best_epoch, batch_size=self.regimen.batch_size, normalize=normalize)
-        start.metadata = self.net.metadata | {"refit": True}
+        start.metadata = self.net.metadata
+        REFIT.put(start, True)
         return start
 
 

@@ -12,10 +12,14 @@ from flatgrad.auto.design import adjusted, new_network
 from flatgrad.auto.fitting import Regimen, Session
 from flatgrad.auto.options import ColumnOptions, NetworkOptions, TableModelOptions, TrainingOptions
 from flatgrad.auto.sources import ReadOptions, Source, Wanted
+from flatgrad.auto.summary import Summary
 from flatgrad.core.checks import check_count
 from flatgrad.data.notices import counted, some_of
 from flatgrad.errors import ConfigurationError
 from flatgrad.monitoring.evaluation import task_of
+from flatgrad.tables.answers.findings import FINDINGS, Figures
+from flatgrad.tables.answers.intervals import INTERVALS
+from flatgrad.tables.answers.thresholds import THRESHOLD
 from flatgrad.tables.reading.options import Roles
 
 
@@ -85,6 +89,8 @@ class Job:
         placement = {"seed": self.seed, "threads": self.threads, "device": self.device, "precision": self.precision}
         self.net = self.net or new_network(sample, wanted.metadata, self.network, self.config, **placement)
         _check_trainable(self.net)
+        for record in (FINDINGS, INTERVALS, THRESHOLD):  # they hold for the weights as they were
+            record.remove(self.net)
         self.tell(task_in_words(_task(self.net), self.net.metadata))
         if not self.training.quiet:
             self.tell(f"Data: {counted(rows, 'example')} to train on and {held_out:,} to validate")
@@ -95,22 +101,14 @@ class Job:
         self.session = Session(self.net, regimen, validates=held_out > 0, quiet=self.training.quiet)
         return self.session
 
-    def summary(self, session: Session, rows: int, held_out: int, figures: dict[str, Any] | None) -> dict[str, Any]:
+    def summary(self, session: Session, rows: int, held_out: int, figures: Figures | None) -> Summary:
         if session.stopping and not self.training.quiet:
             is_last = session.best_epoch == session.epochs
             ending = "Stopped early" if session.stopping.stopped_early else "Finished"
             best = "the last was the best" if is_last else f"the best was epoch {session.best_epoch}"
             reason = ", as the gains had become too small" * (is_last and session.stopping.stopped_early)
             self.tell(f"{ending} after {counted(session.epochs, 'epoch')}{reason}; {best}")
-        return {
-            "task": _task(self.net),
-            "class_names": self.net.metadata.get("class_names"),
-            "training_rows": rows,
-            "validation_rows": held_out,
-            "epochs": session.epochs,
-            "best_epoch": session.best_epoch,
-            "validation": figures,
-        }
+        return Summary(_task(self.net), rows, held_out, session.epochs, session.best_epoch, figures)
 
 
 def _check_trainable(net: fg.Network) -> None:

@@ -6,11 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
-from flatgrad.auto.figures import held_out_figures, in_words
 from flatgrad.auto.job import Job
 from flatgrad.auto.sources import Source, Wanted, open_data
 from flatgrad.auto.sources.arrays import ArraySource
 from flatgrad.auto.sources.images import ImageSource
+from flatgrad.auto.summary import REFIT, Summary, held_out_figures, in_words
 from flatgrad.data.digits import load_digits
 from flatgrad.data.notices import notify
 from flatgrad.data.rows import rows_of
@@ -21,36 +21,41 @@ from flatgrad.network.network import Network
 _MOST_ROWS_TO_REFIT = 10_000
 
 
-def train_here(job: Job) -> dict[str, Any]:
+def train_here(job: Job) -> Summary:
     options, source = job.training, _open(job, job.data)
     if options.refit and options.validation_data:
         notify("--refit has no effect with --validation-data, as all of DATA is trained on anyway.")
-    if hasattr(source, "surveyed"):
-        from flatgrad.auto.table_job import metadata_for_ensemble, train_ensemble
+    if is_table := hasattr(source, "surveyed"):
+        from flatgrad.auto import table_job
 
-        if metadata := metadata_for_ensemble(job, table := cast(Any, source)):
-            return train_ensemble(job, table, metadata)
+        if metadata := table_job.metadata_for_ensemble(job, cast(Any, source)):
+            return table_job.train_ensemble(job, cast(Any, source), metadata)
     wanted = replace(job.wanted_from(source), chunk_rows=options.chunk_rows)
     fraction = 0 if options.validation_data else options.validation
     with _split(source, wanted, fraction, job.seed) as data:
+        is_table, later_by = is_table and "table" in wanted.metadata, None
+        if is_table and data.everything:
+            data, later_by = table_job.split_rows(data.everything, wanted.metadata, fraction, job.seed)
         if options.validation_data:
             data = _validating_on(job, options.validation_data, data, wanted)
         if data.everything is None and not options.validation_data and not options.quiet:
             job.tell("The data is large, so it streams from a temporary file in shuffled chunks")
         held_out = rows_of(data.validation) if data.validation else 0
-        if held_out and job.net and job.net.metadata.get("refit") and not options.validation_data:
+        if held_out and job.net and REFIT.of(job.net) and not options.validation_data:
             notify("This model was refitted on all of its data. If this is the same data, no example is new to it.")
         before = job.net and data.validation and held_out_figures(job.net, data.validation)
         session = job.begin(wanted, data.sample(), data.training_rows, held_out)
         if before and not options.quiet:
             job.tell(f"Before training, held-out {in_words(before)}")
-        refits = bool(data.everything and held_out and _refits(job, rows_of(data.everything)))
+        refits = bool(data.everything and held_out and _refits(job, rows_of(data.everything), bool(later_by)))
         session.fit(data)
         figures = data.validation and held_out_figures(job.net, data.validation)
+        if is_table:
+            figures = table_job.judge_single_network(job.net, data, later_by) or figures
         summary = job.summary(session, data.training_rows, held_out, figures)
         if refits and data.everything:
             job.net = session.refit(data.everything)
-    return summary | {"refit": refits}
+    return replace(summary, refit=refits)
 
 
 def _split(source: Source, wanted: Wanted, fraction: float, seed: int) -> AbstractContextManager[Split]:
@@ -86,8 +91,8 @@ def _validating_on(job: Job, path: Path, data: Split, wanted: Wanted) -> Split:
         return Split(data.training, held_out.sample(), None)
 
 
-def _refits(job: Job, rows: int) -> bool:
-    """Unasked, only where the held-out examples are missed and the user has not said how long to train."""
+def _refits(job: Job, rows: int, are_latest: bool) -> bool:
+    """Unasked, only where the held-out examples are missed: the latest, or some of few if no epochs are given."""
     if job.training.refit is not None:
         return job.training.refit
-    return job.data is not None and job.training.epochs is None and rows <= _MOST_ROWS_TO_REFIT
+    return are_latest or (job.data is not None and job.training.epochs is None and rows <= _MOST_ROWS_TO_REFIT)

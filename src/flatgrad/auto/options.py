@@ -64,8 +64,11 @@ class TableModelOptions:
     loss: Annotated[str | None, _table("NAME", "For regression: mse, huber, quantile:0.9 or tweedie:1.5.")] = None
     weight: Annotated[str | None, _table("COLUMN", "The column that holds each row's weight.")] = None
     class_weight: Annotated[list[str] | None, _table("CLASS=X", 'May be repeated, or be "balanced".')] = None
-    split_by_time: Annotated[str | None, _table("COLUMN", "Validate on the latest rows, then train on all.")] = None
+    split_by_time: Annotated[str | None, _table("COLUMN", "Validate on the latest rows by this.")] = None
     split_by_group: Annotated[str | None, _table("COLUMN", "Keep rows that agree in it in one fold.")] = None
+    threshold_for: Annotated[
+        str | None, _table("METRIC", "For two classes: f1, accuracy, balanced_accuracy, mcc, precision:X or recall:X.")
+    ] = None
 
 
 @dataclass(frozen=True)

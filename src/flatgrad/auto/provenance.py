@@ -4,18 +4,19 @@ import hashlib
 from pathlib import Path
 
 from flatgrad.network.network import Network
+from flatgrad.network.records import Record
 
-_KEY = "trained_on"
+TRAINED_ON = Record("trained_on", list[str])
 _SAMPLED_BYTES = 1 << 20
 
 
 def note_training_data(net: Network, data: Path | None) -> None:
-    if data and (mark := _fingerprint(data)) and mark not in net.metadata.setdefault(_KEY, []):
-        net.metadata[_KEY].append(mark)
+    if data and (mark := _fingerprint(data)) and mark not in (marks := TRAINED_ON.of(net) or []):
+        TRAINED_ON.put(net, [*marks, mark])
 
 
 def was_trained_on(net: Network, data: Path) -> bool:
-    return _fingerprint(data) in net.metadata.get(_KEY, ())
+    return _fingerprint(data) in (TRAINED_ON.of(net) or ())
 
 
 def _fingerprint(path: Path) -> str | None:

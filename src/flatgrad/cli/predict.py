@@ -28,6 +28,7 @@ from flatgrad.formats.streams import writing
 from flatgrad.functions.activations import LogSoftmax, Softmax
 from flatgrad.monitoring.evaluation import task_of
 from flatgrad.network.network import Network
+from flatgrad.tables.answers.thresholds import class_scores
 
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20].|[\t\r]", re.DOTALL)
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
@@ -45,6 +46,9 @@ def predict(
         float | None,
         typer.Option(metavar="SHARE", help="Add the ends of an interval that holds this share, such as 0.9."),
     ] = None,
+    explain: Annotated[
+        bool, typer.Option("--explain", help="Add what each column of a table adds to the answer.")
+    ] = False,
     keep: Annotated[list[str] | None, typer.Option(metavar="COLUMN", help="Copy a column, such as an id.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Write a JSON list with one object per example.")] = False,
     guard_formulas: Annotated[
@@ -58,18 +62,24 @@ def predict(
         check_destination(out, model, data)
         if out.suffix.lower() in (".xlsx", ".xls", ".parquet"):
             raise ConfigurationError(f"predict writes CSV, JSON, npy or npz, but not {out.suffix}. Change --out.")
+        if out.suffix.lower() in (".npy", ".npz") and (explain or interval is not None):
+            raise ConfigurationError(f"{out.suffix} gets the raw outputs alone. For more columns, write CSV or JSON.")
     net = open_model(model, running)
     if probabilities:
         _tell_of_missing_probabilities(net)
     examples = open_data(data, reading.for_reader(running.limits), net.metadata).features(Wanted.by(net), keep or ())
-    results = ((_finite(outputs_by_name(net, batch)), batch.mask, kept) for batch, kept in examples)
+    results = ((_finite(outputs_by_name(net, batch)), batch, kept) for batch, kept in examples)
     suffix = out.suffix.lower() if out else ""
     with writing(out) if out else nullcontext(sys.stdout.buffer) as file:
         if suffix in (".npy", ".npz"):
             _write_arrays(file, [outputs for outputs, _, _ in results], suffix)
         else:
             tables = (
-                _beside(kept, _columns(net, outputs, mask, probabilities, interval)) for outputs, mask, kept in results
+                _beside(
+                    kept,
+                    _with_extras(_columns(net, outputs, batch.mask, probabilities), net, batch.x, interval, explain),
+                )
+                for outputs, batch, kept in results
             )
             is_json = as_json or suffix == ".json"
             if out and not is_json and sys.platform == "win32":
@@ -96,9 +106,7 @@ def _finite(outputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     return outputs
 
 
-def _columns(
-    net: Network, outputs: Mapping[str, np.ndarray], mask: Any, probabilities: bool, interval: float | None
-) -> OutputColumns:
+def _columns(net: Network, outputs: Mapping[str, np.ndarray], mask: Any, probabilities: bool) -> OutputColumns:
     is_single = len(outputs) == 1
     class_names = Wanted.by(net).class_names if is_single else None
     targets = net.metadata.get("table", {}).get("targets") if is_single else None
@@ -111,7 +119,7 @@ def _columns(
         heading = name if not is_single else targets[0] if targets else "prediction"
         if class_names and len(class_names) not in (values.shape[1], max(values.shape[1], 2)):
             raise ConfigurationError(f"The model has {values.shape[1]} outputs, but the class names {class_names}.")
-        reading = ClassScores.of(net.graph.wiring, name)
+        reading = class_scores(net, name)
         if _gives_classes(net, name):
             own = class_columns(heading, values, class_names, reading, probabilities=probabilities)
         else:
@@ -122,11 +130,15 @@ def _columns(
         own = _without_padding(own, values, mask)
         named = ((key if is_single or key.startswith(name) else f"{name} {key}", own[key]) for key in own)
         columns = joined(columns, named, others)
-    if interval is not None:
-        from flatgrad.tables.reading.intervals import interval_columns
-
-        columns = joined(columns, interval_columns(columns, net.metadata, interval).items())
     return columns
+
+
+def _with_extras(columns: OutputColumns, net: Network, x: Any, interval: float | None, explain: bool) -> OutputColumns:
+    if interval is None and not explain:
+        return columns
+    from flatgrad.tables.answers.columns import with_extras
+
+    return with_extras(columns, net, x, interval, explain)
 
 
 def _without_padding(columns: OutputColumns, outputs: np.ndarray, mask: Any) -> OutputColumns:

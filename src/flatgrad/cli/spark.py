@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.auto.figures import headline_figures
 from flatgrad.auto.job import Job
 from flatgrad.auto.options import SparkOptions
 from flatgrad.auto.sources import ReadOptions, Wanted, open_data
 from flatgrad.auto.sources.tables import TableSource
+from flatgrad.auto.summary import Summary, headline_figures
 from flatgrad.data.batching import Batch
 from flatgrad.data.notices import naming_flags, notify
 from flatgrad.data.rows import cut, rows_of, take
@@ -33,7 +33,7 @@ _VALUES_IN_SAMPLE = 1 << 24
 _MOST_NOTICES = 20
 
 
-def train_on_spark(job: Job, cluster: SparkOptions) -> dict[str, Any]:
+def train_on_spark(job: Job, cluster: SparkOptions) -> Summary:
     options = job.training
     if options.refit:
         raise ConfigurationError("--refit does not work with --spark. To train on all rows, give --validation 0.")
@@ -60,7 +60,7 @@ def train_on_spark(job: Job, cluster: SparkOptions) -> dict[str, Any]:
         task = "classification" if wanted.class_names else None
         result = evaluate(net, validation, normalize=normalize, task=task) if validation else None
     figures = headline_figures(result) if result else None
-    return job.summary(session, training.rows, held_out.rows, figures) | {"refit": False}
+    return job.summary(session, training.rows, held_out.rows, figures)
 
 
 def _open_table(path: Any, reading: ReadOptions, metadata: Any) -> TableSource:

@@ -10,7 +10,6 @@ from typing import Annotated, Any
 import typer
 
 import flatgrad as fg
-from flatgrad.auto.figures import BY_PROBABILITY, in_words, more_lines
 from flatgrad.auto.job import Job
 from flatgrad.auto.local import train_here
 from flatgrad.auto.options import ColumnOptions, NetworkOptions, SparkOptions, TableModelOptions, TrainingOptions
@@ -18,9 +17,9 @@ from flatgrad.auto.provenance import note_training_data
 from flatgrad.cli import console
 from flatgrad.cli.models import open_model
 from flatgrad.cli.options import DATA_HELP, AsJson, DataOptions, ModelOptions, check_destination
-from flatgrad.data.notices import counted
 from flatgrad.errors import ConfigurationError
 from flatgrad.formats.dl4j.saving import check_name
+from flatgrad.tables.answers.findings import is_ensemble
 
 _FIXED_BY_A_MODEL = ("layers", "activation", "dropout", "config", "task", "categorical", "numeric", "loss")
 _SAVED_WITH_A_MODEL = ("updater", "learning_rate", "l2", "normalizer", "max_pixel", "classes", "conv1d_layout", "seed")
@@ -74,18 +73,16 @@ def train(
     note_training_data(job.net, data)
     _save(job.net, out)
     if as_json:
-        console.show_json({"model": str(out), **summary})
+        console.show_json({"model": str(out), **summary.to_dict(job.net)})
         return
-    if figures := {key: value for key, value in (summary["validation"] or {}).items() if key not in BY_PROBABILITY}:
-        console.show(f"Held-out {in_words(figures)} on {counted(summary['validation_rows'], 'example')}")
-    for line in more_lines(summary):
+    for line in summary.lines(job.net):
         console.show(line)
-    console.show(f"Saved {out}" + ", trained once more on all examples" * summary["refit"])
+    console.show(f"Saved {out}" + ", trained once more on all examples" * summary.refit)
 
 
 def _save(net: fg.Network, path: Path) -> None:
     """The manual says that DL4J has no layers for an ensemble, so not every training repeats it."""
-    with warnings.catch_warnings(action="ignore") if "ensemble" in net.metadata else nullcontext():
+    with warnings.catch_warnings(action="ignore") if is_ensemble(net) else nullcontext():
         fg.save(net, path)
 
 

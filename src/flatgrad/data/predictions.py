@@ -21,10 +21,12 @@ class ClassScores:
     Attributes:
         link: What makes probabilities of the outputs: "identity" if they are that already, and None if nothing does.
         threshold: The score above which a single output, or one label of several, means "yes".
+        decision: Of two classes, one and the probability from which it is chosen, in place of the likelier.
     """
 
     link: Literal["identity", "softmax", "sigmoid"] | None
     threshold: float = 0.5
+    decision: tuple[int, float] | None = None
 
     @classmethod
     def of(cls, wiring: Wiring, output: str) -> Self:
@@ -49,6 +51,13 @@ class ClassScores:
         logits = outputs.astype(np.float64)
         return softmax(logits, axis) if self.link == "softmax" else expit(logits)
 
+    def chosen(self, scores: np.ndarray) -> np.ndarray:
+        """The index of each case's class, from `(N, classes, ...)` scores."""
+        if self.decision is None or scores.shape[1] != 2:
+            return scores.argmax(axis=1)
+        positive, probability = self.decision
+        return np.where(scores[:, positive].astype(np.float64) >= probability, positive, 1 - positive)
+
     def per_class(self, outputs: np.ndarray) -> np.ndarray:
         """`(N, classes, ...)` scores for a choice of one class. With a link, they are probabilities that add up to 1.
 
@@ -66,10 +75,10 @@ class ClassScores:
 def class_columns(
     heading: str, outputs: np.ndarray, names: Sequence[str] | None, reading: ClassScores, *, probabilities: bool
 ) -> OutputColumns:
-    """The likeliest class of `(N, classes, ...)` outputs and, with `probabilities`, a column for each class."""
+    """The chosen class of `(N, classes, ...)` outputs and, with `probabilities`, a column for each class."""
     scores = reading.per_class(outputs)
     labels = np.arange(scores.shape[1]) if names is None else np.array(names, dtype=object)
-    columns = value_columns(heading, labels[scores.argmax(axis=1)])
+    columns = value_columns(heading, labels[reading.chosen(scores)])
     return joined(columns, score_columns(scores, names, reading).items()) if probabilities else columns
 
 

@@ -143,10 +143,16 @@ class Classification(Evaluation):
 
     @classmethod
     def of(
-        cls, classes: np.ndarray, outputs: np.ndarray, names: Sequence[Any] | None = None, weights: Any = None
+        cls,
+        classes: np.ndarray,
+        outputs: np.ndarray,
+        names: Sequence[Any] | None = None,
+        weights: Any = None,
+        chosen: np.ndarray | None = None,
     ) -> Self:
-        """From class indices `(N,)` and the probabilities, or other scores, `(N, classes)`."""
-        matrix = confusion_counts(classes, outputs, weights)
+        """From class indices `(N,)`, scores `(N, classes)` and the classes `chosen`: by default the likeliest."""
+        votes = outputs if chosen is None else chosen[:, None] == np.arange(outputs.shape[1])
+        matrix = confusion_counts(classes, votes, weights)
         truth = classes[:, None] == np.arange(outputs.shape[1])
         figures = {"roc_auc": mean_auc(truth, outputs, weights), "log_loss": None}
         if outputs.min() >= 0 and np.allclose(outputs.sum(1), 1, atol=1e-3):

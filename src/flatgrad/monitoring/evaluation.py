@@ -13,6 +13,7 @@ from flatgrad.metrics.results import Classification, Evaluation, MultiLabel, Reg
 from flatgrad.network.network import Network
 from flatgrad.runtime.head_masks import head_masks, makes_masks
 from flatgrad.runtime.labels import with_checked_labels
+from flatgrad.tables.answers.thresholds import class_scores
 
 NOTHING_TO_EVALUATE = "There is nothing to evaluate: the data has no rows, or all are masked or have weight 0."
 
@@ -57,7 +58,7 @@ def evaluate(
             raise DataError(NOTHING_TO_EVALUATE)
         cases = Cases.joined([part[name] for part in parts])
         kind = task_of(net, name, task)
-        results[name] = _judge(kind, cases, names_of(net, name, kind, names), threshold_of(net, name))
+        results[name] = _judge(kind, cases, names_of(net, name, kind, names), class_scores(net, name))
     return next(iter(results.values())) if len(results) == 1 else results
 
 
@@ -106,10 +107,11 @@ def task_of(net: Network, output: str, task: str | None = None) -> str:
     return usual_task(net.graph, output, has_class_names=bool(net.metadata.get("class_names")))
 
 
-def _judge(task: str, cases: Cases, names: Sequence[Any] | None, threshold: float) -> Evaluation:
+def _judge(task: str, cases: Cases, names: Sequence[Any] | None, reading: ClassScores) -> Evaluation:
     labels, outputs, weights = cases.labels, cases.outputs, cases.unequal_weights
     if task == Regression.task:
         return Regression.of(labels, outputs, names, weights)
     if task == MultiLabel.task and outputs.shape[1] > 1:
-        return MultiLabel.of(labels > threshold, outputs, names, weights, threshold)
-    return Classification.of(*cases.as_classes(threshold), names, weights)
+        return MultiLabel.of(labels > reading.threshold, outputs, names, weights, reading.threshold)
+    classes, scores = cases.as_classes(reading.threshold)
+    return Classification.of(classes, scores, names, weights, reading.chosen(scores))

@@ -20,6 +20,7 @@ from flatgrad.monitoring.findings import findings_html
 from flatgrad.network.history import History, history_chart
 from flatgrad.network.network import Network
 from flatgrad.network.summary import network_html
+from flatgrad.tables.answers.findings import FINDINGS, is_ensemble
 
 _MAX_MATRIX_CLASSES = 30
 _MAX_MISTAKES = 20
@@ -79,9 +80,11 @@ def write_report(
         "Scores": _scores(curves, history),
         "Update-to-parameter ratios": _ratios(net, curves),
     }
-    if "ensemble" in net.metadata:  # it has no curves of its own, and hundreds of layers
-        found = net.metadata.get("findings")
-        sections = {"Out of fold": findings_html(found)} if found else {}
+    found = FINDINGS.of(net)
+    validation = {"Validation": findings_html(found)} if found and found.rows else {}
+    sections = validation | sections
+    if is_ensemble(net):  # it has no curves of its own, and hundreds of layers
+        sections = validation
         sections["Network"] = f"<details><summary>An ensemble</summary>{network_html(net)}</details>"
     if isinstance(evaluation, Mapping):
         sections |= {f"Evaluation of {name}": _evaluation(result) for name, result in evaluation.items()}

@@ -1,5 +1,6 @@
 """What flatgrad itself notes about a model, and how that is stored beside the user's `net.metadata`."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
@@ -36,6 +37,9 @@ class Record(Generic[T]):
     def put(self, net: HasEngine, value: T) -> None:
         net.engine.state.records[self.key] = msgspec.json.decode(msgspec.json.encode(value))
 
+    def remove(self, net: HasEngine) -> None:
+        net.engine.state.records.pop(self.key, None)
+
     def read(self, stored: object) -> T | None:
         try:
             return None if stored is None else msgspec.convert(stored, self.kind)
@@ -64,6 +68,14 @@ def stored_metadata(engine: Engine) -> dict[str, Any]:
     return {**state.metadata, _SECTION: state.records | records}
 
 
+def _left_by_commands(stored: Mapping[str, Any]) -> list[str]:
+    """More records from before the section. A user might have chosen these keys too, so their content must fit."""
+    ensemble, marks = stored.get("ensemble"), stored.get("trained_on")
+    keys = ["ensemble", "findings"] * (isinstance(ensemble, dict) and {"layout", "parts"} <= ensemble.keys())
+    keys += ["trained_on"] * (isinstance(marks, list) and bool(re.fullmatch("[0-9a-f]{16}", str(marks and marks[0]))))
+    return [key for key in (*keys, "refit") if keys and key in stored]
+
+
 def restore_metadata(engine: Engine, stored: Mapping[str, Any]) -> None:
     """The inverse of `stored_metadata`."""
     state, validator, metadata = engine.state, engine.validator, dict(stored)
@@ -71,6 +83,7 @@ def restore_metadata(engine: Engine, stored: Mapping[str, Any]) -> None:
         records = dict(metadata.pop(_SECTION))
     else:
         records = {key: metadata.pop(key) for key, kind in _ONCE_IN_METADATA.items() if type(stored.get(key)) is kind}
+        records |= {key: metadata.pop(key) for key in _left_by_commands(stored)}
     validator.column_names = _COLUMNS.read(records.pop(_COLUMNS.key, None)) or {}
     validator.loss_is_assumed = bool(records.pop(_ASSUMED_LOSS.key, False))
     state.unfinished_batch = _UNFINISHED.read(records.pop(_UNFINISHED.key, None))

@@ -3,133 +3,190 @@
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
 import polars as pl
+from scipy import sparse
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d
 
 from flatgrad.auto.options import TableModelOptions, TrainingOptions
 from flatgrad.core.checks import check_count
 from flatgrad.data.columns import column_names
+from flatgrad.data.predictions import joined
 from flatgrad.data.task import Task
-from flatgrad.errors import DataError, ShapeError
+from flatgrad.errors import ConfigurationError, DataError, ShapeError
 from flatgrad.sklearn.rows import read_weights
-from flatgrad.tables.ensemble.run import FINDINGS, train_table_model
-from flatgrad.tables.reading.frames import as_polars
-from flatgrad.tables.reading.intervals import half_widths
+from flatgrad.tables.answers.columns import explained, outputs_for
+from flatgrad.tables.answers.findings import FINDINGS
+from flatgrad.tables.answers.intervals import Intervals
+from flatgrad.tables.answers.thresholds import THRESHOLD, class_scores
+from flatgrad.tables.ensemble.rows import read_rows
+from flatgrad.tables.ensemble.run import train_table_model
 from flatgrad.tables.reading.options import Roles
-from flatgrad.tables.reading.predicting import table_outputs
+from flatgrad.tables.reading.predicting import table_features
 from flatgrad.tables.reading.schema_inference import infer_schema
 from flatgrad.tables.reading.table import Table
+from flatgrad.tables.reading.values import as_polars
 
 _TARGET, _WEIGHT = "the target", "the row's weight"
+ColumnChoice = Sequence[str | int | bool] | str | int | None
 
 
 @dataclass(repr=False, eq=False, kw_only=True)
 class _TableEstimator(BaseEstimator):
-    """The arguments that both take. Columns are given by name.
+    """The arguments that both take. Columns are given by name, by position from 0, or as a boolean mask.
 
     Args:
         time_limit: The most seconds to train for. Without one, the result follows from `random_state` alone.
         categorical, numeric, ignore: Columns to take as categories, to take as numbers, and to leave out.
-        split_by_time: Validate on the latest rows by this column, and then train on all.
+        split_by_time: Validate on the latest rows by this column. By default, by a date with which the target drifts.
         split_by_group: Keep the rows that agree in this column in one fold. It is no feature.
         threads: How many members train side by side; by default one for each core.
 
     Attributes:
         network_: The model, for `flatgrad.save`, `predict_table` and the commands.
-        validation_: Out-of-fold figures.
+        validation_: Figures on held-out rows.
+        split_by_time_: The column by which those rows are the latest, or None if they are not.
         feature_importances_: For each column, how much shuffling it raises the loss, over a constant guess's loss.
     """
 
     time_limit: float | None = None
-    categorical: Sequence[str] | None = None
-    numeric: Sequence[str] | None = None
-    ignore: Sequence[str] | None = None
-    split_by_time: str | None = None
-    split_by_group: str | None = None
-    random_state: int | None = 0
+    categorical: ColumnChoice = None
+    numeric: ColumnChoice = None
+    ignore: ColumnChoice = None
+    split_by_time: str | int | None = None
+    split_by_group: str | int | None = None
+    random_state: int | np.random.RandomState | None = 0
     threads: int | None = None
     verbose: bool = False
 
-    def _fit(self, x: Any, targets: dict[str, Any], sample_weight: Any, names: Any, **options: Any) -> Self:
-        started, frame = time.monotonic(), as_polars(self._named(x)).lazy().collect()
-        if {len(values) for values in targets.values()} != {len(frame)}:
-            raise ShapeError(f"X has {len(frame)} rows, but y has {len(next(iter(targets.values())))}.")
+    def _targets(self, y: Any) -> dict[str, np.ndarray]:
+        raise NotImplementedError
+
+    def _fit(self, x: Any, y: Any, sample_weight: Any, eval_set: Any, names: list[str] | None, **options: Any) -> Self:
+        for name in ("feature_names_in_", "n_features_in_"):
+            self.__dict__.pop(name, None)
+        started, frame = time.monotonic(), self._frame(x)
         self.n_features_in_ = frame.width
         if column_names(x):
             self.feature_names_in_ = np.array(frame.columns, object)
-        targets = {f"{name} (target)" if name in frame.columns else name: values for name, values in targets.items()}
+        targets = {name + " (target)" * (name in frame.columns): values for name, values in self._targets(y).items()}
         extra = {} if sample_weight is None else {_WEIGHT: read_weights(sample_weight, np.empty((len(frame), 0)))}
-        table = Table(frame.with_columns(pl.Series(name, v) for name, v in (targets | extra).items()), title="X")
-        typed = (
-            [str(name) for name, kind in getattr(x, "dtypes", {}).items() if kind == "category"]
-            if hasattr(x, "iloc")
-            else []
+        table, validation = _table("X", frame, targets | extra), None
+        ignore, categorical, numeric, by_time, by_group = (
+            _chosen(name, getattr(self, name), frame.columns)
+            for name in ("ignore", "categorical", "numeric", "split_by_time", "split_by_group")
         )
-        listed = [
-            [given] if isinstance(given, str) else list(given or ())
-            for given in (self.ignore, self.categorical, self.numeric)
-        ]
+        typed = [str(name) for name, kind in x.dtypes.items() if kind == "category"] if hasattr(x, "iloc") else []
+        categorical += [*(name for name in typed if name not in numeric), *(targets if names else ())]
         roles = Roles(
-            targets=list(targets),
-            ignore=[*listed[0], *extra, *filter(None, [self.split_by_group])],
-            categorical=[*listed[1], *(name for name in typed if name not in listed[2]), *(targets if names else ())],
-            numeric=listed[2],
+            targets=list(targets), ignore=[*ignore, *extra, *by_group], categorical=categorical, numeric=numeric
         )
-        metadata = infer_schema(table, roles, Task.CLASSIFICATION if names else Task.REGRESSION).compact.to_metadata()
-        metadata |= {"class_names": [str(number) for number in range(len(names))]} if names else {}
-        own = {
-            "time_limit": self.time_limit,
-            "split_by_time": self.split_by_time,
-            "split_by_group": self.split_by_group,
-        }
-        wishes = TableModelOptions(weight=next(iter(extra), None), **own, **options)  # type: ignore[arg-type]
-        seed = (
-            np.random.randint(2**31) if self.random_state is None else check_count("random_state", self.random_state, 0)
-        )
+        encoder = infer_schema(table, roles, Task.CLASSIFICATION if names else Task.REGRESSION).compact
+        if eval_set is not None:
+            other, labels = _pair(eval_set)
+            given = dict(zip(targets, self._targets(labels).values(), strict=True))
+            validation = _table("eval_set", self._frame(other), given, habits=encoder.habits)
+        for name, columns in (("weight", extra), ("split_by_time", by_time), ("split_by_group", by_group)):
+            options[name] = next(iter(columns), None)
+        wishes, plan = TableModelOptions(self.time_limit, **options), TrainingOptions(quiet=not self.verbose)
+        seed, codes = _seed(self.random_state), names and [str(code) for code in range(len(names))]
+        rows = read_rows(table, encoder, codes, wishes, plan.validation, seed, validation)
         placement = {"seed": seed, "threads": self.threads, "device": "cpu", "precision": None}
-        plan = TrainingOptions(quiet=not self.verbose)
-        self.network_, summary = train_table_model(table, metadata, wishes, plan, placement, started=started)
-        self.validation_, importance = summary["validation"], summary["importance"] or {}
-        self.feature_importances_ = np.array([importance.get(name.strip(), 0.0) for name in frame.columns])
-        if names:
-            self.network_.metadata["class_names"] = names
-            if recall := self.network_.metadata[FINDINGS].get("recall"):
-                self.network_.metadata[FINDINGS]["recall"] = dict(zip(names, recall.values(), strict=True))
+        self.network_, summary = train_table_model(rows, encoder, names, wishes, plan, placement, started)
+        found = FINDINGS.of(self.network_)
+        self.validation_, self.split_by_time_ = summary.figures, found and found.later_by
+        self.feature_importances_ = np.array(
+            [found.importance.get(n.strip(), 0.0) if found else 0.0 for n in frame.columns]
+        )
         return self
+
+    def _frame(self, x: Any) -> pl.DataFrame:
+        return as_polars(self._named(x)).lazy().collect()
 
     def _named(self, x: Any) -> Any:
         """An array's columns get the names that the frame had in `fit`, or else numbers."""
-        if (
-            column_names(x)
-            or isinstance(x, Mapping | pl.LazyFrame)
-            or (isinstance(x, list) and x and isinstance(x[0], Mapping))
-        ):
+        are_records = isinstance(x, list) and x and isinstance(x[0], Mapping)
+        if not sparse.issparse(x) and (column_names(x) or isinstance(x, Mapping | pl.LazyFrame) or are_records):
             return x
-        array = check_array(x, dtype=None, ensure_all_finite=False)
-        names = getattr(self, "feature_names_in_", [f"x{number}" for number in range(array.shape[1])])
-        if array.shape[1] != (wanted := getattr(self, "n_features_in_", array.shape[1])):
+        if hasattr(x, "iloc") and x.ndim == 2 and len(x):  # its columns keep their types
+            columns = [x.iloc[:, index] for index in range(x.shape[1])]
+        else:
+            array = check_array(x.toarray() if sparse.issparse(x) else x, dtype=None, ensure_all_finite=False)
+            columns = array.T.tolist() if array.dtype == object else list(array.T)
+        if len(columns) != (wanted := getattr(self, "n_features_in_", len(columns))):
             raise ShapeError(
-                f"X has {array.shape[1]} features, but {type(self).__name__} is expecting {wanted} features as input."
+                f"X has {len(columns)} features, but {type(self).__name__} is expecting {wanted} features as input."
             )
-        return dict(zip(names, array.T.tolist() if array.dtype == object else array.T, strict=True))
+        names = list(getattr(self, "feature_names_in_", (f"x{number}" for number in range(wanted))))
+        return x.set_axis(names, axis=1) if hasattr(x, "iloc") else dict(zip(names, columns, strict=True))
 
-    def _forget(self) -> None:
-        for name in ("feature_names_in_", "n_features_in_"):
-            self.__dict__.pop(name, None)
+    def _per_chunk(self, x: Any, work: Any) -> np.ndarray:
+        check_is_fitted(self, "network_")
+        return np.concatenate([work(part) for part in table_features(self.network_, self._named(x))], dtype=np.float64)
 
     def _outputs(self, x: Any) -> np.ndarray:
-        check_is_fitted(self, "network_")
-        return table_outputs(self.network_, self._named(x)).astype(np.float64)
+        return self._per_chunk(x, lambda part: outputs_for(self.network_, part))
+
+    def _explain(self, x: Any, output: int | None) -> Any:
+        parts = self._per_chunk(x, lambda part: explained(self.network_, part, output)[..., 0])
+        used = dict(
+            zip((column["name"] for column in self.network_.metadata["table"]["columns"]), parts.T, strict=False)
+        )
+        names = getattr(self, "feature_names_in_", self.network_.metadata["table"]["header"][: self.n_features_in_])
+        columns = joined(
+            {name: used.get(name.strip(), np.zeros(len(parts))) for name in names}, [("baseline", parts[:, -1])]
+        )
+        return type(x)(columns, index=x.index) if hasattr(x, "iloc") else pl.DataFrame(columns)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = tags.input_tags.string = tags.input_tags.categorical = True
+        inputs = tags.input_tags
+        inputs.allow_nan = inputs.string = inputs.categorical = inputs.sparse = True
         return tags
+
+
+def _table(title: str, frame: pl.DataFrame, more: dict[str, np.ndarray], **options: Any) -> Table:
+    if wrong := {len(values) for values in more.values()} - {len(frame)}:
+        raise ShapeError(f"{title} has {len(frame)} rows, but its y has {wrong.pop()}.")
+    return Table(frame.with_columns(pl.Series(name, values) for name, values in more.items()), title=title, **options)
+
+
+def _chosen(argument: str, given: Any, columns: list[str]) -> list[str]:
+    items = [] if given is None else [given] if isinstance(given, str | Integral) else list(given)
+    if len(items) == len(columns) and all(isinstance(item, bool | np.bool_) for item in items):
+        return [name for name, is_chosen in zip(columns, items, strict=True) if is_chosen]
+    if wrong := [
+        item for item in items if not isinstance(item, str) and item not in range(-len(columns), len(columns))
+    ]:
+        raise ConfigurationError(f"{argument} takes names, or positions below {len(columns)}, but has {wrong[0]!r}.")
+    return [item if isinstance(item, str) else columns[item] for item in items]
+
+
+def _pair(eval_set: Any) -> Sequence[Any]:
+    """XGBoost and LightGBM take a list of pairs, and CatBoost one pair."""
+    are_pairs = isinstance(eval_set, list) and all(isinstance(item, tuple) for item in eval_set)
+    pairs = eval_set if are_pairs else [eval_set]
+    if not (len(pairs) == 1 and isinstance(pairs[0], tuple | list) and len(pairs[0]) == 2):
+        raise ConfigurationError(f"eval_set must be one pair (X, y) of rows to validate on, but is {eval_set!r:.80}.")
+    return pairs[0]
+
+
+def _seed(random_state: Any) -> int:
+    if random_state is None or isinstance(random_state, np.random.RandomState):
+        return int(check_random_state(random_state).randint(2**31))
+    return check_count("random_state", random_state, 0)
+
+
+def _require(y: Any) -> Any:
+    if y is None:
+        raise DataError("fit requires y to be passed, but the target y is None.")
+    return y
 
 
 @dataclass(repr=False, eq=False, kw_only=True)
@@ -141,38 +198,77 @@ class TableClassifier(ClassifierMixin, _TableEstimator):
 
     Args:
         class_weight: "balanced", or a weight by label. Probabilities are then calibrated for the weighted rows.
+        threshold_for: Of two classes, `predict` takes the positive one from the probability that is best on held-out
+            rows for "f1", "accuracy", "balanced_accuracy" or "mcc", or that reaches "precision:0.9" or "recall:0.9".
+            The positive class is 1, True or "yes", or else the rarer.
+
+    Attributes:
+        threshold_: That probability, or None.
     """
 
     class_weight: Mapping[Any, float] | str | None = None
+    threshold_for: str | None = None
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        self._forget()
-        labels = column_or_1d(y, warn=True)
-        if labels.dtype == object and (
-            absent := [i for i, label in enumerate(labels) if not isinstance(label, str | int)]
-        ):
-            raise DataError(f"y must have a label in every row, but row {absent[0]} has {labels[absent[0]]!r}.")
-        labels = np.array(labels.tolist()) if labels.dtype == object and not isinstance(labels[0], str) else labels
-        check_classification_targets(labels)
-        self.classes_, codes = np.unique(labels, return_inverse=True)
-        if len(self.classes_) < 2:
-            raise DataError(f"y has only one class, {self.classes_[0]!r}, so there is nothing to learn.")
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, eval_set: Any = None) -> Self:
+        """With an `eval_set` of rows and labels, that validates, and all of X is trained on."""
+        self.classes_ = np.unique(_labels(column_or_1d(_require(y), warn=True)))
+        if len(classes := self.classes_.tolist()) < 2:
+            raise DataError(
+                f"y has {'only one class' if classes else 'no class'}, {classes}, so there is nothing to learn."
+            )
         wishes: Any = self.class_weight and [self.class_weight]
         if isinstance(self.class_weight, Mapping):
-            if unknown := set(self.class_weight) - set(self.classes_.tolist()):
-                raise DataError(f"class_weight names {unknown}, but the classes are {self.classes_.tolist()}.")
-            wishes = [f"{code}={self.class_weight.get(label, 1)}" for code, label in enumerate(self.classes_.tolist())]
-        target = {str(getattr(y, "name", None) or _TARGET): codes}
-        return self._fit(X, target, sample_weight, list(map(str, self.classes_)), class_weight=wishes or None)
+            if unknown := set(self.class_weight) - set(classes):
+                raise DataError(f"class_weight names {unknown}, but the classes are {classes}.")
+            wishes = [f"{code}={self.class_weight.get(label, 1)}" for code, label in enumerate(classes)]
+        names = list(map(str, self.classes_))
+        self._fit(X, y, sample_weight, eval_set, names, class_weight=wishes or None, threshold_for=self.threshold_for)
+        self.threshold_ = threshold.probability if (threshold := THRESHOLD.of(self.network_)) else None
+        return self
+
+    def _targets(self, y: Any) -> dict[str, np.ndarray]:
+        if not (known := np.isin(labels := _labels(column_or_1d(y)), self.classes_)).all():
+            raise DataError(
+                f"eval_set has the label {labels[~known].tolist()[0]!r}, but y has {self.classes_.tolist()}."
+            )
+        return {str(getattr(y, "name", None) or _TARGET): np.searchsorted(self.classes_, labels)}
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """A calibrated probability for each of `classes_`."""
         outputs = self._outputs(X)
         return outputs / outputs.sum(1, keepdims=True)
 
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        with np.errstate(divide="ignore"):
+            return np.log(self.predict_proba(X))
+
     def predict(self, X: Any) -> np.ndarray:
-        likeliest = self._outputs(X).argmax(1)
-        return self.classes_[likeliest]
+        outputs = self._outputs(X)
+        return self.classes_[class_scores(self.network_, self.network_.graph.outputs[0]).chosen(outputs)]
+
+    def explain(self, X: Any, label: Any = None) -> Any:
+        """A frame of what each column adds to each row's probability, and last the "baseline" that they add to.
+
+        It is the probability of `label`: by default the second of two classes, or each row's likeliest of more.
+        """
+        check_is_fitted(self, "network_")
+        if label is not None and label not in self.classes_.tolist():
+            raise ConfigurationError(f"label must be one of the classes {self.classes_.tolist()}, but is {label!r}.")
+        return self._explain(X, None if label is None else self.classes_.tolist().index(label))
+
+
+def _labels(labels: np.ndarray) -> np.ndarray:
+    if labels.dtype == object and len(labels):
+        is_label = [
+            isinstance(label, str | Integral | np.bool_) or (isinstance(label, float) and label == label)
+            for label in labels
+        ]
+        if not all(is_label):
+            row = is_label.index(False)
+            raise DataError(f"y must have a label in every row, but row {row} has {labels[row]!r}.")
+        labels = labels if isinstance(labels[0], str) else np.array(labels.tolist())
+    check_classification_targets(labels)
+    return labels
 
 
 @dataclass(repr=False, eq=False, kw_only=True)
@@ -185,13 +281,16 @@ class TableRegressor(RegressorMixin, _TableEstimator):
 
     loss: str = "mse"
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        self._forget()
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, eval_set: Any = None) -> Self:
+        """With an `eval_set` of rows and targets, that validates, and all of X is trained on."""
+        return self._fit(X, _require(y), sample_weight, eval_set, None, loss=self.loss)
+
+    def _targets(self, y: Any) -> dict[str, np.ndarray]:
         values = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
         columns = values.reshape(len(values), -1).T
         lone = [str(getattr(y, "name", None) or _TARGET)] * (len(columns) == 1)
         names = column_names(y) or lone or [f"{_TARGET} {number}" for number in range(len(columns))]
-        return self._fit(X, dict(zip(names, columns, strict=True)), sample_weight, None, loss=self.loss)
+        return dict(zip(names, columns, strict=True))
 
     def predict(self, X: Any) -> np.ndarray:
         outputs = self._outputs(X)
@@ -199,9 +298,22 @@ class TableRegressor(RegressorMixin, _TableEstimator):
 
     def predict_interval(self, X: Any, coverage: float = 0.9) -> np.ndarray:
         """For each row, and each of several targets, the two ends between which that share of new rows falls."""
-        predictions = self.predict(X)
-        reach = half_widths(self.network_.metadata, coverage).squeeze()
-        return np.stack([predictions - reach, predictions + reach], -1)
+        ends = self._per_chunk(
+            X, lambda x: Intervals.of(self.network_).ends(x, outputs_for(self.network_, x), coverage)
+        )
+        return ends[:, 0] if ends.shape[1] == 1 else ends
+
+    def explain(self, X: Any, target: str | int | None = None) -> Any:
+        """A frame of what each column adds to each row's prediction, and last the "baseline" that they add to.
+
+        Of several targets, `target` names one, or gives its position.
+        """
+        check_is_fitted(self, "network_")
+        targets = self.network_.metadata["table"]["targets"]
+        chosen = targets if target is None else _chosen("target", target, targets)
+        if len(chosen) != 1 or chosen[0] not in targets:
+            raise ConfigurationError(f"target must be one of {targets}, but is {target!r}.")
+        return self._explain(X, targets.index(chosen[0]))
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -1,1 +1,1 @@
-"""Tables: `reading/` turns them into features and labels, and `ensemble/` trains the default model on those."""
+"""Tables: `reading/` makes features of them, `ensemble/` trains the default model, and `answers/` serves a model."""

@@ -1,17 +1,18 @@
 """What the members see of a table's matrix: clipped numbers, ramps between their quantiles, flags and tokens."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
-from flatgrad.layers.tabular import RAMP_KEYS
+from flatgrad.tables.answers.explanations import feature_spans
 from flatgrad.tables.reading.columns import CategoryColumn, DateColumn, TextColumn
 from flatgrad.tables.reading.encoder import TableEncoder
 
-_RAMPS, _RAMPS_IN_TIME, _ROWS_PER_RAMP, _MOST_RAMPS = 16, 48, 50, 1024
+_RAMPS, _RAMPS_IN_TIME, _ROWS_PER_RAMP, _MOST_RAMPS = 16, 48, 50, 400
+_CALENDAR_RAMPS, _ROWS_FOR_CALENDAR = {"monthday": 30, "weekday": 6}, 100
 _UNCAPPED, _CAP, _SOFTNESS = 1e30, 1e6, 1 / 3
 _SAMPLE = 20_000
 
@@ -24,6 +25,15 @@ class Bag(msgspec.Struct, frozen=True):
     size: int
 
 
+class Span(msgspec.Struct, frozen=True):
+    """The least and the greatest value that training saw in a column of the matrix. Members see no others."""
+
+    source: int
+    low: float
+    high: float
+    is_time: bool = False
+
+
 class FeatureLayout(msgspec.Struct, frozen=True):
     """Where the features end: the clipped `numbers`, the flags at `plain`, the ramps at `dense`, and then the bags."""
 
@@ -31,6 +41,7 @@ class FeatureLayout(msgspec.Struct, frozen=True):
     plain: int
     dense: int
     bags: list[Bag]
+    spans: list[Span] = []
 
     @property
     def width(self) -> int:
@@ -48,43 +59,69 @@ class Feature(NamedTuple):
     cap: float = _UNCAPPED
     softness: float = 0
     shift: float = 0
+    low: float = -np.finfo(np.float32).max.item()
+    high: float = np.finfo(np.float32).max.item()
 
 
 _ONE = Feature(0, scale=0, shift=1)
 
 
-def spans(encoder: TableEncoder) -> list[range]:
-    """Where each column's features lie in the matrix."""
-    ends = itertools.accumulate((len(column.features) for column in encoder.columns), initial=0)
-    return list(itertools.starmap(range, itertools.pairwise(ends)))
-
-
-def choose_features(encoder: TableEncoder, x: np.ndarray) -> tuple[FeatureLayout, dict[str, np.ndarray]]:
-    """The layout, and the parameters of the `Ramps` that gives it."""
+def choose_features(encoder: TableEncoder, x: np.ndarray) -> tuple[FeatureLayout, list[Feature]]:
     sample = x[:: -(-len(x) // _SAMPLE)].astype(np.float64)
-    quantities, flags, days, bags = list[Feature](), list[Feature](), list[int](), []
-    for column, span in zip(encoder.columns, spans(encoder), strict=True):
+    spans, flags, parts, bags = list[Span](), list[Feature](), dict[int, str](), []
+    for column, place in zip(encoder.columns, feature_spans(encoder).values(), strict=True):
+        sources = range(place.start, place.stop)
         if isinstance(column, TextColumn):
-            bags.append((list(map(Feature, span)), column.buckets))
+            bags.append((list(map(Feature, sources)), column.buckets))
         elif isinstance(column, CategoryColumn) and column.as_index:
-            bags.append(([Feature(span[0]), _ONE], len(column.values) + 2))
+            bags.append(([Feature(sources[0]), _ONE], len(column.values) + 2))
         else:
-            for index in span:
-                (flags if np.isin(sample[:, index], (0, 1)).all() else quantities).append(Feature(index))
-            days += [span[0]] * (isinstance(column, DateColumn) and column.parts[0] == "day")
+            parts |= dict(zip(sources, column.parts, strict=False)) if isinstance(column, DateColumn) else {}
+            for source in sources:
+                if isinstance(column, CategoryColumn) or np.isin(x[:, source], (0, 1)).all():
+                    flags.append(Feature(source))
+                else:
+                    spans.append(
+                        Span(source, float(x[:, source].min()), float(x[:, source].max()), parts.get(source) == "day")
+                    )
+    days = [span.source for span in spans if span.is_time]
+    # A part of the calendar has no range to leave, so January is January even if training ended in December.
+    cyclic = [Feature(span.source) for span in spans if span.source in parts and not span.is_time]
+    spans = [span for span in spans if span.source not in parts or span.is_time]
+    quantities = [*(Feature(span.source, low=span.low, high=span.high) for span in spans), *cyclic]
     quantities += [Feature(a, b, 1) for a, b in itertools.combinations(days[:6], 2)]
     most = min(len(x) // _ROWS_PER_RAMP, _MOST_RAMPS // max(len(quantities), 1))
     numbers, ramps = [], list[Feature]()
     for feature in quantities:
         values = sample[:, feature.source] - feature.share * sample[:, feature.other]
         numbers.append(_clipped(feature, values))
-        ramps += _ramps(feature, values, min(most, _RAMPS_IN_TIME if feature.source in days else _RAMPS))
+        count = min(most, _RAMPS_IN_TIME if feature.source in days else _RAMPS)
+        count = _CALENDAR_RAMPS.get(parts.get(feature.source, ""), count) if len(x) >= _ROWS_FOR_CALENDAR else count
+        ramps += _ramps(feature, values, count)
     features = [*numbers, *flags, *ramps] or [Feature(0, scale=0)]
-    layout = FeatureLayout(len(numbers), len(numbers) + len(flags), len(features), [])
+    layout = FeatureLayout(len(numbers), len(numbers) + len(flags), len(features), [], spans)
     for own, size in bags:
         layout.bags.append(Bag(len(features), len(features) + len(own), size))
         features += own
-    return layout, dict(zip(RAMP_KEYS, np.array(features).T, strict=True))
+    return layout, features
+
+
+def widened(layout: FeatureLayout, features: Sequence[Feature], x: np.ndarray) -> tuple[FeatureLayout, list[Feature]]:
+    """For a resumed model: more ramps, after the flags, where new rows lie outside the old spans."""
+    spans, ramps = [], list[Feature]()
+    for span in layout.spans:
+        values, low, high = x[:, span.source].astype(np.float64), span.low, span.high
+        for edge, outside in ((span.low, values[values < span.low]), (span.high, values[values > span.high])):
+            if len(outside) and np.abs(outside - edge).max() > 0.02 * (span.high - span.low):
+                count = int(np.clip(len(outside) // _ROWS_PER_RAMP, 1, _RAMPS // 2))
+                edges = np.unique(np.quantile(np.append(outside, edge), np.linspace(0, 1, count + 1)))
+                ramps += (_ramp(Feature(span.source), *ends) for ends in itertools.pairwise(edges))
+                low, high = min(low, float(edges[0])), max(high, float(edges[-1]))
+        spans.append(Span(span.source, low, high, span.is_time))
+    more = len(ramps)
+    bags = [Bag(bag.start + more, bag.stop + more, bag.size) for bag in layout.bags]
+    wider = FeatureLayout(layout.numbers, layout.plain + more, layout.dense + more, bags, spans)
+    return wider, [*features[: layout.plain], *ramps, *features[layout.plain :]]
 
 
 def _clipped(feature: Feature, values: np.ndarray) -> Feature:
@@ -101,7 +138,11 @@ def _ramps(feature: Feature, values: np.ndarray, count: int) -> Iterator[Feature
         distinct if len(distinct) <= 1.5 * count + 1 else np.unique(np.quantile(values, np.linspace(0, 1, count + 1)))
     )
     for low, high in itertools.pairwise(edges if len(edges) > 2 else ()):
-        yield feature._replace(centre=(low + high) / 2, scale=1 / max(high - low, 1e-30), cap=0.5)
+        yield _ramp(feature, low, high)
+
+
+def _ramp(feature: Feature, low: float, high: float) -> Feature:
+    return feature._replace(centre=(low + high) / 2, scale=1 / max(high - low, 1e-30), cap=0.5)
 
 
 def rarities(features: np.ndarray, bag: Bag) -> np.ndarray:

@@ -1,34 +1,30 @@
 """A table's rows as arrays, with their weights and their folds."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
-from flatgrad.auto.options import TableModelOptions
-from flatgrad.data.batching import Batch, check_weights
+from flatgrad.auto.folds import NEVER, LaterRows, drifting_rows, later_rows, make_folds, tame_rows
+from flatgrad.auto.options import TableModelOptions, TrainingOptions
+from flatgrad.data.batching import check_weights
 from flatgrad.data.notices import notify, shorten
 from flatgrad.errors import ConfigurationError, DataError
+from flatgrad.tables.answers.explanations import feature_spans
 from flatgrad.tables.reading.cells import tidy
-from flatgrad.tables.reading.columns import DateColumn
-from flatgrad.tables.reading.dates import read_days
+from flatgrad.tables.reading.columns import CategoryColumn, TextColumn
 from flatgrad.tables.reading.encoder import TableEncoder
 from flatgrad.tables.reading.table import Table
 
-NEVER = -1
-"""The fold of a row that is never held out."""
 
-_LEAST_HELD_OUT = 2
-_GOLDEN = (5**0.5 - 1) / 2
-
-
-@dataclass
+@dataclass(frozen=True)
 class TableRows:
     """Features, labels and weights.
 
     Attributes:
         folds: For each row, the fold in which it is held out.
         is_outside: Marks the rows of separate validation data, which nothing trains on.
+        later: The latest rows, if the target drifts with time or the user asked for them.
     """
 
     x: np.ndarray
@@ -36,69 +32,84 @@ class TableRows:
     weights: np.ndarray | None
     folds: np.ndarray
     is_outside: np.ndarray
+    later: LaterRows | None = None
+
+    def take(self, chosen: np.ndarray) -> "TableRows":
+        weights = None if self.weights is None else self.weights[chosen]
+        later = self.later and self.later._replace(chosen=self.later.chosen[chosen])
+        return TableRows(self.x[chosen], self.y[chosen], weights, self.folds[chosen], self.is_outside[chosen], later)
+
+    def validated_on(self, other: "TableRows") -> Self:
+        is_outside = np.arange(len(self.x) + len(other.x)) >= len(self.x)
+        weights = None if self.weights is None else np.append(self.weights, np.ones(len(other.x), np.float32))
+        x, y = np.concatenate([self.x, other.x]), np.concatenate([self.y, other.y])
+        later = self.later and self.later._replace(chosen=is_outside)
+        folds = np.where(is_outside, 0, NEVER)
+        return replace(self, x=x, y=y, weights=weights, folds=folds, is_outside=is_outside, later=later)
 
 
 def read_rows(
-    table: Table, encoder: TableEncoder, class_names: Any, options: TableModelOptions, share: float, seed: int
+    table: Table,
+    encoder: TableEncoder,
+    class_names: list[str] | None,
+    options: TableModelOptions,
+    share: float,
+    seed: int,
+    validation: Table | None = None,
 ) -> TableRows:
-    """`share` of them are held out in each fold."""
-    names = [options.weight, options.split_by_time, options.split_by_group]
-    places = [None if name is None else table.index(name) for name in names]
-    batches, weights, times, groups = list[Batch](), [], [], list[Any]()
-    for chunk, batch in encoder.labelled(table, class_names):
-        batches.append(Batch(batch.x.astype(np.float32), batch.y))
-        weights += [] if places[0] is None else [table.numbers(chunk, places[0])]
-        times += [] if places[1] is None else [_times(table, encoder, chunk, places[1])]
-        groups += [] if places[2] is None else map(tidy, chunk.columns[places[2]].fill_null(""))
-    if not batches:
-        raise DataError(f"{table.title} has no row with a target.")
-    x, y = np.concatenate([batch.x for batch in batches]), np.concatenate([batch.y for batch in batches])
-    for name, parts in zip(names, (weights, times), strict=False):
-        if parts and np.isnan(np.concatenate(parts)).any():
-            raise DataError(f"{table.title}: column {shorten(name)} needs a number or a date in every row. Fill it in.")
-    rng = np.random.default_rng(seed % 2**64)
-    if times and groups:
+    """Each fold holds out `share` of them, unless there is a table for `validation`."""
+    if options.split_by_time and options.split_by_group:
         raise ConfigurationError("Validation goes by time or by group, but both are given. Leave one out.")
-    if not share or len(x) * share < _LEAST_HELD_OUT:
-        folds = np.full(len(x), NEVER)
-    elif times:
-        moments = np.concatenate(times)
-        folds = np.where(moments > np.quantile(moments, 1 - share, method="lower"), 0, NEVER)
+    x, y, given, times, groups = _read(table, encoder, class_names, options)
+    if not (kept := tame_rows(y, encoder.targets)).all():
+        x, y, given, times, groups = (part[kept] if len(part) else part for part in (x, y, given, times, groups))
+    if options.split_by_time:
+        name = table.names[table.index(options.split_by_time)]
+        is_feature = any(c.name == name and not isinstance(c, CategoryColumn | TextColumn) for c in encoder.columns)
+        later = later_rows(name, times, share, feature_spans(encoder)[name].start if is_feature else None)
     else:
-        folds = _by_group(groups, share, rng) if groups else _stratified(y, bool(class_names), share, rng)
-    if share and (folds == NEVER).all():
-        notify(f"{table.title} has too few rows, times or groups to hold any out, so nothing validates the model.")
-    factors = _weights(np.concatenate(weights) if weights else None, y, class_names, options.class_weight)
-    return TableRows(x, y, factors, folds, np.zeros(len(x), bool))
+        later = drifting_rows(encoder, x, y, share or TrainingOptions.validation)
+    weights = _weights(given if len(given) else None, y, class_names, options.class_weight)
+    rows = TableRows(x, y, weights, np.full(len(x), NEVER), np.zeros(len(x), bool), later)
+    if validation:
+        x, y, *_ = _read(validation, encoder, class_names, TableModelOptions())
+        return rows.validated_on(replace(rows, x=x, y=y))
+    if share:
+        rows = replace(rows, folds=make_folds(x, y, share, seed, groups if len(groups) else None))
+        if (rows.folds == NEVER).all() or (options.split_by_time and not later):
+            notify(f"{table.title} has too few rows, times or groups to hold any out, so nothing validates the model.")
+            return replace(rows, folds=np.full(len(x), NEVER))
+    return rows
 
 
-def _times(table: Table, encoder: TableEncoder, chunk: Any, index: int) -> np.ndarray:
-    column = next((column for column in encoder.columns if column.name == table.names[index]), None)
-    days = read_days(chunk.columns[index].fill_null(""), isinstance(column, DateColumn) and column.day_first)
-    return days if np.isfinite(days).any() else table.numbers(chunk, index)
+def _read(
+    table: Table, encoder: TableEncoder, class_names: list[str] | None, options: TableModelOptions
+) -> list[np.ndarray]:
+    """Features, labels, weights, times and groups. The last three are empty unless the options name their columns."""
+    names = [options.weight, options.split_by_time, options.split_by_group]
+    weight, time, group = (None if name is None else table.index(name) for name in names)
+    parts = [
+        (
+            batch.x.astype(np.float32),
+            batch.y,
+            [] if weight is None else table.numbers(chunk, weight),
+            [] if time is None else encoder.times(table, chunk, time),
+            [] if group is None else list(map(tidy, chunk.text(group).fill_null(""))),
+        )
+        for chunk, batch in encoder.labelled(table, class_names)
+    ]
+    if not parts:
+        raise DataError(f"{table.title} has no row with a target.")
+    arrays = [np.concatenate(pieces) for pieces in zip(*parts, strict=True)]
+    for name, values in zip(names, arrays[2:4], strict=False):
+        if np.isnan(values).any():
+            raise DataError(f"{table.title}: column {shorten(name)} needs a number or a date in every row. Fill it in.")
+    return arrays
 
 
-def _deal(count: int, share: float) -> np.ndarray:
-    """Folds in turn. If the shares do not come out even, what is left over is never held out."""
-    turns = np.arange(count) * _GOLDEN % 1 if (1 / share) % 1 > 1e-6 else np.arange(count) % round(1 / share) * share
-    folds = (turns / share + 1e-6).astype(int)
-    return np.where(folds < min(int(1 / share + 1e-6), 10), folds, NEVER)
-
-
-def _stratified(y: np.ndarray, classifies: bool, share: float, rng: np.random.Generator) -> np.ndarray:
-    shuffled = rng.permutation(len(y))
-    order = shuffled[np.argsort(y[shuffled], kind="stable")] if classifies else shuffled
-    folds = np.empty(len(y), int)
-    folds[order] = _deal(len(y), share)
-    return np.where(np.bincount(y)[y] > 1, folds, NEVER) if classifies else folds
-
-
-def _by_group(groups: list[str], share: float, rng: np.random.Generator) -> np.ndarray:
-    names, numbers = np.unique(groups, return_inverse=True)
-    return rng.permutation(_deal(len(names), share))[numbers] if len(names) > 1 else np.full(len(groups), NEVER)
-
-
-def _weights(given: np.ndarray | None, y: np.ndarray, class_names: Any, class_weight: Any) -> np.ndarray | None:
+def _weights(
+    given: np.ndarray | None, y: np.ndarray, class_names: list[str] | None, class_weight: list[str] | None
+) -> np.ndarray | None:
     if class_weight is not None:
         if not class_names:
             raise ConfigurationError("Class weights need classes, but the task is regression. Weigh the rows instead.")

@@ -1,13 +1,16 @@
 """What the members predict, their loss, and the way from their outputs to an answer."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 import flatgrad as fg
 from flatgrad.errors import ConfigurationError, DataError
 from flatgrad.functions import activations, losses
+from flatgrad.tables.ensemble.trends import Trend, total_rise
 
 _LOSSES = {"mse": losses.MSE, "huber": losses.Huber, "quantile": losses.Quantile, "tweedie": losses.Tweedie}
 
@@ -18,6 +21,8 @@ class TargetTransform(msgspec.Struct, frozen=True):
     Attributes:
         loss: "classes", or as `--loss` takes it.
         start: For each output, the best constant.
+        span: What holds the answers.
+        trends: Are added to the members' numbers.
     """
 
     loss: str
@@ -25,6 +30,7 @@ class TargetTransform(msgspec.Struct, frozen=True):
     centre: list[float] = []
     spread: list[float] = []
     span: tuple[float, float] = (0, 0)
+    trends: list[Trend] = []
 
     @classmethod
     def of(cls, y: np.ndarray, weights: Any, classes: int, loss: str | None) -> "TargetTransform":
@@ -43,6 +49,35 @@ class TargetTransform(msgspec.Struct, frozen=True):
             spread = np.where(robust > 0, robust, spread)
         return cls(loss or "mse", [0.0] * len(mean), mean.tolist(), np.where(spread > 0, spread, 1).tolist(), span)
 
+    def with_drift(self, trends: list[Trend], x: np.ndarray, y: np.ndarray, weights: Any) -> "TargetTransform":
+        """Members learn what these trends leave."""
+        rest = TargetTransform.of(y - total_rise(trends, x), weights, 0, self.loss)
+        return replace(rest, span=self.span, trends=trends)
+
+    def continued(self, trends: Sequence[Trend]) -> "TargetTransform":
+        """With trends past the range of training. They may leave the targets' span, but not turn an amount negative."""
+        if not trends:
+            return self
+        rises = np.array([trend.rise for trend in trends])
+        low, high = self.span[0] + rises.clip(max=0).sum(0).min(), self.span[1] + rises.clip(min=0).sum(0).max()
+        span = float(max(low, 0) if self.span[0] >= 0 else low), float(high)
+        return replace(self, span=span, trends=[*self.trends, *trends])
+
+    def covering(self, y: np.ndarray) -> "TargetTransform":
+        """For a resumed model, whose new targets may lie outside the old span."""
+        if self.classifies:
+            return self
+        low, high = TargetTransform.of(y, None, 0, self.loss).span
+        return replace(self, span=(min(low, self.span[0]), max(high, self.span[1])))
+
+    @property
+    def loss_function(self) -> losses.Loss:
+        return _loss_from(self.loss)
+
+    @property
+    def is_linear(self) -> bool:
+        return not (self.classifies or self.is_logarithmic)
+
     @property
     def classifies(self) -> bool:
         return self.loss == "classes"
@@ -51,8 +86,10 @@ class TargetTransform(msgspec.Struct, frozen=True):
     def is_logarithmic(self) -> bool:
         return self.loss.lower().startswith("tweedie")
 
-    def labels(self, y: np.ndarray) -> np.ndarray:
-        return y if self.classifies else ((y - self.centre) / self.spread).astype(np.float32)
+    def labels(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        return (
+            y if self.classifies else ((y - total_rise(self.trends, x) - self.centre) / self.spread).astype(np.float32)
+        )
 
     def member_head(self, kind: Any = fg.Output) -> Any:
         width = [len(self.start)] * (kind is fg.Output)
@@ -72,12 +109,12 @@ class TargetTransform(msgspec.Struct, frozen=True):
             return head, np.ones(width), np.log(self.spread)
         return head, np.array(self.spread), np.array(self.centre)
 
-    def answers(self, outputs: np.ndarray) -> np.ndarray:
+    def answers(self, x: np.ndarray, outputs: np.ndarray) -> np.ndarray:
         """Probabilities, or numbers in the target's unit."""
         head, factor, shift = self.head()
         layer = fg.LossLayer(head.activation)
         return fg.MultiLayerNetwork([layer], (len(factor),), dtype="float64", threads=1).predict(
-            outputs * factor + shift
+            outputs * factor + shift + total_rise(self.trends, x)
         )
 
 

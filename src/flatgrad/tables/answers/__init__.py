@@ -1,0 +1,1 @@
+"""What a trained table model says about new rows: predictions, intervals, decisions and explanations."""

@@ -1,0 +1,73 @@
+"""Which rows validate a table model."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import flatgrad as fg
+from flatgrad.auto.folds import NEVER, copies, drifting_rows, make_folds, tame_rows
+from flatgrad.tables.reading.options import Roles
+from flatgrad.tables.reading.schema_inference import infer_schema
+from flatgrad.tables.reading.table import Table
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.mark.parametrize(("share", "sizes"), [(0.2, [200] * 5), (0.3, [300] * 3), (0.9, [900]), (0.01, [10] * 10)])
+def test_each_fold_has_its_share_of_each_class(rng, share, sizes):
+    y = (np.arange(1000) % 10 == 0).astype(int)
+    folds = make_folds(rng.random((1000, 2)), y, share, 0)
+    assert np.bincount(folds[folds != NEVER]).tolist() == sizes
+    assert np.bincount(folds[(folds != NEVER) & (y == 1)]).tolist() == [size // 10 for size in sizes]
+
+
+@pytest.mark.parametrize("kind", ["appended", "oversampled", "regression", "categories"])
+def test_copies_stay_in_one_fold(rng, kind):
+    x = rng.integers(6, size=(500, 10)) if kind == "categories" else rng.random((500, 4))
+    y = rng.random((500, 1)) if kind == "regression" else (rng.random(500) < 0.1).astype(int)
+    rows = np.r_[:500, np.tile(np.flatnonzero(y), 8) if kind == "oversampled" else np.arange(500)]
+    folds = make_folds(x[rows], y[rows], 0.2, 0)
+    assert (folds == folds[rows]).all()
+    assert set(folds) == set(range(5))
+
+
+@pytest.mark.parametrize("kind", ["few values", "a lookup", "shops and their attributes"])
+def test_rows_that_agree_by_chance_are_no_copies(rng, kind):
+    shop = rng.integers(300 if kind.startswith("shops") else 12, size=2000)
+    y = shop % 2 if kind == "a lookup" else (rng.random(2000) < 0.2 + 0.6 * (shop % 2)).astype(int)
+    assert (copies(rng.random((300, 5))[shop], y) == np.arange(2000)).all()
+
+
+@pytest.mark.parametrize(
+    ("target", "column", "drifts"),
+    [
+        (lambda t, a, noise: a + noise, "day", False),
+        (lambda t, a, noise: a + noise + 5 * (np.arange(len(t)) % 7 == 0), "day", False),
+        (lambda t, a, noise: noise.cumsum(), "day", True),
+        (lambda t, a, noise: 100 * a + noise + 3 * t, "day", True),  # hidden behind a stronger column
+        (lambda t, a, noise: a * (3 - 4 * t) + noise, "day", True),  # the relation drifts, and the mean stays
+        (lambda t, a, noise: np.where(noise + 2 * t > 1, "yes", "no"), "day", True),
+        (lambda t, a, noise: noise + 3 * t, "date_of_birth", False),
+    ],
+)
+def test_drift_is_found_where_there_is_some(rng, target, column, drifts):
+    a, noise = rng.normal(size=(2, 600))
+    columns = {column: pd.date_range("2020-01-01", periods=600), "a": a, "y": target(np.arange(600) / 600, a, noise)}
+    table = Table(pd.DataFrame(columns))
+    encoder, names, *_ = infer_schema(table, Roles(targets=["y"]))
+    (batch,) = encoder.batches(table, names)
+    later = drifting_rows(encoder, batch.x, batch.y, 0.2)
+    assert (later and np.flatnonzero(later.chosen).tolist()) == (list(range(480, 600)) if drifts else None)
+
+
+def test_only_targets_beyond_a_wide_gap_are_left_out(rng):
+    claims = np.where(np.arange(1000) % 200 == 0, 1e5, 0)
+    for y in (rng.lognormal(0, 2, 1000), claims):
+        assert tame_rows(y[:, None], ["y"]).all()
+    y = rng.normal(50, 5, (1000, 1))
+    y[[3, 4, 5]] = [[99999], [99999], [-99999]]
+    with pytest.warns(fg.FlatgradWarning, match="3 outliers"):
+        assert np.flatnonzero(~tame_rows(y, ["y"])).tolist() == [3, 4, 5]
