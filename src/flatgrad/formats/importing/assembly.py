@@ -1,4 +1,4 @@
-"""Turns a finished draft into a network as one would write it by hand."""
+"""Turns a finished `GraphBuilder` into a network as one would write it by hand."""
 
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence

@@ -63,7 +63,7 @@ def channels_last(rank: int) -> AxisOrder:
 
 @dataclass
 class PendingVertex:
-    """A vertex of a draft. Weights with equal `origins` are one in the model, and become shared.
+    """A vertex of a graph that is being built. Weights with equal `origins` are one in the model, and become shared.
 
     Attributes:
         specs: Those of its parameters.
@@ -102,13 +102,13 @@ class GraphBuilder:
         self._numbers = itertools.count()
 
     def add(
-        self, vertex: Vertex, *wires: SymbolicTensor, axes: AxisOrder | None = None, **weights: np.ndarray
+        self, vertex: Vertex, *inputs: SymbolicTensor, axes: AxisOrder | None = None, **weights: np.ndarray
     ) -> SymbolicTensor:
         """By default the result keeps the axis order of the first input."""
         names = (f"{self.hint}_{number}" if number else self.hint for number in self._suffixes[self.hint])
         name = next(name for name in names if name not in self.entries and name not in self.inputs)
-        shape = tuple(vertex.output_shape(*(wire.shape for wire in wires)))
-        specs = vertex.param_specs(*(wire.shape for wire in wires)) if isinstance(vertex, Layer) else ()
+        shape = tuple(vertex.output_shape(*(x.shape for x in inputs)))
+        specs = vertex.param_specs(*(x.shape for x in inputs)) if isinstance(vertex, Layer) else ()
         for spec in specs:
             if spec.key in weights and weights[spec.key].size != spec.size:
                 raise ShapeError(
@@ -116,10 +116,10 @@ class GraphBuilder:
                 )
         own = self._part, next(self._numbers) if specs else None
         origins = {spec.key: (self._tied.get(spec.key, own), spec.key, tuple(sorted(spec.shape))) for spec in specs}
-        sources = tuple(wire.name for wire in wires)
+        sources = tuple(x.name for x in inputs)
         is_frozen = self._is_frozen and bool(specs)
         self.entries[name] = PendingVertex(vertex, sources, shape, weights, origins, is_frozen, specs, part=self._part)
-        return SymbolicTensor(name, shape, wires[0].axes if axes is None else axes)
+        return SymbolicTensor(name, shape, inputs[0].axes if axes is None else axes)
 
     def arranged(self, x: SymbolicTensor, axes: AxisOrder, complaint: str) -> SymbolicTensor:
         """The same tensor as the output of a vertex with these `axes`. Where that cannot be, `complaint` says why."""
