@@ -144,6 +144,8 @@ class Builder:
         layer = kind()
         if "Dropout" in type(layer).__name__ or "Noise" in type(layer).__name__:
             return self.without_noise(layer, x)
+        if isinstance(layer, L.BatchNormalization) and axis == 1:  # a nested model may have passed a mask on unseen
+            self.lacking.append("mask with this axis")
         return layer(x, **self.seldom({"training": False}) if isinstance(layer, L.BatchNormalization) else {})
 
     def without_noise(self, layer, *inputs, **options):

@@ -22,6 +22,7 @@ from .errors import UnsupportedError as UnsupportedError
 from .formats.datasets import load_dataset as load_dataset
 from .formats.dl4j import load as load
 from .formats.dl4j import save as save
+from .formats.keras import copy_to_keras as copy_to_keras
 from .formats.keras import from_keras as from_keras
 from .formats.nd4j import read_array as read_array
 from .formats.nd4j import write_array as write_array

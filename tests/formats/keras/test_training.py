@@ -49,6 +49,21 @@ def test_attention_with_a_gate_a_window_a_mask_and_its_scores():
     assert_follows(model, {"x": normal(2, 4, 3), "keep": normal(2, 4, 4) > -0.5}, normal(2, 44))
 
 
+def test_a_padded_query_passes_no_gradient_to_its_scores():
+    """Keras on PyTorch gets this gradient wrong, so finite differences of its predictions are the judge."""
+    keras.utils.set_random_seed(0)
+    words = L.Embedding(4, 3, "he_normal", mask_zero=True)(x := keras.Input((4,)))
+    model = keras.Model(x, L.Flatten()((attention := L.MultiHeadAttention(1, 2, name="attention"))(words, words)))
+    (net := fg.from_keras(model, loss="mse")).compute_gradients(WORDS, np.ones((3, 12)))
+
+    def loss(shift):
+        attention.set_weights([start[0] + shift * (np.arange(6) == 0).reshape(3, 1, 2), *start[1:]])
+        return ((model.predict_on_batch(WORDS) - 1) ** 2).mean(1).sum()
+
+    start = attention.get_weights()
+    assert net.gradient_table["attention_Wq"][0, 0] == pytest.approx((loss(0.02) - loss(-0.02)) / 0.04, abs=1e-3)
+
+
 def test_a_stateful_layer_goes_on_from_batch_to_batch():
     keras.utils.set_random_seed(0)
     model = keras.Sequential([keras.Input(batch_shape=(2, 3, 1)), lstm := L.LSTM(2, stateful=True), L.Dense(1)])

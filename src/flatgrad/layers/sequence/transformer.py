@@ -127,6 +127,7 @@ class MultiHeadAttention(Layer):
             is_later = ops.arange(k.shape[2])[None, None, :, None] > ops.arange(q.shape[2])[None, None, None]
             biases.append(where(is_later, MASKED_SCORE, 0))
         if hides_queries and masks[0] is not None:
+            q = ops.compute(q * masks[0])  # or the swallowed scores would still pass a gradient
             biases = [maximum(sum(biases, (1 - masks[0][:, :, None]) * MASKED_SCORE), MASKED_SCORE)]
         bias = ops.compute(sum(biases[1:], biases[0])) if biases else None
 
