@@ -11,19 +11,25 @@ from benchmarks.peers.flatgrad_ import build
 from benchmarks.workloads import WORKLOADS
 
 
-def examples(workload, rows):
-    return np.random.default_rng(0).standard_normal((rows, *workload.shape), np.float32)
+def network_and_rows(name, rows):
+    if name in WORKLOADS:
+        net, shape = build(WORKLOADS[name]), WORKLOADS[name].shape
+    else:
+        import torchvision
+
+        net = fg.from_torch(torchvision.models.get_model(name).eval(), shape := (3, 224, 224))
+    return net, np.random.default_rng(0).standard_normal((rows, *shape), np.float32)
 
 
-def ours(workload, rows):
-    net, x = build(workload), examples(workload, rows)
+def ours(name, rows):
+    net, x = network_and_rows(name, rows)
     return repeating(lambda: net.predict(x))
 
 
-def onnx_runtime(workload, rows, threads):
+def onnx_runtime(name, rows, threads):
     import onnxruntime
 
-    net, x, options = build(workload), examples(workload, rows), onnxruntime.SessionOptions()
+    (net, x), options = network_and_rows(name, rows), onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     with tempfile.TemporaryDirectory() as folder:
         fg.to_onnx(net, Path(folder, "model.onnx"))
@@ -49,15 +55,15 @@ def table_row():
     return repeating(lambda: fg.predict_table(net, row))
 
 
-def main(names=("tiny", "mnist", "lenet", "lstm")):
+def main(names=(*WORKLOADS, "resnet18")):
     table = []
     with Contestant() as flat, Contestant() as narrow, Contestant() as wide:
         for name in names:
-            for rows in (1, 1024):
-                flat.prepare("inference:ours", WORKLOADS[name], rows).run(1)
-                narrow.prepare("inference:onnx_runtime", WORKLOADS[name], rows, 1)
-                wide.prepare("inference:onnx_runtime", WORKLOADS[name], rows, THREADS)
-                own, *peers = race({"flatgrad": flat, "one": narrow, "two": wide}).values()
+            for rows in (1, 1024) if name in WORKLOADS else (1,):
+                flat.prepare("inference:ours", name, rows).run(1)
+                narrow.prepare("inference:onnx_runtime", name, rows, 1)
+                wide.prepare("inference:onnx_runtime", name, rows, THREADS)
+                own, *peers = race({"flatgrad": flat, "one": narrow, "two": wide}, rounds=9).values()
                 peer = min(peers, key=lambda timing: timing.median)
                 table.append([name, rows, own, peer, f"{peer.median / own.median:.2f}x"])
         one_row = race({"flatgrad": flat.prepare("inference:table_row")})["flatgrad"]

@@ -62,7 +62,7 @@ class ConvolutionOps(Recorder):
         margins, sizes = window.margins(x.shape[2:]), window.output_sizes(x.shape[2:])
         if self.backend.trades_products and groups == 1 and winograd.pays(x.shape[0], sizes, filters, window):
             even = tuple((before, after + size % 2) for (before, after), size in zip(margins, sizes, strict=True))
-            tiled = winograd.correlate(self, self.pad(x, even), self._packed(filters))
+            tiled = winograd.correlate(self, self.pad(x, even), filters)
             return tiled[:, :, : sizes[0], : sizes[1]]
         padded = self.pad(x, margins)
         if groups == x.shape[1] > 1:  # with nothing to sum over but the taps, these are formulas and no products

@@ -9,7 +9,7 @@ from flatgrad.core.sizes import typical
 from flatgrad.core.tensor import Tensor
 from flatgrad.core.window import Window
 
-_LEAST_CHANNELS, _LEAST_SIDE, _LEAST_TILES = 128, 4, 64
+_LEAST_CHANNELS, _LEAST_SIDE, _LEAST_TILES = 64, 4, 12
 """Below these, the passes over inputs, outputs and filters take longer than the multiplications that they save."""
 
 
@@ -27,7 +27,7 @@ def correlate(ops: Recorder, padded: Tensor, filters: Tensor) -> Tensor:
     tiles = padded.windows((4, 4), (2, 2), (1, 1))
     # Each of the 16 has a buffer of its own. As planes of one, they would fall on the same cache sets.
     inputs = [ops.activations(tiles.shape[:4], dtype=padded.dtype) for _ in range(16)]
-    weights = [ops.empty(filters.shape[:2], (1, 0), padded.dtype) for _ in range(16)]
+    weights = [ops.empty(filters.shape[:2], dtype=padded.dtype) for _ in range(16)]
     ops.map(*zip(inputs, _both_ways(_of_inputs, _cells(tiles)), strict=True))
     ops.map(*zip(weights, _both_ways(_of_filters, _cells(filters)), strict=True))
     products = [ops.einsum("nixy,oi->noxy", *pair) for pair in zip(inputs, weights, strict=True)]

@@ -32,6 +32,7 @@ from flatgrad.core.tensor import Storage, Tensor
 
 _MAX_PIECES = 16
 _MAX_COLUMNS = 128
+_BAND, _FAR_BYTES = 16, 512
 _CYCLES = {"exp": 8, "log": 12, "tanh": 12, "sigmoid": 12, "softplus": 22, "sin": 12, "cos": 12, "erf": 20}
 _CYCLES |= {"divide": 3, "sqrt": 4, "operand": 1, "constant": 0, "identity": 0}
 
@@ -261,4 +262,19 @@ def _loop_order(shape: Sequence[int], operands: Sequence[Tensor]) -> tuple[LoopA
             merged[-1] = LoopAxis(size * axis.size, steps)
         else:
             merged.append(axis)
-    return tuple(merged)
+    return _blocked(merged, operands)
+
+
+def _blocked(axes: Sequence[LoopAxis], operands: Sequence[Tensor]) -> tuple[LoopAxis, ...]:
+    """A large transposition goes in narrow bands, so that each cache line of the strided operand is fetched once."""
+    inner, *outer = axes
+    spread = [
+        i
+        for i, (stride, operand) in enumerate(zip(inner.strides, operands, strict=True))
+        if abs(typical(stride)) * operand.dtype.itemsize >= _FAR_BYTES
+    ]
+    if not (spread and outer) or typical(inner.size) <= 2 * _BAND or not same(inner.size % _BAND, 0):
+        return tuple(axes)
+    outer.sort(key=lambda axis: abs(typical(axis.strides[spread[0]])) or math.inf)
+    bands = LoopAxis(inner.size // _BAND, tuple(stride * _BAND for stride in inner.strides))
+    return inner._replace(size=_BAND), *outer, bands
