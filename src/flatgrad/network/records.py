@@ -22,6 +22,7 @@ class HasEngine(Protocol):
     """A network, for the modules that `Network` itself imports."""
 
     engine: Engine
+    tbptt_length: int | None
 
 
 @dataclass(frozen=True)
@@ -60,11 +61,11 @@ def stored_metadata(engine: Engine) -> dict[str, Any]:
         kind = type(state.metadata).__name__
         raise ConfigurationError(f"net.metadata must be a dict of JSON values, but it is a {kind}.")
     own = {
-        _COLUMNS: validator.column_names,
-        _ASSUMED_LOSS: validator.loss_is_assumed,
-        _UNFINISHED: state.unfinished_batch,
+        _COLUMNS.key: validator.column_names,
+        _ASSUMED_LOSS.key: validator.loss_is_assumed,
+        _UNFINISHED.key: state.unfinished_batch,
     }
-    records = {record.key: msgspec.to_builtins(value) for record, value in own.items() if value}
+    records = {key: msgspec.to_builtins(value) for key, value in own.items() if value}
     return {**state.metadata, _SECTION: state.records | records}
 
 
