@@ -90,7 +90,7 @@ def test_one_program_serves_other_sizes(function, make):
     torch.manual_seed(0)
     symbols = Symbols()
     given, nodes, loss = recorded(function, make(11, 23), {n: symbols.variable(n) for n in (11, 23)})
-    cx = Lowering(Step(ops := Ops(make_backend("float32"), symbols=symbols)))
+    cx = Lowering(Step(ops := Ops(make_backend("float32"), symbols=symbols)), ops.constant([0, 0]))
     vectors = [ops.argument(i, math.prod(x.shape), numpy_type(x.dtype)) for i, x in enumerate([*given, given[0], loss])]
     cx.values |= {x: vector.reshape(*x.shape) for x, vector in zip(given, vectors, strict=False)}
     cx.lower(cx.needed(nodes, [loss]))

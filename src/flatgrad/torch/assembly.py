@@ -57,7 +57,7 @@ class Assembly:
         key: np.ndarray,
     ) -> None:
         self._graph, self._tensors, self._step = graph, tensors, Step(Ops(backend))
-        self._ops, self._cx = self._step.ops, Lowering(self._step, lambda _: Tensor.of(key))
+        self._ops, self._cx = self._step.ops, Lowering(self._step, Tensor.of(key))
         self._numbers = {id(tensor): number for number, tensor in enumerate(tensors)}
         self.integers, self.guards = np.zeros(len(graph.numbers), np.int64), self._step.guards
         self.items = {x: np.zeros(1, numpy_type(x.dtype)) for x in graph.results if isinstance(x, Value)}

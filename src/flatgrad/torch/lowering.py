@@ -71,7 +71,7 @@ class Lowering:
     """The state of one graph's lowering. Each of its `values` has the type that it has in PyTorch.
 
     Args:
-        random_key: Gives the key of a draw from an explicit generator, or from None. By default it is the step's own.
+        random_key: Two whole numbers below 2**24, from which all draws of a call follow.
 
     Attributes:
         node: The operator at hand.
@@ -80,10 +80,10 @@ class Lowering:
     node: Node
     has_inner_gradients: bool
 
-    def __init__(self, step: Step, random_key: Callable[[torch.Generator | None], Tensor] | None = None) -> None:
+    def __init__(self, step: Step, random_key: Tensor) -> None:
         self.step, self.ops = step, step.ops
         self.values: dict[Value, Expr] = {}
-        self._random_key = random_key or (lambda generator: step.values.random_key())
+        self._random_key = random_key
         self._checked: set[Hashable] = set()
         self._uses: Counter[Value] = Counter()
 
@@ -246,8 +246,7 @@ class Lowering:
         """Draws from (0, 1) with 23 random bits, by default in the result's shape."""
         shape, dtype = self.result.shape if shape is None else shape, self.dtype if self.dtype.kind == "f" else "f4"
         out = self.ops.empty(shape, dtype=dtype) if like is None else self.empty_like(like, shape, dtype)
-        given = (each for each in (*self.node.args, *self.node.kwargs.values()) if isinstance(each, torch.Generator))
-        return self.ops.random(out, self._random_key(next(given, None)), next(self.step.salts))
+        return self.ops.random(out, self._random_key, next(self.step.salts))
 
 
 def _stopped(result: Any) -> Any:

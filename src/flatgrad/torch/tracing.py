@@ -19,7 +19,9 @@ from flatgrad.torch.scalars import Plain, Scalar, Scalars, call_with_tensors, ha
 
 _Tensor = torch.Tensor
 _WHOLE = {getattr(torch, name): name for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
-_WHOLE[torch.nn.functional.one_hot] = "one_hot"
+_WHOLE |= {torch.nn.functional.one_hot: "one_hot", torch._pad_packed_sequence: "_pad_packed_sequence"}
+_SPLITS = (torch.tensor_split, _Tensor.tensor_split)
+"""They read a tensor of indices where the dispatcher does not see it."""
 _READS = (_Tensor.numpy, _Tensor.tolist, _Tensor.__array__, _Tensor.data_ptr, _Tensor.untyped_storage)
 _HOOKS = (_Tensor.register_hook, _Tensor.register_post_accumulate_grad_hook, _Tensor.retain_grad)
 _LEAVES_OUT = "Compute it inside the compiled function, or detach it."
@@ -100,6 +102,8 @@ class Tracer(TorchFunctionMode):
                 with self:
                     return [row.tolist() for row in args[0]] if args[0].ndim else args[0].item()
             raise refusal(f"Tensor.{func.__name__}", NO_VALUES)
+        if func in _SPLITS and not all(map(recording.is_constant, tensors_in((args[1:], kwargs)))):
+            raise refusal("tensor_split at places that a tensor holds", "Give them as a list.")
         if func in (_Tensor.__repr__, _Tensor.__format__):
             with self.operators.paused():
                 return func(*args, **kwargs)

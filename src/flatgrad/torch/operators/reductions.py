@@ -82,12 +82,12 @@ def _norm(cx: Lowering, x: Tensor, order: float = 2, dim: Any = None, keepdim: b
     return where(sums == 0, 0, sqrt(sums) if order == 2 else special.power(sums, Constant(1 / order)))
 
 
-@lowers("any _is_any_true", "shaped formulas")
+@lowers("any", "shaped formulas")
 def _any(cx: Lowering, x: Expr, dim: Any = None, keepdim: bool = False) -> Expr:
     return x != 0 if dim in ([], ()) else _shaped(cx, total(cx, x != 0, dim)) > 0
 
 
-@lowers("all _is_all_true", "shaped formulas")
+@lowers("all", "shaped formulas")
 def _all(cx: Lowering, x: Expr, dim: Any = None, keepdim: bool = False) -> Expr:
     return x != 0 if dim in ([], ()) else _shaped(cx, total(cx, x == 0, dim)) == 0
 
