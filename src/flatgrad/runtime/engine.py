@@ -343,7 +343,8 @@ class Engine:
         if x is None or y is None or not self._trains_on_pairs:
             return None
         dense, classes = self._label_ports  # the program reads one of them
-        arrays, watched = {self._input_port: x, dense: y, classes: y, "score": score}, observed and observed.watched
+        arrays = {self._input_port: x, dense: y, classes: y, "score": score}
+        watched = observed.watched if observed else None
         key: tuple[object, ...] = x.shape, y.shape, watched
         if factors:
             for port, factor in zip(self._factor_ports, factors):  # noqa: B905

@@ -345,7 +345,7 @@ def with_class_weights(
             dense = examples["y/" + name]
             classes = dense.argmax(axis) if width > 1 else dense.squeeze(axis) > 0.5
         known = range(max(width, 2))
-        table = dict(class_weight if isinstance(class_weight, Mapping) else enumerate(class_weight))
+        table: dict[Any, Any] = dict(class_weight if isinstance(class_weight, Mapping) else enumerate(class_weight))
         if not set(table) <= set(known) or (len(table) < len(known) and not isinstance(class_weight, Mapping)):
             advice = f" Output {name!r} can have its own, in a dict by name." if len(heads) > 1 else ""
             raise DataError(f"class_weight must be for the classes 0 to {known[-1]}, but has {list(table)}.{advice}")
