@@ -13,6 +13,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from torch._C._dynamo.guards import GuardManager
 from torch._dynamo import source as sources
 from torch._dynamo.exc import unimplemented
 from torch._dynamo.guards import GuardBuilder, install_guard
@@ -403,6 +404,7 @@ class Capture:
             (LoggingLoggerVariable, "call_method", call_logger),
             (builder.VariableBuilder, "_wrap", wrap),
             (torch._dynamo.utils, "warn_once", lambda *_, **__: None),  # we say ourselves what runs in PyTorch
+            (GuardManager, "add_dimension_marking_guard", lambda *_: None),  # a late mark_dynamic changes no result
             (ctx_manager, "warning_once", lambda *_: None),  # of the profiler's mark on each optimizer step
             (builder, "is_int_specialization_case", is_fixed),
             # These protect AOTAutograd. Our tracer looks at what a graph returns itself.
@@ -435,5 +437,5 @@ class Capture:
     def note_break(self, error: Exception) -> None:
         if where := _user_line(getattr(error, "real_stack", None) or ()):
             lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [repr(error)]
-            found = next((line for line in lines if line.startswith("Explanation:")), lines[0])
+            found = next((line for line in lines if line.startswith("Explanation: ")), lines[0])
             self._session.breaks.setdefault(where, found.removeprefix("Explanation: ")[:300])
