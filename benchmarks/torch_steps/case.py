@@ -1,4 +1,4 @@
-"""A training step as its user has it, and the eager loop that `TrainStep` replaces."""
+"""A training step as its user has it."""
 
 import itertools
 from collections.abc import Callable
@@ -20,14 +20,20 @@ class Case:
     batch: Callable
     clip: float | None = None
 
-    def eager_step(self, *batch):
-        self.optimizer.zero_grad()
-        value = self.loss(*batch)
-        value.backward()
-        if self.clip:
-            nn.utils.clip_grad_norm_([p for group in self.optimizer.param_groups for p in group["params"]], self.clip)
-        self.optimizer.step()
-        return value.detach()
+    def plain_step(self):
+        optimizer, loss, clip = self.optimizer, self.loss, self.clip
+        params = [p for group in optimizer.param_groups for p in group["params"]]
+
+        def step(*batch):
+            optimizer.zero_grad()
+            value = loss(*batch)
+            value.backward()
+            if clip:
+                nn.utils.clip_grad_norm_(params, clip)
+            optimizer.step()
+            return value.detach()
+
+        return step
 
 
 def case(make):

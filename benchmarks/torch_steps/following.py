@@ -63,7 +63,7 @@ def _state(case):
 
 def _course(name, batches, *, ours=False):
     case = built(name)
-    step = compile(case.eager_step, strict=True) if ours else case.eager_step
+    step = compile(case.plain_step(), strict=True) if ours else case.plain_step()
     with noise_off():
         return torch.tensor([step(*batch).item() for batch in batches]).double(), _state(case)
 
@@ -85,7 +85,7 @@ def _disturbed(name, batches):
     for param in case.module.parameters():
         param.data = torch.nextafter(param.data, param.data + torch.randn_like(param))
     with noise_off():
-        return torch.tensor([case.eager_step(*batch).item() for batch in batches]).double(), _state(case)
+        return torch.tensor([case.plain_step()(*batch).item() for batch in batches]).double(), _state(case)
 
 
 class Judge:
