@@ -18,7 +18,7 @@ from benchmarks.harness import print_table
 from benchmarks.peers.keras_ import compiled_model
 from benchmarks.workloads import WORKLOADS
 
-STEPS = {"tiny": 4000, "mnist": 1000, "lenet": 100, "lstm": 100}
+STEPS = {"tiny": 4000, "mnist": 1000, "lenet": 100, "lstm": 48}
 
 
 def seconds(function):

@@ -52,7 +52,7 @@ class ClippedKLD(KLD):
 class ClippedMSLE(MSLE):
     """`MSLE` that takes negative values for 0."""
 
-    label_range = None
+    label_range = None  # type: ignore[assignment]
 
     def term(self, a: Expr, y: Expr) -> Expr:
         return super().term(maximum(a, EPSILON), maximum(y, EPSILON))

@@ -38,3 +38,14 @@ def test_a_model_predicts_the_same_after_saving_or_is_refused_by_name(path):
     with warnings.catch_warnings(action="ignore"):
         fg.save(net, file)
     np.testing.assert_array_equal(fg.load(file.getvalue()).predict(x), net.predict(x))
+
+
+def test_the_state_of_keras_2_comes_along_and_that_of_keras_1_is_refused():
+    net = fg.from_keras(path := FOLDER / "recorded/simple_flatten_rnn_tf_keras_2_model.h5")
+    with h5py.File(path) as file:
+        first = file["optimizer_weights/training/RMSprop/Variable:0"][()]
+    assert first.any()
+    np.testing.assert_array_equal(net.updater.state_of("0_W")["r"], first.ravel("F"))
+    net = fg.from_keras(FOLDER / "recorded/simple_lstm_th_keras_1_model.h5")
+    with pytest.raises(fg.UnsupportedError, match="Keras 1 does not tell"):
+        net.apply_gradients()

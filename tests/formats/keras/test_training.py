@@ -33,6 +33,11 @@ def test_the_mean_is_over_the_steps_that_are_neither_padding_nor_ignored():
     assert_follows(model, WORDS, np.array([[0, 255, 2, 1], [1, 1, 1, 1], [2, 0, 255, 1]]))
 
 
+def test_a_mask_reaches_the_layer_inside_time_distributed():
+    layers = [L.Embedding(4, 3, "he_normal", mask_zero=True), L.TimeDistributed(L.SimpleRNN(2)), L.Flatten()]
+    assert_follows(chain((2, 2), *layers, optimizer="adam"), WORDS.reshape(3, 2, 2), normal(3, 4))
+
+
 @pytest.mark.parametrize("loss", [keras.losses.Dice(), keras.losses.Tversky(0.3, 0.7, axis=(1, 2))], ids=type)
 def test_overlap_losses(loss):
     model = chain((4, 2), L.Dense(1, "sigmoid"), optimizer=keras.optimizers.SGD(1.0), loss=loss)

@@ -42,7 +42,8 @@ def read_model(model: Any, weights: Any, limits: Limits) -> Saved:
     optimizer = getattr(model, "optimizer", None)
     optimizer = getattr(optimizer, "inner_optimizer", optimizer)
     excluded = ("_exclude_from_weight_decay", "_exclude_from_weight_decay_pattern", "_exclude_from_weight_decay_names")
-    if saved.training and getattr(optimizer, "weight_decay", 0) and any(getattr(optimizer, x, 0) for x in excluded):
+    is_partial = any(getattr(optimizer, name, None) for name in excluded) and getattr(optimizer, "weight_decay", None)
+    if saved.training and is_partial:
         config = saved.training["optimizer"]["config"]
         config.get("inner_optimizer", {"config": config})["config"]["exclude_from_weight_decay"] = True
     return saved

@@ -110,7 +110,7 @@ class Conversion:
             draft.begin("output")
             wire = site.like(y.wire, order(len(y.wire.shape)))
             ends.append((site.add(Scale(1), wire) if wire.name in shapes or wire.name in ends else wire).name)
-            masks.append(y.mask and y.mask.name)
+            masks.append(y.mask.name if y.mask else None)
         kept = [*ends, *filter(None, masks)]
         entries, kept = fused(needed(draft.entries, kept), kept)
         named = dict(zip(self.topology.outputs, kept, strict=False))
@@ -191,11 +191,11 @@ class Conversion:
         if rule.asks_for("norm") and any(variable.spec.config.get("reset_after") for variable in self._trained):
             return optimizer.refusing("It takes one norm of the two biases of a GRU."), None
         state = saved_state(optimizer, self.stored.optimizer, shapes)
+        if self.is_keras_1 and (state is None or state.slots):
+            return optimizer.refusing("Keras 1 does not tell which weights its state is for."), None
         if state is None:
             why = "Its state is for other weights than those that train, as after freezing without another compile."
             return optimizer.refusing(why), None
-        if state.slots and self.is_keras_1:
-            return optimizer.refusing("Keras 1 does not tell which weights its state is for."), None
         return optimizer, state
 
     def _put_state(self, net: Network, optimizer: Optimizer, state: OptimizerState) -> None:

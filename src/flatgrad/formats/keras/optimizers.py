@@ -1,7 +1,7 @@
 """The optimizer that `compile` was given, with its schedule and its state."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -98,9 +98,8 @@ def compiled_optimizer(file: Import) -> Optimizer:
 
 def _rule(given: KerasObject, is_legacy: bool) -> Updater:
     kind, config = given.kind, given.config
-    rate, epsilon = config.get("learning_rate", config.get("lr", 1e-3)), config.get("epsilon") or 1e-7
-    if isinstance(rate, dict | str):
-        rate = _schedule(keras_object(rate))
+    stated, epsilon = get(config, "learning_rate", Any, config.get("lr", 1e-3)), config.get("epsilon") or 1e-7
+    rate = _schedule(keras_object(stated)) if isinstance(stated, dict | str) else float(stated)
     if (decay := config.get("decay")) and kind != "nadam":
         if isinstance(rate, schedules.Schedule):
             raise UnsupportedError("Its decay is not supported beside a schedule.")
@@ -116,7 +115,7 @@ def _rule(given: KerasObject, is_legacy: bool) -> Updater:
         case "adamax":
             return keras_rules.KerasAdaMax(rate, *betas, epsilon)
         case "nadam":
-            slowing = config.get("schedule_decay", config.get("decay", 0.004)) if is_legacy else 1.0
+            slowing = get(config, "schedule_decay", float, config.get("decay", 0.004)) if is_legacy else 1.0
             return keras_rules.KerasNadam(rate, *betas, epsilon, slowing)
         case "lion":
             return keras_rules.Lion(rate, *betas)

@@ -14,7 +14,7 @@ from flatgrad.layers.sequence.recurrent import GRU, LSTM, SimpleRnn
 from flatgrad.layers.sequence.wrappers import LastTimeStep, WithState
 from flatgrad.layers.vertices.basic import Reshape, Subset
 from flatgrad.layers.vertices.temporal import LastStep, ReverseTimeSeries
-from flatgrad.layers.vertices.tensors import Differs, MaskedBy
+from flatgrad.layers.vertices.tensors import Differs, MaskedBy, Reduce
 
 _FLAT, _SEQUENCE = channels_first(1), channels_last(2)
 _PER_STEP = ("Dense", "Activation", "Dropout", "ReLU", "LeakyReLU", "ELU")
@@ -120,8 +120,19 @@ def _time_distributed(site: CallContext, x: Seen, mask: Any = None) -> Seen:
     learning = (spec for spec in inner.walk() if spec not in site.file.frozen)
     if site.file.major >= 3 and any(spec.kind == "BatchNormalization" for spec in learning):
         wire = site.lacking(wire, "batch normalization of each step apart")
-    rows = site.add(Reshape(tuple(sizes), rows=-1), wire, axes=channels_first(len(sizes)))
-    y = site.laid(site.call(inner, [Seen(rows)], {}, site.mode)[0].wire, first=True)
-    return Seen(
-        site.add(Reshape((steps, *y.shape), rows=-1), y, axes=channels_first(len(y.shape) + 1)), _passed_on(site, x)
+
+    def as_rows(tensor: SymbolicTensor) -> SymbolicTensor:
+        shape = tensor.sizes[2:]
+        return site.add(Reshape(shape, rows=-1), site.laid(tensor, first=True), axes=channels_first(len(shape)))
+
+    # A mask with more axes than the steps is for the layer inside. Beyond it, a step counts if any part of it does.
+    inner_mask = site.laid(as_rows(x.mask)) if x.mask and len(x.mask.shape) > 2 else None
+    y = site.laid(site.call(inner, [Seen(as_rows(wire), inner_mask)], {}, site.mode)[0].wire, first=True)
+    y, kept = (
+        site.add(Reshape((steps, *y.shape), rows=-1), y, axes=channels_first(len(y.shape) + 1)),
+        _passed_on(site, x),
     )
+    if kept and len(kept.shape) > len(y.shape) == 2:
+        counts = site.add(Reduce("max", range(3, len(kept.axes))), kept)
+        return site.with_mask(Seen(y), Seen(site.reshaped(counts, (steps,))))
+    return Seen(y, kept)

@@ -89,7 +89,8 @@ class Walk:
 
         Keras 3.0 to 3.15 override what a call was given. In 3.16, it also holds for all calls that run after it.
         """
-        release, modes = self.file.release, dict.fromkeys(topology.nodes, mode)
+        release = self.file.release
+        modes: dict[CallKey, bool | None] = dict.fromkeys(topology.nodes, mode)
         if release == (3, 16):
             for key in _running_order(topology):
                 spec, _, kwargs = topology.nodes[key]
