@@ -20,8 +20,8 @@ from flatgrad.tables.answers.thresholds import THRESHOLD, choose_threshold, clas
 from flatgrad.tables.reading.columns import CategoryColumn, Column, DateColumn, NumberColumn, TextColumn
 from flatgrad.tables.reading.encoder import TableEncoder
 
-_ROWS_FOR_IMPORTANCE, _ROWS_FOR_EFFECTS = 1000, 64
-_MAIN_COLUMNS, _POINTS, _MOST_CATEGORIES, _MOST_LINES = 6, 20, 12, 8
+_ROWS_FOR_IMPORTANCE, _ROWS_FOR_EFFECTS = 1000, 40
+_MAIN_COLUMNS, _POINTS, _MOST_CATEGORIES, _MOST_LINES = 6, 16, 12, 8
 _BINS = 10
 _GIVEN_AWAY = 0.02
 

@@ -59,7 +59,8 @@ def train_table_model(
         parse_metric(options.threshold_for, classes)
     training = Training(encoder, rows, classes, options, plan, placement, resumed)
     holds_out = (rows.folds != NEVER).any() and not rows.is_outside.any()
-    later, refits = rows.later if holds_out else None, bool(plan.refit and holds_out)
+    later = rows.later if holds_out and not options.split_by_group else None  # later rows may be of known groups
+    refits = bool(plan.refit and holds_out)
     own = rows.x[~rows.is_outside] if rows.is_outside.any() else rows.x
     metadata = (_with_spans(encoder, own) if resumed else encoder).to_metadata()
     metadata |= {"class_names": class_names} if class_names else {}
