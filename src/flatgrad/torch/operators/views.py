@@ -14,7 +14,7 @@ from flatgrad.core.sizes import are_static
 from flatgrad.core.tensor import Storage, Tensor
 from flatgrad.errors import UnsupportedError
 from flatgrad.torch.graph import Geometry
-from flatgrad.torch.lowering import Lowering, lowers
+from flatgrad.torch.lowering import Lowering, lowers, rewrites
 
 
 def along(x: Tensor, axis: int, index: Any) -> Tensor:
@@ -37,6 +37,14 @@ def _reshaped(cx: Lowering, x: Expr, *args: Any) -> Expr:
     if held.try_reshape(*shape) is None:
         held = cx.empty(held.shape)
     return (held if held is x else cx.ops.assign(held, x)).reshape(*shape)
+
+
+@rewrites("as_strided")
+def _restrided(x: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int | None = None) -> Any:
+    """Global pooling marks its result as channels last, by the strides of axes of size 1."""
+    if offset is not None or tuple(shape) != x.shape:
+        return NotImplemented
+    return x if all(n == 1 or a == b for n, a, b in zip(shape, strides, x.stride(), strict=True)) else NotImplemented
 
 
 @lowers("expand")
