@@ -8,15 +8,15 @@ from contextlib import ExitStack
 from benchmarks.harness import THREADS, Contestant, print_table, race
 from benchmarks.limits import multiply_adds_per_second
 from benchmarks.workloads import WORKLOADS
-from flatgrad.backends.cpu.host import bfloat16_rounding, processor
+from flatgrad.backends.cpu.host import fastest_rounding, processor
 
 OURS, ONE_THREAD, AVX2, SCAN = "flatgrad", "flatgrad, one thread", "flatgrad, AVX2 only", "JAX, lax.scan"
-BFLOAT16 = "flatgrad, bfloat16"
+MIXED = "flatgrad, mixed"
 ENTRIES = {
     OURS: ("flatgrad_", {}),
     ONE_THREAD: ("flatgrad_", {}),
     AVX2: ("flatgrad_", {"vector_bits": 256}),
-    BFLOAT16: ("flatgrad_", {"precision": "bfloat16"}),
+    MIXED: ("flatgrad_", {"precision": "mixed"}),
     "PyTorch": ("torch_", {}),
     "PyTorch, compiled": ("torch_", {"compiled": True}),
     "JAX": ("jax_", {}),
@@ -32,8 +32,8 @@ LOSS_TOLERANCE = 0.25
 def takes_part(name, workload):
     if name == AVX2:
         return processor().vector_bytes > 32
-    if name == BFLOAT16:
-        return bfloat16_rounding() == "native"
+    if name == MIXED:
+        return fastest_rounding() is not None
     if name == "scikit-learn":
         return len(workload.shape) == 1
     if name == "PyTorch, compiled":  # it leaves nn.LSTM as it is
@@ -65,20 +65,21 @@ def main(names=tuple(WORKLOADS), chart=None):
     for name in names:
         timings[name], memory[name] = measure(WORKLOADS[name])
 
-    def speed_up(over):
-        return [f"{min(t[peer].median for peer in over if peer in t) / t[OURS].median:.2f}x" for t in timings.values()]
+    def speed_up(over, own=OURS):
+        return [
+            f"{min(t[peer].median for peer in over if peer in t) / t[own].median:.2f}x" if own in t else ""
+            for t in timings.values()
+        ]
 
-    steppers = [name for name in ENTRIES if name not in (OURS, ONE_THREAD, AVX2, BFLOAT16, SCAN)]
+    steppers = [name for name in ENTRIES if name not in (OURS, ONE_THREAD, AVX2, MIXED, SCAN)]
     print_table(
         ["Training step", *names],
         *([entry, *(timings[name].get(entry, "") for name in names)] for entry in ENTRIES),
         ["**Over the fastest step-by-step peer**", *speed_up(steppers)],
         ["Over JAX with lax.scan", *speed_up([SCAN])],
         ["Two threads over one", *speed_up([ONE_THREAD])],
-        [
-            "bfloat16 over float32",
-            *(f"{t[OURS].median / t[BFLOAT16].median:.2f}x" if BFLOAT16 in t else "" for t in timings.values()),
-        ],
+        ["Mixed over float32", *speed_up([OURS], MIXED)],
+        ["Mixed over the fastest step-by-step peer", *speed_up(steppers, MIXED)],
         [
             f"Share of the multiply-add peak, {2 * peak / 1e9:.0f} GFLOP/s",
             *(f"{WORKLOADS[name].multiply_adds() / timings[name][OURS].median / peak:.0%}" for name in names),
@@ -96,7 +97,7 @@ def main(names=tuple(WORKLOADS), chart=None):
 def draw(timings, path):
     import matplotlib.pyplot as plt
 
-    entries = [entry for entry in ENTRIES if entry not in (ONE_THREAD, AVX2, BFLOAT16)]
+    entries = [entry for entry in ENTRIES if entry not in (ONE_THREAD, AVX2, MIXED)]
     plt.rcParams["svg.fonttype"] = "none"
     figure, panels = plt.subplots(1, len(timings), figsize=(11, 2.8), sharey=True, squeeze=False, layout="constrained")
     for panel, (name, row) in zip(panels[0], timings.items(), strict=True):

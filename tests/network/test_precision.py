@@ -51,6 +51,21 @@ def test_a_regression_learns_as_well():
     assert rounded < 1.1 * single
 
 
+@pytest.mark.skipif(host.fastest_rounding() != "scaled", reason="the processor has no scaled integer products")
+def test_mixed_precision_learns_from_raw_features_as_float32_does():
+    rng, sizes = np.random.default_rng(0), np.geomspace(0.1, 3e5, 128)
+    z = rng.normal(size=(2560, 128))
+    x, y, scores = z * sizes, z[:, :8].sum(1), []
+    for precision in (None, "mixed"):
+        layers = [fg.Dense(256, "tanh", updater=fg.Sgd(0)), fg.Dense(256, "relu"), fg.Output(1, "identity")]
+        net = fg.MultiLayerNetwork(layers, 128, updater=fg.Adam(), seed=0, precision=precision)
+        net.param_table["0_W"] = net.param_table["0_W"] / sizes[:, None]
+        net.fit(x[512:], y[512:], epochs=6, batch_size=128)
+        scores.append(net.score(x[:512], y[:512]))
+    assert 0 < abs(scores[1] / scores[0] - 1) < 0.02
+    assert scores[0] < y.var() / 4
+
+
 def test_the_file_stays_float32_and_the_loader_chooses():
     net, file, x = fg.MultiLayerNetwork([fg.Output(40)], 40, precision="bfloat16"), io.BytesIO(), np.eye(40) / 3
     fg.save(net, file)

@@ -78,7 +78,7 @@ class ModelOptions:
     ] = None
     threads: Annotated[int | None, _model("N", "CPU threads; by default all.", min=1)] = None
     device: Annotated[str, _model("NAME", '"cpu" or "cuda".')] = "cpu"
-    precision: Annotated[str | None, _model("NAME", '"bfloat16" rounds the operands of large products.')] = None
+    precision: Annotated[str | None, _model("NAME", '"mixed" or "bfloat16": large products in 16 bits.')] = None
     limit: Annotated[list[str] | None, _model("NAME=N", "Change a limit on the size of files. May be repeated.")] = None
 
     @property

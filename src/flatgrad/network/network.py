@@ -61,7 +61,7 @@ class Network:
         dtype: float32 or float64.
         threads: CPU threads; by default all that the process may use. Results do not depend on it.
         device, backend: "cpu", or "cuda" through the "torch" backend, which also runs on the CPU.
-        precision: "bfloat16" rounds the operands of large products, which are still summed in float32.
+        precision: "mixed" runs large products in this processor's fastest 16 bits, and "bfloat16" in that type.
         channels_last: Take and return `(N, H, W, C)` and `(N, T, features)`; input shapes are given that way too.
         minibatch: Whether the gradient and the score are divided by the batch size.
         tbptt_length: Train on long sequences in segments of this many steps, carrying the recurrent state along.
