@@ -18,7 +18,7 @@ _LOOK_AHEAD = 256
 
 
 @runtime_checkable
-class Changing(Protocol):
+class Changing(Hashable, Protocol):
     """A setting that is a function of the counters."""
 
     def value_at(self, iteration: np.ndarray, epoch: int) -> np.ndarray: ...

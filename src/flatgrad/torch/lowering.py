@@ -119,7 +119,7 @@ class Lowering:
             self.ops.label = f"{node.name} forward"
             try:
                 args, kwargs = tree_map_only(Value, partial(self.operand, takes=rule.takes), (node.args, node.kwargs))
-                dtypes = [value and numpy_type(value.dtype) for value in node.results]
+                dtypes = {value: numpy_type(value.dtype) for value in filter(None, node.results)}
                 results = tree_leaves(rule.lower(self, *args, **kwargs))
             except FlatgradError as error:
                 raise refusal(f"this use of aten.{node.name}", str(error), node.place) from None
@@ -127,11 +127,11 @@ class Lowering:
                 made = {view.storage for each in self.ops.tape[start:] for view in each.writes}
                 del self.ops.tape[start:]
                 results = [y if isinstance(y, Tensor) and y.storage in made else _stopped(y) for y in results]
-            for value, result, dtype in zip(node.results, results, dtypes, strict=False):
+            for value, result in zip(node.results, results, strict=False):
                 if value is not None and self._uses[value] and math.prod(value.shape):
                     if result is None:
                         raise refusal(f"an inner result of aten.{node.name}", "Use its first result only.", node.place)
-                    self.values[value] = self._settled(self.converted(result, dtype), value)
+                    self.values[value] = self._settled(self.converted(result, dtypes[value]), value)
 
     def _settled(self, result: Expr, value: Value) -> Expr:
         if value.is_variable:
@@ -186,7 +186,8 @@ class Lowering:
             if isinstance(value.value, Symbolic):
                 return Constant(value.value * 1.0) if dtype.kind == "f" else value
             with np.errstate(all="ignore"):
-                return Constant(np.array(value.value).astype(dtype).item())
+                number: Any = np.array(value.value).astype(dtype).item()
+            return Constant(number)
         if isinstance(value, Call) and dtype.kind != "f" and value.name != dtype.name:
             if dtype.kind == "b" and value.name in COMPARISONS | LOGIC:
                 return value

@@ -97,7 +97,7 @@ def _geometric(cx: Lowering, x: Expr, p: float, **options: Any) -> Expr:
 @lowers("randint randint_like random", "formulas", is_random=True)
 def _randint(cx: Lowering, *args: Any, **options: Any) -> Expr:
     """With 20 bits more than the range needs, the remainder favours no value noticeably."""
-    bounds = [arg for arg in args if isinstance(arg, Integral)]
+    bounds: list[Any] = [arg for arg in args if isinstance(arg, Integral)]
     if not bounds or args[-1] is None:
         raise UnsupportedError("Give it an upper bound, as a number.")
     low, high = (0, *bounds)[-2:]

@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Sequence
 from functools import cache, reduce
+from typing import Any
 
 import numpy as np
 import scipy.special
@@ -136,7 +137,7 @@ def acosh(x: Expr) -> Expr:
 
 @cache
 def _tail_polynomial() -> list[float]:
-    def smooth(t: np.ndarray) -> np.ndarray:
+    def smooth(t: np.ndarray) -> Any:
         x = _TAIL_MIDDLE * (1 + t) / (1 - t)
         return scipy.special.erfcx(x) * (x + _TAIL_MIDDLE)
 
