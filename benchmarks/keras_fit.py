@@ -18,7 +18,7 @@ from benchmarks.harness import print_table
 from benchmarks.peers.keras_ import compiled_model
 from benchmarks.workloads import WORKLOADS
 
-STEPS = {"tiny": 4000, "mnist": 1000, "lenet": 100, "lstm": 48}
+STEPS = {"tiny": 15000, "mnist": 2000, "lenet": 100, "lstm": 48}
 
 
 def seconds(function):
@@ -31,16 +31,20 @@ def compare(workload, steps):
     x, y = workload.data()
     x, epochs = np.ascontiguousarray(np.moveaxis(x, 1, -1)), max(steps // workload.batches, 1)
 
+    fitting = []
+
     def in_keras(steps_per_execution):
         model = compiled_model(workload, x.shape[1:], steps_per_execution=steps_per_execution)
-        start = model.get_weights()
+        model.optimizer.build(model.trainable_weights)
+        start = [(variable, variable.numpy()) for variable in (*model.weights, *model.optimizer.variables)]
         model.fit(x, y, workload.batch_size, verbose=0)
-        model.set_weights(start)
+        for variable, values in start:
+            variable.assign(values)
         return seconds(lambda: model.fit(x, y, workload.batch_size, epochs, verbose=0)), model
 
     def round_trip(model, count):
         net = fg.from_keras(model)
-        net.fit(x, y, epochs=count, batch_size=workload.batch_size)
+        fitting.append(seconds(lambda: net.fit(x, y, epochs=count, batch_size=workload.batch_size)))
         fg.copy_to_keras(net, model)
 
     (theirs, trained), model = (
@@ -54,6 +58,7 @@ def compare(workload, steps):
         str(epochs * workload.batches),
         f"{theirs:.2f} s",
         f"{ours:.2f} s",
+        f"{fitting[-1]:.2f} s",
         f"{theirs / ours:.1f}x",
         " / ".join(f"{float(loss):.2f}" for loss in losses),
     ]
@@ -66,7 +71,7 @@ def main():
     options = parser.parse_args()
     print(f"Keras {keras.__version__}")
     print_table(
-        ["Workload", "Steps", "Keras's fit", "Round trip", "Gain", "Loss after"],
+        ["Workload", "Steps", "Keras's fit", "Round trip", "Of that, fit", "Gain", "Loss after"],
         *([name, *compare(WORKLOADS[name], options.steps or STEPS[name])] for name in options.workloads),
     )
 
