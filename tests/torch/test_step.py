@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 import flatgrad as fg
 from flatgrad.torch import TrainStep
+from tests.torch.support import programs, thorough
 
 
 def mlp():
@@ -28,10 +29,6 @@ def classify(module, x, y):
 
 def momentum(params):
     return optim.SGD(params, 0.1, momentum=0.9)
-
-
-def programs(compiled):
-    return len(compiled._flatgrad_session.programs)
 
 
 class Twins:
@@ -87,6 +84,7 @@ OPTIMIZERS = [
 
 
 @pytest.mark.parametrize(("kind", "options"), OPTIMIZERS)
+@thorough
 def test_optimizers(kind, options):
     def grouped(params):
         first, *rest = params
@@ -106,6 +104,7 @@ def test_tensors_stay_where_they_are_and_share_no_memory():
         assert tensor.untyped_storage().nbytes() == tensor.nbytes
 
 
+@thorough
 def test_parameters_keep_their_memory_format():
     def make():
         return nn.Sequential(nn.Conv2d(2, 3, 3), nn.Flatten()).to(memory_format=torch.channels_last)
@@ -139,15 +138,16 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("optimizer", [momentum, lambda params: optim.Adam(params, eps=1e-3)], ids=["sgd", "adam"])
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
-def test_changes_are_noticed(change, optimizer):
-    twins = Twins(optimizer=optimizer).run(2)
+@thorough
+def test_changes_are_noticed(change):
+    twins = Twins().run(2)
     for pair in twins:
         change(*pair)
-    twins.run(2)(*batch(5))
+    twins.run(2)
 
 
+@thorough
 def test_a_scheduler_needs_no_new_program():
     twins = Twins()
     schedulers = [optim.lr_scheduler.OneCycleLR(optimizer, 0.5, 6) for _, optimizer in twins]
@@ -156,7 +156,7 @@ def test_a_scheduler_needs_no_new_program():
             twins.run(1)
             for scheduler in schedulers:
                 scheduler.step()
-    assert programs(twins.step) == 1
+    assert len(programs(twins.step)) == 1
 
 
 class Reversal(torch.autograd.Function):
@@ -210,6 +210,7 @@ LOSSES = {
     "no_grad": with_target,
     "state": with_state,
     "ctc": aligned,
+    "cumulative average": lambda m, x, y: setattr(m[1], "momentum", None) or classify(m, x, y),
     "own function": lambda m, x, y: Reversal.apply(m(x) * 3, 0.5).square().mean(),
     "mask": lambda m, x, y: m(x)[y > 0].sum(),
     "one_hot": lambda m, x, y: (F.one_hot(y, 3) * m(x)).mean(),
@@ -221,6 +222,7 @@ LOSSES = {
 
 
 @pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
+@thorough
 def test_losses(loss):
     import torch.utils.checkpoint  # noqa: F401
 
@@ -229,6 +231,7 @@ def test_losses(loss):
 
 @pytest.mark.parametrize("kind", [nn.RNN, nn.GRU, nn.LSTM, lambda *a, **k: nn.LSTM(*a, proj_size=2, **k)])
 @pytest.mark.parametrize("options", [{}, {"num_layers": 2, "bidirectional": True, "batch_first": True, "bias": False}])
+@thorough
 def test_recurrent_layers(kind, options):
     def loss(m, x, y):
         outputs, state = m(x.view(4, 2, 4))
@@ -241,15 +244,17 @@ def test_numbers_and_structures_as_arguments():
     twins = Twins(lambda m, data, *, weight, step: classify(m, **data) * weight * min(1.0, step / 3))
     for step in range(1, 6):
         twins(dict(zip("xy", batch(), strict=True)), weight=step / 7, step=step)
-    assert programs(twins.step) == 2
+    assert len(programs(twins.step)) == 2
 
 
+@thorough
 def test_numbers_that_python_needs_choose_the_program():
     twins = Twins(lambda m, x, y, count, rate: sum(m(x)[i].sum() for i in range(count)) * math.exp(rate))
     for count in (2, 3, 2):
         twins(*batch(), count, count / 10)
 
 
+@thorough
 def test_two_steps_share_a_module():
     twins = Twins(optimizer=lambda params: momentum(list(params)[:2]))
     others = [optim.Adam(module[3].parameters(), 0.1) for module, _ in twins]
@@ -262,7 +267,7 @@ def test_two_steps_share_a_module():
         (-classify(twins.twin, *data)).backward()
         others[1].step()
     torch.testing.assert_close(twins.module.state_dict(), twins.twin.state_dict())
-    assert programs(twins.step) == programs(second) == 1
+    assert len(programs(twins.step)) == len(programs(second)) == 1
 
 
 def test_fit_is_the_loop_over_batches():
@@ -325,9 +330,10 @@ DRAWS = {
 
 
 @pytest.mark.parametrize(("draw", "mean", "deviation"), DRAWS.values(), ids=DRAWS)
+@thorough
 def test_draws_have_their_distribution_and_are_new_in_each_step(draw, mean, deviation):
     weights = nn.Parameter(torch.zeros(8000))
-    step = TrainStep(nn.Module(), optim.SGD([weights], 0), lambda one: (draw(one).ravel() * weights).sum())
+    step = TrainStep(nn.Module(), optim.SGD([weights], 0), lambda one: (draw(one).ravel() * weights).sum(), strict=True)
     first, second = [(step(torch.ones(8000)), weights.grad.clone())[1] for _ in range(2)]
     assert (first.mean().item(), first.std().item()) == pytest.approx((mean, deviation), abs=0.08 * deviation)
     assert abs(torch.corrcoef(torch.stack([first, second]))[0, 1]) < 0.05

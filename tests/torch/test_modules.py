@@ -1,0 +1,102 @@
+"""Compiled modules and methods, for inference and as a node of PyTorch's autograd."""
+
+import copy
+import pickle
+import tomllib
+from importlib.metadata import EntryPoint
+
+import pytest
+import torch
+from torch import nn
+
+import flatgrad as fg
+import flatgrad.torch as ft
+from tests.support import ROOT
+from tests.torch.support import agree, batch, programs, small_network, thorough
+
+
+def test_several_forward_calls_wait_for_one_backward_pass():
+    def scenario(wrap, model, optimizer):
+        network, (x, _), (other, _) = wrap(model), batch(), batch()
+        x.requires_grad_()
+        for _ in range(2):
+            scratch = other * 1
+            loss = (network(x) * network(scratch).sin()).sum()
+            loss.backward(retain_graph=True)
+            loss.backward()
+            optimizer.step()
+        with torch.inference_mode():
+            return x.grad, network(other)
+
+    assert [program.is_node for program in programs(agree(scenario))] == [True, True, False]
+
+
+def test_an_unused_result_gives_its_parameters_no_gradient():
+    def scenario(wrap, model, optimizer):
+        heads = wrap(lambda x, h: (model[0](x), model[2](h)))
+        heads(torch.randn(4, 6), torch.randn(4, 8))[1].sum().backward()
+        optimizer.step()
+
+    agree(scenario)
+
+
+def test_backward_sees_an_input_as_it_was_and_refuses_a_changed_parameter():
+    x, weight = torch.tensor([1.0, -1.0], requires_grad=True), nn.Parameter(torch.ones(2))
+    given = x * 1
+    result = ft.compile(lambda given: given.relu(), strict=True)(given)
+    given.neg_()
+    result.sum().backward()
+    assert x.grad.tolist() == [1, 0]
+    result = ft.compile(lambda x: x * weight, strict=True)(x)
+    with torch.no_grad():
+        weight += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        result.sum().backward()
+
+
+@thorough
+def test_a_second_derivative_from_outside_runs_in_pytorch():
+    def scenario(wrap, model, optimizer):
+        x = torch.randn(4, 6, requires_grad=True)
+        (slope,) = torch.autograd.grad(wrap(model)(x).square().sum(), x, create_graph=True)
+        slope.square().sum().backward()
+        return x.grad
+
+    with pytest.warns(fg.FlatgradWarning, match="create_graph"):
+        agree(scenario, strict=False)
+
+
+@thorough
+def test_a_compiled_module_is_the_same_module_and_its_copies_are_not():
+    model, (x, _) = small_network(), batch()
+    compiled = ft.compile(model, strict=True)
+    assert list(compiled.state_dict()) == list(model.state_dict())
+    assert not compiled.eval().training | model.training
+    copies, before = [copy.deepcopy(compiled), pickle.loads(pickle.dumps(compiled))], model(x)
+    nn.init.zeros_(model[2].weight)
+    torch.testing.assert_close([each(x) for each in (compiled, *copies)], [model(x), before, before])
+
+
+@thorough
+def test_a_compiled_method_follows_its_object_into_a_copy():
+    model, (x, _) = small_network(), batch()
+    model.forward = ft.compile(model.forward, strict=True)
+    twin, before = copy.deepcopy(model), model(x)
+    nn.init.zeros_(model[2].weight)
+    torch.testing.assert_close(twin(x), before)
+
+
+@thorough
+def test_the_backend_of_torch_compile(monkeypatch):
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["entry-points"]
+    backend = EntryPoint("flatgrad", declared["torch_dynamo_backends"]["flatgrad"], "").load()
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)  # torch.compile turns them off
+    model, (x, _) = small_network(), batch()
+    compiled = torch.compile(model, backend=backend, options={"strict": True})
+    for convert in (torch.Tensor.float, torch.Tensor.double):
+        x = convert(x)
+        model.to(x.dtype)
+        result = compiled(x)
+        assert type(result.grad_fn).__name__ == "CompiledBackward"
+        gradients = (torch.autograd.grad(y.square().sum(), list(model.parameters())) for y in (result, model(x)))
+        torch.testing.assert_close(*gradients)
