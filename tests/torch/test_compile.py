@@ -157,10 +157,10 @@ def test_errors_are_those_of_the_plain_code():
             try:
                 outcomes.append(step(*spoil(*batch(), torch.ones(()))))
             except Exception as error:
-                outcomes.append(list(repr(error).encode()))
+                outcomes.append(list(f"{type(error)} {str(error).splitlines()[0]}".encode()))
         return outcomes, model.calls
 
-    agree(scenario, strict=False)
+    agree(scenario)
 
 
 def test_a_restored_generator_repeats_the_run():
@@ -234,13 +234,8 @@ def _rank(rank, folder):
 
 
 @thorough
-@pytest.mark.skipif(sys.platform != "linux", reason="it forks")
+@pytest.mark.skipif(sys.platform != "linux", reason="the loopback interface has another name")
 def test_distributed_data_parallel_takes_the_mean_gradient(tmp_path):
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
-    try:
-        torch.multiprocessing.start_processes(_rank, (tmp_path,), 2, start_method="fork")
-    finally:
-        torch.set_num_threads(threads)
+    torch.multiprocessing.spawn(_rank, (tmp_path,), 2)
     # The mean target is 2, so each step goes a fifth of the way there.
     assert [float((tmp_path / str(rank)).read_text()) for rank in range(2)] == pytest.approx([0.72, 0.72])

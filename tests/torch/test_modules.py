@@ -100,3 +100,5 @@ def test_the_backend_of_torch_compile(monkeypatch):
         assert type(result.grad_fn).__name__ == "CompiledBackward"
         gradients = (torch.autograd.grad(y.square().sum(), list(model.parameters())) for y in (result, model(x)))
         torch.testing.assert_close(*gradients)
+    model[0].register_forward_hook(lambda module, inputs, output: -output)
+    torch.testing.assert_close(compiled(x), model(x))

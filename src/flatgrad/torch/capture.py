@@ -25,6 +25,7 @@ from torch._dynamo.variables import (
     ListVariable,
     SymNodeVariable,
     TensorVariable,
+    UnspecializedPythonVariable,
     UserDefinedClassVariable,
     UserDefinedObjectVariable,
     UserFunctionVariable,
@@ -354,9 +355,13 @@ class Capture:
 
         def call_function(tx: Any, callee: Variable, args: list[Variable], kwargs: dict[str, Variable]) -> None:
             self._logs.note_call(callee.realize())
-            if (result := _intercept(tx, callee.realize(), args, kwargs)) is None:
-                return call(tx, callee, args, kwargs)
-            return tx.push(result)
+            draws = len(tx.output.random_calls)
+            if (result := _intercept(tx, callee.realize(), args, kwargs)) is not None:
+                return tx.push(result)
+            call(tx, callee, args, kwargs)
+            if len(tx.output.random_calls) > draws and type(tx.stack[-1]) is UnspecializedPythonVariable:
+                tx.push(tx.pop().call_method(tx, "item", [], {}))  # a draw of Python's is no tensor of float64
+            return None
 
         def call_method(tensor: Variable, tx: Any, name: str, args: Any, kwargs: Any) -> Variable:
             if name == "backward":

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 import threading
 from collections.abc import Callable
 from time import perf_counter
@@ -11,7 +12,11 @@ from typing import Any, TypeVar, overload
 import torch
 from torch._C._dynamo.eval_frame import set_code_exec_strategy, set_eval_frame
 from torch._dynamo import trace_rules
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.types import FrameAction, FrameExecStrategy
+from torch._dynamo.variables import UnspecializedNNModuleVariable
 
 from flatgrad.errors import ConfigurationError
 from flatgrad.torch import intrinsics
@@ -40,7 +45,7 @@ def compile(
     Args:
         strict: Raise `UnsupportedError` where tensor work would otherwise run in PyTorch, with a warning.
         threads: By default, `torch.get_num_threads()`.
-        precision: "bfloat16" rounds the operands of large products.
+        precision: "mixed" or "bfloat16" round the operands of large products to 16 bits, as for networks.
     """
     options: dict[str, Any] = {"strict": strict, "threads": threads, "precision": precision}
     if function is None:
@@ -63,7 +68,9 @@ def compiled_function(function: Callable[..., Any], session: Session) -> Callabl
     entry, watchers = _with_own_code(function), dict[int, EagerWatcher]()
 
     def watch() -> None:
-        if threading.get_ident() not in watchers and not torch._C._len_torch_dispatch_stack():
+        # Other modes and autograd's engine each take the stack of modes back to where they found it.
+        is_free = not torch._C._len_torch_dispatch_stack() and torch._C._current_graph_task_id() == -1
+        if is_free and threading.get_ident() not in watchers:
             watchers[threading.get_ident()] = EagerWatcher(session).__enter__()
 
     make_runner = functools.partial(Runner, session=session, is_guarded=True)
@@ -86,11 +93,13 @@ def compiled_function(function: Callable[..., Any], session: Session) -> Callabl
             pass
         finally:
             set_eval_frame(None)
-            if watchers and (watcher := watchers.pop(threading.get_ident(), None)):
-                watcher.__exit__(None, None, None)
             session.calls += 1
             session.seconds += perf_counter() - started
-            set_eval_frame(outer)
+            try:
+                if watchers and (watcher := watchers.pop(threading.get_ident(), None)):
+                    watcher.finish(has_returned=sys.exception() is None)
+            finally:
+                set_eval_frame(outer)
         return function(*args, **kwargs)
 
     set_code_exec_strategy(compiled.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
@@ -166,7 +175,16 @@ def _sharing_state(module: torch.nn.Module, kind: Any) -> torch.nn.Module:
     return twin
 
 
+def _guard_hooks() -> None:
+    """By its own settings, Dynamo would miss a hook that is added to a module later."""
+    for variable in InstructionTranslator.current_tx().output.side_effects.id_to_variable.values():
+        if isinstance(variable, UnspecializedNNModuleVariable) and variable.source:
+            for name in ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"):
+                install_guard(AttrSource(variable.source, name).make_guard(GuardBuilder.SEQUENCE_LENGTH))
+
+
 def backend(module: torch.fx.GraphModule, example_inputs: list[Any], options: dict[str, Any] | None = None) -> Any:
     """`torch.compile(module, backend="flatgrad")`. Its `options` are the keywords of `compile`."""
+    _guard_hooks()
     is_guarded = not torch._dynamo.config.skip_tensor_guards_with_matching_dict_tags
     return Runner(module, Session(**options or {}), is_guarded=is_guarded).__call__

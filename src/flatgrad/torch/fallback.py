@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from flatgrad.errors import UnsupportedError
 from flatgrad.torch.dynamo import never_trace
 from flatgrad.torch.recording import place, refusal, tensors_in
 from flatgrad.torch.session import Session
 
+_MAY_BE_THE_USERS_ERROR = "failed to run FX node with fake tensors"
 _BOOKKEEPING = (
     os.path.join(os.path.dirname(__file__), "session.py"),
     *(os.path.dirname(package.__file__ or "") for package in (torch.nn.parallel, torch.distributed)),
@@ -25,6 +27,7 @@ class EagerWatcher(TorchDispatchMode):
     def __init__(self, session: Session) -> None:
         super().__init__()
         self._session, self._seen = session, set[str]()
+        self._waiting: list[UnsupportedError] = []
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -42,8 +45,16 @@ class EagerWatcher(TorchDispatchMode):
             breaks = self._session.breaks
             cause = where if where in breaks else next(reversed(breaks), None)
             advice = f"Dynamo stops at {cause}: {breaks[cause]}" if cause else "Dynamo does not trace that code."
-            self._session.fall_back(refusal(f"the operator {func}", advice, where))
+            self._waiting.append(refusal(f"the operator {func}", advice, where))
+            if _MAY_BE_THE_USERS_ERROR not in advice:
+                self._session.fall_back(self._waiting.pop())
         return func(*args, **kwargs)
+
+    def finish(self, *, has_returned: bool) -> None:
+        """A call that fails in PyTorch too is no fallback."""
+        self.__exit__(None, None, None)
+        for reason in self._waiting if has_returned else ():
+            self._session.fall_back(reason)
 
 
 def _is_work(func: Any, args: Any, kwargs: Any) -> bool:

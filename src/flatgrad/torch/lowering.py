@@ -77,7 +77,7 @@ class Lowering:
         node: The operator at hand.
     """
 
-    node: Node
+    node = Node("input", (), {}, [], "the start of the function")
     has_inner_gradients: bool
 
     def __init__(self, step: Step, random_key: Tensor) -> None:
