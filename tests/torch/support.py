@@ -36,7 +36,7 @@ def programs(compiled):
 
 
 def agree(scenario, *, strict=True):
-    """`scenario(wrap, model, optimizer)` must return and leave the same with both wrappers. Returns what it compiled."""
+    """`scenario(wrap, model, optimizer)` must return and leave the same with both wrappers. Returns the compiled."""
     compiled, outcomes = [], []
 
     def compiling(function):
