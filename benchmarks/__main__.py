@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 SECTIONS = ("real_jobs", "training", "cliffs", "sweep", "update", "inference", "steadiness", "startup", "torch_step")
-SCRIPTS = ("keras_fit", "sklearn_digits", "spark_rounds", "spark_sharing")
+SCRIPTS = ("keras_fit", "ppo", "sklearn_digits", "spark_rounds", "spark_sharing")
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
