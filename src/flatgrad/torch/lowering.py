@@ -19,6 +19,7 @@ from flatgrad.core.sizes import Symbolic, are_static, highest, same, typical
 from flatgrad.core.step import Step
 from flatgrad.core.tensor import Tensor, largest
 from flatgrad.errors import DataError, FlatgradError, UnsupportedError
+from flatgrad.torch.fusion import fuse_cross_entropy
 from flatgrad.torch.graph import Backward, Node, Value
 from flatgrad.torch.recording import refusal
 
@@ -100,7 +101,7 @@ class Lowering:
         """The nodes that the `wanted` values depend on."""
         self._uses.update(filter(None, wanted))
         self.has_inner_gradients = any(node.name == "grad" for node in nodes)
-        return self._needed(nodes)
+        return fuse_cross_entropy(self._needed(nodes), self._uses)
 
     def _needed(self, nodes: Sequence[Node]) -> list[Node]:
         needed = []

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from flatgrad.core.cross_entropy import linear_cross_entropy
 from flatgrad.core.expr import Expr, Sloped, log, maximum, where
 from flatgrad.core.recorder import shape_of
 from flatgrad.core.tensor import Tensor
@@ -23,9 +24,34 @@ def _negative_log_likelihood(
     shape, labels = shape_of(log_probs), cx.hold(target)
     axis = min(len(shape) - 1, 1)
     labels = labels.reshape(*shape[:axis], 1, *shape[axis + 1 :])
-    counts, classes = labels != ignored, cx.positions(shape, axis, cx.counting_type(shape[axis]))
-    cx.forbid(counts & ((labels < 0) | (labels >= shape[axis])), "a target is out of bounds.")
+    counts, classes = (
+        _counted(cx, labels, shape[axis], ignored),
+        cx.positions(shape, axis, cx.counting_type(shape[axis])),
+    )
     picked = total(cx, where(cx.hold(where(counts, labels, -1), classes.dtype) == classes, -log_probs, 0), axis)
+    return _weighted(cx, picked, labels, counts, weight, reduction)
+
+
+@lowers("linear_cross_entropy")
+def _linear_cross_entropy(
+    cx: Lowering, x: Tensor, weights: Tensor, bias: Tensor | None, target: Tensor, *settings: Any
+) -> tuple[Expr, Expr | float]:
+    """What `fusion` makes of a product, a log-softmax and the operator above."""
+    (weight, reduction, ignored), labels = settings, target[:, None]
+    counts = _counted(cx, labels, weights.shape[1], ignored)
+    picked = where(counts, linear_cross_entropy(cx.ops, x, weights, bias, target), 0)
+    return _weighted(cx, picked, labels, counts, weight, reduction)
+
+
+def _counted(cx: Lowering, labels: Tensor, classes: int, ignored: int) -> Expr:
+    counts = labels != ignored
+    cx.forbid(counts & ((labels < 0) | (labels >= classes)), "a target is out of bounds.")
+    return counts
+
+
+def _weighted(
+    cx: Lowering, picked: Expr, labels: Tensor, counts: Expr, weight: Expr | None, reduction: int
+) -> tuple[Expr, Expr | float]:
     shares = where(counts, 1 if weight is None else cx.ops.take(cx.hold(weight)[:, None], labels)[..., 0], 0)
     terms = picked if weight is None else picked * shares
     if reduction == _NONE:
