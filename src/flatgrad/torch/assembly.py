@@ -18,7 +18,7 @@ from flatgrad.core.tensor import Tensor
 from flatgrad.runtime.bounds import compile_checked
 from flatgrad.torch.graph import Node, Value
 from flatgrad.torch.lowering import LOWERINGS, Lowering, numpy_type
-from flatgrad.torch.memory import dense_strides, span
+from flatgrad.torch.memory import Layout, dense_strides, sizes_in, span
 from flatgrad.torch.recording import refusal
 from flatgrad.torch.results import Allocation, Graph
 
@@ -30,12 +30,14 @@ class BackwardHalf(NamedTuple):
 
     Attributes:
         sources: The numbers of the arguments that get a gradient.
+        layouts: Those of their gradients.
         kept: Those of the parameters that it reads. All else that it needs is among the saved values.
     """
 
     program: Program
     saved_bytes: int
     sources: list[int]
+    layouts: list[Layout]
     kept: list[int]
 
 
@@ -56,7 +58,7 @@ class Assembly:
         backend: Backend,
         key: np.ndarray,
     ) -> None:
-        self._graph, self._tensors, self._step = graph, tensors, Step(Ops(backend))
+        self._graph, self._tensors, self._step = graph, tensors, Step(Ops(backend, symbols=graph.symbols))
         self._ops, self._cx = self._step.ops, Lowering(self._step, Tensor.of(key))
         self._numbers = {id(tensor): number for number, tensor in enumerate(tensors)}
         self.integers, self.guards = np.zeros(len(graph.numbers), np.int64), self._step.guards
@@ -84,6 +86,8 @@ class Assembly:
 
         self.backward = self._derive(tape, results, len(tensors) + len(allocations)) if results else None
         self.size = len(self._ops.instructions)
+        if graph.symbols and self.backward:
+            graph.symbols.wanted += [self.backward.saved_bytes, *sizes_in(self.backward.layouts)]
         self.program = compile_checked(self._ops)
 
     def _argument(self, number: int, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -93,7 +97,7 @@ class Assembly:
         cx, sources = self._cx, {id(source) for each in self._outputs for source in each.sources}
         for tensor, first, last in self._graph.live:
             if cx.is_used(first) or last is not first or id(tensor) in sources:
-                view = self._argument(self._numbers[id(tensor)], tensor.shape, tensor.stride(), tensor.dtype)
+                view = self._argument(self._numbers[id(tensor)], first.shape, self._graph.strides[first], tensor.dtype)
                 self._views[id(tensor)] = cx.values[first] = view
                 if (first.is_variable or id(tensor) in sources) and view.storage.size != view.size:
                     cx.values[first] = cx.copy(view, view.shape)  # a gradient lies as its variable does
@@ -123,10 +127,12 @@ class Assembly:
         sources = [number for number, tensor in enumerate(self._tensors) if id(tensor) in self._variables]
         gradients = derive(ops, tape, seeds, [self._variables[id(self._tensors[number])] for number in sources])
         ops.label, stored = "gradients backward", []
-        for number, (source, gradient) in enumerate(zip(sources, gradients, strict=True), saved + 1 + len(seeds)):
-            tensor = self._tensors[source]
-            target = self._argument(number, tensor.shape, dense_strides(tensor), tensor.dtype)
-            stored.append((target, gradient))
+        shapes = {id(tensor): first.shape for tensor, first, _ in self._graph.live}
+        layouts = [
+            (shapes[id(x)], dense_strides(x, shapes[id(x)]), x.dtype) for x in map(self._tensors.__getitem__, sources)
+        ]
+        for number, (layout, gradient) in enumerate(zip(layouts, gradients, strict=True), saved + 1 + len(seeds)):
+            stored.append((self._argument(number, *layout), gradient))
         earlier = {view.storage for each in ops.instructions[:at] for view in each.writes}
         for target, gradient in stored:
             is_own = gradient is not None and gradient.storage not in earlier
@@ -140,7 +146,7 @@ class Assembly:
         ops.instructions = halves.backward
         program = compile_checked(ops)
         ops.instructions = halves.forward
-        return BackwardHalf(program, halves.saved_bytes, sources, kept)
+        return BackwardHalf(program, halves.saved_bytes, sources, layouts, kept)
 
     def _with_lasting_inputs(self, backward: list[Instruction]) -> tuple[list[Instruction], list[int]]:
         """Record copies of what the backward half reads and may find changed. PyTorch might not have needed it."""

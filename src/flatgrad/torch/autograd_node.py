@@ -1,15 +1,17 @@
 """A program's backward half as one node of PyTorch's autograd."""
 
+import copy
 from collections.abc import Callable, Sequence
 from itertools import starmap
 from time import perf_counter
-from typing import Any
+from typing import Any, Self
 
 import torch
 
+from flatgrad.core.program import Program
 from flatgrad.torch.assembly import Assembly, tripped
 from flatgrad.torch.dynamo import never_trace
-from flatgrad.torch.memory import address, allocate, dense_strides, layout_of
+from flatgrad.torch.memory import address, allocate, layout_of, resolved
 from flatgrad.torch.recording import refusal
 from flatgrad.torch.results import Allocation, Graph
 from flatgrad.torch.session import ProgramRecord, Session
@@ -30,12 +32,11 @@ class AutogradNode:
         record: ProgramRecord,
     ) -> None:
         assert assembly.backward is not None
-        self._native, self._saved_bytes, self._sources, self._kept = assembly.backward
+        self._native, self._saved_bytes, self._sources, self._source_layouts, self._kept = assembly.backward
         self._guards, self._session, self._record = assembly.guards, session, record
         self._outputs = [number for number, each in enumerate(fresh) if each.sources]
         outputs, sources = [fresh[number] for number in self._outputs], [tensors[number] for number in self._sources]
         self._output_layouts = [(each.value.shape, each.strides, each.value.dtype) for each in outputs]
-        self._source_layouts = [(tuple(x.shape), dense_strides(x), x.dtype) for x in sources]
         self._kept_layouts = [layout_of(tensors[number]) for number in self._kept]
         self._reaches = [[any(x is each for each in output.sources) for x in sources] for output in outputs]
 
@@ -46,6 +47,15 @@ class AutogradNode:
         has_effects = graph.assignments or any(live.last is not live.first for live in graph.live)
         self._can_repeat = is_whole and not (graph.is_random or has_effects)
         record.is_node = True
+
+    def bind(self, sizes: Sequence[int], forward: Program) -> Self:
+        """With the sizes of its forward half, which has checked the guards of both."""
+        bound, native = copy.copy(self), self._native.bind(sizes)
+        assert native is not None
+        bound._native, (bound._saved_bytes,) = native, forward.resolve([self._saved_bytes])
+        bound._output_layouts = resolved(forward, self._output_layouts)
+        bound._source_layouts = resolved(forward, self._source_layouts)
+        return bound
 
     def saved_values(self) -> torch.Tensor:
         return allocate((self._saved_bytes,), (1,), torch.uint8)

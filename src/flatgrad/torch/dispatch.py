@@ -13,12 +13,14 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from flatgrad.errors import DataError
 from flatgrad.torch.operators import LOWERINGS, REWRITES
 from flatgrad.torch.recording import Recording, place, refusal, tensors_in
+from flatgrad.torch.shadows import Shadows, concrete, is_open
 
 aten = torch.ops.aten
 
 _DEEPEST = 6
 """How often a decomposition may come back to its own operator."""
 
+_DEVICE = torch.ops.prim.device.default
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _SHAPE_ONLY = {f"{name}_like" for name in ("empty", "zeros", "ones", "full")}
 _SHAPE_ONLY |= {f"new_{name}" for name in ("empty", "empty_strided", "zeros", "ones", "full")}
@@ -38,10 +40,11 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
 class OperatorMode(TorchDispatchMode):
     """Sees every ATen operator, below autograd."""
 
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: Recording, shadows: Shadows | None) -> None:
         super().__init__()
         self.recording, self.is_paused, self.is_random = recording, False, False
         self._open: list[Any] = []
+        self._run = shadows.run if shadows else lambda func, args, kwargs: func(*args, **kwargs)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -64,15 +67,19 @@ class OperatorMode(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func is _DEVICE:  # a shadow is asked for it through the dispatcher
+            return args[0].fake_device
         if self.is_paused:
-            return func(*args, **kwargs)
+            return self._run(func, args, kwargs)
         with torch._C.DisableTorchFunction():
             if not self._open:
                 self.enter_call(tensors_in((args, kwargs)))
             try:
                 result = self._call(func, args, kwargs)
                 is_saving = not self._open and func.__name__.startswith(_SAVING) and torch.is_grad_enabled()
-                return (result[0], *func(*args, **kwargs)[1:]) if is_saving and isinstance(result, tuple) else result
+                if is_saving and isinstance(result, tuple):
+                    return result[0], *self._run(func, args, kwargs)[1:]
+                return result
             except (IndexError, RuntimeError) as error:
                 if re.search("(index|Target).* out of", str(error)):
                     raise DataError(f"In {func} at {place()}, an index lies outside its range: {error}") from None
@@ -84,10 +91,11 @@ class OperatorMode(TorchDispatchMode):
         if is_random and any(isinstance(x, torch.Generator) for x in (*args, *kwargs.values())):
             raise refusal(f"{func} with a generator of its own", "Draw outside, or from PyTorch's default generator.")
         may_fold = not is_random and func.namespace in ("aten", "prims")
-        if name in ("lift_fresh", *_SHAPE_ONLY) or (
+        is_fixed = name in ("lift_fresh", *_SHAPE_ONLY) or (
             may_fold and all(map(recording.is_constant, tensors_in((args, kwargs))))
-        ):
-            result = func(*args, **kwargs)
+        )
+        if is_fixed and not is_open((*args[name.startswith("new_") :], *kwargs.values())):
+            result = self._run(func, args, kwargs)
             for tensor in tensors_in(result):
                 if not recording.is_known(tensor):
                     recording.bind(tensor, None, args[0] if func.is_view and tensor is not args[0] else None)
@@ -117,7 +125,9 @@ class OperatorMode(TorchDispatchMode):
             operands = (*tree_map_only(torch.Tensor, recording.value, (args, kwargs)), False)
         else:
             operands = recording.operands(args, kwargs)
-        result = func(*args, **kwargs)
+        if is_view:
+            recording.before_view(args[0])
+        result = self._run(func, args, kwargs)
         if any(tensor.is_complex() for tensor in tensors_in(result)):
             raise refusal(f"{func} on complex numbers", "Keep the real and imaginary parts in tensors of their own.")
         for tensor, value in zip(tree_leaves(result), self._note(name, operands, result), strict=True):
@@ -150,7 +160,7 @@ class OperatorMode(TorchDispatchMode):
         if name in LOWERINGS and name not in REWRITES:
             operands = recording.operands(args, kwargs)
             recording.before_write(target)
-            func(*args, **kwargs)
+            self._run(func, args, kwargs)
             (value,) = self._note(name, operands, target)
             recording.nodes[-1].is_in_place = True
             recording.write(target, value)
@@ -161,7 +171,7 @@ class OperatorMode(TorchDispatchMode):
 
     def _scalar(self, tensor: torch.Tensor) -> Any:
         """An answer that the program checks in every call. A library's test of its arguments is one."""
-        value, answer = self.recording.value(tensor), tensor.item()
+        value, answer = self.recording.value(tensor), concrete(tensor).item()
         if tensor.is_floating_point():
             raise refusal("a tensor that is used as a Python float", NO_VALUES)
         self.recording.add("assume", (value, answer), {}, [])

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.utils._pytree import tree_map_only
 
 from flatgrad.torch import intrinsics
 from flatgrad.torch.recording import current_place, is_internal, refusal
@@ -62,6 +63,7 @@ class Interpreter(fx.Interpreter):
         if target is operator.getitem or target is operator.setitem:
             args = (args[0], _pinned_index(args[1]), *args[2:])
         if has_scalars(args, kwargs) and not any(isinstance(arg, torch.Tensor | list | tuple) for arg in args):
+            args = tree_map_only((torch.SymInt, torch.SymFloat), self._tracer.scalars.of_size, args)
             if target in _DIVISIONS and isinstance(args[1], Scalar) and args[1] == 0:
                 raise ZeroDivisionError
             name = name.removeprefix("_").removeprefix("sym_").removesuffix("_")

@@ -1,13 +1,19 @@
 """PyTorch's tensors as arguments of a program. They stay where they are, so each call must see where that is."""
 
+import copy
+import math
 from bisect import bisect_right
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from operator import attrgetter, is_
 from sys import getrefcount
+from typing import Self
 
 import torch
 from torch._C import _storage_Use_Count
 from torch._C._dynamo.guards import _empty_strided_cpu as allocate
+
+from flatgrad.core.program import Program
+from flatgrad.core.sizes import are_static
 
 Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 """The arguments of `allocate`."""
@@ -27,8 +33,22 @@ def layout_of(tensor: torch.Tensor) -> Layout | None:
     return (tuple(tensor.shape), tensor.stride(), tensor.dtype) if is_plain else None
 
 
-def dense_strides(tensor: torch.Tensor) -> tuple[int, ...]:
-    return torch.empty_like(tensor, device="meta").stride()
+def dense_strides(tensor: torch.Tensor, shape: Sequence[int]) -> tuple[int, ...]:
+    """Those of `empty_like`, for the tensor's shape with its open sizes."""
+    own = torch.empty_like(tensor, device="meta").stride()
+    if are_static(shape):
+        return own
+    order = sorted(range(len(own)), key=lambda axis: (own[axis], tensor.shape[axis]))
+    return tuple(math.prod(shape[inner] for inner in order[: order.index(axis)]) for axis in range(len(own)))
+
+
+def sizes_in(layouts: Iterable[Layout]) -> list[int]:
+    return [size for shape, strides, _ in layouts for size in (*shape, *strides)]
+
+
+def resolved(program: Program, layouts: Iterable[Layout]) -> list[Layout]:
+    """At the sizes that the program is bound to."""
+    return [(program.resolve(shape), program.resolve(strides), dtype) for shape, strides, dtype in layouts]
 
 
 class Placement:
@@ -42,6 +62,18 @@ class Placement:
         self._bytes = [span(x.shape, x.stride()) * x.element_size() for x in tensors]
         self._seen, self._edges = [-1] * resident, list[int]()
         self._passing = self._bytes[resident:] if written else []
+
+    def resized(self, tensors: Sequence[torch.Tensor], numbers: Sequence[int]) -> Self:
+        """The same for a call in which the tensors with these numbers have other sizes."""
+        twin = copy.copy(self)
+        twin.layouts, twin._bytes = list(self.layouts), list(self._bytes)
+        for number in numbers:
+            x = tensors[number]
+            twin.layouts[number], twin._bytes[number] = layout_of(x), span(x.shape, x.stride()) * x.element_size()
+            if number < self._resident:
+                twin._seen = [-1] * self._resident
+        twin._passing = twin._bytes[self._resident :] if self._written else []
+        return twin
 
     def holds(self, tensors: Sequence[torch.Tensor], addresses: list[int]) -> bool:
         if addresses[: self._resident] != self._seen and not self._settle(tensors, addresses[: self._resident]):

@@ -1,20 +1,23 @@
 """One traced call as a native program, with all that must hold before it runs and be done after it."""
 
+import copy
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from itertools import starmap
 from operator import attrgetter, itemgetter
 from time import perf_counter
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch._C import _increment_version
 
+from flatgrad.core.program import Program
+from flatgrad.core.sizes import Ratio, Size, are_static
 from flatgrad.core.step import Guard
 from flatgrad.torch.assembly import Assembly, tripped
 from flatgrad.torch.autograd_node import AutogradNode
 from flatgrad.torch.graph import Value
-from flatgrad.torch.memory import Layout, Placement, address, allocate, grad_of, layout_of
+from flatgrad.torch.memory import Layout, Placement, address, allocate, grad_of, layout_of, resolved, sizes_in
 from flatgrad.torch.recording import refusal
 from flatgrad.torch.results import Alias, Allocation, Graph
 from flatgrad.torch.session import ProgramRecord, Session
@@ -22,7 +25,8 @@ from flatgrad.torch.session import ProgramRecord, Session
 _Tensor = torch.Tensor
 _origin, _hooks, _late_hooks = map(attrgetter, ("grad_fn", "_backward_hooks", "_post_accumulate_grad_hooks"))
 
-Getter = Callable[[list[Any]], Any]
+Getter = Callable[[list[Any], Program], Any]
+"""From a call's objects and its bound program."""
 
 
 def _picker(places: Iterable[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
@@ -37,10 +41,14 @@ def _layout(allocation: Allocation) -> Layout:
 
 
 class CallProgram:
-    """A call gathers its objects in one list: arguments, optimizer state, other tensors, gradients and new tensors."""
+    """A call gathers its objects in one list: arguments, optimizer state, other tensors, gradients and new tensors.
+
+    If the graph's sizes are open, only the copies that `bind` gives can run.
+    """
 
     def __init__(self, graph: Graph, args: Sequence[Any], session: Session, record: ProgramRecord) -> None:
         self.is_random, self.record, self._grad_mode = graph.is_random, record, graph.grad_mode
+        self.origin: CallProgram | None = None
         self._optimizers = [inputs for inputs, _ in graph.optimizers]
         places = self._find_places(graph, args)
         tensors = self._take_tensors(graph, args, places)
@@ -48,11 +56,14 @@ class CallProgram:
         uses = Counter(x.base for x in (*graph.results, *(a.result for a in graph.assignments)) if _is_new(x))
         pooled = [a for a in graph.assignments if a.name == "grad" and _is_new(a.result) and uses[a.result.base] == 1]
         pooled = [a for a in pooled if a.result == Alias(a.result.base) and not a.result.base.sources]
+        pooled = [a for a in pooled if are_static(sizes_in([_layout(a.result.base)]))]
         gradients = [a.result.base for a in pooled]
         fresh = [each for each in graph.allocations if each not in set(gradients)]
         self._layouts, self._owners = list(map(_layout, fresh)), _picker(places[id(a.owner)] for a in pooled)
         self._pool = session.pool([a.owner for a in pooled], list(map(_layout, gradients))) if pooled else None
 
+        if graph.symbols:
+            graph.symbols.wanted += [*sizes_in(self._layouts), *_returned_sizes(graph)]
         assembly = Assembly(graph, tensors, fresh + gradients, session.backend(tensors), session.key)
         self._native, self._guards, self._integers = assembly.program, assembly.guards, assembly.integers
         self._numbers, record.instructions = _picker(graph.numbers), assembly.size
@@ -103,9 +114,11 @@ class CallProgram:
 
         tensors = sorted((live.tensor for live in graph.live), key=is_passing)
         self._tensors = _picker(places[id(x)] for x in tensors)
-        self._versioned = _picker(places[key] for key in graph.versioned)
+        self._versioned = _picker(places[id(x)] for x in graph.versioned)
         self.written = _picker(places[key] for key in written)
         numbers = {number for number, x in enumerate(tensors) if id(x) in written}
+        varying = {id(x) for x, first, _ in graph.live if not are_static((*first.shape, *graph.strides[first]))}
+        self._varying = [number for number, x in enumerate(tensors) if id(x) in varying]
         self._placement = Placement(tensors, sum(not is_passing(x) for x in tensors), numbers)
         if not self._placement.holds(tensors, list(map(address, tensors))):
             advice = "Clone one of them."
@@ -114,20 +127,35 @@ class CallProgram:
 
     def _getter(self, result: Any, places: dict[int, int]) -> Getter:
         if isinstance(result, Value):
-            return lambda _, item=self._items[result].item: item()  # type: ignore[misc]
+            return lambda *_, item=self._items[result].item: item()  # type: ignore[misc]
         if not isinstance(result, Alias):
-            return lambda _: result
+            return lambda _, native: native.resolve([result])[0] if type(result) is Size else result
         base, view, is_detached, is_leaf = itemgetter(places[id(result.base)]), *result[1:]
         if is_leaf:
-            return lambda things: base(things).requires_grad_()
+            return lambda things, _: base(things).requires_grad_()
         if view is None:
-            return base
+            return lambda things, _: base(things)
 
-        def viewed(things: list[Any]) -> torch.Tensor:
+        def viewed(things: list[Any], native: Program) -> torch.Tensor:
             whole = base(things).detach() if is_detached else base(things)
-            return whole.as_strided(view.shape, view.strides, whole.storage_offset() + view.offset)
+            shape, strides, (offset,) = map(native.resolve, (view.shape, view.strides, [view.offset]))
+            return whole.as_strided(shape, strides, whole.storage_offset() + offset)
 
         return viewed
+
+    def bind(self, sizes: Sequence[int], args: Sequence[Any]) -> Self | None:
+        """The program for a call's open sizes, or None if it does not hold for that call."""
+        if (native := self._native.bind(sizes := [size for size in sizes if size > 1])) is None or (
+            things := self.gather(args)
+        ) is None:
+            return None
+        tensors = self._tensors(things)
+        self._placement = self._placement.resized(tensors, self._varying)
+        self._placement.holds(tensors, list(map(address, tensors)))  # so that later copies know where all others lie
+        bound = copy.copy(self)
+        bound._native, bound._layouts = native, resolved(native, self._layouts)
+        bound._node, bound.origin = self._node and self._node.bind(sizes, native), self
+        return bound
 
     def gather(self, args: Sequence[Any]) -> list[Any] | None:
         """A call's objects, or None if the program does not hold for them."""
@@ -184,12 +212,20 @@ class CallProgram:
         things += fresh
         for owner in self._cleared(things):
             owner.grad = None
-        results = [get(things) for get in self._results]
+        results = [get(things, self._native) for get in self._results]
         for place, name, get in self._assignments:
-            setattr(things[place], name, get(things))
+            setattr(things[place], name, get(things, self._native))
         if self._grad_mode is not None:
             torch.set_grad_enabled(self._grad_mode)
         return results
+
+
+def _returned_sizes(graph: Graph) -> list[int]:
+    """Those that a call hands back to Python, as numbers or in views."""
+    results = [*graph.results, *(each.result for each in graph.assignments)]
+    views = [x.view for x in results if isinstance(x, Alias) and x.view]
+    graph.results = [x.pinned() if type(x) is Ratio else x for x in graph.results]
+    return [*(x for x in results if type(x) is Size), *(n for x in views for n in (*x.shape, *x.strides, x.offset))]
 
 
 def _is_new(result: Any) -> bool:

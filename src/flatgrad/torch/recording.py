@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import flatgrad
 from flatgrad.errors import UnsupportedError
 from flatgrad.torch.graph import Backward, Geometry, Live, Memory, Node, Value
+from flatgrad.torch.shadows import concrete
 
 _OWN = os.path.dirname(flatgrad.__file__) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -47,6 +48,11 @@ def is_plain_parameter(tensor: torch.Tensor) -> bool:
     return issubclass(kind, torch.nn.Parameter) and kind.__torch_function__ is torch.nn.Parameter.__torch_function__
 
 
+def _is_empty(tensor: torch.Tensor) -> bool:
+    """Only an empty shadow is asked, and gets a guard. The lowering of the others has its own."""
+    return not concrete(tensor).numel() and not tensor.numel()
+
+
 class Recording:
     """The values of all tensors that a function has touched. A tensor that it did not make is `live`.
 
@@ -77,7 +83,7 @@ class Recording:
         self._known[id(tensor)] = tensor, memory, memory.version, value
 
     def is_constant(self, tensor: torch.Tensor) -> bool:
-        return not tensor.numel() or (self.memory(tensor).whole is None and id(tensor) not in self._origins)
+        return _is_empty(tensor) or (self.memory(tensor).whole is None and id(tensor) not in self._origins)
 
     def is_known(self, tensor: torch.Tensor) -> bool:
         return id(tensor) in self._known
@@ -138,7 +144,7 @@ class Recording:
                     f"a tensor of {tensor.dtype} and {tensor.layout} on {tensor.device}",
                     "It takes dense, real tensors on the CPU.",
                 )
-            if type(tensor) is not torch.Tensor and not is_plain_parameter(tensor):
+            if type(concrete(tensor)) is not torch.Tensor and not is_plain_parameter(tensor):
                 raise refusal(f"a {type(tensor).__name__}", "It takes plain tensors and parameters.")
             self.bind(tensor, first := Value.like(tensor, varies=tensor.requires_grad))
             self._live[id(tensor)] = self._known[id(tensor)][1], first
@@ -163,7 +169,7 @@ class Recording:
         """Where PyTorch's backward pass ends at a tensor, or is the user's own, ours must do the same."""
         origin = tensor.grad_fn
         is_custom = isinstance(origin, BackwardCFunction)
-        if not tensor.requires_grad or (origin is not None and not is_custom) or not tensor.numel():
+        if not tensor.requires_grad or (origin is not None and not is_custom) or _is_empty(tensor):
             return
         self.memory(tensor)
         if id(tensor) in self._live or self._origins.get(id(tensor), False) is origin:
@@ -192,6 +198,11 @@ class Recording:
         self.note_origin(tensor)
         return tensor
 
+    def before_view(self, tensor: torch.Tensor) -> None:
+        """A view of a constant that is written down follows a size. So their memory is a constant no more."""
+        if self.memory(tensor).whole is None:
+            self.before_write(tensor)
+
     # Writes
 
     def before_write(self, tensor: torch.Tensor) -> None:
@@ -200,7 +211,7 @@ class Recording:
         if memory.whole is None:
             memory.whole = Value.fixed(memory.base)
         elif id(memory.base) in self._live and not memory.version:
-            self._originals.append((alias := memory.base.data, alias.clone()))
+            self._originals.append((alias := concrete(memory.base).data, alias.clone()))
 
     def write(self, tensor: torch.Tensor, value: Value) -> None:
         memory, geometry, whole = self.memory(tensor), Geometry.of(tensor), value
@@ -218,7 +229,11 @@ class Recording:
         """`tensor.data = data`. Views of its former memory keep what they have."""
         if self.memory(data) is self.memory(tensor) and Geometry.of(data) == Geometry.of(tensor):
             return  # as after `tensor.data -= step`
-        if not self.is_live(tensor) or (tensor.shape, tensor.dtype) != (data.shape, data.dtype):
+        if (
+            not self.is_live(tensor)
+            or concrete(tensor) is not tensor
+            or (tensor.shape, tensor.dtype) != (data.shape, data.dtype)
+        ):
             raise refusal("this assignment to Tensor.data", "Use copy_.")
         value = self.operand(data)
         if tensor.requires_grad:

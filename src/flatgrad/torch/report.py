@@ -40,6 +40,10 @@ def _describe(program: ProgramRecord) -> str:
     calls = max(program.calls, 1)
     contents = f", with {' and '.join(program.contents)}" if program.contents else ""
     shapes = f", on {', '.join(map(str, program.shapes[:4]))}" if program.shapes else ""
+    if program.ranges:
+        shapes += f" and for sizes of {' by '.join(f'{low} to {high}' for low, high in program.ranges)}"
+    elif program.why_fixed:
+        shapes += f" alone ({program.why_fixed})"
     backward = f", and {_duration(program.backward_seconds / calls)} as a node of autograd" if program.is_node else ""
     return (
         f"{program.place}{shapes}{contents}: {program.instructions:,} instructions, "

@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch._C._dynamo.guards import GlobalStateGuard
 
+from flatgrad.core.sizes import Symbols
 from flatgrad.torch.graph import Geometry, Live, Memory, Node, Value
 from flatgrad.torch.optimizers import OptimizerInputs
 from flatgrad.torch.recording import refusal
 from flatgrad.torch.scalars import Scalar
+from flatgrad.torch.shadows import concrete
 from flatgrad.torch.tracing import Tracer, leaves_of, origins_of
 
 
@@ -51,18 +53,21 @@ class Graph:
 
     Attributes:
         live: The tensors from outside.
-        versioned: The ids of those whose version counters move.
+        strides: Those of each, by its first value.
+        versioned: Those whose version counters move.
         numbers: The value for each Python number among the arguments, by its position.
         optimizers: Each with a value for each of its numbers.
         first_gradients: The tensors whose `grad` is read, each with what it was.
         differentiated: The tensors from outside at which its own backward passes end.
         results: For each that the function returns, an `Alias`, the `Value` of a Python number, or a constant.
         grad_mode: What it leaves autograd's switch at, if it changes that.
+        symbols: Those of its sizes, if they are open.
     """
 
     nodes: list[Node]
     live: list[Live]
-    versioned: set[int]
+    strides: dict[Value, tuple[int, ...]]
+    versioned: list[torch.Tensor]
     numbers: dict[int, Value]
     optimizers: list[tuple[OptimizerInputs, list[Value]]]
     first_gradients: list[tuple[torch.Tensor, torch.Tensor | None]]
@@ -72,6 +77,7 @@ class Graph:
     assignments: list[Assignment]
     is_random: bool
     grad_mode: bool | None
+    symbols: Symbols | None = None
 
 
 def trace(function: Callable[[Sequence[Any]], Sequence[Any]], tracer: Tracer) -> Graph:
@@ -92,10 +98,14 @@ def trace(function: Callable[[Sequence[Any]], Sequence[Any]], tracer: Tracer) ->
     if not settings.check():
         raise refusal("a lasting change of PyTorch's global settings", "Make it outside.")
     real = tracer.real
+    for own, arg in zip(tracer.given, tracer.args, strict=True):
+        if concrete(own) is not own and (recording.is_known(arg) or id(arg) in tracer.gradients):
+            raise refusal("a tensor that reaches the function in two ways", "Pass it once.")
     return Graph(
         recording.nodes,
         [Live(real(tensor), first, last) for tensor, first, last in recording.live],
-        {id(real(live.tensor)) for live in recording.live if id(live.tensor) in versioned},
+        {live.first: live.tensor.stride() for live in recording.live},
+        [real(live.tensor) for live in recording.live if id(live.tensor) in versioned],
         {position: x.value for position, x in enumerate(tracer.given) if isinstance(x, Scalar)},
         [(inputs, [x.value for x in numbers]) for inputs, numbers in tracer.optimizers.values()],
         [(real(x), first) for x, first in tracer.first_gradients.values() if outputs.is_outside(x)],

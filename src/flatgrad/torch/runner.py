@@ -4,28 +4,33 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from time import perf_counter
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import fx
 from torch.utils._python_dispatch import _disable_current_modes
 
+from flatgrad.core.sizes import range_of
 from flatgrad.core.step import Guard
 from flatgrad.errors import UnsupportedError
-from flatgrad.runtime.program_cache import MAX_IDLE_BYTES
+from flatgrad.runtime.program_cache import MAX_IDLE_BYTES, MAX_PROGRAMS
 from flatgrad.torch import intrinsics
-from flatgrad.torch.checking import difference
-from flatgrad.torch.interpreter import Interpreter, place_of
+from flatgrad.torch.call_compiler import CallCompiler
+from flatgrad.torch.interpreter import place_of
+from flatgrad.torch.open_sizes import OpenSizes
 from flatgrad.torch.operators.autograd import OutdatedError
 from flatgrad.torch.optimizers import FirstStepError
 from flatgrad.torch.program import CallProgram
 from flatgrad.torch.recording import place, refusal
-from flatgrad.torch.results import trace
 from flatgrad.torch.session import ProgramRecord, Session
-from flatgrad.torch.tracing import Tracer, has_hooks
+from flatgrad.torch.template import Template
+from flatgrad.torch.tracing import has_hooks
 
 MOST_PROGRAMS = 256
 _FREE_PROGRAMS = 8
 """So many are made as soon as they are needed."""
+_FREE_PER_RANGE = 3
+"""And so many for each range of the open sizes."""
 _CALLS_PER_PROGRAM = 30
 """Each further one waits until so many calls have lacked it, which is about what it costs."""
 _MOST_VARIANTS = 16
@@ -48,24 +53,22 @@ class Runner:
         self, function: Callable[..., Any], session: Session, *, is_guarded: bool = False, can_restart: bool = False
     ) -> None:
         self._session, self._can_restart, self._is_random = session, can_restart, False
-        self._module = function if isinstance(function, fx.GraphModule) else None
+        module = function if isinstance(function, fx.GraphModule) else None
         self._programs: dict[Hashable, list[CallProgram]] = {}
         self._refusals: dict[Hashable, UnsupportedError] = {}
         self._misses, self._made = Counter[Hashable](), 0
-        self._open: Sequence[int] | None = None
-        self._numbers: Sequence[int] = ()
-        if self._module is None:
-            self._eager, self._place = function, place()
-            return
-        self._eager = lambda *args: function.forward(*args)  # type: ignore[attr-defined]
-        self._place = next(filter(None, map(place_of, self._module.graph.nodes)), None) or place()
-        examples = [node.meta.get("example_value") for node in self._module.graph.find_nodes(op="placeholder")]
-        sizes = [_symbols(x) if isinstance(x, torch.Tensor) else set() for x in examples]
-        symbols = set[Any]().union(*sizes)
-        integers = [i for i, x in enumerate(examples) if isinstance(x, torch.SymInt)]
-        self._numbers = [i for i in integers if not examples[i].node.expr.free_symbols <= symbols]
-        if is_guarded:
-            self._open = [i for i, found in enumerate(sizes) if found] + [i for i in integers if i not in self._numbers]
+        self._origins = WeakKeyDictionary[CallProgram, tuple[Hashable, Template]]()
+        self._templates: dict[Hashable, list[Template]] = {}
+        self._made_in = Counter[Hashable]()
+        if module is None:
+            self._eager, self._place, self._sizes = function, place(), OpenSizes([])
+        else:
+            self._eager = lambda *args: module.forward(*args)
+            self._place = next(filter(None, map(place_of, module.graph.nodes)), None) or place()
+            self._sizes = OpenSizes([x.meta.get("example_value") for x in module.graph.find_nodes(op="placeholder")])
+        self._numbers = self._sizes.numbers
+        self._open = [*self._sizes.layouts, *self._sizes.integers] if is_guarded and module else None
+        self._compiler = CallCompiler(module, self._eager, self._sizes, session)
 
     def __call__(self, *args: Any) -> Sequence[Any]:
         if self._open is None:
@@ -105,15 +108,36 @@ class Runner:
             raise
 
     def _miss(self, key: Hashable, args: Sequence[Any]) -> Sequence[Any]:
-        if reason := self._refusals.get(key) or self._refusals.get(None) or self._reason_to_wait(key, args):
+        sizes, known = self._sizes.read(args), self._programs.get(key, [])
+        rest = () if self._open is not None or not sizes else self._kinds(args)
+        tried = [program.origin or program for program in known]
+        ranges = rest, *map(range_of, sizes)
+        for origin, (own_ranges, _) in list(self._origins.items()):
+            if own_ranges == ranges and origin not in tried and (program := origin.bind(sizes, args)):
+                tried.append(origin)
+                if isinstance(result := program(args, self._eager), list):
+                    self._remember(key, program)
+                    return result
+                if result is not None and result.error is not OutdatedError:
+                    return self._failed(result.error(result.message), args)
+        if reason := self._refusals.get(key) or self._refusals.get(None) or self._reason_to_wait(key, ranges, args):
             return self._in_pytorch(reason, args)
-        tracer, started = Tracer(args, self._numbers), perf_counter()
-        shapes = [tuple(x.shape) for x in args if type(x) is torch.Tensor and x.ndim]
-        record = ProgramRecord(self._place, shapes)
+        outdated = [self._origins[origin][1] for origin in tried if origin in self._origins]
+        template = next((x for x in self._templates.get(rest, ()) if x not in outdated and x.suits(sizes, args)), None)
+        return self._run_new(key, ranges, args, template)
+
+    def _kinds(self, args: Sequence[Any]) -> Hashable:
+        """All of a key but the open sizes."""
+        sizes = self._sizes
+        kinds = {i: _kind(x) for i, x in enumerate(args) if i not in sizes.numbers and i not in sizes.integers}
+        return torch.is_grad_enabled(), *(kind[2:] if i in sizes.layouts else kind for i, kind in kinds.items())
+
+    def _run_new(self, key: Hashable, ranges: Any, args: Sequence[Any], template: Template | None) -> Sequence[Any]:
+        started, is_traced = perf_counter(), template is None
+        record = ProgramRecord(self._place, [tuple(x.shape) for x in args if type(x) is torch.Tensor and x.ndim])
         try:
-            program = self._compile(tracer, record, args)
+            program, template, forget = self._compiler.compile(args, record, template)
         except Exception as error:
-            tracer.forget_started_state()
             return self._not_compiled(error, key, args)
         record.calls, record.seconds, record.backward_seconds = 0, 0, 0
         record.compile_seconds = perf_counter() - started
@@ -122,46 +146,35 @@ class Runner:
             self._session.draw_key()
         result = program(args, self._eager)
         if isinstance(result, list):
+            if template:
+                self._origins[program.origin or program] = ranges if program.origin else None, template
+                if is_traced:
+                    self._templates[ranges[0]] = [template, *self._templates.get(ranges[0], [])][:_MOST_VARIANTS]
             self._keep(key, program)
+            self._made_in[ranges] += 1
             return result
-        tracer.forget_started_state()
+        forget()
         if result is not None and result.error is not OutdatedError:
             return self._failed(result.error(result.message), args)
+        if not is_traced:
+            return self._run_new(key, ranges, args, None)
         advice = "Use torch.where, or draw them outside."
         reason = refusal("a shape or a choice that depends on random numbers", advice, result and result.message)
         return self._not_compiled(reason, key, args)
 
-    def _reason_to_wait(self, key: Hashable, args: Sequence[Any]) -> UnsupportedError | None:
+    def _reason_to_wait(self, key: Hashable, ranges: Hashable, args: Sequence[Any]) -> UnsupportedError | None:
         """Compiling must not make a run slower than PyTorch's."""
         variants = self._programs.get(key, [])
         if variants and any(isinstance(x, torch.Tensor) and x.requires_grad and has_hooks(x) for x in args):
             return refusal("a backward pass to a tensor with hooks", "Remove the hooks.", self._place)
         self._misses[key] += 1
         is_due = self._session.strict or self._made < _FREE_PROGRAMS or self._misses[key] >= _CALLS_PER_PROGRAM
+        is_due |= bool(self._templates) and self._made_in[ranges] < _FREE_PER_RANGE
         if is_due and self._made < MOST_PROGRAMS and len(variants) < _MOST_VARIANTS:
             del self._misses[key]
             return None
         advice = "Keep the shapes, and the number of elements that a mask selects, to a few."
         return refusal("a function that keeps needing new programs", advice, self._place)
-
-    def _compile(self, tracer: Tracer, record: ProgramRecord, args: Sequence[Any]) -> CallProgram:
-        function = Interpreter(self._module, tracer).trace if self._module else lambda given: self._eager(*given)
-        graph = trace(function, tracer)
-        program = CallProgram(graph, args, self._session, record)
-        record.contents = ["backward"] * bool(graph.differentiated)
-        record.contents += [inputs.name for inputs, _ in graph.optimizers if inputs.is_stepped]
-        if graph.is_random or not graph.nodes:
-            return program
-
-        def ours(*given: Any) -> Sequence[Any]:
-            if isinstance(result := program(given, self._eager), list):
-                return result
-            raise refusal("a program that fails a check which PyTorch passes", str(result), self._place)
-
-        if found := difference(graph, args, self._eager, ours, 0.3 if self._session.precision else 0.03):
-            advice = f"In the first call, {found}. This is a fault of flatgrad, unless rounding decides a choice."
-            raise refusal("this function to PyTorch's results", advice, self._place)
-        return program
 
     def _not_compiled(self, error: Exception, key: Hashable, args: Sequence[Any]) -> Sequence[Any]:
         if isinstance(error, FirstStepError):
@@ -180,20 +193,24 @@ class Runner:
         self._session.fall_back(self._refusals[key])
         return results
 
-    def _keep(self, key: Hashable, program: CallProgram) -> None:
+    def _remember(self, key: Hashable, program: CallProgram) -> None:
         self._programs[key] = [program, *self._programs.pop(key, [])]
-        self._session.programs.append(program.record)
-        self._made += 1
-        while sum(each.nbytes for known in list(self._programs.values())[:-2] for each in known) > MAX_IDLE_BYTES:
+        if len(self._programs) > MAX_PROGRAMS:
             del self._programs[next(iter(self._programs))]
 
+    def _keep(self, key: Hashable, program: CallProgram) -> None:
+        self._remember(key, program)
+        self._session.programs.append(program.record)
+        self._made += 1
+        while sum(each.nbytes for each in self._planned()[:-2]) > MAX_IDLE_BYTES:
+            del self._programs[next(iter(self._programs))]
 
-def _kind(arg: Any) -> Hashable:
+    def _planned(self) -> list[CallProgram]:
+        latest_first = (each.origin or each for known in reversed(self._programs.values()) for each in known)
+        return list(dict.fromkeys(latest_first))[::-1]
+
+
+def _kind(arg: Any) -> Any:
     if not isinstance(arg, torch.Tensor):
         return arg
     return arg.shape, arg.layout == torch.strided and arg.stride(), arg.dtype, arg.requires_grad, arg.is_cpu
-
-
-def _symbols(example: torch.Tensor) -> set[Any]:
-    sizes = (*example.shape, *(example.stride() if example.layout == torch.strided else ()))
-    return {symbol for size in sizes if isinstance(size, torch.SymInt) for symbol in size.node.expr.free_symbols}

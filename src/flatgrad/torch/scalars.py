@@ -103,6 +103,11 @@ class Scalars:
             value = self._node("view", (value, ()), value.dtype)
         return Scalar(self, self.cast(value, _TYPES[type(number)]), number)
 
+    def of_size(self, size: torch.SymInt | torch.SymFloat) -> Scalar:
+        result = self.new(size.node.hint)
+        self._recording.nodes.append(Node("scalar_tensor", (size,), {}, [result.value], place()))
+        return result
+
     def assume(self, value: Value, answer: Plain) -> None:
         self._node("assume", (value, answer), None)
 

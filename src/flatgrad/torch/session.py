@@ -33,11 +33,18 @@ if hasattr(os, "register_at_fork"):
 
 @dataclass
 class ProgramRecord:
-    """Times are in seconds."""
+    """Times are in seconds.
+
+    Attributes:
+        ranges: Those of its open sizes.
+        why_fixed: What kept it from leaving open the sizes that have changed.
+    """
 
     place: str
     shapes: list[tuple[int, ...]]
     contents: list[str] = field(default_factory=list)
+    ranges: list[tuple[int, int]] = field(default_factory=list)
+    why_fixed: str = ""
     instructions: int = 0
     is_node: bool = False
     calls: int = 0

@@ -1,12 +1,14 @@
 """Runs a function once in PyTorch, writes down its tensor work and its gradients, and takes back what it changed."""
 
 import inspect
+import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import pairwise
 from typing import Any
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
@@ -16,8 +18,10 @@ from flatgrad.torch.graph import Value
 from flatgrad.torch.optimizers import OptimizerInputs, traced_extremes
 from flatgrad.torch.recording import Recording, refusal, tensors_in
 from flatgrad.torch.scalars import Plain, Scalar, Scalars, call_with_tensors, has_scalars, pinned
+from flatgrad.torch.shadows import Shadows, concrete
 
 _Tensor = torch.Tensor
+_attention = torch.nn.functional.scaled_dot_product_attention
 _WHOLE = {getattr(torch, name): name for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
 _WHOLE |= {torch.nn.functional.one_hot: "one_hot", torch._pad_packed_sequence: "_pad_packed_sequence"}
 _SPLITS = (torch.tensor_split, _Tensor.tensor_split)
@@ -54,6 +58,7 @@ class Tracer(TorchFunctionMode):
 
     Attributes:
         given: The function's arguments. A tensor that is no leaf of autograd is replaced by one, on the same memory.
+            With `shadows`, those that vary in size are symbolic.
         first_gradients: By the id of a tensor whose `grad` the function reads before it sets it: both.
         gradients: The same, for `grad` as the function has left it so far.
         differentiated: The tensors at which the function's own backward passes end.
@@ -61,11 +66,12 @@ class Tracer(TorchFunctionMode):
         started: The parameters whose optimizer state was made for the trace, each with its optimizer.
     """
 
-    def __init__(self, args: Sequence[Any], numbers: Sequence[int]) -> None:
+    def __init__(self, args: Sequence[Any], numbers: Sequence[int], shadows: Shadows | None = None) -> None:
         super().__init__()
         self.recording = recording = Recording()
-        self.operators, self.scalars = OperatorMode(recording), Scalars(recording)
-        self.args, self.given = args, [_stand_in(arg) for arg in args]
+        self.operators, self.scalars = OperatorMode(recording, shadows), Scalars(recording)
+        self._shadows, symbolic = shadows, shadows.arguments(args) if shadows else {}
+        self.args, self.given = args, [symbolic[i] if i in symbolic else _stand_in(x) for i, x in enumerate(args)]
         for position in numbers:
             self.given[position] = self.scalars.new(args[position])
         self._real = {id(own): arg for own, arg in zip(self.given, args, strict=True)}
@@ -84,7 +90,8 @@ class Tracer(TorchFunctionMode):
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
-        with torch.random.fork_rng(devices=[]), self.operators, self:
+        rules = enable_python_dispatcher() if self._shadows else nullcontext()  # some in C++ take no symbolic sizes
+        with torch.random.fork_rng(devices=[]), rules, self.operators, self:
             yield
 
     def forget_started_state(self) -> None:
@@ -114,23 +121,57 @@ class Tracer(TorchFunctionMode):
             if (result := call_with_tensors(func, args, kwargs, self._tensor_of)) is not NotImplemented:
                 return result
             args, kwargs = pinned((args, kwargs))
+        if func is _attention:
+            return self._attention(*args, **kwargs)
         if func not in _WHOLE or all(map(recording.is_constant, tensors_in((args, kwargs)))):
             return func(*args, **kwargs)
+        if _WHOLE[func] != "one_hot":  # dropout between the layers, in training
+            self.operators.is_random |= any(type(a) is float and a > 0 and b is True for a, b in pairwise(args))
+        return self._whole(_WHOLE[func], func, *args, **kwargs)
+
+    def _whole(self, name: str, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Write a call down as one operator."""
+        recording = self.recording
         with self.operators.paused():
             self.operators.enter_call(tensors_in((args, kwargs)))
             operands, result = recording.operands(args, kwargs), func(*args, **kwargs)
-            values = recording.add_operator(_WHOLE[func], operands, result)
-        if _WHOLE[func] != "one_hot":  # dropout between the layers, in training
-            self.operators.is_random |= any(type(a) is float and a > 0 and b is True for a, b in pairwise(args))
+            values = recording.add_operator(name, operands, result)
         for tensor, value in zip(tensors_in(result), values, strict=True):
             recording.bind(tensor, value)
         return result
+
+    def _attention(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        attn_mask: torch.Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        **options: Any,
+    ) -> torch.Tensor:
+        """With dropout, PyTorch would decompose it before the dispatcher sees it."""
+        if not (
+            type(dropout_p) is float
+            and 0 < dropout_p < 1
+            and query.ndim == key.ndim == value.ndim == 4
+            and query.shape[0] == key.shape[0] == value.shape[0]
+            and key.shape[1] == value.shape[1] <= query.shape[1]
+            and all(concrete(x).numel() for x in (query, key, value))
+            and not torch.is_autocast_enabled("cpu")
+        ):
+            return _attention(query, key, value, attn_mask, dropout_p, is_causal, **options)
+        if attn_mask is not None and attn_mask.dtype == torch.bool:
+            attn_mask = torch.where(attn_mask, query.new_zeros(()), -math.inf)
+        self.operators.is_random = True
+        options |= {"attn_mask": attn_mask, "dropout_p": dropout_p, "is_causal": is_causal}
+        return self._whole("_scaled_dot_product_flash_attention_for_cpu", _attention, query, key, value, **options)
 
     # Numbers
 
     def _item(self, tensor: torch.Tensor) -> Scalar | Plain:
         with self.operators.paused():
-            number = tensor.item()
+            number = concrete(tensor).item()
             if self.recording.is_constant(tensor):
                 return number
             scalar = self.scalars.item(self.recording.value(tensor), number)
@@ -208,12 +249,11 @@ class Tracer(TorchFunctionMode):
             variables = [recording.first_value(x) if x.is_leaf and x.requires_grad else recording.value(x) for x in xs]
         self.trace_backward_functions()
         with self.operators.paused():
-            result = torch.autograd.grad(ys, xs, grad_outputs, **options | {"retain_graph": True})
-            # PyTorch may hand one tensor out twice, or one that it was given.
-            result = tuple(
-                dx if dx is None else torch.empty_like(x, requires_grad=False).copy_(dx)
-                for x, dx in zip(xs, result, strict=True)
-            )
+            homes = [torch.empty_like(x, requires_grad=False) for x in xs]
+            with self._shadows.values_only() if self._shadows else nullcontext():
+                result = torch.autograd.grad(ys, xs, grad_outputs, **options | {"retain_graph": True})
+                # PyTorch may hand one tensor out twice, or one that it was given.
+                result = tuple(dx if dx is None else home.copy_(dx) for home, dx in zip(homes, result, strict=True))
             values = recording.add("grad", (*args, variables), {}, result)
         recording.nodes[-1].is_frozen = not options.get("create_graph")
         for x, variable, tensor, value in zip(xs, variables, result, values, strict=True):
