@@ -12,6 +12,7 @@ from flatgrad.core.aliasing import collapsed, meet, spread
 from flatgrad.core.expr import Call, Constant, Expr, rewritten
 from flatgrad.core.program import Lookup, Loop, Map, Product, Statement
 from flatgrad.core.recorder import Recorder
+from flatgrad.core.sizes import same
 from flatgrad.core.spans import Span
 from flatgrad.core.tensor import Storage, Tensor
 
@@ -180,7 +181,10 @@ class GradientBuffers:
             return False
         if buffer.deferred is not None:
             whole, earlier = buffer.deferred
-            if not whole.lies_like(target) or whole.offset != target.offset:
+            if (
+                not (all(map(same, whole.shape, target.shape)) and whole.lies_like(target))
+                or whole.offset != target.offset
+            ):
                 return False
             value = earlier + value
         buffer.deferred = target, value

@@ -98,8 +98,4 @@ class CallCompiler:
 
 
 def _summary(error: Exception) -> str:
-    import os, traceback
-
-    if os.environ.get("SHAPES_DEBUG"):
-        traceback.print_exception(error)
     return f"with open sizes: {error!r:.120}"

@@ -1,6 +1,5 @@
 """The sizes that Dynamo leaves open in a graph, and its formulas of them in the terms of `core.sizes`."""
 
-import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
@@ -55,8 +54,6 @@ def evaluate(formula: Any, values: Mapping[sympy.Symbol, Any]) -> Any:
 def _number(formula: Any) -> bool | int | float:
     if isinstance(formula, sympy.logic.boolalg.BooleanAtom):
         return bool(formula)
-    if type(formula).__name__ in ("IntInfinity", "NegativeIntInfinity"):
-        return math.inf if formula > 0 else -math.inf
     return int(formula) if formula.is_Integer else float(formula)
 
 

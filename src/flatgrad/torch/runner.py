@@ -33,6 +33,7 @@ _FREE_PER_RANGE = 3
 """And so many for each range of the open sizes."""
 _CALLS_PER_PROGRAM = 30
 """Each further one waits until so many calls have lacked it, which is about what it costs."""
+_FREE_STOPS = 50
 _MOST_VARIANTS = 16
 """Of programs for one set of shapes, which a call may have to try in turn."""
 
@@ -56,7 +57,7 @@ class Runner:
         module = function if isinstance(function, fx.GraphModule) else None
         self._programs: dict[Hashable, list[CallProgram]] = {}
         self._refusals: dict[Hashable, UnsupportedError] = {}
-        self._misses, self._made = Counter[Hashable](), 0
+        self._misses, self._stops, self._records = Counter[Hashable](), 0, list[ProgramRecord]()
         self._origins = WeakKeyDictionary[CallProgram, tuple[Hashable, Template]]()
         self._templates: dict[Hashable, list[Template]] = {}
         self._made_in = Counter[Hashable]()
@@ -84,10 +85,25 @@ class Runner:
                     if program is not programs[0]:
                         programs.sort(key=lambda other: other is not program)  # type: ignore[union-attr]
                     return result  # type: ignore[return-value]
-                if isinstance(result, Guard) and result.error is not OutdatedError:
+                if isinstance(result, Guard) and not self._is_outdated(result, key):
                     return self._failed(result.error(result.message), args)
             with _disable_current_modes():
                 return self._miss(key, args)
+
+    def _is_outdated(self, guard: Guard, key: Hashable) -> bool:
+        """Each program that stops for this has done work in vain. Too much of that is slower than PyTorch."""
+        if guard.error is not OutdatedError:
+            return False
+        self._stops += 1
+        if not self._session.strict and self._stops > _FREE_STOPS + 2 * sum(each.calls for each in self._records):
+            self._programs.pop(key, None)
+            self._origins.clear()
+            self._refusals[None if len(self._refusals) >= 2 else key] = self._restless()
+        return True
+
+    def _restless(self) -> UnsupportedError:
+        advice = "Keep the shapes, and the number of elements that a mask selects, to a few."
+        return refusal("a function that keeps needing new programs", advice, self._place)
 
     def _failed(self, error: Exception, args: Sequence[Any]) -> Sequence[Any]:
         """Nothing has been written. PyTorch now does its part of the work, and raises its own error."""
@@ -118,7 +134,7 @@ class Runner:
                 if isinstance(result := program(args, self._eager), list):
                     self._remember(key, program)
                     return result
-                if result is not None and result.error is not OutdatedError:
+                if result is not None and not self._is_outdated(result, key):
                     return self._failed(result.error(result.message), args)
         if reason := self._refusals.get(key) or self._refusals.get(None) or self._reason_to_wait(key, ranges, args):
             return self._in_pytorch(reason, args)
@@ -168,13 +184,13 @@ class Runner:
         if variants and any(isinstance(x, torch.Tensor) and x.requires_grad and has_hooks(x) for x in args):
             return refusal("a backward pass to a tensor with hooks", "Remove the hooks.", self._place)
         self._misses[key] += 1
-        is_due = self._session.strict or self._made < _FREE_PROGRAMS or self._misses[key] >= _CALLS_PER_PROGRAM
+        made = len(self._records)
+        is_due = self._session.strict or made < _FREE_PROGRAMS or self._misses[key] >= _CALLS_PER_PROGRAM
         is_due |= bool(self._templates) and self._made_in[ranges] < _FREE_PER_RANGE
-        if is_due and self._made < MOST_PROGRAMS and len(variants) < _MOST_VARIANTS:
+        if is_due and made < MOST_PROGRAMS and len(variants) < _MOST_VARIANTS:
             del self._misses[key]
             return None
-        advice = "Keep the shapes, and the number of elements that a mask selects, to a few."
-        return refusal("a function that keeps needing new programs", advice, self._place)
+        return self._restless()
 
     def _not_compiled(self, error: Exception, key: Hashable, args: Sequence[Any]) -> Sequence[Any]:
         if isinstance(error, FirstStepError):
@@ -201,7 +217,7 @@ class Runner:
     def _keep(self, key: Hashable, program: CallProgram) -> None:
         self._remember(key, program)
         self._session.programs.append(program.record)
-        self._made += 1
+        self._records.append(program.record)
         while sum(each.nbytes for each in self._planned()[:-2]) > MAX_IDLE_BYTES:
             del self._programs[next(iter(self._programs))]
 

@@ -82,7 +82,8 @@ class Shadows:
         tests += [each.expr for group in shapes.deferred_runtime_asserts.values() for each in group]
         tests += [sympy.Eq(symbol, formula, evaluate=False) for symbol, formula in shapes.replacements.items()]
         for symbol, bounds in shapes.var_to_range.items():
-            tests += [sympy.Ge(symbol, bounds.lower, evaluate=False), sympy.Le(symbol, bounds.upper, evaluate=False)]
+            ends = (sympy.Ge, bounds.lower), (sympy.Le, bounds.upper)
+            tests += [test(symbol, end, evaluate=False) for test, end in ends if end.is_Integer and abs(end) < 2**62]
         return list(dict.fromkeys(tests))
 
     @contextmanager
