@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from flatgrad.core.sizes import range_of
 from flatgrad.core.step import Guard
-from flatgrad.errors import UnsupportedError
+from flatgrad.errors import DataError, UnsupportedError
 from flatgrad.runtime.program_cache import MAX_IDLE_BYTES, MAX_PROGRAMS
 from flatgrad.torch import intrinsics
 from flatgrad.torch.call_compiler import CallCompiler
@@ -200,7 +200,7 @@ class Runner:
         if isinstance(error, UnsupportedError):
             self._refusals[None if len(self._refusals) >= 2 else key] = error.with_traceback(None)
             return self._in_pytorch(error, args)
-        if isinstance(error, intrinsics.FailedCheckError):
+        if isinstance(error, intrinsics.FailedCheckError | DataError | torch.linalg.LinAlgError):
             return self._failed(error, args)
         # Either the user's error, which PyTorch will raise too, or the tracer's, which it will not.
         results = self._eager(*args)
