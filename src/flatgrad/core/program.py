@@ -11,7 +11,7 @@ import numpy as np
 
 from flatgrad.core.expr import Expr, rewritten, walk
 from flatgrad.core.sizes import Symbols
-from flatgrad.core.tensor import Tensor
+from flatgrad.core.tensor import DeviceArray, Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -237,7 +237,7 @@ class Loop(Instruction):
 class Feed(NamedTuple):
     """Row-major rows for a port, in the type of its tensor. A `Load` visits them in `order`, if that is given."""
 
-    rows: Any
+    rows: DeviceArray
     order: np.ndarray | None = None
 
 
@@ -265,7 +265,7 @@ class Program(Protocol):
     def run(self, steps: int = 1, feeds: Mapping[str, Feed] = ...) -> int:
         """Run up to `steps` times, and return how many ran to their end without a `Stop`."""
 
-    def run_once(self, arrays: Mapping[str, Any]) -> int:
+    def run_once(self, arrays: Mapping[str, DeviceArray]) -> int:
         """One step, given exactly its rows for each port. A backend may know a way with less overhead."""
         return self.run(1, {port: Feed(rows) for port, rows in arrays.items()})
 
@@ -288,13 +288,13 @@ class Backend(Protocol):
     trades_products: bool
     """Whether more additions for fewer multiplications are a gain, in time and at no cost in accuracy."""
 
-    def vector(self, values: np.ndarray) -> Any:
+    def vector(self, values: np.ndarray) -> DeviceArray:
         """The backend's form of a row-major array. On the CPU this is `values` itself."""
 
-    def view(self, tensor: Tensor) -> Any:
+    def view(self, tensor: Tensor) -> DeviceArray:
         """A live array for a tensor whose storage has an array."""
 
-    def to_numpy(self, array: Any) -> np.ndarray:
+    def to_numpy(self, array: DeviceArray) -> np.ndarray:
         """The values of a backend's array on the host, without a copy where possible."""
 
     def compile(

@@ -427,7 +427,7 @@ def _extreme(name: str, a: Any, b: Any) -> int:
     if highest(a) <= lowest(b) or lowest(a) >= highest(b):
         return b if (highest(a) <= lowest(b)) == (name == "maximum") else a
     if isinstance(a, Size) and isinstance(b, Size) and (lowest(gap := b - a) >= 0 or highest(gap) <= 0):
-        return b if (lowest(gap) >= 0) == (name == "maximum") else a
+        return b if (lowest(gap) >= 0) == (name == "maximum") else a  # type: ignore[return-value]
     symbols = (a if isinstance(a, Size) else b).symbols
     return symbols.atom(name, (a, b), choose(lowest(a), lowest(b)), choose(highest(a), highest(b)))
 

@@ -9,9 +9,10 @@ from typing import Self, TypeVarTuple
 from flatgrad.core.program import Feed, Load, Program, Store
 from flatgrad.core.sizes import Symbols
 from flatgrad.core.step import Guard, Step
+from flatgrad.core.tensor import DeviceArray
 from flatgrad.runtime.bounds import compile_checked
 from flatgrad.runtime.open_sizes import OpenLayout
-from flatgrad.runtime.state import DeviceArray, NetworkState
+from flatgrad.runtime.state import NetworkState
 from flatgrad.runtime.validation import BatchLayout
 from flatgrad.updaters.sparse_update import SparseRows
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -13,14 +13,11 @@ from numpy.typing import ArrayLike
 
 from flatgrad.core.params import Param
 from flatgrad.core.program import Backend
-from flatgrad.core.tensor import Tensor
+from flatgrad.core.tensor import DeviceArray, Tensor
 from flatgrad.errors import DataError, ShapeError, UnsupportedError
 from flatgrad.graph.structure import Graph
 
 _ALIGNMENT = 64
-
-DeviceArray: TypeAlias = Any
-"""NumPy's array or, on a GPU, PyTorch's tensor. A union would make every user narrow it, and import PyTorch."""
 
 
 class UnfinishedBatch(msgspec.Struct):

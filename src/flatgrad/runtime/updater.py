@@ -15,10 +15,10 @@ from flatgrad.core.checks import check_count
 from flatgrad.core.ops import Ops
 from flatgrad.core.program import Feed
 from flatgrad.core.step import Step
-from flatgrad.core.tensor import Tensor
+from flatgrad.core.tensor import DeviceArray, Tensor
 from flatgrad.errors import ConfigurationError, ShapeError, TrainingError
 from flatgrad.runtime.program_cache import ProgramCache, Run
-from flatgrad.runtime.state import DeviceArray, NetworkState, aligned_zeros, flat_vector
+from flatgrad.runtime.state import NetworkState, aligned_zeros, flat_vector
 from flatgrad.updaters.ages import Ages, Clock
 from flatgrad.updaters.blocks import Block, form_blocks, state_ranges
 from flatgrad.updaters.settings import ParamGroup

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 from llvmlite import ir
@@ -18,24 +17,27 @@ from flatgrad.backends.cpu.host import Processor
 WORD, INT32, BYTE, BIT, POINTER = ir.IntType(64), ir.IntType(32), ir.IntType(8), ir.IntType(1), ir.PointerType()
 
 
-def _element(kind: Any) -> Any:
+def _element(kind: ir.Type) -> ir.Type:
     return kind.element if isinstance(kind, ir.VectorType) else kind
 
 
-def suffix(vector: Any) -> str:
+def suffix(vector: ir.VectorType) -> str:
     """A vector type as the names of intrinsics spell it."""
     return f"v{vector.count}{vector.element.intrinsic_name}"
 
 
-def element_type(dtype: np.dtype) -> Any:
+def element_type(dtype: np.dtype) -> ir.Type:
     """How memory holds a NumPy type."""
     if dtype.kind == "f":
         return ir.FloatType() if dtype.itemsize == 4 else ir.DoubleType()
     return ir.IntType(8 * dtype.itemsize)
 
 
-def _arithmetic(on_ints: str, on_floats: str = "", *, swap: bool = False) -> Callable[[IrValue, Any], IrValue]:
-    def method(self: IrValue, other: Any) -> IrValue:
+_Method = Callable[["IrValue", "IrValue | float"], "IrValue"]
+
+
+def _arithmetic(on_ints: str, on_floats: str = "", *, swap: bool = False) -> _Method:
+    def method(self: IrValue, other: IrValue | float) -> IrValue:
         operands = [self.ir, self.like(other).ir]
         build = getattr(self.e.builder, on_floats if self.is_float else on_ints)
         return IrValue(self.e, build(*(reversed(operands) if swap else operands)))
@@ -43,8 +45,8 @@ def _arithmetic(on_ints: str, on_floats: str = "", *, swap: bool = False) -> Cal
     return method
 
 
-def _comparison(symbol: str) -> Callable[[IrValue, Any], IrValue]:
-    def method(self: IrValue, other: Any) -> IrValue:
+def _comparison(symbol: str) -> _Method:
+    def method(self: IrValue, other: IrValue | float) -> IrValue:
         builder = self.e.builder
         compare = (
             builder.icmp_signed
@@ -61,7 +63,7 @@ def _comparison(symbol: str) -> Callable[[IrValue, Any], IrValue]:
 class IrValue:
     """A number or vector in a kernel. Python numbers in arithmetic take its type."""
 
-    def __init__(self, e: Emitter, value: Any) -> None:
+    def __init__(self, e: Emitter, value: ir.Value) -> None:
         self.e, self.ir, self.type = e, value, value.type
         self.is_float = not isinstance(_element(self.type), ir.IntType)
 
@@ -93,22 +95,23 @@ class IrValue:
     def __getitem__(self, lane: int) -> IrValue:
         return IrValue(self.e, self.e.builder.extract_element(self.ir, INT32(lane)))
 
-    def like(self, other: Any) -> IrValue:
+    def like(self, other: IrValue | float) -> IrValue:
         return other if isinstance(other, IrValue) else self.e.constant(other, self.type)
 
-    def cast(self, how: str, kind: Any) -> IrValue:
+    def cast(self, how: str, kind: ir.Type) -> IrValue:
         """Convert by an LLVM instruction, such as "bitcast" or "sitofp"."""
         return IrValue(self.e, getattr(self.e.builder, how)(self.ir, kind))
 
-    def select(self, if_true: Any, if_false: Any) -> IrValue:
+    def select(self, if_true: IrValue | float, if_false: IrValue | float) -> IrValue:
         model = if_true if isinstance(if_true, IrValue) else if_false
+        assert isinstance(model, IrValue)
         return IrValue(self.e, self.e.builder.select(self.ir, model.like(if_true).ir, model.like(if_false).ir))
 
-    def at_most(self, limit: Any) -> IrValue:
+    def at_most(self, limit: IrValue | float) -> IrValue:
         """The minimum; a NaN in this value is kept."""
         return (self > limit).select(limit, self)
 
-    def at_least(self, limit: Any) -> IrValue:
+    def at_least(self, limit: IrValue | float) -> IrValue:
         return (self < limit).select(limit, self)
 
     def splat(self) -> IrValue:
@@ -128,7 +131,7 @@ class IrValue:
             value = combine(value.shuffle(range(width)), value.shuffle(range(width, 2 * width)))
         return value[0]
 
-    def pointer(self, element: Any) -> Pointer:
+    def pointer(self, element: ir.Type) -> Pointer:
         return Pointer(self.e, self.e.builder.inttoptr(self.ir, POINTER), element)
 
 
@@ -145,7 +148,7 @@ def transposed(vectors: list[IrValue]) -> list[IrValue]:
 class _Spelled(ir.Instruction):
     """An instruction given as text."""
 
-    def __init__(self, block: Any, result: Any, text: str) -> None:
+    def __init__(self, block: ir.Block, result: ir.Type, text: str) -> None:
         super().__init__(block, result, text.split()[0], [])
         self.text = text
 
@@ -156,7 +159,7 @@ class _Spelled(ir.Instruction):
 class Pointer:
     """The address of numbers of one type. Offsets count elements."""
 
-    def __init__(self, e: Emitter, address: Any, element: Any) -> None:
+    def __init__(self, e: Emitter, address: ir.Value, element: ir.Type) -> None:
         self.e, self.ir, self.element = e, address, element
 
     def __add__(self, offset: IrValue | int) -> Pointer:
@@ -265,12 +268,12 @@ class Emitter:
         self.args += count
         return words
 
-    def arrays(self, count: int, element: Any = None) -> list[Pointer]:
+    def arrays(self, count: int, element: ir.Type | None = None) -> list[Pointer]:
         return [word.pointer(element or self.real) for word in self.words(count)]
 
     # Values
 
-    def constant(self, number: float, kind: Any) -> IrValue:
+    def constant(self, number: float, kind: ir.Type) -> IrValue:
         element = _element(kind)
         scalar = element(int(number) if isinstance(element, ir.IntType) else float(number))
         return IrValue(self, kind([scalar] * kind.count) if isinstance(kind, ir.VectorType) else scalar)
@@ -281,12 +284,12 @@ class Emitter:
     def variable(self, start: IrValue | int) -> Variable:
         return Variable(self, self.word(start))
 
-    def stack(self, element: Any, count: int) -> Pointer:
+    def stack(self, element: ir.Type, count: int) -> Pointer:
         cell = self._stack.alloca(element, count)
         cell.type = POINTER
         return Pointer(self, cell, element)
 
-    def vector_type(self, element: Any) -> Any:
+    def vector_type(self, element: ir.Type) -> ir.Type:
         return ir.VectorType(element, self.lanes)
 
     def vector_of(self, numbers: Sequence[IrValue]) -> IrValue:
@@ -302,7 +305,7 @@ class Emitter:
     def first_lanes(self, count: IrValue) -> IrValue:
         return self.lane_numbers() < count.cast("trunc", INT32).splat()
 
-    def intrinsic(self, name: str, result: Any, *args: IrValue | Pointer) -> IrValue:
+    def intrinsic(self, name: str, result: ir.Type, *args: IrValue | Pointer) -> IrValue:
         operands = [arg.ir for arg in args]
         signature = ir.FunctionType(result, [operand.type for operand in operands])
         function = self.module.globals.get("llvm." + name) or ir.Function(self.module, signature, "llvm." + name)
@@ -312,11 +315,11 @@ class Emitter:
         """A vector intrinsic such as "sqrt", "fabs" or "fmuladd"."""
         return self.intrinsic(f"{name}.{suffix(self.vector)}", self.vector, *args)
 
-    def call(self, address: IrValue, result: Any, *args: IrValue | Pointer) -> IrValue:
+    def call(self, address: IrValue, result: ir.Type, *args: IrValue | Pointer) -> IrValue:
         function = address.pointer(BYTE).ir.get_reference()
         return self.spell(f"call {result} {function}({', '.join(['{}'] * len(args))})", result, *args)
 
-    def spell(self, template: str, result: Any, *args: IrValue | Pointer) -> IrValue:
+    def spell(self, template: str, result: ir.Type, *args: IrValue | Pointer) -> IrValue:
         """An instruction that llvmlite cannot build, or only on typed pointers. Each "{}" becomes a typed operand."""
         text = template.format(*(f"{arg.ir.type} {arg.ir.get_reference()}" for arg in args))
         self.builder._insert(instruction := _Spelled(self.builder.block, result, text))

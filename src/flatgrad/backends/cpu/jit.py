@@ -9,7 +9,6 @@ import threading
 from collections.abc import Callable, Hashable
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -93,7 +92,7 @@ def compile_kernel(
     return machine.emit_object(module)
 
 
-def _machine(target: Processor) -> Any:
+def _machine(target: Processor) -> llvm.TargetMachine:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     family = llvm.Target.from_triple(target.triple)
@@ -101,7 +100,7 @@ def _machine(target: Processor) -> Any:
 
 
 @cache
-def _engine() -> Any:
+def _engine() -> llvm.ExecutionEngine:
     return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(processor()))
 
 

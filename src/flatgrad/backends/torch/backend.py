@@ -1,7 +1,6 @@
 """Flat vectors and programs on the CPU or on a GPU."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -23,21 +22,21 @@ class TorchBackend:
     def __init__(self, dtype: np.dtype, device: str) -> None:
         self.dtype, self.gpu = dtype, find_gpu(device)
 
-    def vector(self, values: np.ndarray) -> Any:
+    def vector(self, values: np.ndarray) -> np.ndarray | torch.Tensor:
         """Data that would take more than half of the GPU's free memory stays here, and is sent as it is needed."""
         if self.gpu is None or not self.gpu.has_room_for(values.nbytes):
             return values
         with torch.inference_mode(False):  # else the caller's mode would decide whether the vector can be written to
             return as_tensor(values).to(self.gpu.device, copy=True)
 
-    def view(self, tensor: Tensor) -> Any:
+    def view(self, tensor: Tensor) -> np.ndarray | torch.Tensor:
         array = tensor.storage.array
         if not isinstance(array, np.ndarray):
             return View.on(array, tensor).data
         strides = [stride * array.itemsize for stride in tensor.strides]
         return np.lib.stride_tricks.as_strided(array[tensor.offset :], tensor.shape, strides)
 
-    def to_numpy(self, array: Any) -> np.ndarray:
+    def to_numpy(self, array: np.ndarray | torch.Tensor) -> np.ndarray:
         return np.asarray(array.numpy(force=True) if isinstance(array, torch.Tensor) else array)
 
     def compile(

@@ -1,7 +1,7 @@
 """The PyTorch tensors behind a program's storages."""
 
 import warnings
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ def torch_type(dtype: np.dtype) -> torch.dtype:
     return getattr(torch, dtype.name)
 
 
-def as_tensor(array: Any) -> torch.Tensor:
+def as_tensor(array: np.ndarray | torch.Tensor) -> torch.Tensor:
     """A tensor on the memory of a NumPy array, or a tensor as it is."""
     if not isinstance(array, np.ndarray):
         return array

@@ -65,9 +65,9 @@ def quantize(e: Emitter, width: int) -> None:
         _NORM_OF_A
     )
 
-    for lane in e.range(-columns & (width - 1) & -e.lanes, step=e.lanes):  # what packing has left unwritten
+    for gap in e.range(-columns & (width - 1) & -e.lanes, step=e.lanes):  # what packing has left unwritten
         for k in e.range(depth):
-            (scales + ((k + 1 - depth) * width - e.lanes - lane)).store(e.zeros)
+            (scales + ((k + 1 - depth) * width - e.lanes - gap)).store(e.zeros)
     for k in e.range(depth):
         (peaks + k * e.lanes).store(tiny)
     for column in e.range(columns, step=width):
