@@ -37,6 +37,7 @@ from torch._dynamo.variables import (
 from torch._dynamo.variables.misc import DebuggingVariable, LoggingLoggerVariable
 from torch.distributions import kl
 from torch.nn import functional as F
+from torch.optim import swa_utils
 
 from flatgrad.torch import intrinsics, substitutes
 from flatgrad.torch.logs import Logs, defer_message
@@ -241,11 +242,28 @@ def _batch_norm(tx: Any, *args: Variable, **kwargs: Variable) -> Variable | None
     return _inline(tx, substitutes.batch_norm, *args) if is_changing else None
 
 
+def _update_average(tx: Any, averaged: Variable, *args: Variable, **kwargs: Variable) -> Variable | None:
+    """Not with the user's own rule, which might count its calls."""
+    rules = (getattr(averaged.realize().value, name, None) for name in ("avg_fn", "multi_avg_fn"))
+    if any(rule is not None and getattr(rule, "__module__", None) != swa_utils.__name__ for rule in rules):
+        return None
+    return _inline(tx, substitutes.update_average, averaged, *args, **kwargs)
+
+
+def _is_lazy(callee: Variable) -> bool:
+    """Whether it is a module whose parameters get their shapes in its first call."""
+    module = getattr(callee, "value", None)
+    if not isinstance(module, torch.nn.Module) or not module._forward_pre_hooks:
+        return False
+    return any(map(torch.nn.parameter.is_lazy, (*module._parameters.values(), *module._buffers.values())))
+
+
 _BUILTINS = {print, *substitutes.MATH}
 _HANDLERS: dict[Any, Callable[..., Variable]] = {
     F.batch_norm: _batch_norm,
     F.ctc_loss: _ctc_loss,
     torch.autograd.backward: _backward,
+    swa_utils.AveragedModel.update_parameters: _update_average,
     intrinsics.check_finite: _check_finite,
     torch.nn.utils.clip_grad_norm_: _clip_grad_norm,
     torch.nn.utils.clip_grad_value_: _clip_grad_value,
@@ -342,6 +360,7 @@ class Capture:
 
     def install(self, stack: ExitStack, retraces: int) -> None:
         """Until the stack closes. The caller holds Dynamo's lock."""
+        self.has_met_lazy_module = False
         call, step, log = Translator.call_function, Translator.step, Translator.log_graph_break
         getattribute, method = TensorVariable.tp_getattro_impl, TensorVariable.call_method
         class_attribute, logger_method = UserDefinedClassVariable.tp_getattro_impl, LoggingLoggerVariable.call_method
@@ -354,6 +373,9 @@ class Capture:
             return self._logs.wrap(maker, value) or build(maker, value)
 
         def call_function(tx: Any, callee: Variable, args: list[Variable], kwargs: dict[str, Variable]) -> None:
+            if _is_lazy(callee.realize()):
+                self.has_met_lazy_module = True
+                raise RuntimeError("A lazy module has no parameters yet.")  # no graph break: Dynamo would remember that
             self._logs.note_call(callee.realize())
             draws = len(tx.output.random_calls)
             if (result := _intercept(tx, callee.realize(), args, kwargs)) is not None:

@@ -63,32 +63,44 @@ def compile(
     )
 
 
+class _Compilation:
+    """What Dynamo needs for one function. cloudpickle takes a compiled method by value, and this then starts anew."""
+
+    def __init__(self, function: Callable[..., Any], session: Session) -> None:
+        self._arguments, self.entry = (function, session), _with_own_code(function)
+        self.watchers: dict[int, EagerWatcher] = {}
+        self.watch = functools.partial(_watch, session, self.watchers)
+        make_runner = functools.partial(Runner, session=session, is_guarded=True)
+        try:
+            self.callback: FrameCompiler | None = FrameCompiler(session, make_runner, self.entry.__code__, self.watch)
+        except (ImportError, AttributeError, KeyError) as error:
+            advice = f"It is tested with PyTorch {_TESTED_PYTORCH}, and this one's Dynamo differs: {error}."
+            session.fall_back(refusal(f"with PyTorch {torch.__version__}", advice))
+            self.callback = None
+
+    def __reduce__(self) -> tuple[type, tuple[Callable[..., Any], Session]]:
+        return _Compilation, self._arguments
+
+
+def _watch(session: Session, watchers: dict[int, EagerWatcher]) -> None:
+    # Other modes and autograd's engine each take the stack of modes back to where they found it.
+    is_free = not torch._C._len_torch_dispatch_stack() and torch._C._current_graph_task_id() == -1
+    if is_free and threading.get_ident() not in watchers:
+        watchers[threading.get_ident()] = EagerWatcher(session).__enter__()
+
+
 def compiled_function(function: Callable[..., Any], session: Session) -> Callable[..., Any]:
     function = getattr(function, "_flatgrad_plain", function) if _is_compiled(function) else function
-    entry, watchers = _with_own_code(function), dict[int, EagerWatcher]()
-
-    def watch() -> None:
-        # Other modes and autograd's engine each take the stack of modes back to where they found it.
-        is_free = not torch._C._len_torch_dispatch_stack() and torch._C._current_graph_task_id() == -1
-        if is_free and threading.get_ident() not in watchers:
-            watchers[threading.get_ident()] = EagerWatcher(session).__enter__()
-
-    make_runner = functools.partial(Runner, session=session, is_guarded=True)
-    try:
-        callback = FrameCompiler(session, make_runner, entry.__code__, watch)
-    except (ImportError, AttributeError, KeyError) as error:
-        advice = f"It is tested with PyTorch {_TESTED_PYTORCH}, and this one's Dynamo differs: {error}."
-        session.fall_back(refusal(f"with PyTorch {torch.__version__}", advice))
-        callback = None
+    own = _Compilation(function, session)
 
     @functools.wraps(function)
     def compiled(*args: Any, **kwargs: Any) -> Any:
         started = perf_counter()
         if session.fallbacks and session.strict:  # cached code would now run in PyTorch unseen
-            watch()
-        outer = set_eval_frame(callback)
+            own.watch()
+        outer = set_eval_frame(own.callback)
         try:
-            return entry(*args, **kwargs)
+            return own.entry(*args, **kwargs)
         except RestartError:
             pass
         finally:
@@ -96,7 +108,7 @@ def compiled_function(function: Callable[..., Any], session: Session) -> Callabl
             session.calls += 1
             session.seconds += perf_counter() - started
             try:
-                if watchers and (watcher := watchers.pop(threading.get_ident(), None)):
+                if own.watchers and (watcher := own.watchers.pop(threading.get_ident(), None)):
                     watcher.finish(has_returned=sys.exception() is None)
             finally:
                 set_eval_frame(outer)

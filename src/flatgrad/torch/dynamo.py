@@ -68,17 +68,19 @@ class FrameCompiler:
     def __init__(
         self, session: Session, make_runner: Callable[..., Any], entry: CodeType, on_trace: Callable[[], None]
     ) -> None:
-        from flatgrad.torch.capture import Capture  # it uses private parts of Dynamo, which other versions may lack
+        # These use private parts of Dynamo, which other versions may lack.
+        from flatgrad.torch.capture import Capture
+        from flatgrad.torch.python_draws import PythonDraws
 
         self._session, self._entry, self._on_trace = session, entry, on_trace
         self._capture, self._traces = Capture(session, entry), Counter[tuple[str, int, str]]()
         self._dynamic = defaultdict[Any, Any](pgo.CodeState)
-        opening = self._opening = threading.local()
+        opening, draws = self._opening, self._draws = threading.local(), PythonDraws()
         with self._set_up(0):
             pass
 
         def flatgrad(module: torch.fx.GraphModule, _: Any) -> Any:
-            return make_runner(module, can_restart=opening.is_entry).__call__
+            return draws.undone_at_restart(make_runner(module, can_restart=opening.is_entry).__call__)
 
         self._torchdynamo_orig_backend = flatgrad  # by this Dynamo tells its cached code from that of other functions
         self._convert = convert_frame.catch_errors_wrapper(convert_frame.convert_frame(flatgrad, Hooks()), Hooks())
@@ -88,6 +90,7 @@ class FrameCompiler:
         with convert_frame.compile_lock, ExitStack() as stack:
             stack.enter_context(torch._dynamo.config.patch(SETTINGS))
             stack.enter_context(patch.object(pgo, "_CODE_STATE", self._dynamic))  # which sizes and numbers have changed
+            self._draws.install(stack)
             self._capture.install(stack, retraces)
             yield
 
@@ -109,9 +112,11 @@ class FrameCompiler:
             try:
                 result = self._convert(frame, cache_entry, frame_state)
             except Exception as error:  # also the user's own, which the plain code will now raise as it does
+                self._traces[name] += 1
+                if self._capture.has_met_lazy_module:  # its first call makes its parameters, and is no fallback
+                    return ConvertFrameReturn(_PLAIN, apply_to_code=False)
                 self._capture.note_break(error)
                 result = ConvertFrameReturn(apply_to_code=False)
-                self._traces[name] += 1
         self._traces[name] += result.guarded_code is not None
         session.dynamo_seconds += perf_counter() - started
         self._on_trace()

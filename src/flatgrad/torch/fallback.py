@@ -15,6 +15,7 @@ from flatgrad.torch.session import Session
 _MAY_BE_THE_USERS_ERROR = "failed to run FX node with fake tensors"
 _BOOKKEEPING = (
     os.path.join(os.path.dirname(__file__), "session.py"),
+    torch.storage.__file__,  # the bytes of a deep copy or a checkpoint
     *(os.path.dirname(package.__file__ or "") for package in (torch.nn.parallel, torch.distributed)),
 )
 
@@ -63,4 +64,6 @@ def _is_work(func: Any, args: Any, kwargs: Any) -> bool:
         return False
     sizes = [tensor.numel() for tensor in tensors_in((args, kwargs))]
     is_draw = not sizes and torch.Tag.nondeterministic_seeded in func.tags
-    return (is_draw or max(sizes, default=0) > 1) and not sys._getframe(2).f_code.co_filename.startswith(_BOOKKEEPING)
+    caller = sys._getframe(2).f_code
+    is_bookkeeping = caller.co_name == "__deepcopy__" or caller.co_filename.startswith(_BOOKKEEPING)
+    return (is_draw or max(sizes, default=0) > 1) and not is_bookkeeping

@@ -1,10 +1,11 @@
 """What the programs of one compiled function share, and the record that `explain` shows."""
 
+import functools
 import os
 import threading
 import warnings
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -82,6 +83,11 @@ class Session:
         self.breaks: dict[str, str] = {}
         self.calls, self.seconds, self.dynamo_seconds = 0, 0.0, 0.0
         _sessions.add(self)
+
+    def __reduce__(self) -> tuple[Callable[[], "Session"], tuple[()]]:
+        """A copy has the options, and no programs."""
+        options = {name: getattr(self, name) for name in ("strict", "threads", "precision", "raises")}
+        return functools.partial(Session, **options), ()
 
     def draw_key(self) -> None:
         """From PyTorch's generator, so that seeding or restoring that repeats a run."""

@@ -6,7 +6,9 @@ from types import FunctionType
 from typing import Any
 
 import torch
+from torch.__future__ import get_swap_module_params_on_conversion as _swaps_tensors
 from torch.nn import functional as F
+from torch.optim import swa_utils
 
 
 def _zero_grad(module: torch.nn.Module, set_to_none: bool = True) -> None:
@@ -72,6 +74,29 @@ def like_ctc_loss(
     return log_probs.sum((0, -1)) if reduction == "none" else log_probs.sum()
 
 
+_running_mean = swa_utils.get_swa_multi_avg_fn()
+
+
+def update_average(self: Any, model: torch.nn.Module) -> None:
+    """`AveragedModel.update_parameters`, which branches on its count. Here the first update averages, then copies."""
+    pairs = list(zip(self.parameters(), model.parameters(), strict=False))
+    buffers = list(zip(self.module.buffers(), model.buffers(), strict=True))
+    for kept, given in (pairs + buffers) if self.use_buffers else pairs:
+        average, current = kept.detach(), given.detach()
+        if self.avg_fn is not None:
+            average.copy_(self.avg_fn(average, current, self.n_averaged))
+        elif self.multi_avg_fn is not None:
+            self.multi_avg_fn([average], [current], self.n_averaged)
+        elif average.is_floating_point():
+            average.lerp_(current, 1 / (self.n_averaged + 1).to(average.dtype))
+        else:
+            _running_mean([average], [current], self.n_averaged)
+        average.copy_(torch.where(self.n_averaged == 0, current, average))
+    for kept, given in () if self.use_buffers else buffers:
+        kept.detach().copy_(given.detach())
+    self.n_averaged.add_(1)
+
+
 def _opened(function: Any) -> Callable[..., Any]:
     """A copy that Dynamo steps into, so that it sees the checks of the arguments for what they are."""
     code = function.__code__.replace(co_filename=__file__)
@@ -80,6 +105,7 @@ def _opened(function: Any) -> Callable[..., Any]:
 
 FUNCTIONS: dict[Any, Callable[..., Any]] = {
     F.gaussian_nll_loss: _opened(F.gaussian_nll_loss),
+    **{asked: _opened(asked) for asked in (_swaps_tensors, torch.nn.parameter.is_lazy)},  # by load_state_dict
     torch.nn.Module.zero_grad: _zero_grad,
     torch.nn.modules.transformer._detect_is_causal_mask: _is_causal,
     torch.distributions.constraints.is_dependent: _is_dependent,
