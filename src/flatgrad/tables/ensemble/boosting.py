@@ -15,7 +15,7 @@ import flatgrad as fg
 from flatgrad.functions import losses
 from flatgrad.tables.ensemble.targets import TargetTransform
 
-_SETTINGS = {"max_depth": 10, "max_features": 0.35, "l2_regularization": 1.0, "n_iter_no_change": 15, "tol": 1e-9}
+_SETTINGS = {"max_depth": 10, "l2_regularization": 1.0, "n_iter_no_change": 15, "tol": 1e-9}
 _VALUES_BETWEEN_CHECKS, _ROUNDS_UNDER_A_DEADLINE = 3e8, 25
 _ABSENT_LOGIT = -10.0
 _OVERSHOOT = 1.4

@@ -30,6 +30,7 @@ class Recipe(msgspec.Struct, frozen=True):
         waves, spread: The periodic features for each number, and the deviation of their first frequencies.
         passes: The epochs for a table of 10,000 rows. Larger tables get fewer.
         leaves: Unless 0, the members are boosted trees of so many leaves, and their one width is that of the outputs.
+        split_features: The share of the features that a tree tries for each split.
     """
 
     widths: tuple[int, ...]
@@ -39,10 +40,11 @@ class Recipe(msgspec.Struct, frozen=True):
     waves: int = 0
     ramps: bool = True
     spread: float = 1
-    passes: float = 40
+    passes: float = 36
     token_width: int = 8
     token_rate: float = 1e-2
     leaves: int = 0
+    split_features: float = 0.35
 
 
 def portfolio(layout: FeatureLayout, target: TargetTransform, rows: int) -> list[Recipe]:
@@ -52,13 +54,16 @@ def portfolio(layout: FeatureLayout, target: TargetTransform, rows: int) -> list
     text = sum(bag.stop - bag.start for bag in layout.bags if bag.stop - bag.start > 2)
     if text > 4 * layout.dense:  # text is learned, and then overfitted, in a few epochs
         return [Recipe(widths, 0.2, rate=5e-3, passes=6, token_width=16, token_rate=5e-3, waves=4)]
-    rate, leaves = (0.2, 16) if outputs > 2 else (0.12, 24) if rows < _MANY_ROWS else (0.15, 40)
+    # Small trees find a few exact rules, and large ones many small effects. Each output has trees of its own.
+    trees = [Recipe((outputs,), rate=0.25, leaves=7, split_features=0.7)]
+    rate, leaves = (0.12, 24) if rows < _MANY_ROWS else (0.15, 40)
+    trees += [Recipe((outputs,), rate=rate, leaves=leaves)] * (outputs <= 2)
     return [
         Recipe(widths, 0.05 * classifies),
-        Recipe(widths, 0.1 * classifies, waves=8, ramps=False, passes=30),
+        Recipe(widths, 0.1 * classifies, waves=8, ramps=False, passes=27),
         Recipe(widths, 0.1 * classifies, ramps=False),
         Recipe((64, 64, 64), 0.1 * classifies, waves=8, spread=3, token_rate=2e-3),
-        *[Recipe((outputs,), rate=rate, leaves=leaves)] * (layout.plain > 0 and outputs <= _MOST_OUTPUTS_OF_TREES),
+        *trees * (layout.plain > 0 and outputs <= _MOST_OUTPUTS_OF_TREES),
     ]
 
 
@@ -223,6 +228,7 @@ def grow(
     """Boost new trees. They take the place of any earlier ones if they are better."""
     recipe, old, plain = member.recipe, member.net, data._replace(x=data.x[:, : layout.plain])
     settings = {"learning_rate": recipe.rate, "max_leaf_nodes": recipe.leaves, "random_state": old.seed % 2**32}
+    settings["max_features"] = recipe.split_features
     settings["min_samples_leaf"] = int(np.clip(len(member.training) // 100, 2, 5))
     trees = boost(take(plain, member.training), take(plain, member.held_out), target, settings, rounds, pace)
     options = {key: old.options[key] for key in ("threads", "device", "precision", "seed")}

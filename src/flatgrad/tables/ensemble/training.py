@@ -28,7 +28,8 @@ from flatgrad.tables.reading.encoder import TableEncoder
 
 _LEAST_SHARE, _LEAST_SHARE_IN_RACE, _ROWS_TO_RACE, _ROWS_TO_BE_SURE = 0.02, 0.14, 300, 1500
 _SEEDS = 3
-_MANY_ROWS, _FOLDS_OF_MANY_ROWS = 20_000, 3
+_FOLDS_BY_ROWS = {10_000: 3, 4000: 4}
+"""The most folds to train from so many rows on. Members of a large table differ less, so more of them add little."""
 
 
 class Training:
@@ -71,7 +72,7 @@ class Training:
             self.members = [self._member(n, p.recipe, p.fold, members.levels_of(resumed, f"{n}.")) for n, p in places]
             merging.take_back(resumed, old, self.members)
         else:
-            folds = self.folds[:_FOLDS_OF_MANY_ROWS] if self.size >= _MANY_ROWS else self.folds
+            folds = self.folds[: next((most for least, most in _FOLDS_BY_ROWS.items() if self.size >= least), None)]
             # Separate validation data is a single fold, so other seeds give the variety that more folds would.
             folds = folds * _SEEDS if rows.is_outside.any() else folds
             pairs = product(
