@@ -163,7 +163,7 @@ def _grid(column: Any, features: np.ndarray) -> tuple[Any, list[Any], np.ndarray
         names = [*column.values, "(missing)"]
         return "category", [names[code] for code in common], varied, column.features_of(common)
     present = features[features[:, -1] == 0] if column.marks_missing else features
-    places = (np.linspace(0.02, 0.98, _POINTS) * len(present)).astype(int) if len(present) else []
+    places = (np.linspace(0.02, 0.98, min(_POINTS, len(present))) * len(present)).astype(int)
     values = present[np.argsort(present[:, 0])[places]]
     values = values[np.unique(values[:, 0], return_index=True)[1]]
     if isinstance(column, DateColumn) and column.parts[0] == "day":  # weekdays and hours would make the line jump

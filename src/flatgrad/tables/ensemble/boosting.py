@@ -57,7 +57,11 @@ def boost(
             bias[np.setdiff1d(np.arange(width), classes)], known = _ABSENT_LOGIT, np.isin(held_out.y, classes)
         else:
             model = HistGradientBoostingRegressor(**_SETTINGS | settings, **_loss_of(target))
-            labels, directions, known = (own.y[:, output], held_out.y[:, output]), units[[output]], slice(None)
+            labels, directions, known = (
+                (own.y[:, output], held_out.y[:, output]),
+                units[[output]],
+                np.ones(len(held_out.y), bool),
+            )
             if target.is_logarithmic and not labels[0].any():
                 continue
         weights = None if held_out.sample_weight is None else held_out.sample_weight[known]
@@ -106,7 +110,7 @@ def _as_layer(trees: Sequence[tuple[np.ndarray, np.ndarray]], x: np.ndarray, bia
     nodes, roots = np.concatenate([nodes for nodes, _ in trees]), np.cumsum([0, *sizes[:-1]])
     directions, is_leaf = np.repeat([to for _, to in trees], sizes, 0), nodes["is_leaf"] > 0
     left, right = (nodes[side] + np.repeat(roots, sizes) for side in ("left", "right"))
-    levels, parents = [roots], [np.zeros(len(roots))]
+    levels, parents = [roots], [np.zeros(len(roots), np.intp)]
     while not is_leaf[children := np.concatenate([left[levels[-1]], right[levels[-1]]])].all():
         levels.append(children[~is_leaf[children]])
         parents.append(np.flatnonzero(~is_leaf[children]))

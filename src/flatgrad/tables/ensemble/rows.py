@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from flatgrad.auto.folds import NEVER, LaterRows, drifting_rows, later_rows, make_folds, tame_rows
 from flatgrad.auto.options import TableModelOptions, TrainingOptions
@@ -88,7 +89,7 @@ def _read(
     """Features, labels, weights, times and groups. The last three are empty unless the options name their columns."""
     names = [options.weight, options.split_by_time, options.split_by_group]
     weight, time, group = (None if name is None else table.index(name) for name in names)
-    parts = [
+    parts: list[tuple[ArrayLike, ...]] = [
         (
             batch.x.astype(np.float32),
             batch.y,

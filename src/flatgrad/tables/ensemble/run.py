@@ -118,7 +118,7 @@ def _importance(training: Training, encoder: TableEncoder, shares: dict[Recipe, 
 
 def _with_trends(
     training: Training, encoder: TableEncoder, shares: dict[Recipe, float], importance: dict[str, float]
-) -> tuple[fg.Network, list[KnownRange]]:
+) -> tuple[fg.ComputationGraph, list[KnownRange]]:
     """The network, in which the trends of the main columns go on past their ranges, and those ranges."""
     net, places = training.network(shares), feature_spans(encoder)
     if training.target.classifies:
