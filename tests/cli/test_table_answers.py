@@ -11,8 +11,18 @@ from flatgrad.sklearn import TableClassifier, TableRegressor
 from flatgrad.tables.answers.findings import FINDINGS
 from flatgrad.tables.answers.intervals import Intervals, TargetErrors
 from flatgrad.tables.answers.thresholds import choose_threshold
+from flatgrad.tables.ensemble import members
 
 pytestmark = pytest.mark.xdist_group("table answers")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _three_recipes():
+    """Two of networks and one of trees, to halve the time."""
+    portfolio = members.portfolio
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(members, "portfolio", lambda *arguments: portfolio(*arguments)[::2])
+        yield
 
 
 def flats(rows, seed, areas=(30, 120)):

@@ -1,39 +1,30 @@
 """Estimators for raw data frames. They train the model that `flatgrad train` does."""
 
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
 import polars as pl
-from scipy import sparse
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
-from sklearn.utils import check_random_state
-from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d
 
 from flatgrad.auto.options import TableModelOptions, TrainingOptions
-from flatgrad.core.checks import check_count
 from flatgrad.data.columns import column_names
 from flatgrad.data.predictions import joined
-from flatgrad.data.task import Task
-from flatgrad.errors import ConfigurationError, DataError, ShapeError
+from flatgrad.errors import ConfigurationError, DataError
 from flatgrad.sklearn.rows import read_weights
+from flatgrad.sklearn.table_inputs import checked_labels, chosen_columns, eval_pair, required, seed_from, with_names
 from flatgrad.tables.answers.columns import explained, outputs_for
-from flatgrad.tables.answers.findings import FINDINGS
+from flatgrad.tables.answers.findings import FINDINGS, ValidationFindings
 from flatgrad.tables.answers.intervals import Intervals
 from flatgrad.tables.answers.thresholds import THRESHOLD, class_scores
-from flatgrad.tables.ensemble.rows import read_rows
-from flatgrad.tables.ensemble.run import train_table_model
+from flatgrad.tables.ensemble.frames import train_on_frame
 from flatgrad.tables.reading.options import Roles
 from flatgrad.tables.reading.predicting import table_features
-from flatgrad.tables.reading.schema_inference import infer_schema
-from flatgrad.tables.reading.table import Table
 from flatgrad.tables.reading.values import as_polars
 
-_TARGET, _WEIGHT = "the target", "the row's weight"
+_TARGET = "the target"
 ColumnChoice = Sequence[str | int | bool] | str | int | None
 
 
@@ -71,64 +62,41 @@ class _TableEstimator(BaseEstimator):
     def _fit(self, x: Any, y: Any, sample_weight: Any, eval_set: Any, names: list[str] | None, **options: Any) -> Self:
         for name in ("feature_names_in_", "n_features_in_"):
             self.__dict__.pop(name, None)
-        started, frame = time.monotonic(), self._frame(x)
+        frame = self._frame(x)
         self.n_features_in_ = frame.width
         if column_names(x):
             self.feature_names_in_ = np.array(frame.columns, object)
-        targets = {name + " (target)" * (name in frame.columns): values for name, values in self._targets(y).items()}
-        extra = {} if sample_weight is None else {_WEIGHT: read_weights(sample_weight, np.empty((len(frame), 0)))}
-        table, validation = _table("X", frame, targets | extra), None
         ignore, categorical, numeric, by_time, by_group = (
-            _chosen(name, getattr(self, name), frame.columns)
+            chosen_columns(name, getattr(self, name), frame.columns)
             for name in ("ignore", "categorical", "numeric", "split_by_time", "split_by_group")
         )
         typed = [str(name) for name, kind in x.dtypes.items() if kind == "category"] if hasattr(x, "iloc") else []
-        categorical += [*(name for name in typed if name not in numeric), *(targets if names else ())]
-        roles = Roles(
-            targets=list(targets), ignore=[*ignore, *extra, *by_group], categorical=categorical, numeric=numeric
+        categorical += [name for name in typed if name in frame.columns and name not in numeric]
+        options |= {"split_by_time": next(iter(by_time), None), "split_by_group": next(iter(by_group), None)}
+        pair = None if eval_set is None else eval_pair(eval_set)
+        self.network_ = train_on_frame(
+            (frame, self._targets(y)),
+            None if sample_weight is None else read_weights(sample_weight, np.empty((len(frame), 0))),
+            (self._frame(pair[0]), self._targets(pair[1])) if pair else None,
+            names,
+            Roles(ignore=ignore, categorical=categorical, numeric=numeric),
+            TableModelOptions(self.time_limit, **options),
+            TrainingOptions(seed=seed_from(self.random_state), quiet=not self.verbose),
+            self.threads,
         )
-        encoder = infer_schema(table, roles, Task.CLASSIFICATION if names else Task.REGRESSION).compact
-        if eval_set is not None:
-            other, labels = _pair(eval_set)
-            given = dict(zip(targets, self._targets(labels).values(), strict=True))
-            validation = _table("eval_set", self._frame(other), given, habits=encoder.habits)
-        for name, columns in (("weight", extra), ("split_by_time", by_time), ("split_by_group", by_group)):
-            options[name] = next(iter(columns), None)
-        wishes, plan = TableModelOptions(self.time_limit, **options), TrainingOptions(quiet=not self.verbose)
-        seed, codes = _seed(self.random_state), names and [str(code) for code in range(len(names))]
-        rows = read_rows(table, encoder, codes, wishes, plan.validation, seed, validation)
-        placement = {"seed": seed, "threads": self.threads, "device": "cpu", "precision": None}
-        self.network_, summary = train_table_model(rows, encoder, names, wishes, plan, placement, started)
-        found = FINDINGS.of(self.network_)
-        self.validation_, self.split_by_time_ = summary.figures, found and found.later_by
-        self.feature_importances_ = np.array(
-            [found.importance.get(n.strip(), 0.0) if found else 0.0 for n in frame.columns]
-        )
+        found = FINDINGS.of(self.network_) or ValidationFindings()
+        self.validation_, self.split_by_time_ = found.figures or None, found.later_by
+        self.feature_importances_ = np.array([found.importance.get(name.strip(), 0.0) for name in frame.columns])
         return self
 
     def _frame(self, x: Any) -> pl.DataFrame:
-        return as_polars(self._named(x)).lazy().collect()
-
-    def _named(self, x: Any) -> Any:
-        """An array's columns get the names that the frame had in `fit`, or else numbers."""
-        are_records = isinstance(x, list) and x and isinstance(x[0], Mapping)
-        if not sparse.issparse(x) and (column_names(x) or isinstance(x, Mapping | pl.LazyFrame) or are_records):
-            return x
-        if hasattr(x, "iloc") and x.ndim == 2 and len(x):  # its columns keep their types
-            columns = [x.iloc[:, index] for index in range(x.shape[1])]
-        else:
-            array = check_array(x.toarray() if sparse.issparse(x) else x, dtype=None, ensure_all_finite=False)
-            columns = array.T.tolist() if array.dtype == object else list(array.T)
-        if len(columns) != (wanted := getattr(self, "n_features_in_", len(columns))):
-            raise ShapeError(
-                f"X has {len(columns)} features, but {type(self).__name__} is expecting {wanted} features as input."
-            )
-        names = list(getattr(self, "feature_names_in_", (f"x{number}" for number in range(wanted))))
-        return x.set_axis(names, axis=1) if hasattr(x, "iloc") else dict(zip(names, columns, strict=True))
+        return as_polars(with_names(x, self)).lazy().collect()
 
     def _per_chunk(self, x: Any, work: Any) -> np.ndarray:
         check_is_fitted(self, "network_")
-        return np.concatenate([work(part) for part in table_features(self.network_, self._named(x))], dtype=np.float64)
+        return np.concatenate(
+            [work(part) for part in table_features(self.network_, with_names(x, self))], dtype=np.float64
+        )
 
     def _outputs(self, x: Any) -> np.ndarray:
         return self._per_chunk(x, lambda part: outputs_for(self.network_, part))
@@ -149,44 +117,6 @@ class _TableEstimator(BaseEstimator):
         inputs = tags.input_tags
         inputs.allow_nan = inputs.string = inputs.categorical = inputs.sparse = True
         return tags
-
-
-def _table(title: str, frame: pl.DataFrame, more: dict[str, np.ndarray], **options: Any) -> Table:
-    if wrong := {len(values) for values in more.values()} - {len(frame)}:
-        raise ShapeError(f"{title} has {len(frame)} rows, but its y has {wrong.pop()}.")
-    return Table(frame.with_columns(pl.Series(name, values) for name, values in more.items()), title=title, **options)
-
-
-def _chosen(argument: str, given: Any, columns: list[str]) -> list[str]:
-    items = [] if given is None else [given] if isinstance(given, str | Integral) else list(given)
-    if len(items) == len(columns) and all(isinstance(item, bool | np.bool_) for item in items):
-        return [name for name, is_chosen in zip(columns, items, strict=True) if is_chosen]
-    if wrong := [
-        item for item in items if not isinstance(item, str) and item not in range(-len(columns), len(columns))
-    ]:
-        raise ConfigurationError(f"{argument} takes names, or positions below {len(columns)}, but has {wrong[0]!r}.")
-    return [item if isinstance(item, str) else columns[item] for item in items]
-
-
-def _pair(eval_set: Any) -> Sequence[Any]:
-    """XGBoost and LightGBM take a list of pairs, and CatBoost one pair."""
-    are_pairs = isinstance(eval_set, list) and all(isinstance(item, tuple) for item in eval_set)
-    pairs = eval_set if are_pairs else [eval_set]
-    if not (len(pairs) == 1 and isinstance(pairs[0], tuple | list) and len(pairs[0]) == 2):
-        raise ConfigurationError(f"eval_set must be one pair (X, y) of rows to validate on, but is {eval_set!r:.80}.")
-    return pairs[0]
-
-
-def _seed(random_state: Any) -> int:
-    if random_state is None or isinstance(random_state, np.random.RandomState):
-        return int(check_random_state(random_state).randint(2**31))
-    return check_count("random_state", random_state, 0)
-
-
-def _require(y: Any) -> Any:
-    if y is None:
-        raise DataError("fit requires y to be passed, but the target y is None.")
-    return y
 
 
 @dataclass(repr=False, eq=False, kw_only=True)
@@ -211,7 +141,7 @@ class TableClassifier(ClassifierMixin, _TableEstimator):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, *, eval_set: Any = None) -> Self:
         """With an `eval_set` of rows and labels, that validates, and all of X is trained on."""
-        self.classes_ = np.unique(_labels(column_or_1d(_require(y), warn=True)))
+        self.classes_ = np.unique(checked_labels(column_or_1d(required(y), warn=True)))
         if len(classes := self.classes_.tolist()) < 2:
             raise DataError(
                 f"y has {'only one class' if classes else 'no class'}, {classes}, so there is nothing to learn."
@@ -227,7 +157,7 @@ class TableClassifier(ClassifierMixin, _TableEstimator):
         return self
 
     def _targets(self, y: Any) -> dict[str, np.ndarray]:
-        if not (known := np.isin(labels := _labels(column_or_1d(y)), self.classes_)).all():
+        if not (known := np.isin(labels := checked_labels(column_or_1d(y)), self.classes_)).all():
             raise DataError(
                 f"eval_set has the label {labels[~known].tolist()[0]!r}, but y has {self.classes_.tolist()}."
             )
@@ -257,20 +187,6 @@ class TableClassifier(ClassifierMixin, _TableEstimator):
         return self._explain(X, None if label is None else self.classes_.tolist().index(label))
 
 
-def _labels(labels: np.ndarray) -> np.ndarray:
-    if labels.dtype == object and len(labels):
-        is_label = [
-            isinstance(label, str | Integral | np.bool_) or (isinstance(label, float) and label == label)
-            for label in labels
-        ]
-        if not all(is_label):
-            row = is_label.index(False)
-            raise DataError(f"y must have a label in every row, but row {row} has {labels[row]!r}.")
-        labels = labels if isinstance(labels[0], str) else np.array(labels.tolist())
-    check_classification_targets(labels)
-    return labels
-
-
 @dataclass(repr=False, eq=False, kw_only=True)
 class TableRegressor(RegressorMixin, _TableEstimator):
     """Predicts one number or several for the rows of a frame. It takes the arguments of `TableClassifier`.
@@ -283,7 +199,7 @@ class TableRegressor(RegressorMixin, _TableEstimator):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, *, eval_set: Any = None) -> Self:
         """With an `eval_set` of rows and targets, that validates, and all of X is trained on."""
-        return self._fit(X, _require(y), sample_weight, eval_set, None, loss=self.loss)
+        return self._fit(X, required(y), sample_weight, eval_set, None, loss=self.loss)
 
     def _targets(self, y: Any) -> dict[str, np.ndarray]:
         values = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
@@ -310,7 +226,7 @@ class TableRegressor(RegressorMixin, _TableEstimator):
         """
         check_is_fitted(self, "network_")
         targets = self.network_.metadata["table"]["targets"]
-        chosen = targets if target is None else _chosen("target", target, targets)
+        chosen = targets if target is None else chosen_columns("target", target, targets)
         if len(chosen) != 1 or chosen[0] not in targets:
             raise ConfigurationError(f"target must be one of {targets}, but is {target!r}.")
         return self._explain(X, targets.index(chosen[0]))
