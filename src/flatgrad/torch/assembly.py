@@ -118,14 +118,15 @@ class Assembly:
         target, formula = self._argument(number, value.shape, allocation.strides, value.dtype), self._formula(value)
         return target if self._outputs else _adopted(target, formula), formula
 
-    def _derive(self, tape: list[Instruction], results: list[Tensor], saved: int) -> BackwardHalf:
+    def _derive(self, tape: list[Instruction], results: list[Expr], saved: int) -> BackwardHalf:
         ops, at = self._ops, len(self._ops.instructions)
         seeds = [
             (result, self._argument(number, each.value.shape, each.strides, each.value.dtype))
             for number, (result, each) in enumerate(zip(results, self._outputs, strict=True), saved + 1)
         ]
         sources = [number for number, tensor in enumerate(self._tensors) if id(tensor) in self._variables]
-        gradients = derive(ops, tape, seeds, [self._variables[id(self._tensors[number])] for number in sources])
+        variables = [self._cx.hold(self._variables[id(self._tensors[number])]) for number in sources]
+        gradients = derive(ops, tape, seeds, variables)
         ops.label, stored = "gradients backward", []
         shapes = {id(tensor): first.shape for tensor, first, _ in self._graph.live}
         layouts = [
@@ -135,8 +136,7 @@ class Assembly:
             stored.append((self._argument(number, *layout), gradient))
         earlier = {view.storage for each in ops.instructions[:at] for view in each.writes}
         for target, gradient in stored:
-            is_own = gradient is not None and gradient.storage not in earlier
-            if not is_own or _adopted(target, gradient) is target:
+            if gradient is None or gradient.storage in earlier or _adopted(target, gradient) is target:
                 ops.assign(target, 0 if gradient is None else gradient)
 
         forward, backward = ops.instructions[:at], ops.instructions[at:]

@@ -10,17 +10,16 @@ from types import FunctionType, MethodType
 from typing import Any, TypeVar, overload
 
 import torch
-from torch._C._dynamo.eval_frame import set_code_exec_strategy, set_eval_frame
+from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo import trace_rules
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._dynamo.variables import UnspecializedNNModuleVariable
 
 from flatgrad.errors import ConfigurationError
 from flatgrad.torch import intrinsics
-from flatgrad.torch.dynamo import FrameCompiler
+from flatgrad.torch.dynamo import FrameCompiler, never_trace
 from flatgrad.torch.fallback import EagerWatcher
 from flatgrad.torch.recording import refusal
 from flatgrad.torch.runner import RestartError, Runner
@@ -114,7 +113,7 @@ def compiled_function(function: Callable[..., Any], session: Session) -> Callabl
                 set_eval_frame(outer)
         return function(*args, **kwargs)
 
-    set_code_exec_strategy(compiled.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+    never_trace(compiled)
     # Inside another compiled function, Dynamo traces the plain one.
     vars(compiled).update(_torchdynamo_inline=function, _flatgrad_plain=function, _flatgrad_session=session)
     return compiled

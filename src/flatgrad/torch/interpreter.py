@@ -54,7 +54,7 @@ class Interpreter(fx.Interpreter):
         if target is intrinsics.check:
             return self._tracer.check(*args, **kwargs)
         if target is intrinsics.check_finite:
-            return target(*args, self._tracer.check)
+            return intrinsics.check_finite(args[0], self._tracer.check)
         if isinstance(target, torch._ops.HigherOrderOperator):
             if name == "tag_activation_checkpoint":  # which values are kept is the program's own choice
                 return Interpreter(args[0], self._tracer).trace(args[1:])

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections import deque
 from collections.abc import Callable
-from itertools import islice
+from itertools import takewhile
 from types import CodeType
 from typing import Any
 
@@ -107,9 +107,9 @@ class Logs:
                 tx.current_speculation = tx.speculate()
                 tx.step_graph_break(instruction)
                 return False
-        at, count = tx.instruction_pointer, len(nodes)
+        at, last = tx.instruction_pointer, next(iter(reversed(nodes)), None)
         goes_on = step(tx)
-        if goes_on and any(map(_is_work, islice(reversed(nodes), max(len(nodes) - count, 0)))):
+        if goes_on and any(map(_is_work, takewhile(lambda node: node is not last, reversed(nodes)))):
             self._ends[code] = max(self._ends.get(code, 0), at)
         return goes_on
 

@@ -112,7 +112,7 @@ class GradientPool:
         self._storages = [tensor.untyped_storage() for tensor in self._tensors]
         self._handles = [storage._cdata for storage in self._storages]
         self.addresses = list(map(address, self._tensors))
-        self._when_free, self._when_attached = self._references(), None
+        self._when_free, self._when_attached = self._references(), list[int]()
 
     def _references(self) -> list[int]:
         tensors = self._tensors

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from flatgrad.torch import scalars
 from flatgrad.torch.recording import refusal
@@ -55,19 +56,23 @@ class OptimizerInputs:
         self._members = [list(group["params"]) for group in optimizer.param_groups]
         self.member_ids = list(map(id, _flat(self._members)))
         self._names = [[name for name in optimizer.defaults if name not in _UNREAD] for _ in self._members]
-        self._options, found = self._read_settings(optimizer)
+        with _disable_current_modes():  # a rate may be a tensor, and reading it is no part of the trace
+            self._options, found = self._read_settings(optimizer)
         self.numbers, self.state = np.array(found, np.float64), list[torch.Tensor]()
         self._keys: list[tuple[torch.Tensor, str]] = []
         self._setting_ids: list[int] | None = None
         self._state_ids: list[int] | None = None
 
     def _read_settings(self, optimizer: Any) -> tuple[list[Hashable], list[float]]:
+        """What a program is made for, and the numbers that it reads."""
         found: list[float] = []
+
+        def taken(number: Any) -> type[float]:
+            found.append(float(number))
+            return float
+
         pairs = zip(optimizer.param_groups, self._names, strict=True)
-        options = [
-            (len(g["params"]), *_with_numbers(g, names, lambda x: found.append(float(x)) or ...)) for g, names in pairs
-        ]  # type: ignore[func-returns-value]
-        return options, found  # type: ignore[return-value]
+        return [(len(group["params"]), *_with_numbers(group, names, taken)) for group, names in pairs], found
 
     def follow(self) -> bool:
         """Take up new numbers and loaded state. False if anything else has changed."""

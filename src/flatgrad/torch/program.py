@@ -19,7 +19,7 @@ from flatgrad.torch.autograd_node import AutogradNode
 from flatgrad.torch.graph import Value
 from flatgrad.torch.memory import Layout, Placement, address, allocate, grad_of, layout_of, resolved, sizes_in
 from flatgrad.torch.recording import refusal
-from flatgrad.torch.results import Alias, Allocation, Graph
+from flatgrad.torch.results import Alias, Allocation, Assignment, Graph
 from flatgrad.torch.session import ProgramRecord, Session
 
 _Tensor = torch.Tensor
@@ -53,11 +53,7 @@ class CallProgram:
         places = self._find_places(graph, args)
         tensors = self._take_tensors(graph, args, places)
 
-        uses = Counter(x.base for x in (*graph.results, *(a.result for a in graph.assignments)) if _is_new(x))
-        pooled = [a for a in graph.assignments if a.name == "grad" and _is_new(a.result) and uses[a.result.base] == 1]
-        pooled = [a for a in pooled if a.result == Alias(a.result.base) and not a.result.base.sources]
-        pooled = [a for a in pooled if are_static(sizes_in([_layout(a.result.base)]))]
-        gradients = [a.result.base for a in pooled]
+        pooled, gradients = _plain_gradients(graph)
         fresh = [each for each in graph.allocations if each not in set(gradients)]
         self._layouts, self._owners = list(map(_layout, fresh)), _picker(places[id(a.owner)] for a in pooled)
         self._pool = session.pool([a.owner for a in pooled], list(map(_layout, gradients))) if pooled else None
@@ -127,9 +123,10 @@ class CallProgram:
 
     def _getter(self, result: Any, places: dict[int, int]) -> Getter:
         if isinstance(result, Value):
-            return lambda *_, item=self._items[result].item: item()  # type: ignore[misc]
+            return lambda *_, item=self._items[result].item: item()
         if not isinstance(result, Alias):
-            return lambda _, native: native.resolve([result])[0] if type(result) is Size else result
+            is_size = type(result) is Size
+            return lambda _, native: native.resolve([result])[0] if is_size else result
         base, view, is_detached, is_leaf = itemgetter(places[id(result.base)]), *result[1:]
         if is_leaf:
             return lambda things, _: base(things).requires_grad_()
@@ -225,8 +222,19 @@ def _returned_sizes(graph: Graph) -> list[int]:
     results = [*graph.results, *(each.result for each in graph.assignments)]
     views = [x.view for x in results if isinstance(x, Alias) and x.view]
     graph.results = [x.pinned() if type(x) is Ratio else x for x in graph.results]
-    return [*(x for x in results if type(x) is Size), *(n for x in views for n in (*x.shape, *x.strides, x.offset))]
+    sizes: list[Any] = [x for x in results if type(x) is Size]
+    return [*sizes, *(n for x in views for n in (*x.shape, *x.strides, x.offset))]
 
 
-def _is_new(result: Any) -> bool:
-    return isinstance(result, Alias) and isinstance(result.base, Allocation)
+def _plain_gradients(graph: Graph) -> tuple[list[Assignment], list[Allocation]]:
+    """The assignments of a `grad` of fixed size whose memory no other result shares, and that memory."""
+    results = (*graph.results, *(each.result for each in graph.assignments))
+    uses = Counter(id(result.base) for result in results if isinstance(result, Alias))
+    assignments, allocations = [], []
+    for each in graph.assignments:
+        if each.name == "grad" and each.result and isinstance(base := each.result.base, Allocation):
+            is_alone = uses[id(base)] == 1 and each.result == Alias(base) and not base.sources
+            if is_alone and are_static(sizes_in([_layout(base)])):
+                assignments.append(each)
+                allocations.append(base)
+    return assignments, allocations

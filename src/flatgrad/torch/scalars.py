@@ -76,7 +76,7 @@ class Scalar:
     __or__ = __ror__ = _binary("bitwise_or", operator.or_)
     __lt__, __le__ = _binary("lt", operator.lt), _binary("le", operator.le)
     __gt__, __ge__ = _binary("gt", operator.gt), _binary("ge", operator.ge)
-    __eq__, __ne__ = _binary("eq", operator.eq), _binary("ne", operator.ne)  # type: ignore[assignment]
+    __eq__, __ne__ = _binary("eq", operator.eq), _binary("ne", operator.ne)
     __hash__ = None  # type: ignore[assignment]
 
 
@@ -206,9 +206,8 @@ def call_with_tensors(
         return tensor_of(x, model.dtype if is_kept else torch.int64 if is_wide else dtype)
 
     arguments, kwargs = list(map(converted, args)), dict(kwargs)
-    for key, at in (("alpha", 1), ("value", 1 if name.startswith("addc") else None)):
-        if at is not None and isinstance(kwargs.get(key), Scalar):
-            if len(arguments) <= at:
-                return NotImplemented
-            arguments[at] = arguments[at] * converted(kwargs.pop(key))
+    if isinstance(kwargs.get(factor := "value" if name.startswith("addc") else "alpha"), Scalar):
+        if len(arguments) < 2:
+            return NotImplemented
+        arguments[1] = arguments[1] * converted(kwargs.pop(factor))
     return func(*arguments, **{key: converted(x) for key, x in kwargs.items()})

@@ -25,6 +25,10 @@ def _attention(
         return where(cx.uniform(like.shape, like) < dropout_p, 0, 1 / (1 - dropout_p))
 
     scale = width**-0.5 if options.get("scale") is None else options["scale"]
-    settings = {"causal": is_causal, "dropout": factors if dropout_p else None, "masked": bias is not None}
+    settings: dict[str, Any] = {
+        "causal": is_causal,
+        "dropout": factors if dropout_p else None,
+        "masked": bias is not None,
+    }
     mixed = attend(cx.ops, q.reshape(batch, *split, queries, width), k, v, scale, bias=bias, **settings)
     return cx.ops.reshape(mixed, batch, heads, queries, v.shape[-1]), None
