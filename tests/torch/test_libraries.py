@@ -1,6 +1,6 @@
 """The manual's recipes for other libraries' loops, each beside its eager run and through a checkpoint.
 
-Every function is compiled with `strict=True`, so that tensor work in PyTorch is an error.
+Most are compiled with `strict=True`, so that tensor work in PyTorch is an error.
 """
 
 import copy
@@ -16,6 +16,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import flatgrad.torch as ft
+from flatgrad import FlatgradWarning
 from tests.support import ROOT
 
 strictly = functools.partial(ft.compile, strict=True)
@@ -213,7 +214,7 @@ def pyg():
         return pytest.importorskip("torch_geometric")
 
 
-@pytest.mark.parametrize("name", ["GCN", "GAT"])
+@pytest.mark.parametrize("name", ["GCN", "GraphSAGE"])
 def test_a_pyg_network_trains_and_resumes_as_in_pytorch(name, pyg, tmp_path):
     generator = torch.Generator().manual_seed(0)
     graph = pyg.data.Data(
@@ -247,6 +248,33 @@ def test_a_pyg_network_trains_and_resumes_as_in_pytorch(name, pyg, tmp_path):
     assert losses == pytest.approx(expected_losses, rel=1e-4)
     assert_same_state(model, expected)
     assert native_calls(step) >= 7
+
+
+def test_batches_of_pyg_graphs_share_a_few_programs(pyg):
+    """`GATConv` drops the self-loops of each batch with a mask, and no two batches have as many edges."""
+    torch.manual_seed(0)
+    graphs = [pyg.data.Data(torch.randn(n, 3), torch.randint(n, (2, 2 * n)), y=n % 2) for n in range(33, 49)]
+
+    def run(compile):
+        torch.manual_seed(0)
+        layer = pyg.nn.GATConv(3, 2)
+        optimizer = torch.optim.SGD(layer.parameters(), 0.1)
+
+        @compile
+        def step(batch):
+            optimizer.zero_grad()
+            F.cross_entropy(pyg.nn.global_mean_pool(layer(batch.x, batch.edge_index), batch.batch), batch.y).backward()
+            optimizer.step()
+
+        for batch in pyg.loader.DataLoader(graphs, 2):
+            step(batch)
+        return layer, step
+
+    with pytest.warns(FlatgradWarning, match="the search in a mask"):
+        layer, step = run(ft.compile)
+    assert_same_state(layer, run(lambda plain: plain)[0])
+    assert native_calls(step) == 8
+    assert ft.explain(step).count("calls of") <= 3
 
 
 # Copies

@@ -3,6 +3,7 @@
 import copy
 import pickle
 import random
+import re
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.nn import functional as F
 from torch.optim import swa_utils
 
 import flatgrad.torch as ft
+from flatgrad import FlatgradWarning
 
 pytestmark = pytest.mark.filterwarnings("error::flatgrad.FlatgradWarning")
 
@@ -139,3 +141,28 @@ def test_a_compiled_method_goes_to_other_processes_by_cloudpickle():
     twin.bias.data += 1
     torch.testing.assert_close(twin(x), x @ model.weight.T + model.bias + 1)
     assert " 1 calls of " in ft.explain(twin.forward)
+
+
+def test_a_mask_with_ever_new_counts_leaves_the_step_native():
+    def run(compile):
+        model = nn.Linear(4, 2)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+        @compile
+        def step(x, labels):
+            optimizer.zero_grad()
+            is_known = labels != -1
+            logits = model(x)[is_known]
+            F.cross_entropy(logits, labels[is_known], reduction="sum").div(len(x)).backward()
+            optimizer.step()
+            return logits.detach(), logits.shape[0]
+
+        counts = [*range(18, 40), 1, 0, 20]
+        results = [step(torch.randn(40, 4), torch.where(torch.randperm(40) < count, count % 2, -1)) for count in counts]
+        if hasattr(step, "__wrapped__"):
+            calls = re.findall(r"(\d+) calls of", ft.explain(step))
+            assert (sum(map(int, calls)), len(calls) <= 8) == (len(counts), True), ft.explain(step)
+        return results, model.state_dict()
+
+    with pytest.warns(FlatgradWarning, match="the search in a mask"):
+        assert_same(run)
