@@ -32,10 +32,16 @@ class CallCompiler:
     """Compiles the calls of one graph or, without one, of the function `eager`."""
 
     def __init__(
-        self, module: fx.GraphModule | None, eager: Callable[..., Any], sizes: OpenSizes, session: Session
+        self,
+        module: fx.GraphModule | None,
+        eager: Callable[..., Any],
+        sizes: OpenSizes,
+        session: Session,
+        are_sizes_guessed: bool,
     ) -> None:
         self._module, self._eager, self._sizes, self._session = module, eager, sizes, session
-        self._why_fixed = ""
+        self._why_fixed, self._are_sizes_guessed = "", are_sizes_guessed
+        self._first_sizes: Sequence[int] | None = None
 
     def compile(self, args: Sequence[Any], record: ProgramRecord, template: Template | None) -> Compilation:
         """A `template` that suits the call saves the trace. Whatever fails on symbolic sizes is tried on plain ones."""
@@ -69,8 +75,10 @@ class CallCompiler:
 
     def _planned(self, template: Template, args: Sequence[Any], record: ProgramRecord) -> CallProgram:
         sizes = self._sizes.read(args)
+        self._first_sizes = self._first_sizes or sizes
         try:
-            return self._checked(template.sized(sizes, args, is_open=True), args, record)
+            if not (self._are_sizes_guessed and sizes == self._first_sizes):
+                return self._checked(template.sized(sizes, args, is_open=True), args, record)
         except Exception as error:
             record.why_fixed, record.ranges = _summary(error), []
         return self._checked(template.sized(sizes, args, is_open=False), args, record)

@@ -41,7 +41,7 @@ from torch.optim import swa_utils
 
 from flatgrad.torch import intrinsics, substitutes
 from flatgrad.torch.logs import Logs, defer_message
-from flatgrad.torch.recording import is_internal
+from flatgrad.torch.recording import is_internal, tensors_in
 from flatgrad.torch.session import Session
 from flatgrad.torch.tracing import has_hooks, leaves_of, origins_of
 
@@ -237,6 +237,15 @@ def _ctc_loss(tx: Any, *args: Variable, **kwargs: Variable) -> Variable:
     return builder.wrap_fx_proxy(tx, _emit(tx, F.ctc_loss, *args, **kwargs), example_value=example)
 
 
+def _recurrent(tx: Any, function: Callable[..., Any], *args: Variable) -> Variable:
+    proxy = _emit(tx, function, *args)
+    examples = torch.fx.node.map_arg(proxy.node.args, lambda node: node.meta["example_value"])
+    with tx.fake_mode:
+        origin = sum(x.sum() for x in tensors_in(examples))
+        results = tuple(x.copy_(origin) for x in substitutes.empty_like_recurrent(*examples))
+    return builder.wrap_fx_proxy(tx, proxy, example_value=results)
+
+
 def _batch_norm(tx: Any, *args: Variable, **kwargs: Variable) -> Variable | None:
     is_changing = len(args) == 8 and type(args[6].realize()) is SymNodeVariable
     return _inline(tx, substitutes.batch_norm, *args) if is_changing else None
@@ -308,6 +317,9 @@ def _intercept(tx: Any, callee: Variable, args: list[Variable], kwargs: dict[str
 def _intercept_builtin(tx: Any, function: Any, callee: Variable, args: list[Variable], kwargs: Any) -> Variable | None:
     if function in substitutes.MATH and SymNodeVariable in map(type, args):
         return _inline(tx, substitutes.MATH[function], *args)
+    is_padded = function in substitutes.RECURRENT and len(args) == 9 and args[3].is_python_constant()
+    if is_padded and tx.output.is_root_tracer() and not torch.is_autocast_enabled("cpu"):
+        return _recurrent(tx, function, *args)
     if function is print and callee.source:
         return defer_message(tx, callee, args, kwargs)
     return None

@@ -60,7 +60,7 @@ class FrameCompiler:
     """What Python's evaluation of frames calls where none of Dynamo's cached code holds.
 
     Args:
-        make_runner: From a graph and whether it opens the call, to what runs it.
+        make_runner: From a graph and the options of `Runner`, to what runs it.
         entry: The code of the function itself.
         on_trace: Is called whenever code is seen anew.
     """
@@ -70,29 +70,31 @@ class FrameCompiler:
     ) -> None:
         # These use private parts of Dynamo, which other versions may lack.
         from flatgrad.torch.capture import Capture
+        from flatgrad.torch.first_sizes import open_sequences
         from flatgrad.torch.python_draws import PythonDraws
 
         self._session, self._entry, self._on_trace = session, entry, on_trace
         self._capture, self._traces = Capture(session, entry), Counter[tuple[str, int, str]]()
-        self._dynamic = defaultdict[Any, Any](pgo.CodeState)
+        self._dynamic, self._open_sequences = defaultdict[Any, Any](pgo.CodeState), open_sequences
         opening, draws = self._opening, self._draws = threading.local(), PythonDraws()
         with self._set_up(0):
             pass
 
         def flatgrad(module: torch.fx.GraphModule, _: Any) -> Any:
-            return draws.undone_at_restart(make_runner(module, can_restart=opening.is_entry).__call__)
+            runner = make_runner(module, can_restart=opening.is_entry, are_sizes_guessed=opening.are_sizes_guessed)
+            return draws.undone_at_restart(runner.__call__)
 
         self._torchdynamo_orig_backend = flatgrad  # by this Dynamo tells its cached code from that of other functions
         self._convert = convert_frame.catch_errors_wrapper(convert_frame.convert_frame(flatgrad, Hooks()), Hooks())
 
     @contextmanager
-    def _set_up(self, retraces: int) -> Iterator[None]:
+    def _set_up(self, retraces: int) -> Iterator[ExitStack]:
         with convert_frame.compile_lock, ExitStack() as stack:
             stack.enter_context(torch._dynamo.config.patch(SETTINGS))
             stack.enter_context(patch.object(pgo, "_CODE_STATE", self._dynamic))  # which sizes and numbers have changed
             self._draws.install(stack)
             self._capture.install(stack, retraces)
-            yield
+            yield stack
 
     def __call__(self, frame: Any, cache_entry: Any, frame_state: Any) -> ConvertFrameReturn:
         code, session, started = frame.f_code, self._session, perf_counter()
@@ -108,7 +110,8 @@ class FrameCompiler:
                 )
                 session.fall_back(refusal("a function that keeps needing new programs", advice, where))
             return ConvertFrameReturn(_PLAIN, apply_to_code=False)
-        with self._set_up(self._traces[name]):
+        with self._set_up(self._traces[name]) as stack:
+            self._opening.are_sizes_guessed = not self._traces[name] and self._open_sequences(stack, frame.f_locals)
             try:
                 result = self._convert(frame, cache_entry, frame_state)
             except Exception as error:  # also the user's own, which the plain code will now raise as it does

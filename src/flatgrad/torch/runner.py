@@ -48,10 +48,17 @@ class Runner:
     Args:
         is_guarded: Whether the caller has checked all of each tensor that Dynamo's graph shows as fixed.
         can_restart: Whether the caller catches `RestartError`.
+        are_sizes_guessed: Whether the open sizes may well never change. The first plan is then made for them alone.
     """
 
     def __init__(
-        self, function: Callable[..., Any], session: Session, *, is_guarded: bool = False, can_restart: bool = False
+        self,
+        function: Callable[..., Any],
+        session: Session,
+        *,
+        is_guarded: bool = False,
+        can_restart: bool = False,
+        are_sizes_guessed: bool = False,
     ) -> None:
         self._session, self._can_restart, self._is_random = session, can_restart, False
         module = function if isinstance(function, fx.GraphModule) else None
@@ -69,7 +76,7 @@ class Runner:
             self._sizes = OpenSizes([x.meta.get("example_value") for x in module.graph.find_nodes(op="placeholder")])
         self._numbers = self._sizes.numbers
         self._open = [*self._sizes.layouts, *self._sizes.integers] if is_guarded and module else None
-        self._compiler = CallCompiler(module, self._eager, self._sizes, session)
+        self._compiler = CallCompiler(module, self._eager, self._sizes, session, are_sizes_guessed)
 
     def __call__(self, *args: Any) -> Sequence[Any]:
         if self._open is None:

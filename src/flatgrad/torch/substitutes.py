@@ -61,6 +61,17 @@ def batch_norm(
     return result
 
 
+RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+
+
+def empty_like_recurrent(x: Any, states: Any, *settings: Any) -> list[torch.Tensor]:
+    """The results of one of `RECURRENT` on padded sequences. PyTorch would unroll them, which fixes their length."""
+    states, (is_two_way, batch_first) = as_list(states), settings[-2:]
+    first, second, width = *x.shape[:2], states[0].shape[2] * (1 + is_two_way)
+    strides = (width, first * width, 1) if batch_first else (second * width, width, 1)
+    return [x.new_empty_strided((first, second, width), strides), *(x.new_empty(state.shape) for state in states)]
+
+
 def like_ctc_loss(
     log_probs: Any,
     targets: Any,

@@ -4,13 +4,14 @@ import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from flatgrad.torch import intrinsics
 from flatgrad.torch.dispatch import NO_VALUES, OperatorMode
@@ -19,6 +20,7 @@ from flatgrad.torch.optimizers import OptimizerInputs, traced_extremes
 from flatgrad.torch.recording import Recording, refusal, tensors_in
 from flatgrad.torch.scalars import Plain, Scalar, Scalars, call_with_tensors, has_scalars, pinned
 from flatgrad.torch.shadows import Shadows, concrete
+from flatgrad.torch.substitutes import RECURRENT, empty_like_recurrent
 
 _Tensor = torch.Tensor
 _attention = torch.nn.functional.scaled_dot_product_attention
@@ -127,7 +129,15 @@ class Tracer(TorchFunctionMode):
             return func(*args, **kwargs)
         if _WHOLE[func] != "one_hot":  # dropout between the layers, in training
             self.operators.is_random |= any(type(a) is float and a > 0 and b is True for a, b in pairwise(args))
-        return self._whole(_WHOLE[func], func, *args, **kwargs)
+        is_padded = func in RECURRENT and len(args) == 9 and type(args[3]) is bool
+        run = partial(self._recurrent, self._shadows, func) if is_padded and self._shadows else func
+        return self._whole(_WHOLE[func], run, *args, **kwargs)
+
+    def _recurrent(self, shadows: Shadows, func: Any, x: torch.Tensor, states: Any, *settings: Any) -> Any:
+        homes = empty_like_recurrent(x, states, *settings)
+        with shadows.values_only():
+            results = func(*tree_map_only(_Tensor, _Tensor.clone, (x, states)), *settings)
+            return tuple(map(_Tensor.copy_, homes, results))
 
     def _whole(self, name: str, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Write a call down as one operator."""
@@ -287,7 +297,8 @@ class Tracer(TorchFunctionMode):
     def optimizer_call(self, call: intrinsics.OptimizerCall, *args: Any) -> None:
         optimizer = call.optimizer()
         if id(optimizer) not in self.optimizers:
-            inputs = OptimizerInputs(optimizer)
+            with self.operators.paused():  # a learning rate may be a tensor
+                inputs = OptimizerInputs(optimizer)
             self.optimizers[id(optimizer)] = inputs, list(map(self.scalars.new, inputs.numbers.tolist()))
         if call.step is None:
             return call(*args)
