@@ -133,3 +133,34 @@ def test_attention_with_dropout_is_one_operator_that_drops_weights():
         found, whole = compiled(q, mask), (q @ q.mT / 2).masked_fill(~mask, -math.inf).softmax(-1)
         close(found, torch.where(found == 0, 0, whole / 0.75))
         assert (found == 0)[whole > 0].float().mean() == pytest.approx(0.25, abs=0.03)
+
+
+def follows(function, parameters, batches):
+    """Returns the number of its programs."""
+    compiled = compile(function, strict=True)
+    for batch in batches:
+        losses = [run(*batch) for run in (compiled, function)]
+        close(*((loss, torch.autograd.grad(loss, parameters)) for loss in losses), rtol=1e-4, atol=1e-4)
+    return len(programs(compiled))
+
+
+def test_a_recurrent_layer_takes_any_length(traces):
+    lstm = nn.LSTM(3, 4, batch_first=True, bidirectional=True)
+
+    def loss(x):
+        y, (h, c) = lstm(x)
+        return y[:, -1].square().sum() + y.mean() + (h * c).sum()
+
+    batches = [(torch.randn(rows, length, 3),) for rows, length in ((6, 20), (6, 17), (5, 64), (16, 33))]
+    assert (follows(loss, list(lstm.parameters()), batches), len(traces)) == (2, 1)
+
+
+def test_the_count_of_a_mask_is_an_open_size(traces):
+    table = nn.Parameter(torch.randn(5, 3))
+
+    def loss(edges):
+        source, target = edges[:, edges[0] != edges[1]]
+        return (table[source] * table[target]).mean()
+
+    batches = [(torch.randint(5, (2, count)),) for count in (40, 40, 40, 50, 33, 64)]
+    assert (follows(loss, [table], batches), len(traces)) == (2, 1)

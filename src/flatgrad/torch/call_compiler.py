@@ -40,7 +40,7 @@ class CallCompiler:
         are_sizes_guessed: bool,
     ) -> None:
         self._module, self._eager, self._sizes, self._session = module, eager, sizes, session
-        self._why_fixed, self._are_sizes_guessed = "", are_sizes_guessed
+        self._why_fixed, self._are_sizes_guessed = "", are_sizes_guessed or not sizes.layouts
         self._first_sizes: Sequence[int] | None = None
 
     def compile(self, args: Sequence[Any], record: ProgramRecord, template: Template | None) -> Compilation:

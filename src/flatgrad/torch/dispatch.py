@@ -44,6 +44,7 @@ class OperatorMode(TorchDispatchMode):
         super().__init__()
         self.recording, self.is_paused, self.is_random = recording, False, False
         self._open: list[Any] = []
+        self._shadows = shadows
         self._run = shadows.run if shadows else lambda func, args, kwargs: func(*args, **kwargs)
 
     @classmethod
@@ -174,6 +175,8 @@ class OperatorMode(TorchDispatchMode):
         value, answer = self.recording.value(tensor), concrete(tensor).item()
         if tensor.is_floating_point():
             raise refusal("a tensor that is used as a Python float", NO_VALUES)
+        if self._shadows and aten.nonzero.default in self._open:
+            answer = self._shadows.count(int(answer))
         self.recording.add("assume", (value, answer), {}, [])
         return answer
 

@@ -7,8 +7,10 @@ from typing import Any
 
 import sympy
 import torch
+from torch import fx
 
 from flatgrad.core.sizes import larger, smaller
+from flatgrad.torch.mask_counts import MaskCounts
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -68,10 +70,12 @@ class OpenSizes:
         layouts: The formulas of the shape and the strides of each tensor that varies, by its position.
         integers: Those of the integers that follow from sizes.
         numbers: The positions of the other integers.
-        symbols: Empty unless a call's arguments show all of them.
+        counts: A symbol for each of the `masks`.
+        symbols: Dynamo's, and then the `counts`. Empty unless a call's arguments show all of them.
     """
 
-    def __init__(self, examples: Sequence[Any]) -> None:
+    def __init__(self, module: fx.GraphModule | None) -> None:
+        examples = [x.meta.get("example_value") for x in module.graph.find_nodes(op="placeholder")] if module else []
         self.layouts: dict[int, tuple[list[Any], list[Any]]] = {}
         places: dict[sympy.Symbol, tuple[int, int]] = {}
         used: set[sympy.Symbol] = set()
@@ -88,11 +92,15 @@ class OpenSizes:
         self.numbers = [position for position in integers if position not in self.integers]
         places |= {size: (position, -1) for position, size in self.integers.items() if size.is_Symbol}
         self._places = places if are_plain and used <= set(places) else {}
-        self.symbols = list(self._places)
+        masks = MaskCounts(module) if module and (self._places or not used) else None
+        self.masks = masks if masks and masks.count else None
+        self.counts = list(sympy.symbols(f"count:{masks.count}")) if masks and masks.count else []
+        self.symbols = [*self._places, *self.counts]
 
     def read(self, args: Sequence[Any]) -> tuple[int, ...]:
         """The value of each symbol in a call."""
-        return tuple(args[at] if i < 0 else (*args[at].shape, *args[at].stride())[i] for at, i in self._places.values())
+        own = (args[at] if i < 0 else (*args[at].shape, *args[at].stride())[i] for at, i in self._places.values())
+        return (*own, *(self.masks.read(args) if self.masks else ()))
 
 
 def _strides(example: torch.Tensor) -> Sequence[Any]:

@@ -69,11 +69,11 @@ class Runner:
         self._templates: dict[Hashable, list[Template]] = {}
         self._made_in = Counter[Hashable]()
         if module is None:
-            self._eager, self._place, self._sizes = function, place(), OpenSizes([])
+            self._eager, self._place, self._sizes = function, place(), OpenSizes(None)
         else:
             self._eager = lambda *args: module.forward(*args)
             self._place = next(filter(None, map(place_of, module.graph.nodes)), None) or place()
-            self._sizes = OpenSizes([x.meta.get("example_value") for x in module.graph.find_nodes(op="placeholder")])
+            self._sizes = OpenSizes(module)
         self._numbers = self._sizes.numbers
         self._open = [*self._sizes.layouts, *self._sizes.integers] if is_guarded and module else None
         self._compiler = CallCompiler(module, self._eager, self._sizes, session, are_sizes_guessed)
@@ -83,6 +83,8 @@ class Runner:
             key: Hashable = (torch.is_grad_enabled(), *(_kind(x) for i, x in enumerate(args) if i not in self._numbers))
         else:
             key = (self._open and tuple([_kind(args[i]) for i in self._open])) or ()
+        if masks := self._sizes.masks:
+            key = key, masks.read(args)
         with self._session.lock:
             if self._is_random:
                 self._session.draw_key()

@@ -75,6 +75,10 @@ class Shadows:
             found[position].shadowed = arg.data
         return found
 
+    def count(self, number: int) -> Any:
+        """The open size that forecast this count of a mask, if one did."""
+        return next((size for size in map(self._values.get, self._sizes.counts) if concrete(size) == number), number)
+
     def guards(self) -> list[Any]:
         """All that has been assumed of the variables."""
         shapes = self._shapes

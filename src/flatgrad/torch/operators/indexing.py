@@ -202,8 +202,8 @@ def _embedding(
 @rewrites("_embedding_bag _embedding_bag_forward_only")
 def _embedding_bag(table: Any, index: Any, starts: Any, by_frequency: bool = False, mode: int = 0, *rest: Any) -> Any:
     sparse, weights, has_end, padding = rest + (False, None, False, -1)[len(rest) :]
-    count, places = len(starts) - has_end, torch.arange(len(index))
-    is_sound = (starts[0] == 0) & (starts[-1] <= len(index)) & (starts[1:] >= starts[:-1]).all()
+    count, places = starts.shape[0] - has_end, torch.arange(index.shape[0])
+    is_sound = (starts[0] == 0) & (starts[-1] <= index.shape[0]) & (starts[1:] >= starts[:-1]).all()
     torch._assert_async(is_sound, "the offsets must start at 0, and ascend within the input.")
     bags = torch.searchsorted(starts[1:].long(), places, right=True)
     bags = torch.where(index == padding, count, bags)  # one more bag takes what belongs to none

@@ -1,4 +1,4 @@
-"""Indexing by masks. The number of true elements is a shape, so a program holds for one count."""
+"""Indexing by masks. The number of true elements is a shape, so a program checks it."""
 
 import math
 from collections.abc import Sequence
@@ -22,9 +22,9 @@ def _as_indices(indices: Sequence[Any]) -> list[Any]:
 @rewrites("nonzero")
 def _nonzero(x: Any) -> Any:
     is_true = (x != 0).reshape(-1)
-    count = int(is_true.sum())
+    count: Any = is_true.sum().item()
     slots = torch.where(is_true, is_true.cumsum(0) - 1, count)
-    places = slots.new_zeros(count + 1).scatter(0, slots, torch.arange(len(slots)))[:count]
+    places = slots.new_zeros(count + 1).scatter(0, slots, torch.arange(slots.shape[0]))[:count]
     axes = [places // math.prod(x.shape[axis + 1 :]) % size for axis, size in enumerate(x.shape)]
     return torch.stack(axes, 1) if axes else places.new_zeros(count, 0)
 
