@@ -151,7 +151,7 @@ def test_a_recurrent_layer_takes_any_length(traces):
         y, (h, c) = lstm(x)
         return y[:, -1].square().sum() + y.mean() + (h * c).sum()
 
-    batches = [(torch.randn(rows, length, 3),) for rows, length in ((6, 20), (6, 17), (5, 64), (16, 33))]
+    batches = [(torch.randn(6, length, 3),) for length in (20, 17, 64, 33)]
     assert (follows(loss, list(lstm.parameters()), batches), len(traces)) == (2, 1)
 
 

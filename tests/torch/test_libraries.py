@@ -16,7 +16,6 @@ from torch import nn
 from torch.nn import functional as F
 
 import flatgrad.torch as ft
-from flatgrad import FlatgradWarning
 from tests.support import ROOT
 
 strictly = functools.partial(ft.compile, strict=True)
@@ -270,8 +269,7 @@ def test_batches_of_pyg_graphs_share_a_few_programs(pyg):
             step(batch)
         return layer, step
 
-    with pytest.warns(FlatgradWarning, match="the search in a mask"):
-        layer, step = run(ft.compile)
+    layer, step = run(ft.compile(strict=True))
     assert_same_state(layer, run(lambda plain: plain)[0])
     assert native_calls(step) == 8
     assert ft.explain(step).count("calls of") <= 3

@@ -18,7 +18,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import UnspecializedNNModuleVariable
 
 from flatgrad.errors import ConfigurationError
-from flatgrad.torch import intrinsics, selections
+from flatgrad.torch import intrinsics
 from flatgrad.torch.dynamo import FrameCompiler, never_trace
 from flatgrad.torch.fallback import EagerWatcher
 from flatgrad.torch.recording import refusal
@@ -69,7 +69,7 @@ class _Compilation:
         self._arguments, self.entry = (function, session), _with_own_code(function)
         self.watchers: dict[int, EagerWatcher] = {}
         self.watch = functools.partial(_watch, session, self.watchers)
-        make_runner = functools.partial(selections.make_runner, session=session, is_guarded=True)
+        make_runner = functools.partial(Runner, session=session, is_guarded=True)
         try:
             self.callback: FrameCompiler | None = FrameCompiler(session, make_runner, self.entry.__code__, self.watch)
         except (ImportError, AttributeError, KeyError) as error:

@@ -1,4 +1,4 @@
-"""How many elements a graph's masks will select, where that follows from its integer inputs.
+"""How many elements a graph's masks will select, where that follows from comparing its arguments.
 
 Graph networks drop self-loops so, and language models their unlabelled tokens. Each count is then one more open size.
 It is only a forecast, made in PyTorch: the program checks it.
@@ -12,11 +12,12 @@ from torch import fx
 from torch.utils._python_dispatch import _disable_current_modes
 
 _SELECTING = {"getitem", "setitem", "nonzero", "masked_select"}
-_PURE = {
+_VIEWS = {"getitem", "view", "reshape", "flatten", "contiguous", "t", "unsqueeze", "squeeze"}
+_ON_INTEGERS = {
     *("eq", "ne", "lt", "le", "gt", "ge", "and_", "or_", "invert", "logical_and", "logical_or", "logical_not"),
-    *("add", "sub", "mul", "bool", "long", "to", "getitem", "view", "reshape", "flatten", "contiguous", "t"),
-    *("unsqueeze", "squeeze", "size", "arange", "repeat", "cat", "stack", "clone"),
+    *("isnan", "add", "sub", "mul", "bool", "long", "to", "size", "arange", "repeat", "cat", "stack", "clone"),
 }
+"""With a result of floats, such an operator would be part of the model's own work."""
 
 
 def _name(node: fx.Node) -> str:
@@ -33,8 +34,9 @@ class MaskCounts:
         masks: dict[fx.Node, None] = {}
         for node in module.graph.nodes:
             inputs, name = node.all_input_nodes, _name(node)
-            is_pure = node.op.startswith("call_") and name in _PURE and "out" not in node.kwargs
-            if (node.op == "placeholder" or is_pure) and known >= set(inputs) and not _dtype(node).is_floating_point:
+            is_cheap = name in _VIEWS or (name in _ON_INTEGERS and not _dtype(node).is_floating_point)
+            is_pure = node.op in ("call_function", "call_method") and is_cheap and "out" not in node.kwargs
+            if (node.op == "placeholder" or is_pure) and known >= set(inputs):
                 known.add(node)
             if node.op != "placeholder" and name in _SELECTING:
                 indices = inputs if name == "nonzero" else inputs[1:]
@@ -45,7 +47,7 @@ class MaskCounts:
 
     def read(self, args: Sequence[Any]) -> tuple[int, ...]:
         try:
-            with _disable_current_modes():
+            with _disable_current_modes(), torch.no_grad():
                 return tuple(int(mask.count_nonzero()) for mask in self._masks(*args))
         except (IndexError, RuntimeError):  # the call itself will raise
             return (0,) * self.count
