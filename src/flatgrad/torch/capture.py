@@ -177,7 +177,10 @@ def _is_changed(tx: Any, optimizer: Any) -> bool:
     effects, groups = tx.output.side_effects, optimizer.param_groups
     holders = (groups, *groups, *(group["params"] for group in groups), optimizer.state, *optimizer.state.values())
     variables = (effects.id_to_variable.get(id(holder)) for holder in holders)
-    return any(variable is not None and effects.is_modified(variable) for variable in variables)
+    settings = (setting for group in groups for setting in group.values() if isinstance(setting, torch.Tensor))
+    return any(variable is not None and effects.is_modified(variable) for variable in variables) or any(
+        id(setting) in effects.id_to_variable for setting in settings
+    )
 
 
 def _call_on(tx: Any, optimizer: Variable, step: Callable[..., Any] | None) -> intrinsics.OptimizerCall:
@@ -307,7 +310,7 @@ def _intercept(tx: Any, callee: Variable, args: list[Variable], kwargs: dict[str
             **kwargs,
         )
     if args and isinstance(optimizer := args[0].realize(), _Optimizer):
-        if (step := inner if code.co_name == "_use_grad" else function) in intrinsics.STEPS:
+        if (step := inner if inner and code.co_name == "_use_grad" else function) in intrinsics.STEPS:
             return _optimizer_step(tx, step, optimizer, *args[1:], **kwargs)
         if _ZERO_GRAD in (function, inner):
             return _optimizer_zero_grad(tx, optimizer, *args[1:], **kwargs)

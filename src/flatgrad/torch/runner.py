@@ -88,12 +88,12 @@ class Runner:
         with self._session.lock:
             if self._is_random:
                 self._session.draw_key()
-            for program in (programs := self._programs.get(key, ())):
+            for program in (programs := self._programs.get(key, [])):
                 result = program(args, self._eager)
                 if result.__class__ is list:
                     if program is not programs[0]:
-                        programs.sort(key=lambda other: other is not program)  # type: ignore[union-attr]
-                    return result  # type: ignore[return-value]
+                        programs.sort(key=lambda other: other is not program)
+                    return result
                 if isinstance(result, Guard) and not self._is_outdated(result, key):
                     return self._failed(result.error(result.message), args)
             with _disable_current_modes():

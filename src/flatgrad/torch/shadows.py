@@ -24,7 +24,7 @@ _OPEN = {FakeTensor, *SYMBOLIC}
 def concrete(thing: Any) -> Any:
     """What a shadow or a symbolic number is in the call that is being traced."""
     if type(thing) is FakeTensor:
-        return thing.shadowed  # type: ignore[attr-defined]
+        return thing.shadowed
     return thing.node.hint if isinstance(thing, SYMBOLIC) else thing
 
 

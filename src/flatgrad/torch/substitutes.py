@@ -67,7 +67,7 @@ RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 def empty_like_recurrent(x: Any, states: Any, *settings: Any) -> list[torch.Tensor]:
     """The results of one of `RECURRENT` on padded sequences. PyTorch would unroll them, which fixes their length."""
     states, (is_two_way, batch_first) = as_list(states), settings[-2:]
-    first, second, width = *x.shape[:2], states[0].shape[2] * (1 + is_two_way)
+    first, second, width = x.shape[0], x.shape[1], states[0].shape[2] * (1 + is_two_way)
     strides = (width, first * width, 1) if batch_first else (second * width, width, 1)
     return [x.new_empty_strided((first, second, width), strides), *(x.new_empty(state.shape) for state in states)]
 
@@ -108,6 +108,9 @@ def update_average(self: Any, model: torch.nn.Module) -> None:
     self.n_averaged.add_(1)
 
 
+_Scaler = torch.amp.GradScaler  # loops that also serve a GPU keep one, turned off
+
+
 def _opened(function: Any) -> Callable[..., Any]:
     """A copy that Dynamo steps into, so that it sees the checks of the arguments for what they are."""
     code = function.__code__.replace(co_filename=__file__)
@@ -116,6 +119,7 @@ def _opened(function: Any) -> Callable[..., Any]:
 
 FUNCTIONS: dict[Any, Callable[..., Any]] = {
     F.gaussian_nll_loss: _opened(F.gaussian_nll_loss),
+    **{method: _opened(method) for method in (_Scaler.scale, _Scaler.unscale_, _Scaler.step, _Scaler.update)},
     **{asked: _opened(asked) for asked in (_swaps_tensors, torch.nn.parameter.is_lazy)},  # by load_state_dict
     torch.nn.Module.zero_grad: _zero_grad,
     torch.nn.modules.transformer._detect_is_causal_mask: _is_causal,

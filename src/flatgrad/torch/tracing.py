@@ -314,9 +314,9 @@ class Tracer(TorchFunctionMode):
 
 _HANDLERS: dict[Any, Callable[..., Any]] = {
     _Tensor.item: Tracer._item,
-    _Tensor.grad.__get__: Tracer._get_grad,  # type: ignore[union-attr]
-    _Tensor.grad.__set__: Tracer._set_grad,  # type: ignore[union-attr]
-    _Tensor.data.__set__: Tracer._set_data,  # type: ignore[attr-defined]
+    _Tensor.grad.__get__: Tracer._get_grad,
+    _Tensor.grad.__set__: Tracer._set_grad,
+    _Tensor.data.__set__: Tracer._set_data,
     torch.ops.aten.shallow_copy_data_: Tracer._set_data,
     _Tensor.backward: Tracer._tensor_backward,
     torch.autograd.backward: Tracer._backward,
