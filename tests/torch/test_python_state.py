@@ -114,7 +114,7 @@ def test_counters_and_logs_cost_no_program_for_each_value(caplog):
             logger.warning("step %d", count)
             loss = update(model, optimizer, x, y, min(1, count / 4) * math.exp(-count / 10))
             recent.append(loss.detach())
-            history[count] = loss.item()
+            history[f"step {count}"] = loss.item()
 
         for _ in range(15):
             step(*batch())
@@ -135,6 +135,26 @@ def test_random_numbers_of_python_and_numpy():
         return [step(*batch()) for _ in range(4)], random.random(), np.random.rand()
 
     agree(scenario)
+
+
+@thorough
+def test_a_rate_that_is_a_tensor_and_a_scaler_that_is_turned_off():
+    def scenario(wrap, model, _):
+        optimizer = torch.optim.SGD(model.parameters(), torch.tensor(0.5))
+        scaler = torch.amp.GradScaler("cpu", enabled=False)
+
+        @wrap
+        def step(x, y):
+            optimizer.zero_grad()
+            scaler.scale(F.cross_entropy(model(x), y)).backward()
+            optimizer.param_groups[0]["lr"].mul_(0.5)
+            optimizer.step()
+            scaler.update()
+
+        for _ in range(3):
+            step(*batch())
+
+    assert not any(program.is_node for program in programs(agree(scenario)))
 
 
 @thorough
