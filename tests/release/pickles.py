@@ -46,7 +46,7 @@ def _class_paths():
 
 def _trained():
     folder = stored.FOLDER / "version-1"
-    for name in stored.MODELS:
+    for name in stored.names_in(folder):
         data = np.load(folder / f"{name}.npz")
         yield name, fg.load(folder / f"{name}.zip"), data["x"], data["y"]
     java = fg.load(as_from_java(saved(small_network())))

@@ -36,7 +36,18 @@ def _graph():
     return fg.ComputationGraph({"x": (4,)}, vertices, ["out"], updater=fg.Adam(0.01), seed=4)
 
 
-MODELS = {"dense": _dense, "images": _images, "sequences": _sequences, "graph": _graph}
+def _transferred():
+    """Its new head's updater state is younger than the rest."""
+    base = fg.MultiLayerNetwork([fg.Dense(5, "tanh"), fg.Output(2)], input_shape=(4,), updater=fg.Adam(0.01), seed=5)
+    base.fit(np.random.default_rng(1).normal(size=(ROWS, 4)), np.arange(ROWS) % 2, batch_size=4)
+    return fg.Transfer(base).replace(1, fg.Output(3)).build()
+
+
+MODELS = {"dense": _dense, "images": _images, "sequences": _sequences, "graph": _graph, "transferred": _transferred}
+
+
+def names_in(folder):
+    return [name for name in MODELS if (folder / f"{name}.npz").exists()]
 
 
 def results(net, x, y):
@@ -61,7 +72,7 @@ def write(folder):
         net = build()
         (shape,) = map(net.shape_of, net.graph.inputs)
         x, y = rng.normal(size=(ROWS, *(size or 5 for size in shape))), rng.integers(3, size=ROWS)
-        net.fit(x, y, batch_size=4, shuffle=False, max_steps=4)
+        net.fit(x, y, batch_size=4, shuffle=False, max_steps=4 - net.iteration)
         net.metadata = METADATA
         net.normalizer = fg.Standardizer().fit(x) if name == "dense" else None
         fg.save(net, folder / f"{name}.zip")

@@ -12,14 +12,17 @@ import flatgrad as fg
 from flatgrad.formats.dl4j.sidecar import FORMAT_VERSION
 from tests.release import pickles, stored
 
+FOLDERS = {version: stored.FOLDER / f"version-{version}" for version in range(1, FORMAT_VERSION + 1)}
 
-@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+
+@pytest.fixture(params=FOLDERS)
 def folder(request):
-    return stored.FOLDER / f"version-{request.param}"
+    return FOLDERS[request.param]
 
 
-@pytest.mark.parametrize("name", stored.MODELS)
-def test_a_stored_model_predicts_and_goes_on_training_as_it_did(name, folder):
+@pytest.mark.parametrize(("version", "name"), [(n, name) for n in FOLDERS for name in stored.names_in(FOLDERS[n])])
+def test_a_stored_model_predicts_and_goes_on_training_as_it_did(version, name):
+    folder = FOLDERS[version]
     net, expected = fg.load(folder / f"{name}.zip"), np.load(folder / f"{name}.npz")
     assert (net.iteration, net.epoch, net.position, net.metadata) == (4, 1, (4, stored.ROWS), stored.METADATA)
     for key, values in stored.results(net, expected["x"], expected["y"]).items():
