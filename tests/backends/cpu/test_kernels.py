@@ -442,5 +442,5 @@ def test_other_vector_widths(bits):
 
 def test_kernels_compile_for_avx512_on_any_x86_host():
     target = Processor(processor().triple, "skylake-avx512", "+avx512f", 64) if processor().is_x86 else processor()
-    for generator, options in ((product.pack, ("transposed", None)), (data_movement.random, ())):
+    for generator, options in ((product.pack, ("transposed", None)), (data_movement.random, (np.dtype(np.float32),))):
         assert b"example" in jit.compile_kernel("example", generator, np.dtype(np.float32), options, target)

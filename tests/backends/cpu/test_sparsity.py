@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import flatgrad as fg
-from flatgrad.backends.cpu.plan_gemm import SkippingGemm
+from flatgrad.backends.cpu.plan_gemm_variants import SkippingGemm
 
 POOLS = {
     "2 x 2": (fg.MaxPool2D(2), lambda nn: nn.MaxPool2d(2)),

@@ -9,6 +9,7 @@ can: the same part of its slowest axis, which is the batch for activations and t
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from operator import itemgetter
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -151,7 +152,8 @@ def shifted(tensor: Tensor, elements: int) -> Tensor:
 def separates(axes: Sequence[tuple[int, int]], index: int) -> bool:
     """Of a view given as (size, stride) pairs: whether positions that differ on one axis are different elements."""
     own, reach = abs(axes[index][1]), 1
-    for stride, size in sorted((abs(stride), size) for size, stride in axes if highest(size) > 1):
+    moves = [(abs(stride), size) for size, stride in axes if highest(size) > 1]
+    for stride, size in sorted(moves, key=itemgetter(0)):
         if own <= stride < reach:
             return False
         reach += stride * (size - 1)

@@ -8,13 +8,12 @@ from typing import NamedTuple
 
 from flatgrad.backends.cpu.host import CACHE_LINE, processor
 from flatgrad.backends.cpu.kernels import product as kernels
-from flatgrad.backends.cpu.kernels import scaled, skipping
 from flatgrad.backends.cpu.kernels.bfloat16 import Rounding
 from flatgrad.backends.cpu.offsets import Index, IndexBlock, ProductAxis, size_of
 from flatgrad.backends.cpu.plan import CYCLES_PER_TASK, Plan, ThreadTask, separates, share, shifted, unless_empty
 from flatgrad.backends.cpu.plan_map import plan_map
 from flatgrad.core.program import Map, Product, Statement
-from flatgrad.core.sizes import highest, larger, same, typical
+from flatgrad.core.sizes import highest, same, typical
 from flatgrad.core.spans import Span, cut
 from flatgrad.core.tensor import Storage, Tensor
 
@@ -35,7 +34,7 @@ _CACHE_WAY_BYTES = 4096
 
 
 @dataclass(frozen=True)
-class _Piece:
+class GemmPiece:
     """A part of the product that one task computes without waiting for another.
 
     Attributes:
@@ -53,7 +52,7 @@ class _Piece:
     outer: Sequence[ProductAxis]
     seams: Sequence[int] = ()
 
-    def moved(self, axis: ProductAxis, steps: int) -> "_Piece":
+    def moved(self, axis: ProductAxis, steps: int) -> "GemmPiece":
         out, a, b = (shifted(getattr(self, name), steps * getattr(axis, name)) for name in ("out", "a", "b"))
         return replace(self, out=out, a=a, b=b)
 
@@ -113,7 +112,7 @@ class Gemm:
         else:
             self._add(self._overlapping_pieces() if self.product.out.overlaps else self._separate_pieces())
 
-    def _add(self, groups: Sequence[Sequence[_Piece]]) -> None:
+    def _add(self, groups: Sequence[Sequence[GemmPiece]]) -> None:
         tasks = [[self._calls(piece, task) for piece in group] for task, group in enumerate(groups)]
         packing = [[call for early, _ in task for call in early] for task in tasks]
         if self.prologue is None:
@@ -124,11 +123,11 @@ class Gemm:
 
     # Cutting
 
-    def _whole(self) -> _Piece:
+    def _whole(self) -> GemmPiece:
         product, (rows, columns, depth) = self.product, (Span(0, i.size) for i in (self.rows, self.columns, self.depth))
-        return _Piece(product.out, product.a, product.b, rows, columns, depth, product.accumulate, self.outer)
+        return GemmPiece(product.out, product.a, product.b, rows, columns, depth, product.accumulate, self.outer)
 
-    def _separate_pieces(self) -> list[Sequence[_Piece]]:
+    def _separate_pieces(self) -> list[Sequence[GemmPiece]]:
         whole, tasks = self._whole(), self.tasks
         if tasks == 1:
             return [[whole]]
@@ -182,7 +181,7 @@ class Gemm:
                 total += touched * (1 - parts[slowest] / (down * across))
         return total
 
-    def _overlapping_pieces(self) -> list[Sequence[_Piece]]:
+    def _overlapping_pieces(self) -> list[Sequence[GemmPiece]]:
         """Rows that add to the same elements stay together, in pieces that do not depend on the threads."""
         axes = [*self.rows.axes, *self.columns.axes, *self.outer]
         spans = [Span(0, self.rows.axes[0].size)]
@@ -233,7 +232,7 @@ class Gemm:
 
     # Calls
 
-    def _calls(self, piece: _Piece, task: int) -> tuple[ThreadTask, ThreadTask]:
+    def _calls(self, piece: GemmPiece, task: int) -> tuple[ThreadTask, ThreadTask]:
         """The calls that pack once, and those to make in place."""
         if piece.outer:
             axis, *others = piece.outer
@@ -296,7 +295,7 @@ class Gemm:
         return kernels.Copy.NONE
 
     def _panels(
-        self, piece: _Piece, js: IndexBlock, ks: IndexBlock, task: int, calls: ThreadTask
+        self, piece: GemmPiece, js: IndexBlock, ks: IndexBlock, task: int, calls: ThreadTask
     ) -> tuple[Tensor, int]:
         """A block of `b` where it lies, with its step by k; or its panels, with 0, after adding to `calls` to pack."""
         plan, pitch = self.plan, self.depth.axes[-1].b
@@ -314,7 +313,7 @@ class Gemm:
                 return first, pitch
         return self._pack(piece, js, ks, task, calls), 0
 
-    def _pack(self, piece: _Piece, js: IndexBlock, ks: IndexBlock, task: int, calls: ThreadTask) -> Tensor:
+    def _pack(self, piece: GemmPiece, js: IndexBlock, ks: IndexBlock, task: int, calls: ThreadTask) -> Tensor:
         plan, is_straight = self.plan, self.columns.is_contiguous("b")
         packing = "straight" if is_straight else "transposed" if self.depth.is_contiguous("b") else "gathered"
         size = self._panels_size(-(-js.size // self.width) * self.width, ks)
@@ -335,7 +334,7 @@ class Gemm:
         is_low = self.typical.rows <= (2 if self.packs_once else min(_MAX_DOT_ROWS, 2 + self.typical.depth // 16))
         return is_low and depth.size > 1 and depth.is_contiguous("a") and depth.is_contiguous("b")
 
-    def _dot_calls(self, piece: _Piece) -> ThreadTask:
+    def _dot_calls(self, piece: GemmPiece) -> ThreadTask:
         calls: ThreadTask = []
         first = piece.depth.start
         for rows, js in itertools.product(self.rows.blocks(piece.rows), self.columns.blocks(piece.columns)):
@@ -345,65 +344,3 @@ class Gemm:
             kernel = unless_empty(self.plan.kernel(kernels.dots), rows.size, js.size)
             calls.append([kernel, *sizes, *views, rows.table["a"], js.table["b"], rows.table["out"]])
         return calls
-
-
-class ScaledGemm(Gemm):
-    """In scaled 16-bit integers. Balancing looks at a whole block of columns, so those do not depend on the threads."""
-
-    def __init__(self, plan: Plan, product: Product, *axes: Sequence[ProductAxis]) -> None:
-        super().__init__(plan, product, *axes)
-        self.rounding = "scaled"
-
-    def _column_grain(self) -> int:
-        """An even number of blocks, where that leaves them wide enough."""
-        columns, widest = self.typical.columns, PANEL_BYTES // self.plan.dtype.itemsize // scaled.DEPTH
-        blocks = 2 * -(-columns // (2 * widest)) if columns >= widest else 1
-        return -(-columns // (blocks * self.width)) * self.width
-
-    def _column_blocks(self, columns: Span, ks: IndexBlock) -> Iterator[IndexBlock]:
-        grain = self._column_grain()
-        for span in cut(columns.size, larger(-(-columns.size // grain), 1), grain):
-            yield from self.columns.blocks(span + columns.start, grain, grain)
-
-    def _suits_dots(self) -> bool:
-        return False
-
-    def _longest_depth(self) -> int:
-        return scaled.DEPTH
-
-    def _panels_size(self, columns: int, ks: IndexBlock) -> int:
-        return columns * ks.size + scaled.extra_size(columns, ks.size, self.plan.lanes)
-
-    def _pack(self, piece: _Piece, js: IndexBlock, ks: IndexBlock, task: int, calls: ThreadTask) -> Tensor:
-        panels, quantize = super()._pack(piece, js, ks, task, calls), self.plan.kernel(scaled.quantize, self.width)
-        calls.append([unless_empty(quantize, js.size, ks.size), js.size, ks.size, panels])
-        return panels
-
-
-class SkippingGemm(Gemm):
-    """For an `a` that is mostly zeros."""
-
-    def __init__(self, plan: Plan, product: Product, *axes: Sequence[ProductAxis]) -> None:
-        super().__init__(plan, product, *axes)
-        self.rounding, self.is_across = None, self.rows.is_contiguous("a")
-
-    def can_find_zeros(self) -> bool:
-        """The kernel compares whole vectors."""
-        return self.is_across or self.depth.is_contiguous("a") or same(self.depth.run("a") % self.plan.lanes, 0)
-
-    def _may_cut_depth(self) -> bool:
-        return self.is_across
-
-    def _suits_dots(self) -> bool:
-        return False
-
-    def _longest_depth(self) -> int:
-        return skipping.DEPTH
-
-    def _kernel(self, columns: int, pitch: int) -> tuple[int, ...]:
-        return self.plan.kernel(skipping.multiply), int(self.is_across)
-
-    def _panels(
-        self, piece: _Piece, js: IndexBlock, ks: IndexBlock, task: int, calls: ThreadTask
-    ) -> tuple[Tensor, int]:
-        return self._pack(piece, js, ks, task, calls), 0

@@ -10,7 +10,8 @@ from flatgrad.backends.cpu.kernels import product as kernels
 from flatgrad.backends.cpu.kernels import runtime, scaled
 from flatgrad.backends.cpu.offsets import ProductAxis, size_of
 from flatgrad.backends.cpu.plan import Plan
-from flatgrad.backends.cpu.plan_gemm import Gemm, ScaledGemm, SkippingGemm
+from flatgrad.backends.cpu.plan_gemm import Gemm
+from flatgrad.backends.cpu.plan_gemm_variants import ScaledGemm, SkippingGemm
 from flatgrad.backends.cpu.plan_map import plan_map, prepare_partial_results
 from flatgrad.core.expr import Constant, Expr
 from flatgrad.core.program import Map, Product, Statement
