@@ -184,8 +184,10 @@ def test_channels_last_is_only_a_transposition(layer, shape, backend):
     x_last, y_last, error_last = (np.moveaxis(array, 1, -1) for array in (x, y, error))
     np.testing.assert_allclose(last.predict(x_last, mask=mask), y_last, atol=1e-12)
     if not layer.changes_batch:
-        dx = first.backpropagate(x, error)
-        np.testing.assert_allclose(last.backpropagate(x_last, error_last), np.moveaxis(dx, 1, -1), atol=1e-10)
+        dx = first.backpropagate(x, error, training=True)
+        np.testing.assert_allclose(
+            last.backpropagate(x_last, error_last, training=True), np.moveaxis(dx, 1, -1), atol=1e-10
+        )
         np.testing.assert_allclose(last.gradients, first.gradients, atol=1e-10)
 
 

@@ -206,7 +206,7 @@ class _Rewriter:
             self.met(_BEFORE_ALPHA)
             return
         self.met(_BEFORE_BLOCKS)
-        classes = {row.java.upper(): row for row in UPDATERS.rows}
+        classes = {row.java.upper(): row for row in reversed(UPDATERS.rows)}  # the first row is the one that is read
         if (row := classes.get("NOOP" if name == "NONE" else name)) is None:
             layer["iupdater"] = {CLASS: name}
             return
