@@ -17,7 +17,7 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_dat
 from flatgrad.data.batching import as_rows, checked_sparse
 from flatgrad.data.rows import spans
 from flatgrad.errors import ConfigurationError, DataError, ShapeError
-from flatgrad.functions.activations import Sigmoid
+from flatgrad.functions.activations import Formula, Sigmoid
 from flatgrad.functions.losses import Loss
 from flatgrad.layers.output import Head
 from flatgrad.network.chain_and_graph import MultiLayerNetwork
@@ -114,7 +114,8 @@ class FlatEstimator(Arguments, ClassNamePrefixFeaturesOutMixin, TransformerMixin
         self._link_views()
         self.n_layers_, self.n_outputs_ = len(self.coefs_) + 1, net.output_shape[0]
         activation = vars(self._fitted_head)["activation"]
-        self.out_activation_ = "logistic" if activation == Sigmoid() else type(activation).__name__.lower()
+        name = activation.name if isinstance(activation, Formula) else type(activation).__name__.lower()
+        self.out_activation_ = "logistic" if activation == Sigmoid() else name
         self._n_features_out = int(np.prod(net.shape_of(net.graph.order[-2])))
         self.n_iter_ = self.t_ = self._stalled_epochs = 0
         self._learner: MultiLayerNetwork | None = None
