@@ -74,7 +74,7 @@ def test_gradient(activation, backend):
 def test_large_inputs_stay_finite(activation):
     net, x = applying(activation), [Z * 1e3]
     assert np.isfinite(net.predict(x)).all()
-    assert np.isfinite(net.backpropagate(x, np.ones((1, len(Z))))).all()
+    assert np.isfinite(net.backpropagate(x, np.ones((1, len(Z))), training=True)).all()
 
 
 @pytest.mark.parametrize(

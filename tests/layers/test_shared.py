@@ -59,5 +59,7 @@ def test_a_transformer_needs_whole_sequences_within_its_positions():
     net = fg.MultiLayerNetwork([fg.PositionEmbedding(3), fg.RnnOutput(2)], (2, None))
     with pytest.raises(fg.ShapeError, match="3 positions, but gets 4"):
         net.predict(np.ones((1, 2, 4)))
-    with pytest.raises(fg.UnsupportedError, match="whole sequences"):
+    with pytest.raises(fg.UnsupportedError, match="cannot take such parts of sequences, so call predict"):
         net.rnn_time_step(np.ones((1, 2)))
+    with pytest.raises(fg.UnsupportedError, match="whole sequences"):
+        fg.MultiLayerNetwork([fg.PositionEmbedding(64), fg.RnnOutput(2)], (2, None)).rnn_time_step(np.ones((1, 2)))

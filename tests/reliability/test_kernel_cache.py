@@ -62,7 +62,11 @@ def test_damaged_entries_are_compiled_again(warm):
 def test_the_key_covers_every_module_that_generates_kernels():
     modules = [PACKAGE / "backends/cpu/emitter.py", *PACKAGE.glob("backends/cpu/kernels/*.py")]
     imported = {name for path in modules for name in re.findall(r"(?:from|import) flatgrad\.(\S+)", path.read_text())}
-    assert {name for name in imported if not name.startswith("backends.cpu")} <= {"core.program", "errors"}
+    assert {name for name in imported if not name.startswith("backends.cpu")} <= {
+        "core.dtypes",
+        "core.program",
+        "errors",
+    }
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")

@@ -72,7 +72,7 @@ def call_seconds(monkeypatch):
     lengths, run = [], CpuProgram.run
 
     def timed(program, steps, feeds):
-        _, rows, _ = program._ports["x/input"]
+        rows = next(batch for name, _, _, batch, _ in program._ports if name == "x/input")
         lengths.append(steps * rows / 1000 if lengths else 10)
         return run(program, steps, feeds)
 

@@ -29,10 +29,10 @@ def test_class_weights_leave_a_regression_output_alone(loss):
     assert (weighted.param_table["kind_W"] != plain.param_table["kind_W"]).any()
 
 
-@pytest.mark.parametrize(("weights", "message"), [("balanced", "one weight per class"), ([1, 2], "are quantities")])
-def test_class_weights_that_cannot_apply(weights, message):
+@pytest.mark.parametrize("weights", ["balanced", [1, 2]], ids=str)
+def test_class_weights_that_cannot_apply(weights):
     net = fg.MultiLayerNetwork([fg.Output(1, "identity", "mse")], (2,))
-    with pytest.raises(fg.DataError, match=message):
+    with pytest.raises(fg.DataError, match="are quantities"):
         net.fit(np.eye(2), [0.25, 3], class_weight=weights)
 
 

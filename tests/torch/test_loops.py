@@ -12,7 +12,6 @@ from torch.nn import functional as F
 from torch.optim import swa_utils
 
 import flatgrad.torch as ft
-from flatgrad import FlatgradWarning
 
 pytestmark = pytest.mark.filterwarnings("error::flatgrad.FlatgradWarning")
 
@@ -164,5 +163,4 @@ def test_a_mask_with_ever_new_counts_leaves_the_step_native():
             assert (sum(map(int, calls)), len(calls) <= 8) == (len(counts), True), ft.explain(step)
         return results, model.state_dict()
 
-    with pytest.warns(FlatgradWarning, match="the search in a mask"):
-        assert_same(run)
+    assert_same(run)

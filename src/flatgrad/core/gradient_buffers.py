@@ -46,7 +46,7 @@ class GradientBuffers:
 
     def __init__(self, ops: Recorder) -> None:
         self._ops, self._is_per_round = ops, ops.rounds is not None
-        self._buffers: dict[Storage, list[_GradientBuffer]] = {}
+        self._by_storage: dict[Storage, list[_GradientBuffer]] = {}
         self._loop: Loop | None = None
         self._hoisted: list[Map | Product] = []
 
@@ -54,7 +54,7 @@ class GradientBuffers:
         """Give a gradient to a tensor's storage, or to its part `alone`: in the vector `into`, or in new scratch."""
         if tensor.dtype.kind != "f" or self.find(tensor):
             return
-        storage, buffers = tensor.storage, self._buffers.setdefault(tensor.storage, [])
+        storage, buffers = tensor.storage, self._by_storage.setdefault(tensor.storage, [])
         extent = tensor.extent if alone else Span(0, storage.size)
         if self._is_per_round:
             memory = self._ops.empty((extent.size if alone else storage.size // storage.rounds,), dtype=storage.dtype)
@@ -64,7 +64,7 @@ class GradientBuffers:
         bisect.insort(buffers, buffer, key=attrgetter("start"))
 
     def find(self, node: Expr) -> _GradientBuffer | None:
-        if not (isinstance(node, Tensor) and (buffers := self._buffers.get(node.storage))):
+        if not (isinstance(node, Tensor) and (buffers := self._by_storage.get(node.storage))):
             return None
         buffer = buffers[bisect.bisect(buffers, node.offset, key=attrgetter("start")) - 1]
         return buffer if 0 <= node.offset - buffer.start < buffer.memory.size else None

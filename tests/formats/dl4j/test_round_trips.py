@@ -8,9 +8,11 @@ from flatgrad.formats.dl4j import functions, training
 from flatgrad.formats.dl4j.layers import LAYERS, nested
 from flatgrad.formats.dl4j.schema import Reading, Writing
 from flatgrad.formats.dl4j.vertices import VERTICES
-from flatgrad.functions import activations, initializers, losses
+from flatgrad.functions import activations, initializers, keras_losses, losses
+from flatgrad.layers.noise import TiedDropout
 from flatgrad.layers.pretraining import reconstructions
 from flatgrad.layers.vertices.temporal import CnnToRnn, RnnToCnn, RnnToFeedForward
+from flatgrad.updaters import keras_rules, rules
 from tests.formats.dl4j.support import as_from_java, configuration, outputs, random_inputs, saved
 from tests.support import randomize
 
@@ -244,13 +246,20 @@ OWN = (activations.ExactGELU, activations.Formula, activations.LogSoftmax)
 """These have no row: DL4J cannot compute them."""
 STAND_INS = (
     fg.Momentum,
+    TiedDropout,
     losses.LogitCrossEntropy,
     losses.LogitBinaryXENT,
     losses.Huber,
     losses.LogCosh,
     losses.Quantile,
     losses.Tweedie,
+    *(keras_losses.NormalizedXENT, keras_losses.FocalXENT, keras_losses.CategoricalHinge),
+    *(keras_losses.ClippedBinaryXENT, keras_losses.FocalBinaryXENT, keras_losses.Tversky),
+    *(rules.Lamb, keras_rules.Lion, keras_rules.KerasNadam, keras_rules.KerasAdaMax),
+    *(keras_rules.KerasAdaGrad, keras_rules.KerasAdaDelta, keras_rules.KerasRmsProp),
 )
+NEAR_TWINS = (keras_losses.ClippedKLD, keras_losses.ClippedMSLE, keras_losses.PaddedPoisson)
+"""Java gets the class that these derive from, which predicts the same, without a note."""
 """DL4J's JSON holds something else for these, and `save` says so."""
 DESCRIPTIONS = {
     training.SCHEDULES: SCHEDULES,
@@ -263,6 +272,9 @@ DESCRIPTIONS = {
         fg.AdaGrad(0.2, 0.3),
         fg.AdaDelta(0.2, 0.3),
         fg.RmsProp(0.2, 0.3, 0.4),
+        *(kind(0.2, 0.3, 0.4, 0.5) for kind in (rules.Lamb, keras_rules.KerasNadam, keras_rules.KerasAdaMax)),
+        *(kind(0.2, 0.3) for kind in (keras_rules.Lion, keras_rules.KerasAdaGrad, keras_rules.KerasAdaDelta)),
+        keras_rules.KerasRmsProp(0.2, 0.3),
     ],
     training.CONSTRAINTS: [
         fg.NonNegative(params="b"),
@@ -276,6 +288,7 @@ DESCRIPTIONS = {
         fg.AlphaDropout(0.3, 1.5, 1.25),
         fg.GaussianDropout(SCHEDULES[2]),
         fg.GaussianNoise(0.3),
+        TiedDropout(0.1, (2,)),
     ],
     training.WEIGHT_NOISES: [
         fg.DropConnect(0.3, apply_to_biases=True),
@@ -295,6 +308,7 @@ DESCRIPTIONS = {
         losses.BinaryXENT(0.1),
         losses.FMeasure(2),
         losses.MixtureDensity(2, 3),
+        *(kind() for kind in (*STAND_INS, *NEAR_TWINS) if kind.__module__ == keras_losses.__name__),
     ],
     functions.DISTRIBUTIONS: [
         *(kind(1, 2) for kind in (initializers.Normal, initializers.TruncatedNormal, initializers.LogNormal)),
@@ -313,7 +327,8 @@ def test_settings_survive_dl4js_json(table):
     for item in DESCRIPTIONS[table]:
         writing = Writing()
         again = table.read(table.write(item, writing), Reading())
-        assert (again != item) == bool(writing.notes) == (type(item) in STAND_INS)
+        assert bool(writing.notes) == (type(item) in STAND_INS)
+        assert (again != item) == (type(item) in (*STAND_INS, *NEAR_TWINS))
 
 
 def test_initializers_survive_dl4js_json():

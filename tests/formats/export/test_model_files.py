@@ -41,6 +41,8 @@ def inputs_for(net, path):
 def loaded(request):
     with warnings.catch_warnings(action="ignore", category=fg.FlatgradWarning):
         net = fg.load(request.param)
+    if net.normalizer is not None:
+        net.normalizes = True  # a file from Java does not say
     x = inputs_for(net, request.param)
     return net, x, as_dict(net, net.predict(x))
 
