@@ -9,6 +9,8 @@ from flatgrad.torch.results import Graph
 
 Observation = dict[str, list[Any]]
 _MOVES = "moves"
+_KEPT = 2**18
+"""Both runs' copies of all gradients and moments would take eight times the model, so large ones are condensed."""
 
 
 def difference(
@@ -54,16 +56,21 @@ def _observe(graph: Graph, args: Sequence[Any], run: Callable[..., Any]) -> Obse
     # Copies of the leaves, so that no hook of the user's sees this backward pass.
     given = [x.detach().requires_grad_() if is_node and id(x) in sources else x for x in args]
     given = [x.detach() if _gains_history(x, written) else x for x in given]
+    stride = sum(x.numel() for x in written if x.requires_grad) // (4 * _KEPT) | 1
     try:
         results = [torch.tensor(x) if isinstance(x, int | float) else x for x in run(*given)]
         seen = {
             "a result": [_copy(x) for x in results],
             "a tensor that it writes": [
-                *(_copy(x) for x in written if not x.requires_grad),
+                *(_sketch(x) for x in written if not x.requires_grad),
                 *(_copy(x) for x, name, _ in attributes if name == "data"),
             ],
-            _MOVES: [now - before for x, (now, before) in zip(written, contents, strict=True) if x.requires_grad],
-            "a gradient": [_copy(owner.grad) for owner, name, _ in attributes if name == "grad"],
+            _MOVES: [
+                now.flatten()[::stride] - before.flatten()[::stride]
+                for x, (now, before) in zip(written, contents, strict=True)
+                if x.requires_grad
+            ],
+            "a gradient": [_sketch(owner.grad) for owner, name, _ in attributes if name == "grad"],
         }
         if is_node:
             seen["a gradient"] += _gradients(
@@ -85,6 +92,16 @@ def _gains_history(arg: Any, written: Sequence[torch.Tensor]) -> bool:
 
 def _copy(result: Any) -> Any:
     return result.detach().clone() if isinstance(result, torch.Tensor) else None
+
+
+def _sketch(tensor: Any) -> Any:
+    """A copy or, of many finite floats, sums with mixed signs, to which all contribute and which keep distances."""
+    if not (isinstance(tensor, torch.Tensor) and tensor.is_floating_point() and tensor.numel() >= 2 * _KEPT):
+        return _copy(tensor)
+    flat, (count, rest) = tensor.detach().flatten(), divmod(tensor.numel(), _KEPT)
+    signs = torch.arange(1, count + 1, dtype=flat.dtype).square().sin().sign()
+    sums = torch.cat([signs @ flat[rest:].view(count, _KEPT), flat[:rest]])
+    return sums if sums.isfinite().all() else _copy(tensor)
 
 
 def _gradients(results: Sequence[Any], sources: Sequence[torch.Tensor]) -> Sequence[torch.Tensor | None]:
