@@ -17,7 +17,7 @@ trainer(replace(WORKLOADS["lenet"], batches=1), None)(1)
 """
 FIRST_TRANSFORMER_STEP = """
 from benchmarks.torch_step import prepare
-prepare("character_gpt", "ours")
+prepare("character_gpt", "TrainStep")
 """
 
 
