@@ -30,6 +30,8 @@ _RESPELLINGS = (
     (r"[-/., ]+", "-"),
     (r"(@\d+:\d\d)([ap]m)?$", r"\1:00\2"),
     (r"(@\d+:\d\d:\d\d)(?:-(\d{1,5})\d*)?", r"\1.\g<2>0"),
+    (r"(@(?:1[3-9]|2[0-3]):.*)pm$|(@00?:.*)am$", r"\1\2"),  # such an hour is on the 24-hour clock
+    (r"@00?(:.*pm)$", r"@12\1"),
     (r"@24:00:00\.0+$", "@23:59:60.0"),
     (r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]+", r"\1"),
     (_BEFORE_YEAR + r"(\d)@", r"\g<1>0\2@"),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
+from numbers import Real
 from typing import Any
 
 import msgspec
@@ -12,7 +13,7 @@ import numpy as np
 from flatgrad.data.batching import Batch
 from flatgrad.data.notices import counted, has_flags, notify, shorten, some_of
 from flatgrad.errors import DataError, FormatError
-from flatgrad.tables.reading.cells import MISSING, MISSING_IN_VERSION_1, NumberStyle, fold, is_missing, tidy
+from flatgrad.tables.reading.cells import NumberStyle, fold, is_missing, tidy
 from flatgrad.tables.reading.columns import (
     UNKNOWN_CODE,
     CategoryColumn,
@@ -21,6 +22,7 @@ from flatgrad.tables.reading.columns import (
     NeedsTable,
     Note,
     NumberColumn,
+    TextColumn,
     Vocabulary,
 )
 from flatgrad.tables.reading.dates import read_days
@@ -48,6 +50,9 @@ class _Findings:
         if affected.any():
             at = int(affected.argmax())
             self.add(name, treatment, int(chunk.rows[at]), chunk.cell(index, at), int(affected.sum()))
+
+    def __bool__(self) -> bool:
+        return bool(self._found)
 
     def of_column(self, table: Table, chunk: RowChunk, index: int) -> Note:
         return partial(self.add_all, table.names[index], chunk, index)
@@ -102,8 +107,7 @@ class TableEncoder(msgspec.Struct, frozen=True, dict=True):
         units = dict.fromkeys(self.targets, "") | {c.name: c.unit for c in self.columns if isinstance(c, NumberColumn)}
         styles = {name: NumberStyle(self.decimal_marks.get(name), unit) for name, unit in units.items()}
         values = (value for column in self.columns if isinstance(column, CategoryColumn) for value in column.values)
-        usual = MISSING if self.version > 1 else MISSING_IN_VERSION_1
-        return ParseOptions(self.header, styles, set(map(fold, values)), usual, self.missing)
+        return ParseOptions(self.header, styles, set(map(fold, values)), self.missing, self.version == 1)
 
     def examples(self, table: Table, rows: int | None = None) -> Iterator[tuple[RowChunk, np.ndarray]]:
         """Every row of the table with its features, in chunks."""
@@ -128,8 +132,17 @@ class TableEncoder(msgspec.Struct, frozen=True, dict=True):
                     features += column.features_of_one(value)
         except (NeedsTable, KeyError):
             return None
+        if habits.is_version_1 and not self._reads_alone_in_version_1(rows, is_clean=not findings):
+            return None
         findings.report()
         return np.array(features, np.float64).reshape(len(rows), -1) if rows else None
+
+    def _reads_alone_in_version_1(self, rows: Sequence[Mapping[str, object]], is_clean: bool) -> bool:
+        """It left it to Polars to spell other objects than plain ones, and to place a zoned time among unclean rows."""
+        cells = [(column, row[column.name]) for row in rows for column in self.columns]
+        names = (cell for column, cell in cells if isinstance(column, CategoryColumn | TextColumn))
+        is_plain = all(isinstance(name, str | Real) or plain(name) is None for name in names)
+        return is_plain and (is_clean or not any(getattr(cell, "tzinfo", None) for _, cell in cells))
 
     def batches(self, table: Table, class_names: Sequence[str] | None, rows: int | None = None) -> Iterator[Batch]:
         """Features and labels of the rows that have a target: indices in `class_names`, or else the numbers."""

@@ -45,12 +45,16 @@ class Frames:
 
     Args:
         trained: The columns of a model's training table. One of these names is not spread, and may be pandas' index.
+        is_version_1: Give the cells as a model of that version learned them.
 
     Attributes:
         nominal: The columns that are typed as a fixed list of categories.
     """
 
-    def __init__(self, title: str, source: Any, limits: Limits, trained: Collection[str] = ()) -> None:
+    def __init__(
+        self, title: str, source: Any, limits: Limits, trained: Collection[str] = (), is_version_1: bool = False
+    ) -> None:
+        self._is_version_1 = is_version_1
         self.title, self._limits, self._trained, self._packed = title, limits, set(trained), 0
         try:
             if isinstance(source, Path):
@@ -59,7 +63,7 @@ class Frames:
                 self._packed = sum(file.stat().st_size for file in files)
                 self._parts = [self._with_partition(file, source) for file in files]
             else:
-                self._parts = [as_polars(self._with_index(source)).lazy()]
+                self._parts = [as_polars(self._with_index(source), is_version_1=is_version_1).lazy()]
             schemas = [part.collect_schema() for part in self._parts]
             if not schemas or not schemas[0] or any(schema.names() != schemas[0].names() for schema in schemas):
                 raise FormatError(f"{title} must hold at least one column, and the same columns in all of its parts.")
@@ -79,7 +83,8 @@ class Frames:
 
     def _with_partition(self, file: Path, source: Path) -> pl.LazyFrame:
         """Folders such as town=Oslo give columns: those within `source`, and those above it that the model knows."""
-        frame, within = scan_parquet(file), partition_of(file.relative_to(source))
+        frame = scan_parquet(file, dates_periods=not self._is_version_1)
+        within = partition_of(file.relative_to(source))
         values = {name: value for name, value in partition_of(file.absolute()).items() if name in self._trained}
         names = frame.collect_schema()
         added = {name: pl.lit(value, pl.String) for name, value in (values | within).items() if name not in names}
@@ -127,7 +132,7 @@ class Frames:
                         texts = (cells.cast(pl.String) for cells in frame if cells.dtype in (pl.String, pl.Categorical))
                         length = sum(int(cells.str.len_bytes().cast(pl.Int64).sum()) for cells in texts)
                         self._limits.check_unpacked(self.title, length, self._packed)
-                    columns = [_as_cells(values.alias("cells")) for values in frame.get_columns()]
+                    columns = [_as_cells(values.alias("cells"), self._is_version_1) for values in frame.get_columns()]
                     yield RowChunk(np.arange(frame.height) + done + 1, columns)
                     done += frame.height
         except _UNREADABLE as error:
@@ -137,12 +142,12 @@ class Frames:
         return FormatError(f"{self.title} cannot be read as a Parquet file or data frame: {str(error).splitlines()[0]}")
 
 
-def _as_cells(values: pl.Series) -> pl.Series:
+def _as_cells(values: pl.Series, is_version_1: bool) -> pl.Series:
     kind = values.dtype
     if kind == pl.Duration:
         return values.dt.total_seconds(fractional=True)
-    if kind == pl.Datetime:
-        return values.dt.replace_time_zone(None)
+    if isinstance(kind, pl.Datetime) and kind.time_zone:  # in version 1, a category's name has the offset
+        return values.cast(pl.String) if is_version_1 else values.dt.replace_time_zone(None)
     if kind.is_numeric() or kind.is_temporal() or kind in (pl.Boolean, MIXED):
         return values
     if kind in (pl.String, pl.Categorical, pl.Enum, pl.Null):

@@ -28,7 +28,8 @@ class _Frame(msgspec.Struct):
     columns: list[_Column] = []
 
 
-def scan_parquet(path: Path) -> pl.LazyFrame:
+def scan_parquet(path: Path, *, dates_periods: bool) -> pl.LazyFrame:
+    """A period is its first day if `dates_periods`, and otherwise the number that the file holds."""
     footer = pl.read_parquet_metadata(path)
     try:
         columns = msgspec.json.decode(footer.get("pandas", "{}"), type=_Frame).columns
@@ -54,7 +55,7 @@ def scan_parquet(path: Path) -> pl.LazyFrame:
             changes.append(cells.dt.offset_by(f"{sign.strip('+')}{int(hours)}h{int(minutes)}m"))
         elif period := re.fullmatch(r"period\[(\w+)(?:-(\w+))?\]", column.numpy_type):
             ordinals = cells if kinds[name].is_integer() else cells.ext.storage()
-            changes.append(_first_day(ordinals, period[1], period[2]).alias(name))
+            changes.append((_first_day(ordinals, period[1], period[2]) if dates_periods else ordinals).alias(name))
     return frame.with_columns(changes)
 
 

@@ -23,6 +23,7 @@ from flatgrad.tables.reading.cells import (
     ABBREVIATED,
     LARGEST,
     MISSING,
+    MISSING_IN_VERSION_1,
     NO_CLASS,
     NameMatcher,
     Numbers,
@@ -67,14 +68,20 @@ class ParseOptions:
         names: Its columns.
         styles: By name, how its columns of numbers wrote them.
         categories: The values of its other columns, folded.
-        usual, given: The spellings of a missing value: ours at the time, and the user's.
+        given: The user's spellings of a missing value.
+        is_version_1: That encoding has fewer spellings of its own, and learned from what is now passed over, such
+            as Eurostat's flags and the offsets of times.
     """
 
     names: Sequence[str] = ()
     styles: Mapping[str, NumberStyle] = field(default_factory=dict)
     categories: Collection[str] = ()
-    usual: Sequence[str] = MISSING
     given: Sequence[str] = ()
+    is_version_1: bool = False
+
+    @property
+    def usual(self) -> Sequence[str]:
+        return MISSING_IN_VERSION_1 if self.is_version_1 else MISSING
 
     @cached_property
     def missing(self) -> tuple[str, ...]:
@@ -120,7 +127,7 @@ class Table:
         self.missing, self.no_class = (*habits.usual, *self.given), (*NO_CLASS, *self.given)
         self._is_in_memory = path is None
         expected = [*expected, *habits.names]
-        content = self._open(path, source, expected, habits.names)
+        content = self._open(path, source, expected, habits)
         self.file: TextFile | Workbook | None = None
         self.nominal: Collection[int] = ()
         header: list[str] | None
@@ -137,19 +144,19 @@ class Table:
         self.repeated = {name for name, times in Counter(map(tidy, names)).items() if times > 1}
         self.names = self._numbered(names)
         self._names = NameMatcher(self.names)
-        self._has_flags = self.file is not None and _EUROSTAT.fullmatch(self.names[0]) is not None
+        self._has_flags = bool(self.file and _EUROSTAT.fullmatch(self.names[0]) and not habits.is_version_1)
         if self._has_flags:
             notify(f"{self.title}: Eurostat's flags, such as the 'b' in '78115 b', are passed over.")
         self.styles = self._find_styles(habits)
         self._totals = Totals(self.chunks, self.try_numbers)
 
     def _open(
-        self, path: Path | None, source: Any, expected: Sequence[str], trained: Sequence[str]
+        self, path: Path | None, source: Any, expected: Sequence[str], habits: ParseOptions
     ) -> Frames | Libsvm | TextFile | Workbook:
         if path is None or path.is_dir() or path.suffix.lower() in PARQUET_SUFFIXES:
-            return Frames(self.title, path or source, self.options.limits, trained)
+            return Frames(self.title, path or source, self.options.limits, habits.names, habits.is_version_1)
         if path.suffix.lower() in WORKBOOK_SUFFIXES:
-            return Workbook(path, self.options.sheet, self.options.limits)
+            return Workbook(path, self.options.sheet, self.options.limits, keeps_margin=habits.is_version_1)
         file = TextFile(path, self.options.encoding, self.options.separator, self.options.limits, expected)
         return file if self.options.separator else read_typed_text(file, expected) or file
 

@@ -58,18 +58,19 @@ def few_rows(source: Any) -> Sequence[Mapping[str, object]]:
     return []
 
 
-def as_polars(source: Any) -> pl.DataFrame | pl.LazyFrame:
+def as_polars(source: Any, *, is_version_1: bool = False) -> pl.DataFrame | pl.LazyFrame:
     require_polars_threads()
+    convert = _column_in_version_1 if is_version_1 else _column
     if isinstance(source, pl.DataFrame | pl.LazyFrame):
         return source
     if hasattr(source, "iloc"):
         frame = source.to_frame().T if source.ndim == 1 else source
-        return pl.DataFrame([_column(cells).alias(str(name)) for name, cells in frame.items()])
+        return pl.DataFrame([convert(cells).alias(str(name)) for name, cells in frame.items()])
     if isinstance(source, list) and source and all(isinstance(row, Mapping) for row in source):
         source = {name: [row.get(name) for row in source] for name in {name: 0 for row in source for name in row}}
     if isinstance(source, Mapping):
         source = {
-            str(name): _column(cells) if isinstance(cells, list | tuple) or np.ndim(cells) else plain(cells)
+            str(name): convert(cells) if isinstance(cells, list | tuple) or np.ndim(cells) else plain(cells)
             for name, cells in source.items()
         }
     return pl.DataFrame(source, strict=False, infer_schema_length=None)
@@ -98,3 +99,19 @@ def _column(cells: Any) -> pl.Series:
     texts = [None if value is None else str(value).lower() if type(value) is bool else str(value) for value in values]
     numbers = [value if type(value) in (int, float) else None for value in values]
     return mixed(pl.Series(texts, dtype=pl.String), pl.Series(numbers, dtype=pl.Float64, strict=False))
+
+
+def _column_in_version_1(cells: Any) -> pl.Series:
+    """What a model of that version learned from: Polars' own reading of each object.
+
+    That makes a period its `repr`, and a time at a fixed offset one in UTC.
+    """
+    kind = getattr(cells, "dtype", None)
+    if isinstance(cells, pl.Series) or (isinstance(kind, np.dtype) and kind.kind in "biuf"):
+        return _column(cells)
+    if isinstance(cells, np.ndarray) and kind in ("datetime64[ns]", "timedelta64[ns]"):
+        return pl.Series(cells)
+    cells = cells.astype(object) if hasattr(cells, "iloc") else cells
+    values = [plain(cell) if isinstance(cell, np.generic) or plain(cell) is None else cell for cell in cells]
+    is_nested = any(isinstance(value, np.ndarray) for value in values)
+    return _column(cells) if is_nested else pl.Series(values, strict=False)

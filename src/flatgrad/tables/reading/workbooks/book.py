@@ -38,7 +38,7 @@ class Workbook:
 
     separator = None
 
-    def __init__(self, path: Path, sheet: str | None, limits: Limits) -> None:
+    def __init__(self, path: Path, sheet: str | None, limits: Limits, *, keeps_margin: bool = False) -> None:
         import fastexcel
 
         from flatgrad.tables.reading.workbooks.vetting import VettedCopy
@@ -69,7 +69,8 @@ class Workbook:
             values.set(truth.is_null() | words.is_in(["true", "false"]).fill_null(True), None)
             for words, values, truth in zip(text, numbers, truths, strict=True)
         ]
-        self._drop_margin(path)
+        if not keeps_margin:
+            self._drop_margin(path)
 
     def _drop_margin(self, path: Path) -> None:
         """Leave out a few cells to the right of the table, beyond an empty column and below where names would be."""
