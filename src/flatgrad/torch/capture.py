@@ -13,7 +13,6 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch._C._dynamo.guards import GuardManager
 from torch._dynamo import source as sources
 from torch._dynamo.exc import unimplemented
 from torch._dynamo.guards import GuardBuilder, install_guard
@@ -35,11 +34,12 @@ from torch._dynamo.variables import (
     ctx_manager,
 )
 from torch._dynamo.variables.misc import DebuggingVariable, LoggingLoggerVariable
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributions import kl
 from torch.nn import functional as F
 from torch.optim import swa_utils
 
-from flatgrad.torch import intrinsics, substitutes
+from flatgrad.torch import intrinsics, shape_rules, substitutes
 from flatgrad.torch.logs import Logs, defer_message
 from flatgrad.torch.recording import is_internal, tensors_in
 from flatgrad.torch.session import Session
@@ -446,8 +446,8 @@ class Capture:
             (LoggingLoggerVariable, "call_method", call_logger),
             (builder.VariableBuilder, "_wrap", wrap),
             (torch._dynamo.utils, "warn_once", lambda *_, **__: None),  # we say ourselves what runs in PyTorch
-            (GuardManager, "add_dimension_marking_guard", lambda *_: None),  # a late mark_dynamic changes no result
             (ctx_manager, "warning_once", lambda *_: None),  # of the profiler's mark on each optimizer step
+            (FakeTensorMode, "dispatch", shape_rules.dispatch),
             (builder, "is_int_specialization_case", is_fixed),
             # These protect AOTAutograd. Our tracer looks at what a graph returns itself.
             (OutputGraph, "_check_requires_grad_intermediate_outputs", lambda *_: None),

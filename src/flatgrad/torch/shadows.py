@@ -11,12 +11,13 @@ from typing import Any
 import sympy
 import torch
 from torch._dynamo.source import ConstantSource
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._pytree import tree_leaves, tree_map
 
 from flatgrad.torch.memory import span
 from flatgrad.torch.open_sizes import SYMBOLIC, OpenSizes, evaluate
+from flatgrad.torch.shape_rules import QuickFakeMode
 
 _OPEN = {FakeTensor, *SYMBOLIC}
 
@@ -49,7 +50,7 @@ class Shadows:
 
     def __init__(self, sizes: OpenSizes, args: Sequence[Any]) -> None:
         self._shapes = ShapeEnv(duck_shape=False, should_record_events=False)
-        self._mode, self._wants_shapes = FakeTensorMode(shape_env=self._shapes, allow_fallback_kernels=False), True
+        self._mode, self._wants_shapes = QuickFakeMode(shape_env=self._shapes, allow_fallback_kernels=False), True
         self._fakes: dict[Any, torch.Tensor] = {}
         self._sizes = sizes
         self._values = dict(zip(sizes.symbols, map(self._variable, sizes.symbols, sizes.read(args)), strict=True))
