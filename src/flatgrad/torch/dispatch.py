@@ -3,10 +3,10 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 import torch
+from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -28,13 +28,6 @@ _SAVING = ("_ctc_loss", "_embedding_bag.", "_scaled_dot_product_")
 """Their further results are for PyTorch's backward kernels, which run in a trace too. Decompositions leave them out."""
 NO_VALUES = "A program runs without Python, so values cannot leave it. Use torch.where, or do this outside."
 _UNKNOWN = "The manual's page on PyTorch lists the operators that it has. Write this with those."
-
-
-@cache
-def _decompositions() -> dict[Any, Callable[..., Any]]:
-    from torch._decomp import core_aten_decompositions, decomposition_table
-
-    return {**decomposition_table, **core_aten_decompositions()}
 
 
 class OperatorMode(TorchDispatchMode):
@@ -150,7 +143,7 @@ class OperatorMode(TorchDispatchMode):
 
     def _decomposed(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if self._open.count(func) < _DEEPEST:
-            own = func.impl_aten if func.namespace == "prims" else _decompositions().get(func)
+            own = func.impl_aten if func.namespace == "prims" else decomposition_table.get(func)
             for body in filter(None, (func.decompose, own)):
                 if (result := self._inside(func, body, args, kwargs)) is not NotImplemented:
                     return result

@@ -11,7 +11,9 @@ from unittest.mock import patch
 
 import torch._dynamo
 from torch._C._dynamo.eval_frame import set_code_exec_strategy
-from torch._dynamo import convert_frame, pgo
+from torch._C._dynamo.guards import GuardManager
+from torch._dynamo import convert_frame, pgo, symbolic_convert
+from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 
@@ -56,6 +58,18 @@ def never_trace(function: F) -> F:
     return function
 
 
+def _spare_work(stack: ExitStack) -> None:
+    """What Dynamo does only for its logs or for other backends."""
+    stack.enter_context(patch.object(GuardManager, "add_dimension_marking_guard", lambda *_: None))
+    for guard in ("AUTOGRAD_SAVED_TENSORS_HOOKS", "FX_ANNOTATION"):  # each is a call of Python before every step
+        stack.enter_context(patch.object(GuardBuilder, guard, lambda *_: None))
+    stack.enter_context(patch.object(symbolic_convert, "get_funcname", lambda *_: None))  # it tokenizes whole files
+    if torch._C._functorch.peek_interpreter_stack() is None:  # this test would import every backend
+        stack.enter_context(
+            patch.object(symbolic_convert.InstructionTranslator, "_throw_if_in_functorch", lambda _: None)
+        )
+
+
 class FrameCompiler:
     """What Python's evaluation of frames calls where none of Dynamo's cached code holds.
 
@@ -72,16 +86,18 @@ class FrameCompiler:
         from flatgrad.torch.capture import Capture
         from flatgrad.torch.first_sizes import open_sequences
         from flatgrad.torch.python_draws import PythonDraws
+        from flatgrad.torch.runner_cache import RunnerCache
 
         self._session, self._entry, self._on_trace = session, entry, on_trace
         self._capture, self._traces = Capture(session, entry), Counter[tuple[str, int, str]]()
         self._dynamic, self._open_sequences = defaultdict[Any, Any](pgo.CodeState), open_sequences
         opening, draws = self._opening, self._draws = threading.local(), PythonDraws()
+        runners = RunnerCache(make_runner)
         with self._set_up(0):
             pass
 
         def flatgrad(module: torch.fx.GraphModule, _: Any) -> Any:
-            runner = make_runner(module, can_restart=opening.is_entry, are_sizes_guessed=opening.are_sizes_guessed)
+            runner = runners.runner(module, can_restart=opening.is_entry, are_sizes_guessed=opening.are_sizes_guessed)
             return draws.undone_at_restart(runner.__call__)
 
         self._torchdynamo_orig_backend = flatgrad  # by this Dynamo tells its cached code from that of other functions
@@ -92,6 +108,7 @@ class FrameCompiler:
         with convert_frame.compile_lock, ExitStack() as stack:
             stack.enter_context(torch._dynamo.config.patch(SETTINGS))
             stack.enter_context(patch.object(pgo, "_CODE_STATE", self._dynamic))  # which sizes and numbers have changed
+            _spare_work(stack)
             self._draws.install(stack)
             self._capture.install(stack, retraces)
             yield stack

@@ -26,6 +26,12 @@ class OptimizerCall:
         self.optimizer, self.step = weakref.ref(optimizer), step
         self.__name__ = "zero_grad" if step is None else "optimizer_step"
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, OptimizerCall) and (other.optimizer, other.step) == (self.optimizer, self.step)
+
+    def __hash__(self) -> int:
+        return hash(self.step)
+
     def __call__(self, set_to_none: bool = True) -> None:
         optimizer: Any = self.optimizer()
         if self.step is not None:
