@@ -1,6 +1,7 @@
 """From a call to its program: traced, on symbolic sizes where that works, planned, and compared with PyTorch."""
 
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from typing import Any, NamedTuple
 
 from torch import fx
@@ -62,7 +63,8 @@ class CallCompiler:
         tracer = Tracer(args, self._sizes.numbers, shadows)
         function = Interpreter(self._module, tracer).trace if self._module else lambda given: self._eager(*given)
         try:
-            graph = trace(function, tracer)
+            with closing(tracer):
+                graph = trace(function, tracer)
             if shadows is None:
                 return Compilation(self._checked(graph, args, record), None, tracer.forget_started_state)
             template = Template(graph, shadows.variables, shadows.guards())

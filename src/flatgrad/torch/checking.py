@@ -5,11 +5,13 @@ from typing import Any
 
 import torch
 
+from flatgrad.torch.memory import return_freed_memory, snapshot
 from flatgrad.torch.results import Graph
 
 Observation = dict[str, list[Any]]
 _MOVES = "moves"
-_KEPT = 2**18
+_MOST_MOVES = 2**20
+_KEPT = 2**15
 """Both runs' copies of all gradients and moments would take eight times the model, so large ones are condensed."""
 
 
@@ -17,7 +19,9 @@ def difference(
     graph: Graph, args: Sequence[Any], eager: Callable[..., Any], ours: Callable[..., Any], tolerance: float
 ) -> str | None:
     """Run both, and take back what they change. Says what differs, if anything does."""
-    expected, found = (_observe(graph, args, run) for run in (eager, ours))
+    expected = _observe(graph, args, eager)
+    return_freed_memory()
+    found = _observe(graph, args, ours)
     # Adam makes a whole step of the rounding that is left where a gradient cancels. So only most elements must agree.
     moves = list(zip(expected.pop(_MOVES), found[_MOVES], strict=True))
     strays = sum(int((~torch.isclose(own, move, 10 * tolerance, 1e-6, equal_nan=True)).sum()) for move, own in moves)
@@ -49,14 +53,14 @@ def _observe(graph: Graph, args: Sequence[Any], run: Callable[..., Any]) -> Obse
     written = [live.tensor for live in graph.live if live.last is not live.first]
     counted = [tensor for tensor in written if not tensor.is_inference()]
     versions, grad_mode = [tensor._version for tensor in counted], torch.is_grad_enabled()
-    contents = [(tensor.data, tensor.data.clone()) for tensor in written]
+    contents = [(tensor.data, snapshot(tensor.data)) for tensor in written]
     attributes = [(owner, name, getattr(owner, name)) for owner, name, _ in graph.assignments]
     is_node = any(each.sources for each in graph.allocations) and not (graph.optimizers or graph.differentiated)
     sources = {id(source) for each in graph.allocations for source in each.sources}
     # Copies of the leaves, so that no hook of the user's sees this backward pass.
     given = [x.detach().requires_grad_() if is_node and id(x) in sources else x for x in args]
     given = [x.detach() if _gains_history(x, written) else x for x in given]
-    stride = sum(x.numel() for x in written if x.requires_grad) // (4 * _KEPT) | 1
+    stride = sum(x.numel() for x in written if x.requires_grad) // _MOST_MOVES | 1
     try:
         results = [torch.tensor(x) if isinstance(x, int | float) else x for x in run(*given)]
         seen = {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -88,10 +89,14 @@ class Memory:
         whole: The value of `base`, or None while it is a constant.
     """
 
-    base: torch.Tensor
+    weak_base: Callable[[], Any]
     geometry: Geometry
     whole: Value | None
     version: int = 0
+
+    @property
+    def base(self) -> torch.Tensor:
+        return self.weak_base()
 
 
 class Live(NamedTuple):

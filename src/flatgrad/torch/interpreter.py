@@ -43,7 +43,10 @@ class Interpreter(fx.Interpreter):
     def run_node(self, n: fx.Node) -> Any:
         token = current_place.set(place_of(n) or current_place.get())
         try:
-            return super().run_node(n)
+            result = super().run_node(n)
+            with self._tracer.operators.paused():
+                self._tracer.recording.release(map(self.env.get, n.all_input_nodes))
+            return result
         finally:
             current_place.reset(token)
 

@@ -63,7 +63,7 @@ def rewrites(names: str) -> Callable[[Any], Any]:
 def numpy_type(dtype: torch.dtype) -> np.dtype:
     if (found := DTYPES.get(str(dtype).removeprefix("torch."))) is None:
         raise UnsupportedError(
-            f'A compiled step has no tensors of {dtype}. Use float32, and for 16-bit products precision="bfloat16".'
+            f'A compiled step has no tensors of {dtype}. Use float32, and for 16-bit products precision="mixed".'
         )
     return found
 

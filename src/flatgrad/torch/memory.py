@@ -1,7 +1,9 @@
 """PyTorch's tensors as arguments of a program. They stay where they are, so each call must see where that is."""
 
 import copy
+import ctypes
 import math
+import platform
 from bisect import bisect_right
 from collections.abc import Collection, Iterable, Sequence
 from operator import attrgetter, is_
@@ -40,6 +42,18 @@ def dense_strides(tensor: torch.Tensor, shape: Sequence[int]) -> tuple[int, ...]
         return own
     order = sorted(range(len(own)), key=lambda axis: (own[axis], tensor.shape[axis]))
     return tuple(math.prod(shape[inner] for inner in order[: order.index(axis)]) for axis in range(len(own)))
+
+
+def snapshot(tensor: torch.Tensor) -> torch.Tensor:
+    """What `copy_` restores it from. An optimizer's new state is twice the model, and all zeros."""
+    is_zero = tensor.numel() > 2**12 and not (tensor.any() or tensor.signbit().any())
+    return tensor.new_zeros(()).expand_as(tensor) if is_zero else tensor.clone()
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what PyTorch has freed for later tensors, which a compiled step never makes."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def sizes_in(layouts: Iterable[Layout]) -> list[int]:

@@ -2,8 +2,10 @@
 
 import os
 import sys
+import weakref
+from collections.abc import Iterable
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd.function import BackwardCFunction
@@ -12,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import flatgrad
 from flatgrad.errors import UnsupportedError
 from flatgrad.torch.graph import Backward, Geometry, Live, Memory, Node, Value
+from flatgrad.torch.memory import snapshot
 from flatgrad.torch.shadows import concrete
 
 _OWN = os.path.dirname(flatgrad.__file__) + os.sep
@@ -53,8 +56,24 @@ def _is_empty(tensor: torch.Tensor) -> bool:
     return not concrete(tensor).numel() and not tensor.numel()
 
 
+class _Binding(NamedTuple):
+    """
+    Attributes:
+        version: That of the memory when the tensor had this `value`.
+        base: A view keeps it alive.
+    """
+
+    tensor: weakref.ref[torch.Tensor]
+    memory: Memory
+    version: int
+    value: Value | None
+    base: torch.Tensor | None
+
+
 class Recording:
     """The values of all tensors that a function has touched. A tensor that it did not make is `live`.
+
+    Other tensors go when the function and autograd let go of them, as in a plain call.
 
     Attributes:
         blocked: The ids of the present operator's arguments that PyTorch sends no gradient to.
@@ -67,7 +86,9 @@ class Recording:
         self.blocked: set[int] = set()
         self.functions: list[tuple[Any, int, Backward]] = []
         self.rebound: dict[int, tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = {}
-        self._known: dict[int, tuple[torch.Tensor, Memory, int, Value | None]] = {}
+        self._known: dict[int, _Binding] = {}
+        self._kept: list[torch.Tensor] = []
+        self._recent: list[torch.Tensor] = []
         self._live: dict[int, tuple[Memory, Value]] = {}
         self._leaves: dict[int, Value] = {}
         self._versions: dict[int, int] = {}
@@ -79,8 +100,24 @@ class Recording:
 
     def bind(self, tensor: torch.Tensor, value: Value | None, viewing: torch.Tensor | None = None) -> None:
         """None stands for a constant."""
-        memory = Memory(tensor, Geometry.of(tensor), value) if viewing is None else self.memory(viewing)
-        self._known[id(tensor)] = tensor, memory, memory.version, value
+        known, key = self._known, id(tensor)
+        weak = weakref.ref(tensor, lambda _: known.pop(key, None))
+        memory = Memory(weak, Geometry.of(tensor), value) if viewing is None else self.memory(viewing)
+        known[key] = _Binding(weak, memory, memory.version, value, None if memory.base is tensor else memory.base)
+        if torch.is_grad_enabled() or not torch._C._is_fwd_grad_enabled():  # both are off in a Function's forward
+            self._recent.append(tensor)
+
+    def release(self, operands: Iterable[Any]) -> None:
+        """After a call. If that used a `torch.autograd.Function`, its inputs must still be found later."""
+        recent, self._recent = self._recent, []
+        with torch._C.DisableTorchFunction():
+            if any(isinstance(tensor.grad_fn, BackwardCFunction) for tensor in recent):
+                self._kept += [*recent, *tensors_in(list(operands))]
+
+    def close(self) -> None:
+        """Each binding's callback makes a cycle, which would keep the bases of views until the next collection."""
+        self._known.clear()
+        self._kept, self._recent = [], []
 
     def is_constant(self, tensor: torch.Tensor) -> bool:
         return _is_empty(tensor) or (self.memory(tensor).whole is None and id(tensor) not in self._origins)
@@ -92,7 +129,7 @@ class Recording:
         """What it holds now."""
         if self.is_constant(tensor):
             return Value.fixed(tensor)
-        _, memory, version, value = self._known[id(tensor)]
+        _, memory, version, value, _ = self._known[id(tensor)]
         if version != memory.version or value is None:
             value, geometry = memory.whole, Geometry.of(tensor)
             if geometry != memory.geometry:
@@ -147,9 +184,10 @@ class Recording:
             if type(concrete(tensor)) is not torch.Tensor and not is_plain_parameter(tensor):
                 raise refusal(f"a {type(tensor).__name__}", "It takes plain tensors and parameters.")
             self.bind(tensor, first := Value.like(tensor, varies=tensor.requires_grad))
-            self._live[id(tensor)] = self._known[id(tensor)][1], first
+            self._kept.append(tensor)
+            self._live[id(tensor)] = self._known[id(tensor)].memory, first
             self._versions[id(tensor)] = 0 if tensor.is_inference() else tensor._version
-        return self._known[id(tensor)][1]
+        return self._known[id(tensor)].memory
 
     def is_live(self, tensor: torch.Tensor) -> bool:
         return id(tensor) in self._live
@@ -161,7 +199,7 @@ class Recording:
 
     def has_own_origin(self, memory: Memory) -> bool:
         """Whether a tensor in it is a new leaf, or has a backward pass of the user's."""
-        return any(self._known[each][1] is memory for each in self._origins)
+        return any(self._known[each].memory is memory for each in self._origins)
 
     # Gradients
 
@@ -183,6 +221,7 @@ class Recording:
             (value,) = self.add("leaf", (self.value(tensor),), {}, tensor)
             self._leaves[id(tensor)] = value
         value.varies, self._origins[id(tensor)] = True, origin
+        self._kept.append(tensor)
         memory = self.memory(tensor)
         self.bind(tensor, value, None if memory.base is tensor or memory.whole is None else tensor)
 
@@ -192,9 +231,7 @@ class Recording:
         if hasattr(origin, "variable"):
             tensor = origin.variable
         else:
-            tensor = next(
-                t for t, *_ in reversed(self._known.values()) if t.grad_fn is origin and t.output_nr == number
-            )
+            tensor = next(t for t in self._kept + self._recent if t.grad_fn is origin and t.output_nr == number)
         self.note_origin(tensor)
         return tensor
 
@@ -211,7 +248,7 @@ class Recording:
         if memory.whole is None:
             memory.whole = Value.fixed(memory.base)
         elif id(memory.base) in self._live and not memory.version:
-            self._originals.append((alias := concrete(memory.base).data, alias.clone()))
+            self._originals.append((alias := concrete(memory.base).data, snapshot(alias)))
 
     def write(self, tensor: torch.Tensor, value: Value) -> None:
         memory, geometry, whole = self.memory(tensor), Geometry.of(tensor), value
@@ -249,8 +286,8 @@ class Recording:
         """Returns the ids of the live tensors whose version counters had moved."""
         for tensor, first, _ in self.rebound.values():
             tensor.data = first
-        for alias, original in self._originals[::-1]:
-            alias.copy_(original)
+        while self._originals:
+            torch.Tensor.copy_(*self._originals.pop())
         tensors = [memory.base for memory, _ in self._live.values() if not memory.base.is_inference()]
         moved = [tensor for tensor in tensors if tensor._version != self._versions[id(tensor)]]
         torch._C._autograd._unsafe_set_version_counter(moved, [self._versions[id(tensor)] for tensor in moved])

@@ -17,6 +17,7 @@ from flatgrad.runtime.program_cache import MAX_IDLE_BYTES, MAX_PROGRAMS
 from flatgrad.torch import intrinsics
 from flatgrad.torch.call_compiler import CallCompiler
 from flatgrad.torch.interpreter import place_of
+from flatgrad.torch.memory import return_freed_memory
 from flatgrad.torch.open_sizes import OpenSizes
 from flatgrad.torch.operators.autograd import OutdatedError
 from flatgrad.torch.optimizers import FirstStepError
@@ -164,6 +165,7 @@ class Runner:
             program, template, forget = self._compiler.compile(args, record, template)
         except Exception as error:
             return self._not_compiled(error, key, args)
+        return_freed_memory()
         record.calls, record.seconds, record.backward_seconds = 0, 0, 0
         record.compile_seconds = perf_counter() - started
         if program.is_random and not self._is_random:

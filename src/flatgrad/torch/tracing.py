@@ -96,6 +96,11 @@ class Tracer(TorchFunctionMode):
         with torch.random.fork_rng(devices=[]), rules, self.operators, self:
             yield
 
+    def close(self) -> None:
+        """Let go of the trace's own tensors."""
+        self.recording.close()
+        self.gradients.clear()
+
     def forget_started_state(self) -> None:
         for optimizer, param in self.started:
             optimizer.state.pop(param, None)
@@ -259,11 +264,14 @@ class Tracer(TorchFunctionMode):
             variables = [recording.first_value(x) if x.is_leaf and x.requires_grad else recording.value(x) for x in xs]
         self.trace_backward_functions()
         with self.operators.paused():
-            homes = [torch.empty_like(x, requires_grad=False) for x in xs]
-            with self._shadows.values_only() if self._shadows else nullcontext():
-                result = torch.autograd.grad(ys, xs, grad_outputs, **options | {"retain_graph": True})
-                # PyTorch may hand one tensor out twice, or one that it was given.
-                result = tuple(dx if dx is None else home.copy_(dx) for home, dx in zip(homes, result, strict=True))
+            values_only: Any = self._shadows.values_only if self._shadows else nullcontext
+            with values_only():
+                result = list(torch.autograd.grad(ys, xs, grad_outputs, **options))
+            for number, x in enumerate(xs):  # PyTorch may hand one tensor out twice, or one that it was given
+                if result[number] is not None:
+                    home = torch.empty_like(x, requires_grad=False)
+                    with values_only():
+                        result[number] = home.copy_(result[number])
             values = recording.add("grad", (*args, variables), {}, result)
         recording.nodes[-1].is_frozen = not options.get("create_graph")
         for x, variable, tensor, value in zip(xs, variables, result, values, strict=True):
@@ -273,7 +281,7 @@ class Tracer(TorchFunctionMode):
                 recording.bind(tensor, value)
         if not (options.get("create_graph") if options.get("retain_graph") is None else options["retain_graph"]):
             self.spent.update(origin for origin in origins_of(ys) if _saves_tensors(type(origin)))
-        return result
+        return tuple(result)
 
     def trace_backward_functions(self) -> None:
         """Those of the `torch.autograd.Function`s so far, while the tensors that they saved are unchanged."""
