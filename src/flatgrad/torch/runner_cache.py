@@ -1,6 +1,6 @@
 """Dynamo often traces a function again and arrives at the same graph, as when the first call has set an attribute."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -37,7 +37,7 @@ class RunnerCache:
         return runner
 
 
-def _input(node: fx.Node) -> Hashable:
+def _input(node: fx.Node) -> object:
     """What Dynamo's guards hold an argument to."""
     x = node.meta.get("example_value")
     if isinstance(x, torch.Tensor) and x.layout == torch.strided and not x.is_nested:
