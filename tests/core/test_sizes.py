@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from flatgrad import expr
 from flatgrad.backends.cpu import CpuBackend
 from flatgrad.backends.cpu.binding import Binder, Registers
+from flatgrad.backends.cpu.host import fastest_rounding
 from flatgrad.core.aliasing import meet
 from flatgrad.core.ops import Ops
 from flatgrad.core.sizes import Symbols, current, highest, larger, lowest, range_of, same, smaller
@@ -137,3 +138,30 @@ def test_one_program_serves_a_range_and_gives_the_bits_of_one_recorded_at_each_s
         np.testing.assert_allclose(ours["last"], last, atol=1e-5)
         np.testing.assert_equal(ours, results(compiled(rows, steps), q, k))
     assert first.bind((17, 100)) is None
+
+
+@pytest.mark.parametrize(("rounding", "error"), [(None, 1e-5), ("emulated", 1e-2), ("scaled", 1e-2)])
+@pytest.mark.parametrize("spec", ["nti,ntj->ij", "nit,njt->ij", "nit,ntj->nij", "tni,ntj->ij"])
+def test_a_long_sum_is_a_loop_that_fits_every_length(spec, rounding, error):
+    if rounding == "scaled" and fastest_rounding() != "scaled":
+        rounding = None
+
+    def shapes(n, t):
+        sizes = {"n": n, "t": t, "i": 70, "j": 130}
+        return [[sizes[axis] for axis in term] for term in spec.replace("->", ",").split(",")]
+
+    def compiled(steps):
+        symbols = Symbols()
+        ops = Ops(CpuBackend(FLOAT, 2, rounding), symbols=symbols)
+        a, b, out = shapes(symbols.variable(3), symbols.variable(steps))
+        ops.store("out", ops.einsum(spec, ops.load("a", a), ops.load("b", b), out=ops.empty(out)))
+        return ops.compile()
+
+    program, rng = compiled(2000), np.random.default_rng(0)
+    if rounding is None and spec.endswith(">ij"):
+        assert len(compiled(8000).executables[0].table) == len(program.executables[0].table)
+    for sizes in [(2, 1025), (3, 1280), (4, 4096), (3, 2049)]:
+        a, b, out = (rng.normal(size=shape).astype(FLOAT) for shape in shapes(*sizes))
+        assert program.bind(sizes).run_once({"a": a, "b": b, "out": out})
+        expected = np.einsum(spec, a.astype(float), b, optimize=True)
+        assert abs(out - expected).max() < error * abs(expected).max()

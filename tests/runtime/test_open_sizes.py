@@ -53,3 +53,48 @@ def test_a_users_layer_may_need_the_number_itself(use):
     net = fg.ComputationGraph({"x": (2, None)}, {"y": (Ramp(use), "x")}, ["y"])
     for steps in (7, 9):
         np.testing.assert_allclose(net.predict(np.ones((3, 2, steps))), use(steps), rtol=1e-6)
+
+
+def steps_of(rows, steps):
+    """Ids without an axis for the channels, and a class for each step of a strided convolution."""
+    return RNG.integers(9, size=(rows, steps)), RNG.integers(3, size=(rows, (steps - 1) // 2))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "error", "message"),
+    [
+        (lambda x, y: (x + 9, y), fg.DataError, "whole numbers from 0 to 8"),
+        (lambda x, y: (x, y + 0.5), fg.DataError, "whole numbers from 0 to 2"),
+        (lambda x, y: (x, y[1:]), fg.ShapeError, "one row per example"),
+        (lambda x, y: (x, y[:, 1:]), fg.ShapeError, "takes labels of shape"),
+        (lambda x, y: (x, y[:, :1]), fg.ShapeError, "takes labels of shape"),
+        (lambda x, y: (x[:0], y[:0]), fg.DataError, "no rows"),
+    ],
+)
+def test_a_batch_of_a_new_shape_is_refused_like_the_first(spoil, error, message):
+    net = fg.MultiLayerNetwork([fg.EmbeddingSequence(9, 4), fg.Conv1D(5, 3, stride=2), fg.RnnOutput(3)], (1, None))
+    net.train_batch(*steps_of(8, 25))
+    before = net.params.copy()
+    with pytest.raises(error, match=message):
+        net.train_batch(*spoil(*steps_of(11, 29)))
+    np.testing.assert_array_equal(net.params, before)
+    x, y = steps_of(12, 31)
+    assert net.score(x, y) == pytest.approx(net.train_batch(x, y), 1e-5)
+
+
+@dataclass(frozen=True)
+class Short(fg.Vertex):
+    def output_shape(self, shape):
+        if (shape[1] or 0) > 10:
+            raise fg.ShapeError("It takes at most 10 steps.")
+        return shape
+
+    def forward(self, ctx, x):
+        return x
+
+
+def test_a_layer_may_refuse_a_length_that_its_program_could_take():
+    net = fg.MultiLayerNetwork([Short(), fg.GlobalPool("avg"), fg.Output(3)], (2, None))
+    net.train_batch(*batch((2, None), 6, 9))
+    with pytest.raises(fg.ShapeError, match="at most 10 steps"):
+        net.train_batch(*batch((2, None), 6, 11))

@@ -25,9 +25,9 @@ def collapsed(view: Tensor) -> Tensor:
 
 def meet(a: Tensor, b: Tensor) -> bool:
     """Whether two views have an element in common. With symbolic sizes, whether that cannot be ruled out."""
-    if a.storage is not b.storage or not (a.size and b.size):
+    if a.storage is not b.storage or not (all(a.shape) and all(b.shape)):
         return False
-    if _are_apart(_moves(a), _moves(b), b.extent.start - a.extent.start):
+    if _are_apart(_moves(a), _moves(b), b.ends[0] - a.ends[0]):
         return False
     if not all(are_static((view.offset, *view.shape, *view.strides)) for view in (a, b)):
         return True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from numbers import Integral, Real
 from typing import Any, NoReturn, TypeAlias, TypeVar
@@ -145,7 +146,11 @@ class Constant(Expr):
 
     def __init__(self, value: float | Symbolic) -> None:
         self.value: Any = (
-            value if isinstance(value, Symbolic) else int(value) if isinstance(value, Integral) else float(value)
+            value
+            if type(value) in (int, float) or isinstance(value, Symbolic)
+            else int(value)
+            if isinstance(value, Integral)
+            else float(value)
         )
 
 
@@ -206,18 +211,21 @@ def walk_with_slopes(roots: Iterable[Expr]) -> Iterator[Expr]:
 
 
 def _walk(roots: Iterable[Expr], *, with_slopes: bool) -> Iterator[Expr]:
-    seen: set[Expr] = set()
-    pending = [(root.formula, False) for root in roots][::-1]
-    while pending:
-        node, expanded = pending.pop()
-        if expanded:
-            yield node
-        elif node not in seen:
-            seen.add(node)
-            pending.append((node, True))
-            if isinstance(node, Call):
-                parts = node.args + node.slopes if with_slopes and isinstance(node, Sloped) else node.args
-                pending.extend((part, False) for part in reversed(parts))
+    done: dict[Expr, None] = {}
+    path: list[tuple[Expr, Iterator[Expr]]] = []
+    parts = iter([root.formula for root in roots])
+    while True:
+        for node in parts:
+            if isinstance(node, Call) and node not in done:
+                path.append((node, parts))
+                parts = iter(node.args + node.slopes if with_slopes and isinstance(node, Sloped) else node.args)
+                break
+            done[node] = None
+        else:
+            if not path:
+                return iter(done)
+            node, parts = path.pop()
+            done[node] = None
 
 
 def rewritten(roots: Iterable[Expr], change: Callable[[Expr], Expr | None]) -> list[Expr]:
@@ -227,8 +235,8 @@ def rewritten(roots: Iterable[Expr], change: Callable[[Expr], Expr | None]) -> l
     for node in walk_with_slopes(roots):
         if (replacement := change(node)) is None and isinstance(node, Call):
             parts = node.args + node.slopes if isinstance(node, Sloped) else node.args
-            if any(new[part] is not part for part in parts):
-                changed = [new[part] for part in parts]
+            changed = [new[part] for part in parts]
+            if any(map(operator.is_not, changed, parts)):
                 replacement = Sloped(*changed) if isinstance(node, Sloped) else Call(node.name, *changed)
         new[node] = node if replacement is None else replacement
     return [new[root] for root in roots]

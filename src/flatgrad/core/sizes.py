@@ -11,8 +11,8 @@ from __future__ import annotations
 
 import math
 import operator
-from collections import Counter
-from collections.abc import Callable, Iterable
+import random
+from collections.abc import Callable, Hashable, Iterable
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -24,6 +24,7 @@ Terms = dict[tuple[int, ...], int]
 """A polynomial: the coefficient of each product of atoms, which are given by their sorted numbers."""
 
 _WIDTH = 4
+_FINGERPRINT_BITS = 128
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     "floor_divide": lambda a, b: a // (b or 1),
     "minimum": min,
@@ -56,6 +57,8 @@ class Symbols:
         variables: What a call must bind, in order.
         guards: Tests, each with the outcome that it must have.
         wanted: Sizes whose values the caller needs in each call, such as the shapes of results.
+        polynomials: Equal ones are one object, which is found by its `Size.fingerprint`.
+        memo: Results that planning asks for many times, by their arguments.
     """
 
     def __init__(self) -> None:
@@ -63,8 +66,15 @@ class Symbols:
         self.guards: dict[Symbolic, bool] = {}
         self.wanted: list[int] = []
         self.atoms: list[Size] = []
+        self.polynomials: dict[int, Any] = {}
+        self.memo: dict[Hashable, Any] = {}
         self._nodes: dict[tuple[Any, ...], Any] = {}
-        self._polynomials: dict[frozenset[tuple[tuple[int, ...], int]], Size] = {}
+        self._points = random.Random(0)
+
+    def release(self) -> None:
+        """After the last use for arithmetic. Sizes that nothing else holds are then freed at once."""
+        for table in (self.polynomials, self.memo, self._nodes):
+            table.clear()
 
     def variable(self, value: int) -> int:
         """A size that may be anything in `range_of(value)`, which must have more than one."""
@@ -90,37 +100,60 @@ class Symbols:
         """A whole number that is no polynomial of others, and lies between two bounds."""
         if low == high:
             return low
-        if (key := (name, *args)) not in self._nodes:
-            self._nodes[key] = self._atom(name, args, *_results(name, args), low, high)
-        return self._nodes[key]
+        if (size := self._nodes.get(key := (name, *args))) is None:
+            size = self._nodes[key] = self._atom(name, args, *_results(name, args), low, high)
+        return size
 
     def _atom(self, name: str, args: tuple[Any, ...], value: int, typical: int, low: int, high: int) -> Size:
-        size = Size(self, name, args, value, typical)
-        size.terms, size.low, size.high = {(len(self.atoms),): 1}, low, high
-        self.atoms.append(size)
-        self._polynomials[frozenset(size.terms.items())] = size
+        terms: Terms = {(len(self.atoms),): 1}
+        point = self._points.getrandbits(_FINGERPRINT_BITS)
+        self.atoms.append(size := Size(self, name, args, value, typical, low, high, terms, point))
         return size
 
-    def polynomial(self, terms: Terms, low: float = -math.inf, high: float = math.inf) -> Any:
-        """Equal polynomials are one object. The caller may know bounds that the terms do not show."""
-        terms = {factors: coefficient for factors, coefficient in terms.items() if coefficient}
-        if not any(terms):
-            return terms.get((), 0)
-        if (size := self._polynomials.get(key := frozenset(terms.items()))) is None:
-            size = self._polynomials[key] = Size(self, "polynomial", (), 0, 0)
-            size.terms, size.low, size.high = terms, 0, 0
-            for factors, coefficient in terms.items():
-                value = typical = least = most = coefficient
-                for atom in map(self.atoms.__getitem__, factors):
-                    value, typical = value * atom.value, typical * atom.typical
-                    if least >= 0 <= atom.low:
-                        least, most = least * atom.low, most * atom.high
-                    else:
-                        least, most = _product_bounds(least, most, atom.low, atom.high)
-                size.value, size.typical = size.value + value, size.typical + typical
-                size.low, size.high = size.low + least, size.high + most
-        size.low, size.high = cast(int, max(size.low, low)), cast(int, min(size.high, high))
-        return size
+    def sum(self, a: Size, factor: int, b: int | Size, fingerprint: int) -> Any:
+        """The new polynomial `a * factor + b`."""
+        terms = a.terms.copy() if factor == 1 else {atoms: own * factor for atoms, own in a.terms.items()}
+        value, typical = a.value * factor, a.typical * factor
+        low, high = (a.low * factor, a.high * factor) if factor > 0 else (a.high * factor, a.low * factor)
+        if not isinstance(b, Size):
+            if constant := terms.pop((), 0) + b:
+                terms[()] = constant
+            value, typical, low, high = value + b, typical + b, low + b, high + b
+        else:
+            value, typical, low, high = value + b.value, typical + b.typical, low + b.low, high + b.high
+            cancels = False
+            for atoms, other in b.terms.items():
+                cancels |= (own := terms.pop(atoms, 0)) * other < 0
+                if own + other:
+                    terms[atoms] = own + other
+            if not any(terms):
+                return self.polynomials.setdefault(fingerprint, value)
+            if cancels:
+                least, most = self._bounds(terms)
+                low, high = max(low, least), min(high, most)
+        return Size(self, "multiply_add", (a, factor, b), value, typical, low, high, terms, fingerprint)
+
+    def product(self, a: Size, b: Size, fingerprint: int) -> Size:
+        """The new polynomial `a * b`."""
+        terms: Terms = {}
+        for atoms, own in a.terms.items():
+            for others, other in b.terms.items():
+                if total := terms.pop(both := tuple(sorted(atoms + others)), 0) + own * other:
+                    terms[both] = total
+        value, typical, bounds = a.value * b.value, a.typical * b.typical, _product_bounds(a.low, a.high, b.low, b.high)
+        return Size(self, "multiply_add", (a, b, 0), value, typical, *bounds, terms, fingerprint)
+
+    def term(self, coefficient: int, atoms: Iterable[int]) -> Any:
+        return math.prod(map(self.atoms.__getitem__, atoms)) * coefficient
+
+    def _bounds(self, terms: Terms) -> tuple[int, int]:
+        low = high = 0
+        for atoms, coefficient in terms.items():
+            least = most = coefficient
+            for atom in map(self.atoms.__getitem__, atoms):
+                least, most = _product_bounds(least, most, atom.low, atom.high)
+            low, high = low + least, high + most
+        return low, high
 
 
 def _results(name: str, args: tuple[Any, ...]) -> tuple[Any, Any]:
@@ -133,6 +166,8 @@ def _results(name: str, args: tuple[Any, ...]) -> tuple[Any, Any]:
 
 
 def _product_bounds(a_low: int, a_high: int, b_low: int, b_high: int) -> tuple[int, int]:
+    if a_low >= 0 and b_low >= 0:
+        return a_low * b_low, a_high * b_high
     corners = a_low * b_low, a_low * b_high, a_high * b_low, a_high * b_high
     return min(corners), max(corners)
 
@@ -207,7 +242,7 @@ class Symbolic:
         return self * -1
 
     def __sub__(self, other: Any) -> Any:
-        return self + -other if type(other) in _WHOLE or isinstance(other, Real | np.ndarray) else NotImplemented
+        return self + -other if isinstance(other, Real | np.ndarray) else NotImplemented
 
     def __rsub__(self, other: Any) -> Any:
         return -self + other
@@ -254,62 +289,94 @@ class Ratio(Symbolic):
 
 
 class Size(Symbolic):
-    """A whole number between `low` and `high`. Signatures say `int` for it."""
+    """A whole number between `low` and `high`. Signatures say `int` for it.
 
-    __slots__ = ("_products", "_quotients", "_sums", "high", "low", "terms")
+    Attributes:
+        fingerprint: The polynomial's value at a random point. Arithmetic on those finds a known result without
+            building its terms. Two polynomials of degree d share one with a chance of at most d in 2**128.
+    """
 
-    low: int
-    high: int
-    terms: Terms
+    __slots__ = ("fingerprint", "high", "low", "terms")
+    __hash__ = object.__hash__
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        # Planning repeats the same few operations many times.
-        self._sums: dict[Any, Any] = {}
-        self._products: dict[Any, Any] = {}
-        self._quotients: dict[Any, Any] = {}
+    def __init__(
+        self,
+        symbols: Symbols,
+        name: str,
+        args: tuple[int | Size, ...],
+        value: int,
+        typical: int,
+        low: int,
+        high: int,
+        terms: Terms,
+        fingerprint: int,
+    ) -> None:
+        self.symbols, self.name, self.args = symbols, name, args
+        self.value, self.typical = value, typical
+        self.low, self.high = low, high
+        self.terms, self.fingerprint = terms, fingerprint
+        symbols.polynomials[fingerprint] = self
 
     __index__ = Symbolic.__int__
 
+    def within(self, low: int, high: int) -> Size:
+        """Take note of bounds that the terms do not show."""
+        self.low, self.high = max(self.low, low), min(self.high, high)
+        return self
+
     def __add__(self, other: Any) -> Any:
-        if type(other) not in _WHOLE:
+        if type(other) is int:
+            if not other:
+                return self
+            fingerprint = self.fingerprint + other
+        elif type(other) is Size:
+            fingerprint = self.fingerprint + other.fingerprint
+        else:
             return self + int(other) if isinstance(other, Integral) else super().__add__(other)
-        if (known := self._sums.get(other)) is None:
-            terms = dict(self.terms)
-            for factors, coefficient in _terms(other).items():
-                terms[factors] = terms.get(factors, 0) + coefficient
-            known = self._sums[other] = self.symbols.polynomial(
-                terms, self.low + lowest(other), self.high + highest(other)
-            )
-        return known
+        known = self.symbols.polynomials.get(fingerprint)
+        return self.symbols.sum(self, 1, other, fingerprint) if known is None else known
+
+    def __sub__(self, other: Any) -> Any:
+        if type(other) is Size:
+            return other.__rsub__(self)
+        return self + -other if type(other) is int else super().__sub__(other)
+
+    def __rsub__(self, other: Any) -> Any:
+        if type(other) not in _WHOLE:
+            return super().__rsub__(other)
+        fingerprint = (other if type(other) is int else other.fingerprint) - self.fingerprint
+        known = self.symbols.polynomials.get(fingerprint)
+        return self.symbols.sum(self, -1, other, fingerprint) if known is None else known
 
     def __mul__(self, other: Any) -> Any:
-        if type(other) not in _WHOLE:
+        if type(other) is int:
+            if other in (0, 1):
+                return self if other else 0
+            known = self.symbols.polynomials.get(fingerprint := self.fingerprint * other)
+            return self.symbols.sum(self, other, 0, fingerprint) if known is None else known
+        if type(other) is not Size:
             return self * int(other) if isinstance(other, Integral) else super().__mul__(other)
-        if (known := self._products.get(other)) is None:
-            terms: Terms = {}
-            for own, a in self.terms.items():
-                for others, b in _terms(other).items():
-                    factors = tuple(sorted(own + others))
-                    terms[factors] = terms.get(factors, 0) + a * b
-            bounds = _product_bounds(self.low, self.high, lowest(other), highest(other))
-            known = self._products[other] = self.symbols.polynomial(terms, *bounds)
+        if (known := self.symbols.polynomials.get(fingerprint := self.fingerprint * other.fingerprint)) is None:
+            return self.symbols.product(self, other, fingerprint)
+        if len(known.terms) > 1:  # as a sum, it may have come by wider bounds
+            known.within(*_product_bounds(self.low, self.high, other.low, other.high))
         return known
 
     __radd__, __rmul__ = __add__, __mul__
 
     def __floordiv__(self, other: Any) -> Any:
-        if type(other) not in _WHOLE and not isinstance(other, Integral):
-            return self.pinned() // other
-        if (known := self._quotients.get(other)) is None:
-            known = self._quotients[other] = _floor_divide(self.symbols, self, other)
+        if type(other) not in _WHOLE:
+            return self // int(other) if isinstance(other, Integral) else self.pinned() // other
+        if (known := self.symbols.memo.get((self, other))) is None:
+            known = self.symbols.memo[self, other] = _floor_divide(self.symbols, self, other)
         return known
 
     def __rfloordiv__(self, other: Any) -> Any:
-        return _floor_divide(self.symbols, other, self) if isinstance(other, Integral) else other // self.pinned()
+        return _floor_divide(self.symbols, int(other), self) if isinstance(other, Integral) else other // self.pinned()
 
     def __mod__(self, other: Any) -> Any:
-        return _remainder(self, other) if isinstance(other, Integral) else self.pinned() % other
+        is_whole = type(other) in _WHOLE or isinstance(other, Integral)
+        return _remainder(self, other) if is_whole else self.pinned() % other
 
     def __rmod__(self, other: Any) -> Any:
         return _remainder(other, self) if isinstance(other, Integral) else other % self.pinned()
@@ -320,20 +387,30 @@ class Size(Symbolic):
     def __abs__(self) -> Any:
         return self if self.low >= 0 else larger(cast(int, self), -self)
 
+    def __bool__(self) -> bool:
+        return self.low > 0 or self != 0
+
+    def __eq__(self, other: Any) -> Any:
+        if type(other) is int and not self.low <= other <= self.high:
+            return False
+        return self is other or self._compare("equal", self, other)
+
     def _compare(self, name: str, a: Any, b: Any) -> Any:
         if not (type(a) in _WHOLE and type(b) in _WHOLE):
             if isinstance(a, Integral) and isinstance(b, Integral):
                 return self._compare(name, *(x if isinstance(x, Size) else int(x) for x in (a, b)))
             return super()._compare(name, a, b)
-        if highest(a) < lowest(b):
-            return name == "less"
-        if lowest(a) > highest(b) - (name == "less"):
+        a_low, a_high = (a, a) if type(a) is int else (a.low, a.high)
+        b_low, b_high = (b, b) if type(b) is int else (b.low, b.high)
+        is_less = name == "less"
+        if a_high < b_low:
+            return is_less
+        if a_low > b_high - is_less:
             return False
-        if int in (type(a), type(b)):
-            return self.symbols.require(name, a, b)
-        gap = b - a
-        if lowest(gap) > 0 or highest(gap) < (name == "less") or type(gap) is int:
-            return lowest(gap) > 0 if name == "less" else same(gap, 0)
+        if type(a) is type(b):
+            gap = b - a
+            if lowest(gap) > 0 or highest(gap) < is_less or type(gap) is int:
+                return lowest(gap) > 0 if is_less else same(gap, 0)
         return self.symbols.require(name, a, b)
 
 
@@ -344,34 +421,40 @@ if not TYPE_CHECKING:
 
 
 def _terms(size: int | Size) -> Terms:
-    return size.terms if isinstance(size, Size) else {(): int(size)}
+    return size.terms if isinstance(size, Size) else {(): size}
 
 
 def _floor_divide(symbols: Symbols, a: Any, b: Any) -> Any:
     """What divides exactly stays a polynomial."""
-    a, b = (x if isinstance(x, Size) else int(x) for x in (a, b))
     if b <= 0:
         return -a // -b if b else current(a) // 0
-    lead = max(_terms(b), key=_degree)
-    quotient, rest, coefficient = 0, a, _terms(b)[lead]
-    if not lead:  # a plain number
-        quotient = symbols.polynomial({factors: own // b for factors, own in _terms(a).items() if own % b == 0})
-        rest = a if same(quotient, 0) else a - quotient * b
-    while lead and (
-        found := [
-            factors
-            for factors, own in _terms(rest).items()
-            if own and own % coefficient == 0 and Counter(lead) <= Counter(factors)
-        ]
-    ):
-        factors = max(found, key=_degree)
-        left = tuple(sorted((Counter(factors) - Counter(lead)).elements()))
-        part = symbols.polynomial({left: _terms(rest)[factors] // coefficient})
+    quotient, rest = _divide_polynomials(symbols, a, b) if isinstance(b, Size) else _divide_terms(symbols, a, b)
+    least, most, low, high = lowest(rest), highest(rest), max(lowest(b), 1), max(highest(b), 1)
+    bounds = least // (low if least < 0 else high), most // (high if most < 0 else low)
+    return quotient + symbols.atom("floor_divide", (rest, b), *bounds)
+
+
+def _divide_terms(symbols: Symbols, a: Any, b: int) -> tuple[Any, Any]:
+    """The quotient of the terms that `b` divides, and the others."""
+    quotient = sum([symbols.term(own // b, atoms) for atoms, own in a.terms.items() if own % b == 0])
+    return quotient, a - quotient * b
+
+
+def _divide_polynomials(symbols: Symbols, a: Any, b: Size) -> tuple[Any, Any]:
+    """The quotient and 0 if `b` divides `a`; otherwise 0 and `a`."""
+    quotient, rest, lead = 0, a, max(b.terms, key=_degree)
+    while not same(rest, 0):
+        atoms = max(terms := _terms(rest), key=_degree)
+        left = list(atoms)
+        for atom in lead:
+            if atom not in left:
+                return 0, a
+            left.remove(atom)
+        if terms[atoms] % b.terms[lead]:
+            return 0, a
+        part = symbols.term(terms[atoms] // b.terms[lead], left)
         quotient, rest = quotient + part, rest - part * b
-    if isinstance(b, Size) and not same(rest, 0):
-        quotient, rest = 0, a
-    corners = [x // max(y, 1) for x in (lowest(rest), highest(rest)) for y in (lowest(b), highest(b))]
-    return quotient + symbols.atom("floor_divide", (rest, b), min(corners), max(corners))
+    return quotient, 0
 
 
 def _degree(factors: tuple[int, ...]) -> tuple[int, tuple[int, ...]]:
@@ -380,7 +463,7 @@ def _degree(factors: tuple[int, ...]) -> tuple[int, tuple[int, ...]]:
 
 def _remainder(a: Any, b: Any) -> Any:
     rest = a - a // b * b
-    return rest.symbols.polynomial(rest.terms, 0, highest(b) - 1) if isinstance(rest, Size) and b > 0 else rest
+    return rest.within(0, highest(b) - 1) if isinstance(rest, Size) and b > 0 else rest
 
 
 # What follows adds no guard.
@@ -413,23 +496,29 @@ def are_static(sizes: Iterable[int]) -> bool:
 
 
 def larger(a: int, b: int) -> int:
-    return _extreme("maximum", a, b)
+    return _extreme(a, b, is_larger=True)
 
 
 def smaller(a: int, b: int) -> int:
-    return _extreme("minimum", a, b)
+    return _extreme(a, b, is_larger=False)
 
 
-def _extreme(name: str, a: Any, b: Any) -> int:
-    choose = _OPERATIONS[name]
-    if not (isinstance(a, Size) or isinstance(b, Size)):
-        return choose(a, b)
-    if highest(a) <= lowest(b) or lowest(a) >= highest(b):
-        return b if (highest(a) <= lowest(b)) == (name == "maximum") else a
-    if isinstance(a, Size) and isinstance(b, Size) and (lowest(gap := b - a) >= 0 or highest(gap) <= 0):
-        return b if (lowest(gap) >= 0) == (name == "maximum") else a  # type: ignore[return-value]
-    symbols = (a if isinstance(a, Size) else b).symbols
-    return symbols.atom(name, (a, b), choose(lowest(a), lowest(b)), choose(highest(a), highest(b)))
+def _extreme(a: Any, b: Any, *, is_larger: bool) -> int:
+    a_low, a_high = (a.low, a.high) if isinstance(a, Size) else (a, a)
+    b_low, b_high = (b.low, b.high) if isinstance(b, Size) else (b, b)
+    if a_high <= b_low or a_low >= b_high:
+        return b if (a_high <= b_low) == is_larger else a
+    if type(a) is type(b) and (lowest(gap := b - a) >= 0 or highest(gap) <= 0):
+        return b if (lowest(gap) >= 0) == is_larger else a
+    symbols, (name, choose) = (
+        (a if isinstance(a, Size) else b).symbols,
+        ("maximum", max) if is_larger else ("minimum", min),
+    )
+    return symbols.atom(name, (a, b), choose(a_low, b_low), choose(a_high, b_high))
+
+
+def divide_up(a: int, b: int) -> int:
+    return a if same(b, 1) else (a + (b - 1)) // b
 
 
 def opaque(size: int) -> int:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from itertools import pairwise
 
-from flatgrad.core.sizes import highest, lowest, smaller
+from flatgrad.core.sizes import Size, divide_up, highest, lowest, smaller
 
 
 class Span:
@@ -29,8 +30,22 @@ def cut(size: int, parts: int, grain: int = 1) -> list[Span]:
     """
     if highest(parts) == 1:
         return [Span(0, size)] if highest(size) else []
-    grains = -(-size // grain)
-    edges = [0, *(smaller(size, (grains * i + parts // 2) // parts * grain) for i in range(1, highest(parts))), size]
+    if not isinstance(size, Size):
+        return _cut(size, parts, grain)
+    if (key := (cut, size, parts, grain)) not in size.symbols.memo:
+        size.symbols.memo[key] = _cut(size, parts, grain)
+    return list(size.symbols.memo[key])
+
+
+@lru_cache(1024)
+def longest_part(size: int, parts: int, grain: int) -> int:
+    """Of a `cut` of plain numbers."""
+    return max([span.size for span in cut(size, parts, grain)], default=0)
+
+
+def _cut(size: int, parts: int, grain: int) -> list[Span]:
+    grains = divide_up(size, grain)
+    edges = [0, *[smaller(size, (grains * i + parts // 2) // parts * grain) for i in range(1, highest(parts))], size]
     longest = -(-highest(grains) // lowest(parts)) * grain
     spans = [Span(start, stop, smaller(stop - start, longest)) for start, stop in pairwise(edges)]
     return [span for span in spans if highest(span.size) > 0]

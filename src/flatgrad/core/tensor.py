@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from types import EllipsisType
+from types import EllipsisType, NoneType
 from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
@@ -114,17 +115,29 @@ class Tensor(Expr):
     def overlaps(self) -> bool:
         """Whether two positions of the view may be the same element, as in sliding windows."""
         extent, moves = 1, [(abs(s), n) for s, n in zip(self.strides, self.shape, strict=True) if highest(n) > 1]
-        for stride, size in sorted(moves, key=lambda move: typical(move[0])):
-            if stride < extent:
+        if len(moves) > 1:
+            moves.sort(key=lambda move: typical(move[0]))
+        for stride, size in moves:
+            if stride is not extent and stride < extent:
                 return True
-            extent += stride * (size - 1)
+            extent = stride * size if stride is extent else extent + stride * (size - 1)
         return False
 
     @property
+    def ends(self) -> tuple[int, int]:
+        """The first element of the storage that it touches, and the last."""
+        before = after = 0
+        for size, stride in zip(self.shape, self.strides, strict=True):
+            if (move := (size - 1) * stride) < 0:
+                before += move
+            else:
+                after += move
+        return self.offset + before, self.offset + after
+
+    @property
     def extent(self) -> Span:
-        """From the first element of the storage that it touches to the last."""
-        moves = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
-        return Span(self.offset + sum(m for m in moves if m < 0), self.offset + sum(m for m in moves if m > 0) + 1)
+        first, last = self.ends
+        return Span(first, last + 1)
 
     @property
     def key(self) -> tuple[Hashable, ...]:
@@ -145,7 +158,7 @@ class Tensor(Expr):
         return Tensor(self.storage, shape, strides, self.offset + shift, self.advance)
 
     def transpose(self, *axes: int) -> Tensor:
-        return self.restride((self.shape[axis] for axis in axes), (self.strides[axis] for axis in axes))
+        return self.restride([self.shape[axis] for axis in axes], [self.strides[axis] for axis in axes])
 
     def moveaxis(self, source: int, destination: int) -> Tensor:
         axes = list(range(self.ndim))
@@ -161,11 +174,19 @@ class Tensor(Expr):
         return self[(..., *[None] * (ndim - self.ndim))]
 
     def broadcast_to(self, shape: Sequence[int]) -> Tensor:
-        added = len(shape) - self.ndim
-        if added < 0 or any(n not in (m, 1) for n, m in zip(self.shape, shape[added:], strict=True)):
-            raise ShapeError(f"An array of shape {self.shape} does not broadcast to {tuple(shape)}.")
-        kept = [s if n == m else 0 for s, n, m in zip(self.strides, self.shape, shape[added:], strict=True)]
-        return self.restride(shape, [0] * added + kept)
+        return self.restride(shape, self.strides_over(shape))
+
+    def strides_over(self, shape: Sequence[int]) -> Sequence[int]:
+        """Its strides when it is broadcast to a shape."""
+        if len(shape) == len(self.shape) and all(map(operator.is_, shape, self.shape)):
+            return self.strides
+        added = len(shape) - len(self.shape)
+        if added >= 0:
+            axes = zip(self.strides, self.shape, shape[added:], strict=True)
+            kept = [stride if n == m else 0 for stride, n, m in axes if n in (m, 1)]
+            if len(kept) == len(self.shape):
+                return [0] * added + kept
+        raise ShapeError(f"An array of shape {self.shape} does not broadcast to {tuple(shape)}.")
 
     def try_reshape(self, *shape: int) -> Tensor | None:
         """A row-major reshape as a view, or None where that needs a copy. One size may be -1."""
@@ -214,10 +235,9 @@ class Tensor(Expr):
     def __getitem__(self, key: AxisIndex | tuple[object, ...]) -> Tensor:
         """NumPy's basic indexing; a loop's `Counter` may stand for an integer."""
         items = cast("list[AxisIndex]", list(key)) if isinstance(key, tuple) else [key]
-        if ... not in items:
-            items.append(...)
-        at = items.index(...)
-        items[at : at + 1] = [_ALL] * (self.ndim - sum(item is not None for item in items) + 1)
+        kinds = list(map(type, items))
+        at = kinds.index(EllipsisType) if EllipsisType in kinds else len(items)
+        items[at : at + 1] = [_ALL] * (len(self.shape) - len(items) + kinds.count(NoneType) + (at < len(items)))
         axes = zip(self.shape, self.strides, strict=True)
         shape, strides, offset, advance = [], [], self.offset, self.advance
         for item in items:

@@ -5,6 +5,7 @@ from operator import itemgetter
 
 import numpy as np
 
+from flatgrad.core.garbage import collector_paused
 from flatgrad.core.ops import Ops
 from flatgrad.core.program import Instruction, Loop, Program
 from flatgrad.core.sizes import current
@@ -14,6 +15,7 @@ from flatgrad.errors import ShapeError, UnsupportedError
 _BEYOND_ANY_MEMORY = 2**58
 
 
+@collector_paused()
 def compile_checked(ops: Ops) -> Program:
     _check_bounds(ops.instructions)
     buffers = (
@@ -34,12 +36,16 @@ def compile_checked(ops: Ops) -> Program:
 
 def _check_bounds(instructions: Iterable[Instruction], rounds: int = 1) -> None:
     """Refuse instructions that would touch memory outside their buffers in any of `rounds` rounds."""
+    checked = set()
     for instruction in instructions:
         if isinstance(instruction, Loop):
             _check_bounds(instruction.body, instruction.count)
             continue
         for view in (*instruction.reads, *instruction.writes):
-            if view.size and not _is_inside(view, rounds):
+            if (key := view.key) in checked:
+                continue
+            checked.add(key)
+            if all(view.shape) and not _is_inside(view, rounds):
                 raise ShapeError(
                     f"In {instruction.label!r}, the view {view} reaches outside its buffer of {view.storage.size} "
                     "values. The layer's sizes do not suit its input, or its code is at fault."
@@ -47,5 +53,7 @@ def _check_bounds(instructions: Iterable[Instruction], rounds: int = 1) -> None:
 
 
 def _is_inside(view: Tensor, rounds: int) -> bool:
-    extent, move = view.extent, (rounds - 1) * view.advance
-    return extent.start + min(move, 0) >= 0 and extent.stop + max(move, 0) <= view.storage.size
+    first, last = view.ends
+    if move := (rounds - 1) * view.advance:
+        first, last = first + min(move, 0), last + max(move, 0)
+    return first >= 0 and last < view.storage.size

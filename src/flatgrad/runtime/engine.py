@@ -18,7 +18,7 @@ from flatgrad.data.batching import Batch, blanked, hidden_by
 from flatgrad.errors import ConfigurationError, DataError, TrainingError, UnsupportedError
 from flatgrad.layers.context import CarriedState, masked
 from flatgrad.layers.modes import fixed_mode
-from flatgrad.runtime.fast_path import DOUBT, check_in_program, has_advantages, unchecked
+from flatgrad.runtime.fast_path import DOUBT, CheckedShapes, check_in_program, has_advantages, unchecked
 from flatgrad.runtime.labels import check_assumed_loss, with_checked_labels
 from flatgrad.runtime.micro_batches import MicroBatch, MicroBatches, choose_micro_batch
 from flatgrad.runtime.observing import PREFIX, ObservationBuffer, Observations, observe
@@ -66,6 +66,7 @@ class Engine:
         self._input_port = "x/" + next(iter(state.graph.inputs))
         self._fast_path: MicroBatches | None = None
         self._fast_path_shape: tuple[int, ...] | None = None
+        self._checked_shapes = CheckedShapes()
         self._segmenting: dict[int, CarriedState] = {}
         self._writer: Run | None = None
         self._largest_sample = 0.0
@@ -354,7 +355,7 @@ class Engine:
                     arrays[port], key = factor, (key, port, factor.shape)
         with state.lock:
             self.updater.train(None)
-            run = self.runs.get(key, self._record_with_checks, x, y, factors, watched)
+            run = self.runs.get(key, self._fast_training, arrays, factors, watched)
             if run is not self._writer:
                 self._hand_over(run)
             if observed:
@@ -368,10 +369,18 @@ class Engine:
             raise training_error(guard, iteration)
         return None if guard else result
 
-    def _record_with_checks(
-        self, x: np.ndarray, y: np.ndarray, factors: Sequence[ArrayLike | None], watched: tuple[str, ...] | None
+    def _fast_training(
+        self, arrays: Examples, factors: Sequence[ArrayLike | None], watched: tuple[str, ...] | None
     ) -> Run:
-        examples = with_checked_labels(self.validator.labelled(Batch(x, y, *factors)), self.validator)
+        """The program checks the values. So where one holds for these sizes too, they need no look from Python."""
+        use, validator, inputs = (watched, *arrays), self.validator, self.state.graph.inputs
+        if not validator.loss_is_assumed and (guess := self._checked_shapes.like(use, arrays)):
+            kind, layout = guess
+            if run := self.runs.find(kind, OpenLayout.of(layout, inputs, validator.channels_last)):
+                validator.shapes_for((validator.inner(layout[0][1][1:]),))  # a layer may refuse a length
+                return run
+        batch = Batch(arrays[self._input_port], arrays[self._label_ports[0]], *factors)
+        examples = with_checked_labels(validator.labelled(batch), validator)
         check_assumed_loss(examples, self.validator)
         advantages = has_advantages(examples, self.validator)
 
@@ -379,7 +388,9 @@ class Engine:
             check_in_program(recording, self.validator, advantages=advantages)
             return self._record_training(recording, None, False, watched)
 
-        return self._run(("fast training", watched, advantages), layout_of(examples), record)
+        kind, layout = ("fast training", watched, advantages), layout_of(examples)
+        self._checked_shapes.note(use, arrays, kind, layout)
+        return self._run(kind, layout, record)
 
     def _hand_over(self, run: Run) -> Run:
         """A program clears only those rows of a table's gradient that it wrote itself, so clear another's for it."""

@@ -1,5 +1,7 @@
 """The fast path for plain arrays. On a small network, checking them in Python would take longer than the step."""
 
+from collections.abc import Hashable
+
 import numpy as np
 
 from flatgrad.core.expr import Expr, equal, floor, is_finite, where
@@ -8,10 +10,12 @@ from flatgrad.data.batching import aligned_mask
 from flatgrad.errors import DataError
 from flatgrad.functions.labels import DISTRIBUTIONS
 from flatgrad.runtime.recording import Pass
-from flatgrad.runtime.validation import Examples, InputValidator
+from flatgrad.runtime.validation import BatchLayout, Examples, InputValidator
 
 DOUBT = "The data needs a closer look."
 """What the checks inside a program say. The checked path then names the fault."""
+
+_Shape = tuple[int, ...]
 
 _HIDDEN_BY = {"x": "mask", "y": "label_mask", "classes": "label_mask"}
 
@@ -28,6 +32,44 @@ def unchecked(array: object, dtype: np.dtype) -> np.ndarray | None:
         return array.astype(dtype, "C")
     with np.errstate(over="ignore"):
         return array.astype(dtype, "C")
+
+
+class CheckedShapes:
+    """What validation made of the shapes of earlier batches. It gives the layout of one with other sizes."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, tuple[Hashable, list[tuple[str, _Shape, _Shape]]]] = {}
+
+    def note(self, use: Hashable, arrays: Examples, kind: Hashable, layout: BatchLayout) -> None:
+        """The `arrays` have become a batch of this layout, for a program of this `kind`."""
+        self._known[use] = kind, [(port, arrays[port].shape, shape) for port, shape in layout]
+
+    def like(self, use: Hashable, arrays: Examples) -> tuple[Hashable, BatchLayout] | None:
+        """A guess at the kind and the layout. It is right if a program that passed validation holds for it."""
+        if use not in self._known:
+            return None
+        (kind, ports), layout = self._known[use], []
+        for port, before, checked in ports:
+            if (shape := _reshaped_alike(arrays[port].shape, before, checked)) is None:
+                return None
+            layout.append((port, shape))
+        return kind, tuple(layout)
+
+
+def _reshaped_alike(shape: _Shape, before: _Shape, after: _Shape) -> _Shape | None:
+    """For reshapes that keep the rows, or that only add and drop axes of size 1."""
+    if not shape or len(shape) != len(before):
+        return None
+    if shape[1:] == before[1:]:
+        return shape[0], *after[1:]
+    if [size == 1 for size in shape] != [size == 1 for size in before]:
+        return None
+    if before == after:
+        return shape
+    if [size for size in before if size != 1] != [size for size in after if size != 1]:
+        return None
+    sizes = (size for size in shape if size != 1)
+    return tuple([1 if size == 1 else next(sizes) for size in after])
 
 
 def has_advantages(examples: Examples, validator: InputValidator) -> bool:

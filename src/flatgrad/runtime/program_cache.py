@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Self, TypeVarTuple
 
+from flatgrad.core.garbage import collector_paused
 from flatgrad.core.program import Feed, Load, Program, Store
 from flatgrad.core.sizes import Symbols
 from flatgrad.core.step import Guard, Step
@@ -138,14 +139,21 @@ class ProgramCache:
             del self._runs[next(iter(self._runs))]
         return run
 
-    def bound(self, kind: Hashable, layout: OpenLayout, record: Callable[[BatchLayout, Symbols], Run]) -> Run:
-        """A program of this kind that holds for the layout's sizes. It is recorded only if none does."""
+    def find(self, kind: Hashable, layout: OpenLayout) -> Run | None:
+        """A program of this kind that holds for the layout's sizes, bound to them."""
         key = kind, layout.pattern
         for known, known_key in self._open.items():
             if known_key == key and (run := known.bind(layout.sizes)):
                 return run
-        run = record(layout.symbolic(symbols := Symbols()), symbols)
-        self._open[run] = key
+        return None
+
+    def bound(self, kind: Hashable, layout: OpenLayout, record: Callable[[BatchLayout, Symbols], Run]) -> Run:
+        """`find`, or else record one."""
+        if (run := self.find(kind, layout)) is None:
+            with collector_paused():
+                run = record(layout.symbolic(symbols := Symbols()), symbols)
+                symbols.release()
+            self._open[run] = kind, layout.pattern
         return run
 
     def clear(self) -> None:

@@ -160,10 +160,10 @@ def test_new_batch_sizes_and_lengths_need_no_new_kernels():
 
 def test_a_convolution_does_not_copy_its_windows():
     net, x = chain([fg.Conv2D(8, 7, padding="same"), fg.CnnLoss()], (8, 24, 24), "cpu"), normal(64, 8, 24, 24)
-    net.backpropagate(x, x)  # the objects of the plan are no data
+    net.input_gradient(x[:2], x[:2])
     tracemalloc.start()
     net.backpropagate(x, x)
-    peak = tracemalloc.get_traced_memory()[1] + net._state.backend.arena.size
+    peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert x.nbytes < peak < 10 * x.nbytes  # the windows alone would take 49 times the input
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from flatgrad.backends.cpu import jit
 from flatgrad.backends.cpu.autotuner import ThreadAutotuner
-from flatgrad.backends.cpu.binding import Arena, Binder, Registers
+from flatgrad.backends.cpu.binding import Arena, Binder, Registers, address_of
 from flatgrad.backends.cpu.cores import default_threads
 from flatgrad.backends.cpu.kernels import data_movement, runtime
 from flatgrad.backends.cpu.kernels.bfloat16 import Rounding
@@ -24,7 +24,6 @@ from flatgrad.core.program import Feed, Instruction, Loop
 from flatgrad.core.sizes import Symbols
 from flatgrad.core.tensor import Tensor
 
-_first_byte = ctypes.c_char.from_buffer
 _Progress = ctypes.c_int64 * 3
 _set_progress = struct.Struct("q16x").pack_into  # the steps wanted, and none started or done
 
@@ -142,7 +141,7 @@ class CpuProgram:
             available = rows.nbytes // row_bytes if order is None else len(order)
             if available < steps * batch or rows.dtype != dtype or not rows.flags.c_contiguous:
                 raise ValueError(f"The feed {name!r} does not suit {steps} steps of {batch} rows.")
-            addresses[0], addresses[1] = _address(rows), 0 if order is None else _address(order)
+            addresses[0], addresses[1] = address_of(rows), 0 if order is None else address_of(order)
         return self._start(steps)
 
     def run_once(self, arrays: Mapping[str, np.ndarray]) -> int:
@@ -150,7 +149,7 @@ class CpuProgram:
             rows = arrays[name]
             if rows.nbytes != batch * row_bytes or not rows.flags.c_contiguous:
                 raise ValueError(f"The array {name!r} does not suit a step of {batch} rows.")
-            addresses[0], addresses[1] = _address(rows), 0
+            addresses[0], addresses[1] = address_of(rows), 0
         return self._start(1)
 
     def call(self, addresses: Sequence[int]) -> int:
@@ -176,8 +175,3 @@ class CpuProgram:
             self._drive(self._args)
         self._autotuner.record(time.perf_counter() - started, done := self._progress[runtime.DONE])
         return done
-
-
-def _address(array: np.ndarray) -> int:
-    """`array.ctypes.data` takes three times as long, which shows in a prediction on one row."""
-    return ctypes.addressof(_first_byte(array)) if array.flags.writeable else array.ctypes.data  # type: ignore[arg-type]

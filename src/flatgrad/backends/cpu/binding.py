@@ -15,14 +15,13 @@ from flatgrad.backends.cpu import jit
 from flatgrad.backends.cpu.host import CACHE_LINE
 from flatgrad.backends.cpu.kernels import binding
 from flatgrad.backends.cpu.pool import ANY_FLOAT, Kernel
-from flatgrad.core.sizes import Size, Symbolic, Symbols, are_static
+from flatgrad.core.sizes import Symbolic, Symbols
 from flatgrad.errors import UnsupportedError
 
 _CODES = {name: code for code, name in enumerate(binding.OPERATIONS)}
 ZERO, ARENA, _FIRST_SIZE = range(3)
-
-Relocation = tuple[int, int, int, int, int, int]
-"""As `kernels.binding` describes it."""
+_first_byte = ctypes.c_char.from_buffer
+_RECORD_WORDS = 5, 2, 6, 4, 6
 
 
 class Arena:
@@ -47,6 +46,8 @@ class Arena:
 class Registers:
     """Numbers the values that binding needs, and lists the operations that give them.
 
+    Each list holds one record after another, as `kernels.binding` describes them.
+
     Attributes:
         relocations: The words of the table that depend on sizes or on the arena.
         per_call: Those that depend on an argument.
@@ -57,68 +58,42 @@ class Registers:
         self.symbols = symbols
         self.argument_slots = range(first := _FIRST_SIZE + len(symbols.variables), first + arguments)
         self.values = [0] * self.argument_slots.stop
-        self.operations: list[tuple[int, int, int, int, int]] = []
-        self.relocations: list[Relocation] = []
-        self.per_call: list[Relocation] = []
-        self.axes: list[tuple[int, ...]] = []
+        self.operations: list[int] = []
+        self.relocations: list[int] = []
+        self.per_call: list[int] = []
+        self.axes: list[int] = []
         self._known: dict[int | Symbolic, int] = {0: ZERO}
         self._known |= {size: number for number, size in enumerate(symbols.variables, _FIRST_SIZE)}
-        self._results: dict[tuple[int, ...], int] = {}
+        self._results: dict[tuple[str, int, int, int], int] = {}
 
     def of(self, number: float | Symbolic) -> int:
         """A float is held as its bits."""
+        if isinstance(number, float):
+            number = float_bits(number)
+        if (register := self._known.get(number)) is not None:
+            return register
         if not isinstance(number, Symbolic):
-            number = float_bits(number) if isinstance(number, float) else int(number)
-            if number not in self._known:
-                self._known[number] = len(self.values)
-                self.values.append(number)
-            return self._known[number]
-        if number in self._known:
-            return self._known[number]
-        pending = [number]
+            self._known[number] = len(self.values)
+            self.values.append(int(number))
+            return len(self.values) - 1
+        known, pending = self._known, [number]  # a running total is too deep for recursion
         while pending:
-            if (node := pending[-1]) in self._known:
-                pending.pop()
-            elif missing := [part for part in self._parts(node) if part not in self._known]:
-                pending += missing
+            for part in (node := pending[-1]).args:
+                if isinstance(part, Symbolic) and part not in known:
+                    pending.append(part)
+                    break
             else:
-                self._known[node] = self._compute(node)
-        return self._known[number]
+                parts = map(self.of, pending.pop().args)
+                known[node] = next(parts) if node.name == "identity" else self.apply(node.name, *parts)
+        return known[number]
 
-    def add(self, a: int, b: int) -> int:
-        """Of two registers."""
-        return self._apply("multiply_add", a, self.of(1), b)
-
-    def multiply_add(self, a: int, b: int, c: int) -> int:
-        """Of three sizes. It is quicker than building their polynomial."""
-        if are_static((a, b, c)):
-            return self.of(a * b + c)
-        return self._apply("multiply_add", self.of(a), self.of(b), self.of(c))
-
-    def _parts(self, node: Symbolic) -> list[Symbolic]:
-        if isinstance(node, Size) and node.name == "polynomial":
-            return [self.symbols.atoms[atom] for factors in node.terms for atom in factors]
-        return [arg for arg in node.args if isinstance(arg, Symbolic)]
-
-    def _compute(self, node: Symbolic) -> int:
-        if node.name == "identity":
-            return self.of(node.args[0])
-        if not (isinstance(node, Size) and node.name == "polynomial"):
-            return self._apply(node.name, *map(self.of, node.args))
-        total = ZERO
-        for factors, coefficient in sorted(node.terms.items(), reverse=True):
-            product = self.of(1)
-            for number, atom in enumerate(map(self.symbols.atoms.__getitem__, factors)):
-                product = self._apply("multiply_add", product, self._known[atom]) if number else self._known[atom]
-            total = self._apply("multiply_add", product, self.of(coefficient), total)
-        return total
-
-    def _apply(self, name: str, a: int, b: int = ZERO, c: int = ZERO) -> int:
-        if (key := (_CODES[name], a, b, c)) not in self._results:
-            self._results[key] = len(self.values)
-            self.operations.append((key[0], len(self.values), a, b, c))
+    def apply(self, name: str, a: int, b: int = ZERO, c: int = ZERO) -> int:
+        """The register of one of `kernels.binding.OPERATIONS` on three others."""
+        if (register := self._results.get(key := (name, a, b, c))) is None:
+            register = self._results[key] = len(self.values)
+            self.operations += _CODES[name], register, a, b, c
             self.values.append(0)
-        return self._results[key]
+        return register
 
 
 class Binder:
@@ -127,11 +102,13 @@ class Binder:
     def __init__(self, registers: Registers, wanted: Sequence[int]) -> None:
         self._symbolic = [size for size in dict.fromkeys(wanted) if isinstance(size, Symbolic)]
         self._wanted = np.array(list(map(registers.of, self._symbolic)), np.intp)
-        guards = [(registers.of(test), outcome) for test, outcome in registers.symbols.guards.items()]
+        guards = [word for test, outcome in registers.symbols.guards.items() for word in (registers.of(test), outcome)]
         self._registers = np.array(registers.values, np.int64)
         lists = (registers.operations, guards, registers.relocations, registers.axes, registers.per_call)
         self._lists = [np.array(each, np.int64) for each in lists]
-        *listings, per_call = ((len(each), each.ctypes.data) for each in self._lists)
+        *listings, per_call = (
+            (len(each) // width, each.ctypes.data) for each, width in zip(self._lists, _RECORD_WORDS, strict=True)
+        )
         start, self._kernel = self._registers.ctypes.data, Kernel(jit.kernel(binding.bind, ANY_FLOAT))
         self._args = (ctypes.c_int64 * 9)(start, *(word for listing in listings for word in listing))
         self._per_call = (ctypes.c_int64 * 9)(start, 0, 0, 0, 0, *per_call, 0, 0)
@@ -162,3 +139,8 @@ class Binder:
 
 def float_bits(number: float) -> int:
     return struct.unpack("q", struct.pack("d", number))[0]
+
+
+def address_of(array: np.ndarray) -> int:
+    """`array.ctypes.data` takes three times as long, which shows in a prediction on one row."""
+    return ctypes.addressof(_first_byte(array)) if array.flags.writeable else array.ctypes.data  # type: ignore[arg-type]

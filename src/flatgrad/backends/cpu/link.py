@@ -1,14 +1,15 @@
 """Gives a plan's scratch its places in the arena, and writes the table that the driver walks."""
 
 import ctypes
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from heapq import heappop, heappush
 
 import numpy as np
 
 from flatgrad.backends.cpu.binding import ARENA, ZERO, Registers
 from flatgrad.backends.cpu.host import CACHE_LINE
 from flatgrad.backends.cpu.plan import STEP_NUMBER, Section, Stage, Word, task_words
-from flatgrad.core.sizes import Symbolic, are_static, highest, opaque, same
+from flatgrad.core.sizes import Symbolic, divide_up, highest, opaque, same
 from flatgrad.core.tensor import Storage, Tensor
 
 Lifetimes = dict[Storage, tuple[int, int]]
@@ -61,28 +62,32 @@ class Executable:
             at = self._write_rounds(registers, at, words, highest(rounds), skipped)
         del self._sections, self._origins
 
-    def _write_rounds(self, registers: Registers, at: int, words: Sequence[Word], copies: int, skipped: int) -> int:
-        first, moves, table = [0] * len(words), [0] * len(words), self.table.ctypes.data + 8 * at
-        for i, word in enumerate(words):
-            if isinstance(word, Tensor):
-                storage, itemsize = word.storage, word.dtype.itemsize
+    def _write_rounds(self, registers: Registers, at: int, words: list[Word], copies: int, skipped: int) -> int:
+        """`words` are used up."""
+        length, table, of = len(words), self.table.ctypes.data + 8 * at, registers.of
+        moves = np.zeros(length, np.int64)
+        for i, word in [(i, word) for i, word in enumerate(words) if type(word) is not int]:
+            if isinstance(word, Symbolic):
+                registers.relocations += table + 8 * i, copies, length, ZERO, of(word), ZERO
+                words[i] = 0
+            elif isinstance(word, Tensor):
+                storage, offset, move = word.storage, word.offset, 0
+                itemsize = storage.dtype.itemsize
                 base, origin = self._origins.get(storage) or self._origin(registers, storage)
-                move = word.advance * itemsize if copies > 1 else 0
-                offset = word.offset - skipped * word.advance
-                if base or not are_static((offset, move)):
-                    place = registers.multiply_add(offset, itemsize, origin)
-                    relocations = registers.per_call if storage.argument else registers.relocations
-                    relocations.append((table + 8 * i, copies, len(words), base, place, registers.of(move)))
+                if copies > 1:
+                    offset, move = offset - skipped * word.advance, word.advance * itemsize
+                if isinstance(offset, Symbolic):  # quicker than to build the polynomial
+                    place = registers.apply("multiply_add", of(offset), of(itemsize), of(origin))
+                elif base or isinstance(move, Symbolic):
+                    place = of(origin + offset * itemsize)
                 else:
-                    first[i], moves[i] = origin + offset * itemsize, move
-            elif isinstance(word, Symbolic):
-                registers.relocations.append((table + 8 * i, copies, len(words), ZERO, registers.of(word), ZERO))
-            else:
-                first[i] = word
-        end = at + copies * len(words)
-        self.table[at:end] = (
-            np.array(first, np.int64) + np.arange(copies)[:, None] * np.array(moves, np.int64)
-        ).ravel()
+                    words[i], moves[i] = origin + offset * itemsize, move
+                    continue
+                relocations = registers.per_call if storage.argument else registers.relocations
+                relocations += table + 8 * i, copies, length, base, place, of(move)
+                words[i] = 0
+        end = at + copies * length
+        self.table[at:end] = (np.array(words, np.int64) + np.arange(copies)[:, None] * moves).ravel()
         return end
 
     def _origin(self, registers: Registers, storage: Storage) -> tuple[int, int]:
@@ -90,7 +95,7 @@ class Executable:
         if storage.argument:
             origin = registers.argument_slots[storage.argument.number], storage.argument.offset
         elif storage.is_scratch:
-            origin = registers.add(ARENA, registers.of(self.places[storage])), 0
+            origin = registers.apply("multiply_add", registers.of(self.places[storage]), registers.of(1), ARENA), 0
         else:
             origin = ZERO, storage.array.ctypes.data
         self._origins[storage] = origin
@@ -101,16 +106,12 @@ class Executable:
         return [0, self.table.ctypes.data, ctypes.addressof(self._step_number), ctypes.addressof(progress)]
 
 
-def _storages(stage: Stage) -> Iterator[Storage]:
-    return (arg.storage for task in stage for call in task for arg in call if isinstance(arg, Tensor))
-
-
 def lifetimes(sections: Sequence[Section]) -> Lifetimes:
     spans: Lifetimes = {}
     time = 0
     for rounds, stages in sections:
         for stage in stages:
-            for storage in _storages(stage):
+            for storage in {arg.storage: 0 for task in stage for call in task for arg in call if type(arg) is Tensor}:
                 spans[storage] = spans.get(storage, (time,))[0], time
             time += same(rounds, 1)
         time += 1
@@ -123,19 +124,31 @@ def place(scratch: Lifetimes, start: int) -> tuple[dict[Storage, int], int]:
     Only storages of one size take turns in a place. Threads share them alike, so the memory stays with its core.
     """
     offsets: dict[Storage, int] = {}
-    last_users: dict[int, dict[int, int]] = {}
+    places: list[int] = []
+    pools: dict[int, tuple[list[tuple[int, int]], list[int]]] = {}  # heaps: busy until when, and free
     end = start
     for storage, (first, last) in scratch.items():
-        places = last_users.setdefault(size := storage.size * storage.dtype.itemsize, {})
-        offset = next((offset for offset, busy_until in places.items() if busy_until < first), end)
-        places[offset], offsets[storage] = last, offset
-        if same(offset, end):  # the extra line keeps equally sized buffers from falling on the same cache sets
-            end = opaque(end + (-(-size // CACHE_LINE) + 1) * CACHE_LINE)
+        busy, free = pools.setdefault(size := storage.size * storage.dtype.itemsize, ([], []))
+        while busy and busy[0][0] < first:
+            heappush(free, heappop(busy)[1])
+        number = heappop(free) if free else len(places)
+        if number == len(places):
+            places.append(end)
+            # The extra line keeps equally sized buffers from falling on the same cache sets.
+            end = opaque(end + (divide_up(size, CACHE_LINE) + 1) * CACHE_LINE)
+        heappush(busy, (last, number))
+        offsets[storage] = places[number]
     return offsets, end
 
 
 def _section_words(stages: Sequence[Stage]) -> list[Word]:
-    return [word for stage in _joined(stages) for word in _stage_words(stage)]
+    words: list[Word] = []
+    for stage in _joined(stages):
+        tasks = list(map(task_words, stage))
+        words += len(tasks), *map(len, tasks)
+        for task in tasks:
+            words += task
+    return words
 
 
 def _joined(stages: Sequence[Stage]) -> list[Stage]:
@@ -147,8 +160,3 @@ def _joined(stages: Sequence[Stage]) -> list[Stage]:
         else:
             joined.append([list(task) for task in stage])
     return joined
-
-
-def _stage_words(stage: Stage) -> list[Word]:
-    tasks = list(map(task_words, stage))
-    return [len(tasks), *map(len, tasks), *(word for task in tasks for word in task)]

@@ -7,7 +7,7 @@ Moving data between cores can cost more than computing it. So each thread keeps 
 can: the same part of its slowest axis, which is the batch for activations and the output unit for weights.
 """
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from operator import itemgetter
 from typing import NamedTuple, TypeVar
@@ -98,36 +98,54 @@ class Plan:
 
     def tasks_for(self, cycles: float, operands: Iterable[Tensor] = ()) -> int:
         """How many threads so much work can keep busy, or more if that leaves operands on the cores that wrote them."""
-        holders = (
-            min(self.holders.get(operand.storage, 1), typical(operand.size) * operand.dtype.itemsize // BYTES_PER_TASK)
-            for operand in operands
-        )
-        return max(1, min(self.threads, int(typical(cycles) // CYCLES_PER_TASK)), *holders)
+        tasks = max(1, min(self.threads, int(typical(cycles) // CYCLES_PER_TASK)))
+        for operand in operands:
+            if (holders := self.holders.get(operand.storage, 1)) > tasks:
+                tasks = max(tasks, min(holders, typical(operand.size) * operand.dtype.itemsize // BYTES_PER_TASK))
+        return tasks
 
     def note_writes(self, targets: Iterable[Tensor]) -> None:
         """Remember that the last stage wrote these."""
         for stage in self.sections[-1].stages[-1:]:
             self.holders |= {target.storage: len(stage) for target in targets}
 
-    def repeated(self, count: int, first: ThreadTask, second: ThreadTask) -> ThreadTask:
-        """A task that runs `count` times, moving on as it does from its `first` time to its `second`."""
-        words, next_words = task_words(first), task_words(second)
-        moves = [
-            (other.offset - word.offset) * word.dtype.itemsize if isinstance(word, Tensor) else 0  # type: ignore[union-attr]
-            for word, other in zip(words, next_words, strict=True)
-        ]
+    def repeated(self, count: int, task: ThreadTask, stride: Callable[[Tensor], int]) -> ThreadTask:
+        """A task that runs `count` times, while each address in it moves on by its `stride` in elements."""
+        words = task_words(task)
+        moves = [stride(word) * word.storage.dtype.itemsize if type(word) is Tensor else 0 for word in words]
+        return [[self.kernel(runtime.repeat), count, len(words), *words, *moves]]
+
+    def continued(self, count: int, first: ThreadTask, second: ThreadTask) -> ThreadTask:
+        """A task that runs `count` times, while each word goes on changing as from its `first` time to its `second`."""
+        words = task_words(first)
+        moves = [0 if a is b else _distance(a, b) for a, b in zip(words, task_words(second), strict=True)]
         return [[self.kernel(runtime.repeat), count, len(words), *words, *moves]]
 
     def scratch(self, task: int, size: int) -> Tensor:
         """Memory for use within one task. It is the same for all instructions, so it stays in that core's cache."""
         storage = self.task_scratch.setdefault((task, self.dtype), Storage(0, self.dtype))
-        storage.size = max(storage.size, highest(size))
-        return Tensor.dense(storage, (size,))
+        storage.size = max(storage.size, size)
+        return Tensor(storage, (size,), (1,))
 
 
 def task_words(task: ThreadTask) -> list[Word]:
     """See `kernels.runtime` for the layout."""
-    return [*(word for call in task for word in (len(call) + 1, *call)), 0]
+    words: list[Word] = []
+    for call in task:
+        words.append(len(call) + 1)
+        words += call
+    words.append(0)
+    return words
+
+
+def _distance(a: Word, b: Word) -> Word:
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return (b.offset - a.offset) * a.dtype.itemsize
+    return b - a  # type: ignore[return-value]
+
+
+def with_addresses(task: ThreadTask, change: Callable[[Tensor], Tensor]) -> ThreadTask:
+    return [[change(word) if type(word) is Tensor else word for word in call] for call in task]
 
 
 def unless_empty(kernel: int, *sizes: int) -> int:
@@ -135,7 +153,7 @@ def unless_empty(kernel: int, *sizes: int) -> int:
     for size in sizes:
         if lowest(size) < 1:
             skip = jit.kernel(data_movement.skip, ANY_FLOAT)
-            kernel = skip + (kernel - skip) * smaller(size, 1)
+            kernel = (kernel - skip) * smaller(size, 1) + skip
     return kernel
 
 
@@ -146,7 +164,7 @@ def share(pieces: Sequence[T], tasks: int) -> Iterator[Sequence[T]]:
 
 def shifted(tensor: Tensor, elements: int) -> Tensor:
     """The address so many elements further on."""
-    return tensor.restride((), (), elements)
+    return Tensor(tensor.storage, (), (), tensor.offset + elements, tensor.advance)
 
 
 def separates(axes: Sequence[tuple[int, int]], index: int) -> bool:
@@ -154,7 +172,7 @@ def separates(axes: Sequence[tuple[int, int]], index: int) -> bool:
     own, reach = abs(axes[index][1]), 1
     moves = [(abs(stride), size) for size, stride in axes if highest(size) > 1]
     for stride, size in sorted(moves, key=itemgetter(0)):
-        if own <= stride < reach:
+        if stride is not reach and own <= stride < reach:
             return False
-        reach += stride * (size - 1)
+        reach = stride * size if stride is reach else reach + stride * (size - 1)
     return own > 0

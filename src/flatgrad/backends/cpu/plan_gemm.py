@@ -3,18 +3,26 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from flatgrad.backends.cpu.host import CACHE_LINE, processor
 from flatgrad.backends.cpu.kernels import product as kernels
 from flatgrad.backends.cpu.kernels.bfloat16 import Rounding
 from flatgrad.backends.cpu.offsets import Index, IndexBlock, ProductAxis, size_of
-from flatgrad.backends.cpu.plan import CYCLES_PER_TASK, Plan, ThreadTask, separates, share, shifted, unless_empty
+from flatgrad.backends.cpu.plan import (
+    CYCLES_PER_TASK,
+    Plan,
+    ThreadTask,
+    separates,
+    share,
+    shifted,
+    unless_empty,
+    with_addresses,
+)
 from flatgrad.backends.cpu.plan_map import plan_map
 from flatgrad.core.program import Map, Product, Statement
-from flatgrad.core.sizes import highest, same, typical
-from flatgrad.core.spans import Span, cut
+from flatgrad.core.sizes import divide_up, highest, larger, same, smaller, typical
+from flatgrad.core.spans import Span, cut, longest_part
 from flatgrad.core.tensor import Storage, Tensor
 
 PANEL_BYTES = 256 << 10
@@ -33,8 +41,7 @@ _COMPACT_BYTES = 448
 _CACHE_WAY_BYTES = 4096
 
 
-@dataclass(frozen=True)
-class GemmPiece:
+class GemmPiece(NamedTuple):
     """A part of the product that one task computes without waiting for another.
 
     Attributes:
@@ -54,7 +61,7 @@ class GemmPiece:
 
     def moved(self, axis: ProductAxis, steps: int) -> "GemmPiece":
         out, a, b = (shifted(getattr(self, name), steps * getattr(axis, name)) for name in ("out", "a", "b"))
-        return replace(self, out=out, a=a, b=b)
+        return self._replace(out=out, a=a, b=b)
 
 
 class _Sizes(NamedTuple):
@@ -95,6 +102,10 @@ class Gemm:
         is_large = self.typical.rows > self.tile.rows and self.typical.depth >= _LEAST_ROUNDED_DEPTH
         rounds = is_large and plan.rounding != "scaled" and not self._suits_dots()
         self.rounding: Rounding | None = plan.rounding if rounds else None
+        # A strip that takes a cache line per k, and is used too little to be copied, must be shorter.
+        is_spread = abs(typical(self.depth.axes[-1].a)) * plan.dtype.itemsize >= CACHE_LINE
+        is_short = is_spread and self.typical.columns <= kernels.MANY_PANELS * self.width
+        self._longest_depth = (DEPTH // 2 if is_short else DEPTH) * (2 if self.rounding else 1)
 
     def repays_scaling(self) -> bool:
         """Each operand is scaled once, and must then be used often."""
@@ -106,7 +117,7 @@ class Gemm:
         if (out := self.product.out).storage.array is not None and self.tasks > 1:
             self.plan.seams.setdefault(out.storage, set()).update((out.offset, out.offset + out.size))
         if spans:
-            self._add([[replace(self._whole(), rows=span)] for span in spans])
+            self._add([[self._whole()._replace(rows=span)] for span in spans])
         elif (layers := self._layers()) > 1:
             self._plan_partial_sums(layers)
         else:
@@ -132,13 +143,12 @@ class Gemm:
         if tasks == 1:
             return [[whole]]
         if typical(size_of(self.outer)) < 2 * tasks:
-            return [[replace(whole, rows=down, columns=over)] for down, over in self._grid(tasks)]
+            return [[whole._replace(rows=down, columns=over)] for down, over in self._grid(tasks)]
         pieces = [whole]
         for index, axis in enumerate(self.outer):  # the slowest axes are cut, until there are enough pieces
             spans = cut(axis.size, -(-tasks // len(pieces)))
             pieces = [
-                replace(
-                    piece.moved(axis, span.start),
+                piece.moved(axis, span.start)._replace(
                     outer=[*piece.outer[:index], axis._replace(size=span.size), *piece.outer[index + 1 :]],
                 )
                 for piece in pieces
@@ -148,38 +158,35 @@ class Gemm:
 
     def _grid(self, tasks: int) -> list[tuple[Span, Span]]:
         """The rows and columns of each task."""
-        rows, columns, depth = self.typical
+        (rows, columns, depth), written = self.typical, self._written_operands()
 
         def cost(across: int) -> float:
             """The slowest task's multiply-adds, with its packing and what it fetches from other cores in that unit."""
             down = tasks // across
-            height, width = (
-                max((span.size for span in spans), default=0)
-                for spans in (cut(rows, down, 2), cut(columns, across, self._column_grain()))
-            )
+            height, width = longest_part(rows, down, 2), longest_part(columns, across, self._column_grain())
             work = (height + _PACKING_COST * (not self.packs_once)) * width * depth
-            return work + _FETCHING_COST * self._foreign_elements(down, across)
+            parts = {self.rows: down, self.columns: across, self.depth: 1}
+            foreign = [size / (parts[slow] * parts[fast]) * (1 - parts[slow] / tasks) for size, slow, fast in written]
+            return work + _FETCHING_COST * sum(foreign)
 
-        across = min((n for n in range(1, tasks + 1) if tasks % n == 0), key=cost)
+        across = min((n for n in range(1, tasks + 1) if tasks % n == 0), key=cost) if tasks > 1 else 1
         spans = cut(self.rows.size, tasks // across, 2), cut(self.columns.size, across, self._column_grain())
         return list(itertools.product(*spans))
 
     def _column_grain(self) -> int:
         return self.plan.lanes
 
-    def _foreign_elements(self, down: int, across: int) -> float:
-        """How much of what one task of a grid touches was last written by another."""
-        total, parts = 0.0, {self.rows: down, self.columns: across, self.depth: 1}
+    def _written_operands(self) -> list[tuple[int, Index, Index]]:
+        """The size of each that the program writes, and its indices. Threads hold it in shares of the first."""
+        found = []
         operands = {"a": (self.rows, self.depth), "b": (self.columns, self.depth), "out": (self.rows, self.columns)}
-        for name, indices in operands.items():
+        for name, (one, other) in operands.items():
             view = getattr(self.product, name)
             if view.storage in self.plan.written and not (name == "b" and self.packs_once):
-                slowest = max(indices, key=lambda index: max(abs(typical(getattr(axis, name))) for axis in index.axes))
-                touched = min(typical(view.size), typical(view.storage.size)) / math.prod(
-                    parts[index] for index in indices
-                )
-                total += touched * (1 - parts[slowest] / (down * across))
-        return total
+                size = min(typical(view.size), typical(view.storage.size))
+                is_slower = one.largest_stride(name) >= other.largest_stride(name)
+                found.append((size, one, other) if is_slower else (size, other, one))
+        return found
 
     def _overlapping_pieces(self) -> list[Sequence[GemmPiece]]:
         """Rows that add to the same elements stay together, in pieces that do not depend on the threads."""
@@ -190,8 +197,8 @@ class Gemm:
         whole, item = self._whole(), self.rows.item
         return [
             [
-                replace(
-                    whole, rows=Span(own[0].start * item, own[-1].stop * item), seams=[s.start * item for s in own[1:]]
+                whole._replace(
+                    rows=Span(own[0].start * item, own[-1].stop * item), seams=[s.start * item for s in own[1:]]
                 )
             ]
             for own in share(spans, self.tasks)
@@ -223,10 +230,10 @@ class Gemm:
         whole, out = self._whole(), self.product.out
         first, *spans = (span for span in cut(self.depth.size, layers) if span.size)
         sums = Tensor.dense(Storage(len(spans) * out.size, out.dtype), (len(spans), out.size))
-        parts = [replace(whole, depth=first)]
-        parts += [replace(whole, out=sums[i], depth=span, accumulate=False) for i, span in enumerate(spans)]
+        parts = [whole._replace(depth=first)]
+        parts += [whole._replace(out=sums[i], depth=span, accumulate=False) for i, span in enumerate(spans)]
         grid = self._grid(self.tasks // math.gcd(self.tasks, layers))
-        self._add(list(share([replace(p, rows=down, columns=over) for p in parts for down, over in grid], self.tasks)))
+        self._add(list(share([p._replace(rows=down, columns=over) for p in parts for down, over in grid], self.tasks)))
         self.plan.note_writes([sums])
         plan_map(self.plan, Map(sums.shape, (Statement(out.restride((1, out.size), (0, 1)), sums, "sum"),)))
 
@@ -235,48 +242,81 @@ class Gemm:
     def _calls(self, piece: GemmPiece, task: int) -> tuple[ThreadTask, ThreadTask]:
         """The calls that pack once, and those to make in place."""
         if piece.outer:
-            axis, *others = piece.outer
-            first, second = (self._calls(replace(piece.moved(axis, i), outer=others), task)[1] for i in (0, 1))
-            return [], self.plan.repeated(axis.size, first, second)
+            return [], self._repeated_calls(piece, task)
         if self._suits_dots():
             return [], self._dot_calls(piece)
-        plan, early, calls = self.plan, ThreadTask(), ThreadTask()
+        early, calls = ThreadTask(), ThreadTask()
         edges = itertools.pairwise([piece.rows.start, *piece.seams, piece.rows.stop])
         spans = itertools.starmap(Span, edges) if piece.seams else [piece.rows]
-        strips = [rows for span in spans for rows in self.rows.blocks(span)]
-        grain = plan.lanes * (2 if self.rounding else 1)
-        for layer, ks in enumerate(self.depth.blocks(piece.depth, self._longest_depth(), grain)):
-            runs = (run := self.depth.run("a"), run - ks.start % run) if self.rounding else ()
-            for js in self._column_blocks(piece.columns, ks):
-                panels, pitch = self._panels(piece, js, ks, task, early if self.packs_once else calls)
-                multiply, *options = self._kernel(typical(js.size), pitch)
-                adds = int(piece.accumulate or layer > 0)
-                for rows in strips:
-                    a = shifted(piece.a, rows.shift["a"] + ks.shift["a"])
-                    out = shifted(piece.out, rows.shift["out"] + js.start)
-                    tables = (rows.table["a"], ks.table["a"], rows.table["out"])
-                    sizes = (rows.size, js.size, ks.size)
-                    calls.append(
-                        [unless_empty(multiply, *sizes), *sizes, adds, *options, a, panels, out, *tables, *runs]
-                    )
+        strips = [rows for span in spans for rows in self.rows.periods(span)]
+
+        def layer(ks: IndexBlock) -> ThreadTask:
+            return self._layer(piece, task, strips, ks, early, adds=piece.accumulate or bool(calls))
+
+        for period in self.depth.periods(piece.depth):
+            # All blocks but the last are equal, so they can be a loop. The last comes first, as it may overwrite.
+            count, step = self._equal_blocks(period.size)
+            calls += layer(period.part(equal := count * step, smaller(period.size - equal, self._longest_depth)))
+            if highest(count) > 2 and self._blocks_are_alike():
+                calls += self.plan.continued(count, *[layer(period.part(start, step, equal)) for start in (0, step)])
+                continue
+            for i in range(highest(count)):
+                calls += layer(period.part(i * step, step * smaller(larger(count - i, 0), 1)))
         return early, calls
 
-    def _column_blocks(self, columns: Span, ks: IndexBlock) -> Iterator[IndexBlock]:
-        panels = PANEL_BYTES // self.plan.dtype.itemsize // highest(self._terms(ks)) // self.width
-        return self.columns.blocks(columns, max(panels, 1) * self.width, self.width)
+    def _repeated_calls(self, piece: GemmPiece, task: int) -> ThreadTask:
+        """Operands may share a storage and yet move differently, so each is planned with a stand-in for it."""
+        views = piece.out, piece.a, piece.b
+        out, a, b = own = [Tensor(Storage(0, view.dtype), (), (), view.offset, view.advance) for view in views]
+        stand_ins = [view.storage for view in own]
+        _, calls = self._calls(piece._replace(out=out, a=a, b=b, outer=()), task)
+        for size, *steps in reversed(piece.outer):
+            strides = dict(zip(stand_ins, steps, strict=True))
+            calls = self.plan.repeated(size, calls, lambda view: strides.get(view.storage, 0))  # noqa: B023
+        real = dict(zip(stand_ins, [view.storage for view in views], strict=True))
+        return with_addresses(calls, lambda x: Tensor(real.get(x.storage, x.storage), (), (), x.offset, x.advance))
 
-    def _longest_depth(self) -> int:
-        # A strip that takes a cache line per k, and is used too little to be copied, must be shorter.
-        is_spread = abs(typical(self.depth.axes[-1].a)) * self.plan.dtype.itemsize >= CACHE_LINE
-        is_short = is_spread and self.typical.columns <= kernels.MANY_PANELS * self.width
-        return (DEPTH // 2 if is_short else DEPTH) * (2 if self.rounding else 1)
+    def _equal_blocks(self, depth: int) -> tuple[int, int]:
+        """How many come before the last block, and their size."""
+        if highest(depth) <= (longest := self._longest_depth):
+            return 0, 0
+        count, grain = larger(depth - 1, 0) // longest, self.plan.lanes * (2 if self.rounding else 1)
+        return count, smaller(divide_up(depth, (count + 1) * grain) * grain, longest)
+
+    def _blocks_are_alike(self) -> bool:
+        """Whether the words of their calls change by the same amount from each to the next."""
+        run = self.depth.run("a")
+        return not self.packs_once and (not self.rounding or same(run, 1) or same(run, self.depth.size))
+
+    def _layer(
+        self, piece: GemmPiece, task: int, strips: Sequence[IndexBlock], ks: IndexBlock, early: ThreadTask, adds: bool
+    ) -> ThreadTask:
+        """The calls for one block of the depth. Those that pack once are added to `early`."""
+        calls = ThreadTask()
+        runs = (run := self.depth.run("a"), run - ks.start % run) if self.rounding else ()
+        for js in self._column_blocks(piece.columns, ks):
+            panels, pitch = self._panels(piece, js, ks, task, early if self.packs_once else calls)
+            multiply, *options = self._kernel(typical(js.size), pitch)
+            multiply = unless_empty(multiply, js.size, ks.size)
+            for rows in strips:
+                a = shifted(piece.a, rows.shift["a"] + ks.shift["a"])
+                out = shifted(piece.out, rows.shift["out"] + js.start)
+                tables, sizes = (rows.table["a"], ks.table["a"], rows.table["out"]), (rows.size, js.size, ks.size)
+                calls.append(
+                    [unless_empty(multiply, rows.size), *sizes, int(adds), *options, a, panels, out, *tables, *runs]
+                )
+        return calls
+
+    def _column_blocks(self, columns: Span, ks: IndexBlock) -> Iterator[IndexBlock]:
+        panels = PANEL_BYTES // self.plan.dtype.itemsize // self._terms(highest(ks.size)) // self.width
+        return self.columns.blocks(columns, max(panels, 1) * self.width, self.width)
 
     def _kernel(self, columns: int, pitch: int) -> tuple[int, ...]:
         """Its address, and the arguments that are its own."""
         return self.plan.kernel(kernels.multiply, not pitch, self.rounding), self._strip_copy(columns), pitch
 
-    def _terms(self, ks: IndexBlock) -> int:
-        return -(-ks.size // 2) if self.rounding else ks.size
+    def _terms(self, depth: int) -> int:
+        return divide_up(depth, 2) if self.rounding else depth
 
     def _strip_copy(self, columns: int) -> kernels.Copy:
         """A strip is copied if it is used often, and its parts would evict each other from the first-level cache."""
@@ -305,18 +345,22 @@ class Gemm:
             is_compact = (
                 typical(pitch) * plan.dtype.itemsize <= _COMPACT_BYTES and typical(piece.rows.size) <= _FEW_ROWS
             )
-            first = shifted(piece.b, ks.start * pitch + js.start)
-            end = first.offset + (ks.size - 1) * pitch + -(-js.size // plan.lanes) * plan.lanes
-            stays_put = not (first.advance or self.outer)
-            stays_inside = same(js.size % plan.lanes, 0) or (stays_put and highest(end - first.storage.size) <= 0)
-            if stays_inside and (is_compact or typical(piece.rows.size) <= self.tile.rows):
-                return first, pitch
+            if (is_compact or typical(piece.rows.size) <= self.tile.rows) and self._stays_inside(piece.b, js, ks):
+                return shifted(piece.b, ks.start * pitch + js.start), pitch
         return self._pack(piece, js, ks, task, calls), 0
+
+    def _stays_inside(self, b: Tensor, js: IndexBlock, ks: IndexBlock) -> bool:
+        """The kernel reads whole vectors."""
+        lanes, pitch = self.plan.lanes, self.depth.axes[-1].b
+        if same(js.size % lanes, 0):
+            return True
+        end = b.offset + (ks.reach - 1) * pitch + js.start + divide_up(js.size, lanes) * lanes
+        return not (b.advance or self.outer) and highest(end - b.storage.size) <= 0
 
     def _pack(self, piece: GemmPiece, js: IndexBlock, ks: IndexBlock, task: int, calls: ThreadTask) -> Tensor:
         plan, is_straight = self.plan, self.columns.is_contiguous("b")
         packing = "straight" if is_straight else "transposed" if self.depth.is_contiguous("b") else "gathered"
-        size = self._panels_size(-(-js.size // self.width) * self.width, ks)
+        size = self._panels_size(divide_up(highest(js.size), self.width) * self.width, highest(ks.size))
         panels = Tensor.dense(Storage(size, plan.dtype), (size,)) if self.packs_once else plan.scratch(task, size)
         source = shifted(piece.b, ks.shift["b"] + js.shift["b"])
         pack = plan.kernel(kernels.pack, packing, None if self.rounding == "scaled" else self.rounding)
@@ -325,8 +369,8 @@ class Gemm:
         )
         return panels
 
-    def _panels_size(self, columns: int, ks: IndexBlock) -> int:
-        return columns * self._terms(ks)
+    def _panels_size(self, columns: int, depth: int) -> int:
+        return columns * self._terms(depth)
 
     def _suits_dots(self) -> bool:
         """Whether transposing `b` into panels would take longer than adding up the lanes of each result."""
@@ -337,7 +381,7 @@ class Gemm:
     def _dot_calls(self, piece: GemmPiece) -> ThreadTask:
         calls: ThreadTask = []
         first = piece.depth.start
-        for rows, js in itertools.product(self.rows.blocks(piece.rows), self.columns.blocks(piece.columns)):
+        for rows, js in itertools.product(self.rows.periods(piece.rows), self.columns.periods(piece.columns)):
             a, b = shifted(piece.a, first + rows.shift["a"]), shifted(piece.b, first + js.shift["b"])
             views = a, b, shifted(piece.out, js.start + rows.shift["out"])
             sizes = (rows.size, js.size, piece.depth.size, int(piece.accumulate))

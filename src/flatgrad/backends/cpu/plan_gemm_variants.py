@@ -7,7 +7,7 @@ from flatgrad.backends.cpu.offsets import IndexBlock, ProductAxis
 from flatgrad.backends.cpu.plan import Plan, ThreadTask, unless_empty
 from flatgrad.backends.cpu.plan_gemm import PANEL_BYTES, Gemm, GemmPiece
 from flatgrad.core.program import Product
-from flatgrad.core.sizes import larger, same
+from flatgrad.core.sizes import divide_up, larger, same
 from flatgrad.core.spans import Span, cut
 from flatgrad.core.tensor import Tensor
 
@@ -17,7 +17,7 @@ class ScaledGemm(Gemm):
 
     def __init__(self, plan: Plan, product: Product, *axes: Sequence[ProductAxis]) -> None:
         super().__init__(plan, product, *axes)
-        self.rounding = "scaled"
+        self.rounding, self._longest_depth = "scaled", scaled.DEPTH
 
     def _column_grain(self) -> int:
         """An even number of blocks, where that leaves them wide enough."""
@@ -27,17 +27,14 @@ class ScaledGemm(Gemm):
 
     def _column_blocks(self, columns: Span, ks: IndexBlock) -> Iterator[IndexBlock]:
         grain = self._column_grain()
-        for span in cut(columns.size, larger(-(-columns.size // grain), 1), grain):
+        for span in cut(columns.size, larger(divide_up(columns.size, grain), 1), grain):
             yield from self.columns.blocks(span + columns.start, grain, grain)
 
     def _suits_dots(self) -> bool:
         return False
 
-    def _longest_depth(self) -> int:
-        return scaled.DEPTH
-
-    def _panels_size(self, columns: int, ks: IndexBlock) -> int:
-        return columns * ks.size + scaled.extra_size(columns, ks.size, self.plan.lanes)
+    def _panels_size(self, columns: int, depth: int) -> int:
+        return columns * depth + scaled.extra_size(columns, depth, self.plan.lanes)
 
     def _pack(self, piece: GemmPiece, js: IndexBlock, ks: IndexBlock, task: int, calls: ThreadTask) -> Tensor:
         panels, quantize = super()._pack(piece, js, ks, task, calls), self.plan.kernel(scaled.quantize, self.width)
@@ -51,6 +48,7 @@ class SkippingGemm(Gemm):
     def __init__(self, plan: Plan, product: Product, *axes: Sequence[ProductAxis]) -> None:
         super().__init__(plan, product, *axes)
         self.rounding, self.is_across = None, self.rows.is_contiguous("a")
+        self._longest_depth = skipping.DEPTH
 
     def can_find_zeros(self) -> bool:
         """The kernel compares whole vectors."""
@@ -61,9 +59,6 @@ class SkippingGemm(Gemm):
 
     def _suits_dots(self) -> bool:
         return False
-
-    def _longest_depth(self) -> int:
-        return skipping.DEPTH
 
     def _kernel(self, columns: int, pitch: int) -> tuple[int, ...]:
         return self.plan.kernel(skipping.multiply), int(self.is_across)

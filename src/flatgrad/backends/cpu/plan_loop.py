@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 
 from flatgrad.backends.cpu.plan import CYCLES_PER_TASK, Plan, Section, ThreadTask
 from flatgrad.backends.cpu.plan_map import plan_map
@@ -44,12 +45,8 @@ def plan_by_rows(plan: Plan, loop: Loop, spans: list[Span]) -> None:
             task += calls
         rounds.stages.clear()
     plan.sections.pop()
-    plan.add([plan.repeated(loop.count, task, _next_round(task)) for task in tasks])
+    plan.add([plan.repeated(loop.count, task, attrgetter("advance")) for task in tasks])
     plan.note_writes(loop.writes)
-
-
-def _next_round(task: ThreadTask) -> ThreadTask:
-    return [[w.restride((), (), w.advance) if isinstance(w, Tensor) else w for w in call] for call in task]
 
 
 def _rows_of(view: Tensor, rank: int, span: Span) -> Tensor:

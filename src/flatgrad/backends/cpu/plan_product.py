@@ -3,11 +3,16 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple, get_args
 
+import numpy as np
+
+from flatgrad.backends.cpu import jit
 from flatgrad.backends.cpu.host import processor
 from flatgrad.backends.cpu.kernels import product as kernels
 from flatgrad.backends.cpu.kernels import runtime, scaled
+from flatgrad.backends.cpu.kernels.bfloat16 import Rounding
 from flatgrad.backends.cpu.offsets import ProductAxis, size_of
 from flatgrad.backends.cpu.plan import Plan
 from flatgrad.backends.cpu.plan_gemm import Gemm
@@ -33,12 +38,14 @@ class _Roles(NamedTuple):
 
     @classmethod
     def of(cls, product: Product, shape: tuple[int, ...]) -> "_Roles":
-        roles, views = cls([], [], [], []), (product.out, product.a, product.b)
+        roles, out, a, b = cls([], [], [], []), product.out, product.a, product.b
         for i, size in enumerate(shape):
             if size > 1:
-                in_out, in_a, in_b = (view.shape[i] > 1 for view in views)
+                in_out, in_a, in_b = out.shape[i] > 1, a.shape[i] > 1, b.shape[i] > 1
                 role = (roles.batch if in_a and in_b else roles.of_a if in_a else roles.of_b) if in_out else roles.depth
-                role.append(ProductAxis(size, *(view.strides[i] * (view.shape[i] > 1) for view in views)))
+                role.append(
+                    ProductAxis(size, out.strides[i] * int(in_out), a.strides[i] * int(in_a), b.strides[i] * int(in_b))
+                )
         return roles
 
 
@@ -49,7 +56,8 @@ def plan_product(plan: Plan, product: Product, spans: Sequence[Span] = ()) -> No
     assert shape is not None
     has_kernels = out.dtype.kind == "f" and out.dtype == a.dtype == b.dtype
     if has_kernels:
-        _load_kernels(plan := plan.in_type(out.dtype))
+        plan = plan.in_type(out.dtype)
+        _load_kernels(plan.dtype, plan.rounding, plan.lanes)
     if not math.prod(shape):
         if not product.accumulate and out.size:
             _assign(plan, out, Constant(0))
@@ -60,7 +68,7 @@ def plan_product(plan: Plan, product: Product, spans: Sequence[Span] = ()) -> No
             _assign(plan, out, Constant(0))
         plan_map(plan, Map(shape, (Statement(out, a * b, "sum"),)))
         return
-    swapped = replace(product, a=b, b=a)
+    swapped = Product(out, b, a, product.accumulate)
     if not (spans or batch) and any(_plans_skipping(plan, each, shape) for each in (product, swapped)):
         return
     from_a, from_b = _contiguous_run(of_a), _contiguous_run(of_b)
@@ -114,18 +122,19 @@ def _copy_back(plan: Plan, product: Product, copy: Product) -> None:
     plan_map(plan, Map(copy.out.shape, (Statement(product.out, copy.out, "sum" if product.accumulate else "set"),)))
 
 
-def _load_kernels(plan: Plan) -> None:
+@cache
+def _load_kernels(dtype: np.dtype, rounding: Rounding | None, lanes: int) -> None:
     """Which of them a product needs depends on the batch size, and a new batch size must not have to compile."""
-    for rounding in {None, plan.rounding}:
+    for each in {None, rounding}:
         for packing in get_args(kernels.Packing):
-            plan.kernel(kernels.pack, packing, None if rounding == "scaled" else rounding)
-        plan.kernel(kernels.multiply, True, rounding)
-    if plan.rounding == "scaled":
-        plan.kernel(scaled.quantize, kernels.Tile.of(processor()).vectors * plan.lanes)
-    plan.kernel(kernels.multiply, False, None)
-    plan.kernel(runtime.repeat)
-    plan.kernel(kernels.dots)
-    prepare_partial_results(plan, "sum", plan.dtype)
+            jit.kernel(kernels.pack, dtype, packing, None if each == "scaled" else each)
+        jit.kernel(kernels.multiply, dtype, True, each)
+    if rounding == "scaled":
+        jit.kernel(scaled.quantize, dtype, kernels.Tile.of(processor()).vectors * lanes)
+    jit.kernel(kernels.multiply, dtype, False, None)
+    jit.kernel(runtime.repeat, dtype)
+    jit.kernel(kernels.dots, dtype)
+    prepare_partial_results(dtype, "sum", dtype)
 
 
 def _assign(plan: Plan, target: Tensor, value: Expr) -> None:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import product
 
-from flatgrad.backends.cpu.plan import Plan, Section, ThreadTask, Word, share
+from flatgrad.backends.cpu.plan import Plan, Section, ThreadTask, share, with_addresses
 from flatgrad.backends.cpu.plan_map import plan_map
 from flatgrad.backends.cpu.plan_product import plan_product
 from flatgrad.core.program import Instruction, Map, Product
@@ -47,26 +47,28 @@ def plan_tiles(plan: Plan, body: Sequence[Instruction], axes: int, private: Set[
     calls = [call for stage in alone.sections[0].stages for task in stage for call in task]
     origins = {stand_in: origin for origin, stand_in in stand_ins.items()}
 
+    def stride(view: Tensor, axis: int) -> int:
+        return origins[view.storage][1][axis] if view.storage in origins else 0
+
     def task_for(boxes: Sequence[Sequence[Span]]) -> ThreadTask:
         scratch: dict[Storage, Storage] = {}
 
-        def placed(word: Word, position: Sequence[int]) -> Word:
-            if not isinstance(word, Tensor):
-                return word
-            if word.storage not in origins:
-                return Tensor(
-                    scratch.setdefault(word.storage, Storage(word.storage.size, word.dtype)), (), (), word.offset
-                )
-            storage, moves = origins[word.storage]
-            return Tensor(storage, (), (), word.offset + sum(i * move for i, move in zip(position, moves, strict=True)))
+        def placed(view: Tensor, box: Sequence[Span]) -> Tensor:
+            if view.storage not in origins:
+                if view.storage not in scratch:
+                    scratch[view.storage] = Storage(view.storage.size, view.dtype)
+                return Tensor(scratch[view.storage], (), (), view.offset)
+            storage, moves = origins[view.storage]
+            start = sum([span.start * move for span, move in zip(box, moves, strict=True)])
+            return Tensor(storage, (), (), view.offset + start)
 
-        def nested(box: Sequence[Span], position: list[int], axis: int = 0) -> ThreadTask:
-            if axis == axes:
-                return [[placed(word, position) for word in call] for call in calls]
-            moved = [place + (i == axis) for i, place in enumerate(position)]
-            return plan.repeated(box[axis].size, nested(box, position, axis + 1), nested(box, moved, axis + 1))
+        def nested(box: Sequence[Span]) -> ThreadTask:
+            task = calls
+            for axis in reversed(range(axes)):
+                task = plan.repeated(box[axis].size, task, partial(stride, axis=axis))
+            return with_addresses(task, partial(placed, box=box))
 
-        return [call for box in boxes for call in nested(box, [span.start for span in box])]
+        return [call for box in boxes for call in nested(box)]
 
     plan.add([task_for(boxes) for boxes in share(_boxes(sizes, plan.threads), plan.threads)])
     plan.note_writes(view for instruction in body for view in instruction.writes)
