@@ -17,9 +17,10 @@ from flatgrad.data.rows import join
 from flatgrad.errors import ShapeError
 from flatgrad.layers.embedding import Embedding
 from flatgrad.network.network import Network
+from flatgrad.runtime.class_weights import with_class_weights
 from flatgrad.runtime.labels import check_assumed_loss, with_checked_labels
 from flatgrad.runtime.normalizing import normalized
-from flatgrad.runtime.validation import BatchLayout, Examples, InputValidator, count_rows, layout_of, with_class_weights
+from flatgrad.runtime.validation import BatchLayout, Examples, InputValidator, count_rows, layout_of
 
 Chunk = dict[str, np.ndarray]
 """Arrays with one entry per item: `Examples`, or under `WHOLE_BATCHES` an object array of `Examples`."""

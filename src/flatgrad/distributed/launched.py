@@ -26,7 +26,7 @@ from flatgrad.metrics.choosing import WantedMetrics, chosen_metrics
 from flatgrad.network.callback import Callback, History
 from flatgrad.network.network import Network
 from flatgrad.network.validating import validation_of
-from flatgrad.runtime.validation import ClassWeights
+from flatgrad.runtime.class_weights import ClassWeights
 from flatgrad.updaters.schedules import Scheduled
 
 _LEAST_SECONDS = 0.5

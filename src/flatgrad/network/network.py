@@ -33,6 +33,7 @@ from flatgrad.network.records import restore_metadata, stored_metadata
 from flatgrad.network.streaming import Streaming
 from flatgrad.network.validating import copied, deferred, validation_of
 from flatgrad.runtime.accumulation import Accumulation
+from flatgrad.runtime.class_weights import ClassWeights, with_class_weights
 from flatgrad.runtime.engine import Engine
 from flatgrad.runtime.forking import repair_after_fork
 from flatgrad.runtime.labels import check_assumed_loss
@@ -41,12 +42,10 @@ from flatgrad.runtime.pairing import Pairing
 from flatgrad.runtime.state import NetworkState, ViewTable, aligned_copy, flat_vector, flat_vectors
 from flatgrad.runtime.updater import NetworkUpdater
 from flatgrad.runtime.validation import (
-    ClassWeights,
     Examples,
     by_name,
     count_labelled,
     count_rows,
-    with_class_weights,
 )
 from flatgrad.updaters.rules import Sgd
 from flatgrad.updaters.schedules import Scheduled
