@@ -27,10 +27,10 @@ from flatgrad.network.history import History
 from flatgrad.network.interrupts import DeferredInterrupts
 from flatgrad.network.passes import NO_BATCHES, EndlessBatches, RowOrder, one_pass
 from flatgrad.network.records import HasEngine
-from flatgrad.runtime.engine import training_error
 from flatgrad.runtime.segments import cut_in_time
 from flatgrad.runtime.statistics import last_batch, values_per_row
 from flatgrad.runtime.stretches import BlockReader, stretches
+from flatgrad.runtime.training_step import training_error
 from flatgrad.runtime.updater import BAD_GRADIENT
 from flatgrad.runtime.validation import BatchLayout, Examples, count_rows, layout_of
 

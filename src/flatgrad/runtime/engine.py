@@ -9,25 +9,25 @@ from functools import partial
 import numpy as np
 from numpy.typing import ArrayLike
 
-from flatgrad.core.expr import is_finite, where
 from flatgrad.core.ops import Ops
 from flatgrad.core.sizes import Symbols
-from flatgrad.core.step import Guard, Step
+from flatgrad.core.step import Step
 from flatgrad.core.tensor import Tensor
 from flatgrad.data.batching import Batch, blanked, hidden_by
-from flatgrad.errors import ConfigurationError, DataError, TrainingError, UnsupportedError
-from flatgrad.layers.context import CarriedState, masked
+from flatgrad.errors import ConfigurationError, DataError, UnsupportedError
+from flatgrad.layers.context import CarriedState
 from flatgrad.layers.modes import fixed_mode
 from flatgrad.runtime.fast_path import DOUBT, CheckedShapes, check_in_program, has_advantages, unchecked
 from flatgrad.runtime.labels import check_assumed_loss, with_checked_labels
 from flatgrad.runtime.micro_batches import MicroBatch, MicroBatches, choose_micro_batch
-from flatgrad.runtime.observing import PREFIX, ObservationBuffer, Observations, observe
+from flatgrad.runtime.observing import ObservationBuffer, Observations, observe
 from flatgrad.runtime.open_sizes import OpenLayout
 from flatgrad.runtime.program_cache import ProgramCache, Run
 from flatgrad.runtime.recording import Pass
 from flatgrad.runtime.state import NetworkState
 from flatgrad.runtime.statistics import check_sample, smallest_sample
-from flatgrad.runtime.updater import BAD_GRADIENT, NetworkUpdater
+from flatgrad.runtime.training_step import TrainingRecorder, training_error
+from flatgrad.runtime.updater import NetworkUpdater
 from flatgrad.runtime.validation import (
     BatchLayout,
     Examples,
@@ -38,12 +38,7 @@ from flatgrad.runtime.validation import (
     layout_of,
 )
 from flatgrad.updaters.schedules import Scheduled
-from flatgrad.updaters.sparse_update import narrow_to_rows
-from flatgrad.updaters.update import is_supervised
 
-BAD_LOSS = "The loss is not finite"
-_ADVICE = "Likely causes: too high a learning rate, unscaled features, or an activation that does not suit the loss."
-_OUTCOMES = {BAD_LOSS: "That update was not made.", BAD_GRADIENT: "The elements concerned kept their values."}
 _MOST_CONVERTED = 1 << 20
 _NOT_STORED = -np.inf
 
@@ -69,7 +64,7 @@ class Engine:
         self._checked_shapes = CheckedShapes()
         self._segmenting: dict[int, CarriedState] = {}
         self._writer: Run | None = None
-        self._largest_sample = 0.0
+        self._training = TrainingRecorder(state)
         self._score = np.empty(1, state.backend.dtype)
         graph, nodes = state.graph, state.graph.nodes.values()
         ignores_labels = any(head.ignore_class is not None for head in graph.heads.values())
@@ -324,8 +319,13 @@ class Engine:
         """One whole iteration, which stores its score in the port "score", and with `watched`, its observations."""
         self.updater.train(pretrain)
         kind = "training", carried, pretrain, by_weight, watched
-        record = partial(self._record_training, pretrain=pretrain, by_weight=by_weight, watched=watched)
+        record = partial(self.record_training, pretrain=pretrain, by_weight=by_weight, watched=watched)
         return self._hand_over(self.runs.get((kind, layout), self._run, kind, layout, record, carried))
+
+    def record_training(
+        self, recording: Pass, pretrain: str | None, by_weight: bool, watched: tuple[str, ...] | None
+    ) -> Run:
+        return self._training.record(recording, self.updater, pretrain, by_weight, watched)
 
     def train_fast(
         self,
@@ -386,7 +386,7 @@ class Engine:
 
         def record(recording: Pass) -> Run:
             check_in_program(recording, self.validator, advantages=advantages)
-            return self._record_training(recording, None, False, watched)
+            return self.record_training(recording, None, False, watched)
 
         kind, layout = ("fast training", watched, advantages), layout_of(examples)
         self._checked_shapes.note(use, arrays, kind, layout)
@@ -419,55 +419,6 @@ class Engine:
             self._segmenting = latest | {batch_size: CarriedState(self.state.backend)}
         self._segmenting[batch_size].reset()
         return self._segmenting[batch_size]
-
-    def _record_training(
-        self, recording: Pass, pretrain: str | None, by_weight: bool, watched: tuple[str, ...] | None
-    ) -> Run:
-        ops, step = recording.ops, recording.step
-        if pretrain is None:
-            recording.forward(training=True)
-            check_sample(
-                sample := smallest_sample(recording.graph, recording.values),
-                is_usual=sample >= self._largest_sample and not self.state.position[0],
-            )
-            self._largest_sample = max(self._largest_sample, sample)
-        else:
-            recording.pretrain(pretrain)
-        ops.label = "score"
-        step.forbid(~is_finite(step.loss), TrainingError, BAD_LOSS)
-        chosen = is_supervised if pretrain is None else lambda param: param.layer == pretrain
-        recording.backward(chosen=chosen)
-        sparse_rows = narrow_to_rows(ops, self.updater.layers, recording.gradients)
-
-        ops.label = "update"
-        targets = list(recording.targets.values())
-        share: Tensor | None = None
-        if by_weight:
-            if targets[0].sample_weight is None:
-                raise DataError("divide_by_weights needs a sample_weight. Give one, or leave the option off.")
-            total = ops.sum(targets[0].sample_weight).reshape(1)
-            share = ops.compute(where(total > 0, 1 / total, 0))
-        elif self.state.minibatch:
-            share = ops.constant(1 / recording.rows).reshape(1)
-        seen = {}
-        if watched is not None:  # the losses as sums over the batch, whatever the score divides by
-            scale = None if share is None else share * ops.constant(step.batch_size)
-            seen = {PREFIX + name: tensor for name, tensor in observe(recording, watched, scale).items()}
-            for port, tensor in seen.items():
-                ops.store(port, tensor)
-        fault, score = ops.constant([0]), ops.assign(ops.empty((1,)), masked(step.loss, share))
-        self.updater.recorder(step).apply(share, fault, chosen=chosen, penalty=score, sparse_rows=sparse_rows)
-        ops.store("score", score)
-        step.guard(fault, TrainingError, BAD_GRADIENT)
-        run = Run(step, {port: tensor.shape for port, tensor in seen.items()})
-        run.sparse_rows = sparse_rows.values()
-        return run
-
-
-def training_error(guard: Guard, iteration: int) -> Exception:
-    if guard.message in _OUTCOMES:
-        return TrainingError(f"{guard.message} at iteration {iteration}. {_OUTCOMES[guard.message]} {_ADVICE}")
-    return guard.error(f"{guard.message} This was at iteration {iteration}.")
 
 
 def _forward(recording: Pass, names: Sequence[str], training: bool = False) -> dict[str, Tensor]:
