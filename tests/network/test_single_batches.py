@@ -36,7 +36,7 @@ def test_the_short_way_clears_what_masks_hide_as_the_long_way_does(roles, channe
     layers = [fg.Conv1D(3, 3, padding="same"), fg.RnnOutput(3, loss="cosine_proximity" if is_dense else None)]
     net = fg.MultiLayerNetwork(layers, x.shape[1:], channels_last=channels_last, updater=fg.Sgd(0.1))
     given, expected = {role: RNG.uniform(size=4) if role == "sample_weight" else steps for role in roles}, net.copy()
-    score = net.engine.train_fast(x, y, fg.Batch(x, y, **given)[2:])
+    score = net.fast_path.train(x, y, fg.Batch(x, y, **given)[2:])
     assert score == expected.fit(x, y, shuffle=False, **given).scores[0]
     np.testing.assert_array_equal(net.params, expected.params)
 
@@ -52,7 +52,7 @@ def test_a_later_batchs_factors_are_checked_too(role, wrong):
 
 def test_advantages_take_the_short_way_and_are_still_checked():
     net, expected, advantages = network(), network(), np.eye(3)[Y] * 5 * X[:, :1]
-    assert net.engine.train_fast(X, advantages) == expected.fit(X, advantages, shuffle=False).scores[0]
+    assert net.fast_path.train(X, advantages) == expected.fit(X, advantages, shuffle=False).scores[0]
     with pytest.raises(fg.DataError, match="shares from 0 to 1"):
         net.train_batch(X, advantages + 0.1)
 
@@ -128,7 +128,7 @@ def test_updating_touched_rows_alone_changes_no_number(rule, backend):
         np.testing.assert_allclose(net.gradients, dense.gradients, atol=1e-14)
     np.testing.assert_allclose(net.params, dense.params, atol=1e-14)
     np.testing.assert_allclose(net.updater.state, dense.updater.state, atol=1e-14)
-    assert net.engine._writer.sparse_rows
+    assert net.engine.writer.sparse_rows
 
 
 def test_lazy_updates_hold_the_momentum_of_other_rows(backend):

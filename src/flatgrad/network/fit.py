@@ -52,7 +52,7 @@ class Trainer(EpochLoop):
         steps_per_epoch: int | None = None,
     ) -> None:
         super().__init__(net, epochs, max_steps, callbacks, validate=validate, pretrain=pretrain, tracker=tracker)
-        self.by_weight = by_weight
+        self.by_weight, self._fast_path = by_weight, net.fast_path
         self.steps_per_epoch = 0 if steps_per_epoch is None else check_count("steps_per_epoch", steps_per_epoch)
 
     def fit_data(
@@ -229,7 +229,7 @@ class Trainer(EpochLoop):
         """The fast path to one update. Returns whether it could be taken."""
         state, before, x = self.state, self.state.iteration, item[0]
         try:
-            score = self.engine.train_fast(x, item[1], item[2:], self.observed)
+            score = self._fast_path.train(x, item[1], item[2:], self.observed)
         finally:  # Ctrl-C may come between the update and this
             if state.iteration != before:
                 state.position = then

@@ -35,6 +35,7 @@ from flatgrad.network.validating import copied, deferred, validation_of
 from flatgrad.runtime.accumulation import Accumulation
 from flatgrad.runtime.class_weights import ClassWeights, with_class_weights
 from flatgrad.runtime.engine import Engine
+from flatgrad.runtime.fast_path import FastPath
 from flatgrad.runtime.forking import repair_after_fork
 from flatgrad.runtime.labels import check_assumed_loss
 from flatgrad.runtime.normalizing import Normalizer, input_maps, output_maps, pulled_back, restored, settle_normalizer
@@ -71,7 +72,7 @@ class Network:
     Attributes:
         fit_notice: A warning for `fit` to give, about a loaded model that trains differently here.
         engine: Records and runs the programs. Its `state` has the vectors, counters and lock. Not a stable interface.
-        preprocessing: Turns the user's data into the engine's examples. Not a stable interface either.
+        preprocessing, fast_path: The checked and the fast way from the user's data to the engine. Not stable either.
     """
 
     updater_class: ClassVar[Callable[..., NetworkUpdater]]
@@ -114,6 +115,7 @@ class Network:
         placed = make_backend(dtype, threads, device, backend, precision)
         self._state = NetworkState(graph, placed, *flat_vectors(graph, placed, params, seed), seed, minibatch, *counts)
         self.engine = Engine(self._state, channels_last)
+        self.fast_path = FastPath(self.engine)
         self.preprocessing, self._streaming = Preprocessing(self.engine), Streaming(self.engine)
         self._pairing, self._accumulation = Pairing(self.engine), Accumulation(self._state)
         self.updater = type(self).updater_class(self, updater_state)
@@ -437,7 +439,7 @@ class Network:
         if self.fit_notice:
             warnings.warn(self.fit_notice, FlatgradWarning, stacklevel=2)
         normalize = self.preprocessing.should_normalize(normalize)
-        if not (normalize or self.tbptt_length) and (score := self.engine.train_fast(x, y, factors)) is not None:
+        if not (normalize or self.tbptt_length) and (score := self.fast_path.train(x, y, factors)) is not None:
             self.preprocessing.record_normalizing(False)
             return score
         trainer = Trainer(self, 1, None, ())
@@ -582,7 +584,7 @@ class Network:
         """
         self._pairing.has_inferred |= not training
         normalize = self.preprocessing.should_normalize(normalize)
-        if mask is None and not (normalize or training) and (y := self.engine.predict_fast(x)) is not None:
+        if mask is None and not (normalize or training) and (y := self.fast_path.predict(x)) is not None:
             return y
         names = self._state.graph.outputs
         outputs = self._activations(x, mask, names, normalize, training)

@@ -9,6 +9,7 @@ import msgspec
 
 from flatgrad.errors import ConfigurationError, FormatError
 from flatgrad.runtime.engine import Engine
+from flatgrad.runtime.fast_path import FastPath
 from flatgrad.runtime.state import UnfinishedBatch
 
 T = TypeVar("T")
@@ -22,6 +23,7 @@ class HasEngine(Protocol):
     """A network, for the modules that `Network` itself imports."""
 
     engine: Engine
+    fast_path: FastPath
     tbptt_length: int | None
 
 

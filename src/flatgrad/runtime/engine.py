@@ -7,26 +7,23 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from flatgrad.core.ops import Ops
 from flatgrad.core.sizes import Symbols
 from flatgrad.core.step import Step
 from flatgrad.core.tensor import Tensor
-from flatgrad.data.batching import Batch, blanked, hidden_by
-from flatgrad.errors import ConfigurationError, DataError, UnsupportedError
+from flatgrad.data.batching import blanked, hidden_by
+from flatgrad.errors import ConfigurationError, UnsupportedError
 from flatgrad.layers.context import CarriedState
 from flatgrad.layers.modes import fixed_mode
-from flatgrad.runtime.fast_path import DOUBT, CheckedShapes, check_in_program, has_advantages, unchecked
-from flatgrad.runtime.labels import check_assumed_loss, with_checked_labels
 from flatgrad.runtime.micro_batches import MicroBatch, MicroBatches, choose_micro_batch
-from flatgrad.runtime.observing import ObservationBuffer, Observations, observe
+from flatgrad.runtime.observing import Observations, observe
 from flatgrad.runtime.open_sizes import OpenLayout
 from flatgrad.runtime.program_cache import ProgramCache, Run
 from flatgrad.runtime.recording import Pass
 from flatgrad.runtime.state import NetworkState
 from flatgrad.runtime.statistics import check_sample, smallest_sample
-from flatgrad.runtime.training_step import TrainingRecorder, training_error
+from flatgrad.runtime.training_step import TrainingRecorder
 from flatgrad.runtime.updater import NetworkUpdater
 from flatgrad.runtime.validation import (
     BatchLayout,
@@ -34,13 +31,9 @@ from flatgrad.runtime.validation import (
     InputValidator,
     count_labelled,
     count_rows,
-    fits,
     layout_of,
 )
 from flatgrad.updaters.schedules import Scheduled
-
-_MOST_CONVERTED = 1 << 20
-_NOT_STORED = -np.inf
 
 Recording = Callable[[Pass], dict[str, Tensor]]
 """Records some work, and names the results to fetch."""
@@ -50,6 +43,10 @@ class Engine:
     """Records a network's programs on demand, and runs them on checked `Examples`. It lives as long as the network.
 
     Calls that run a program take `state.lock`. Whoever runs what `training` returns must hold it.
+
+    Attributes:
+        writer: The training program that wrote the gradient vector last, if one did.
+        latest_prediction: The fast path's, with the shape of its input.
     """
 
     updater: NetworkUpdater
@@ -58,24 +55,19 @@ class Engine:
         self.state = state
         self.validator = InputValidator(state.graph, state.backend.dtype, channels_last)
         self.runs = ProgramCache()
-        self._input_port = "x/" + next(iter(state.graph.inputs))
-        self._fast_path: MicroBatches | None = None
-        self._fast_path_shape: tuple[int, ...] | None = None
-        self._checked_shapes = CheckedShapes()
         self._segmenting: dict[int, CarriedState] = {}
-        self._writer: Run | None = None
+        self.writer: Run | None = None
         self._training = TrainingRecorder(state)
-        self._score = np.empty(1, state.backend.dtype)
-        graph, nodes = state.graph, state.graph.nodes.values()
-        ignores_labels = any(head.ignore_class is not None for head in graph.heads.values())
-        needs_validator = ignores_labels or bool(self.validator.integer_ports)
-        self._trains_on_pairs = len(graph.inputs) == len(graph.heads) == 1 and not needs_validator
-        source, head = next(iter(graph.inputs)), next(iter(graph.heads), "")
-        self._label_ports = "y/" + head, "classes/" + head
-        self._factor_ports = "mask/" + source, "label_mask/" + head, "sample_weight/" + head
+        nodes = state.graph.nodes.values()
+        self.latest_prediction: tuple[tuple[int, ...] | None, MicroBatches | None] = None, None
         self.memory = CarriedState(state.backend)
         self._stateful_rows = max(getattr(node.core, "stateful_rows", None) or 0 for node in nodes)
         self._noisy_calls = itertools.count() if any(fixed_mode(node.vertex) for node in nodes) else None
+
+    @property
+    def is_stateless(self) -> bool:
+        """Whether inference neither carries a state nor draws noise from call to call."""
+        return not (self._noisy_calls or self._stateful_rows)
 
     def use(self, updater: NetworkUpdater) -> None:
         """Train with this updater from now on."""
@@ -95,7 +87,7 @@ class Engine:
         """A loop moves the addresses in its program's table as it runs, so one that never ended leaves them wrong."""
         self.runs.clear()
         self.updater._runs.clear()
-        self._fast_path = self._fast_path_shape = self._writer = None
+        self.writer, self.latest_prediction = None, (None, None)
 
     def set_learning_rate(self, rate: Scheduled, only: str | None) -> None:
         """Programs stay, unless blocks merge or split, or a schedule comes or goes."""
@@ -123,7 +115,7 @@ class Engine:
         recording.step.memory = self.memory
         return recording
 
-    def _run(
+    def bound_run(
         self,
         kind: Hashable,
         layout: BatchLayout,
@@ -143,7 +135,7 @@ class Engine:
                 return self.runs.bound(kind, sizes, record_open)
         return record(self._pass(layout, carried, independent=independent))
 
-    def _micro_batches(
+    def micro_batches(
         self,
         kind: Hashable,
         record: Recording,
@@ -156,7 +148,7 @@ class Engine:
         def run_for(micro: MicroBatch) -> Run:
             own, layout = (kind, carried, micro.independent), layout_of(examples, micro.rows)
             return self.runs.get(
-                (own, layout), self._run, own, layout, partial(_storing, record=record), carried, micro.independent
+                (own, layout), self.bound_run, own, layout, partial(_storing, record=record), carried, micro.independent
             )
 
         rows, shapes = count_rows(examples), self.validator.shapes(examples)  # also checks the sizes that are left open
@@ -182,12 +174,12 @@ class Engine:
             if self._noisy_calls and not whole:  # the iteration stands still, so the seed must move
                 state = copy.copy(state)
                 state.seed += next(self._noisy_calls)
-            return self._micro_batches(kind, record, examples, carried, whole=whole).results(state, examples)
+            return self.micro_batches(kind, record, examples, carried, whole=whole).results(state, examples)
 
     def row_by_row(self, kind: Hashable, record: Recording, examples: Examples) -> np.ndarray:
         """The one result of a program that takes each example alone."""
         with self.state.lock:
-            return self._micro_batches(kind, record, examples, micro=MicroBatch(1)).results(self.state, examples)[0]
+            return self.micro_batches(kind, record, examples, micro=MicroBatch(1)).results(self.state, examples)[0]
 
     # Inference
 
@@ -198,7 +190,7 @@ class Engine:
         if not count_rows(examples):
             shapes = self.validator.shapes(examples)
             return [np.empty((0, *self.validator.outer(shapes[name])), self.validator.dtype) for name in names]
-        record = partial(_forward, names=names, training=training)
+        record = partial(forward_results, names=names, training=training)
         return self._results(("activations", names, training), record, examples, carried, whole=training)
 
     def has_training_mode(self, examples: Examples) -> bool:
@@ -207,35 +199,6 @@ class Engine:
         for training, recording in passes.items():
             recording.forward(training=training)
         return len(passes[False].ops.instructions) != len(passes[True].ops.instructions)
-
-    def predict_fast(self, given: ArrayLike) -> np.ndarray | None:
-        """The fast path for a plain array. On None, take the checked path, which explains faults."""
-        if getattr(given, "size", 0) > _MOST_CONVERTED and getattr(given, "dtype", None) != self.validator.dtype:
-            return None
-        if (x := unchecked(given, self.validator.dtype)) is None:
-            return None
-        examples = {self._input_port: x}
-        with self.state.lock:
-            if x.shape != self._fast_path_shape:
-                self._fast_path, self._fast_path_shape = self._find_fast_path(examples), x.shape
-            try:
-                return self._fast_path.results(self.state, examples)[0] if self._fast_path else None
-            except DataError:
-                return None
-
-    def _find_fast_path(self, examples: Examples) -> MicroBatches | None:
-        graph, validator, x = self.state.graph, self.validator, examples[self._input_port]
-        shape, *others = graph.inputs.values()
-        is_simple = not (others or graph.outputs[1:] or self._noisy_calls or self._stateful_rows)
-        is_simple = is_simple and self._input_port not in validator.integer_ports
-        if not (is_simple and x.size and fits(x.shape[1:], validator.outer(shape))):
-            return None
-
-        def record(recording: Pass) -> dict[str, Tensor]:
-            check_in_program(recording, validator)
-            return _forward(recording, graph.outputs)
-
-        return self._micro_batches("fast prediction", record, examples)
 
     def score(self, examples: Examples) -> float:
         """The score at inference, over any number of rows."""
@@ -260,7 +223,7 @@ class Engine:
 
         kind = "observations", watched
         with self.state.lock:
-            names = [port.removeprefix("result/") for port in self._micro_batches(kind, record, examples).ports]
+            names = [port.removeprefix("result/") for port in self.micro_batches(kind, record, examples).ports]
             return dict(zip(names, self._results(kind, record, examples), strict=True))
 
     def losses(self, examples: Examples) -> np.ndarray:
@@ -282,7 +245,7 @@ class Engine:
             self.updater.recorder(recording.step).add_penalty(score)
             return {"score": score}
 
-        self._writer = None
+        self.writer = None
         (score,) = self._results(("gradients", training), record, examples, carried, whole=True)
         return float(score[0])
 
@@ -299,7 +262,7 @@ class Engine:
             found = recording.backward(errors, chosen=lambda param: keep)
             return {name: recording.outward(dx) for name, dx in found.items()}
 
-        self._writer = None if keep else self._writer
+        self.writer = None if keep else self.writer
         found = self._results(("input gradients", training, keep), record, examples, whole=True)
         graph, is_last = self.state.graph, self.validator.channels_last
         masks = [None if graph.reads_padding else examples.get("mask/" + name) for name in graph.inputs]
@@ -320,81 +283,16 @@ class Engine:
         self.updater.train(pretrain)
         kind = "training", carried, pretrain, by_weight, watched
         record = partial(self.record_training, pretrain=pretrain, by_weight=by_weight, watched=watched)
-        return self._hand_over(self.runs.get((kind, layout), self._run, kind, layout, record, carried))
+        return self.hand_over(self.runs.get((kind, layout), self.bound_run, kind, layout, record, carried))
 
     def record_training(
         self, recording: Pass, pretrain: str | None, by_weight: bool, watched: tuple[str, ...] | None
     ) -> Run:
         return self._training.record(recording, self.updater, pretrain, by_weight, watched)
 
-    def train_fast(
-        self,
-        features: ArrayLike,
-        labels: ArrayLike,
-        factors: Sequence[ArrayLike | None] = (),
-        observed: ObservationBuffer | None = None,
-    ) -> float | None:
-        """The fast path to one update, and its score. On None nothing has changed: take the checked path.
-
-        Args:
-            factors: What follows the labels in a `Batch`.
-        """
-        state, score = self.state, self._score
-        x, y = unchecked(features, dtype := score.dtype), unchecked(labels, dtype)
-        if x is None or y is None or not self._trains_on_pairs:
-            return None
-        dense, classes = self._label_ports  # the program reads one of them
-        arrays = {self._input_port: x, dense: y, classes: y, "score": score}
-        watched = observed.watched if observed else None
-        key: tuple[object, ...] = x.shape, y.shape, watched
-        if factors:
-            for port, factor in zip(self._factor_ports, factors):  # noqa: B905
-                if factor is not None:
-                    if (factor := unchecked(factor, dtype)) is None:
-                        return None
-                    arrays[port], key = factor, (key, port, factor.shape)
-        with state.lock:
-            self.updater.train(None)
-            run = self.runs.get(key, self._fast_training, arrays, factors, watched)
-            if run is not self._writer:
-                self._hand_over(run)
-            if observed:
-                arrays |= observed.space(run.outputs, 1)
-            iteration, score[0] = state.iteration, _NOT_STORED
-            try:
-                guard = run.once(state, arrays)
-            finally:  # Ctrl-C may come between the update and this
-                state.iteration += (result := score.item()) != _NOT_STORED
-        if guard and guard.message != DOUBT:
-            raise training_error(guard, iteration)
-        return None if guard else result
-
-    def _fast_training(
-        self, arrays: Examples, factors: Sequence[ArrayLike | None], watched: tuple[str, ...] | None
-    ) -> Run:
-        """The program checks the values. So where one holds for these sizes too, they need no look from Python."""
-        use, validator, inputs = (watched, *arrays), self.validator, self.state.graph.inputs
-        if not validator.loss_is_assumed and (guess := self._checked_shapes.like(use, arrays)):
-            kind, layout = guess
-            if run := self.runs.find(kind, OpenLayout.of(layout, inputs, validator.channels_last)):
-                validator.shapes_for((validator.inner(layout[0][1][1:]),))  # a layer may refuse a length
-                return run
-        batch = Batch(arrays[self._input_port], arrays[self._label_ports[0]], *factors)
-        examples = with_checked_labels(validator.labelled(batch), validator)
-        check_assumed_loss(examples, self.validator)
-        advantages = has_advantages(examples, self.validator)
-
-        def record(recording: Pass) -> Run:
-            check_in_program(recording, self.validator, advantages=advantages)
-            return self.record_training(recording, None, False, watched)
-
-        kind, layout = ("fast training", watched, advantages), layout_of(examples)
-        self._checked_shapes.note(use, arrays, kind, layout)
-        return self._run(kind, layout, record)
-
-    def _hand_over(self, run: Run) -> Run:
+    def hand_over(self, run: Run) -> Run:
         """A program clears only those rows of a table's gradient that it wrote itself, so clear another's for it."""
-        last, self._writer, backend = self._writer, run, self.state.backend
+        last, self.writer, backend = self.writer, run, self.state.backend
         for rows in run.sparse_rows if last is not run else ():
             known = [old.indices for old in (last.sparse_rows if last else ()) if old.table.key == rows.table.key]
             backend.view(rows.table)[backend.to_numpy(known[0].storage.array).astype(np.intp) if known else ...] = 0
@@ -421,7 +319,7 @@ class Engine:
         return self._segmenting[batch_size]
 
 
-def _forward(recording: Pass, names: Sequence[str], training: bool = False) -> dict[str, Tensor]:
+def forward_results(recording: Pass, names: Sequence[str], training: bool = False) -> dict[str, Tensor]:
     recording.forward(training=training)
     return {name: recording.outward(recording.values[name]) for name in names}
 
