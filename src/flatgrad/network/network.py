@@ -15,9 +15,9 @@ from numpy.typing import DTypeLike
 
 from flatgrad.backends import make_backend
 from flatgrad.core.checks import check_count
-from flatgrad.data.batching import Batch, as_batch, as_features, as_rows, feature_data
+from flatgrad.data.batching import Batch, as_batch, as_features, feature_data
 from flatgrad.data.loading import Loader
-from flatgrad.errors import ConfigurationError, DataError, FlatgradWarning, ShapeError, TrainingError
+from flatgrad.errors import ConfigurationError, DataError, FlatgradWarning, TrainingError
 from flatgrad.graph.structure import Graph, Wiring
 from flatgrad.layers.base import Layer, LayerSettings, Pretrainable, Shape, Vertex
 from flatgrad.metrics.choosing import WantedMetrics, chosen_metrics
@@ -38,7 +38,7 @@ from flatgrad.runtime.engine import Engine
 from flatgrad.runtime.fast_path import FastPath
 from flatgrad.runtime.forking import repair_after_fork
 from flatgrad.runtime.labels import check_assumed_loss
-from flatgrad.runtime.normalizing import Normalizer, input_maps, output_maps, pulled_back, restored, settle_normalizer
+from flatgrad.runtime.normalizing import Normalizer, input_maps, pulled_back, restored, settle_normalizer
 from flatgrad.runtime.pairing import Pairing
 from flatgrad.runtime.state import NetworkState, ViewTable, aligned_copy, flat_vector, flat_vectors
 from flatgrad.runtime.updater import NetworkUpdater
@@ -534,20 +534,10 @@ class Network:
         The outputs meant are those of `predict` with the same `x`, `mask`, `training` and `normalize`. Without
         `training` it runs in training mode, and refuses an error that can only have come from other outputs.
         """
-        validator, examples = self.engine.validator, self.engine.validator.some_features(x, mask)
+        features = self.engine.validator.some_features(x, mask)
         normalize = self.preprocessing.gradients_normalized = self.preprocessing.should_normalize(normalize)
-        examples = self.preprocessing.scaled(examples, normalize)
-        features = dict(examples)
-        restoring = output_maps(validator, self.dtype) if normalize else {}
-        for name, values in by_name("error", error, self.graph.outputs, required=True).items():
-            given = as_rows("error", values, self.dtype)
-            if given.shape[1:] != (wanted := validator.outer(validator.shapes(examples)[name])):
-                raise ShapeError(
-                    f"Output {name!r} has shape {wanted} per example, but its error has shape {given.shape}."
-                )
-            if not len(given) or (len(given) != count_rows(examples) and not self.graph.changes_batch):
-                raise ShapeError(f"x has {count_rows(examples)} rows, but the error of {name!r} has {len(given)}.")
-            examples["error/" + name] = pulled_back(given, restoring.get(name), validator)
+        features = self.preprocessing.scaled(features, normalize)
+        examples = self.preprocessing.with_errors(features, error, normalize)
         with self._state.lock:
             if training is None:
                 self._pairing.check(features)

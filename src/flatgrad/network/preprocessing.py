@@ -4,15 +4,15 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from flatgrad.data.batching import Batch, as_batch, feature_data, labelled_data
+from flatgrad.data.batching import Batch, as_batch, as_rows, feature_data, labelled_data
 from flatgrad.data.blocks import block_rows, in_blocks
 from flatgrad.data.loading import Loader
-from flatgrad.errors import ConfigurationError
+from flatgrad.errors import ConfigurationError, ShapeError
 from flatgrad.network.loading import inference_batches
 from flatgrad.runtime.engine import Engine
 from flatgrad.runtime.labels import check_assumed_loss, with_checked_labels
-from flatgrad.runtime.normalizing import normalized
-from flatgrad.runtime.validation import Examples
+from flatgrad.runtime.normalizing import normalized, output_maps, pulled_back
+from flatgrad.runtime.validation import Examples, UserArrays, by_name, count_rows
 
 T = TypeVar("T")
 
@@ -57,6 +57,21 @@ class Preprocessing:
 
     def labelled(self, batch: Batch, normalize: bool) -> Examples:
         return with_checked_labels(self.scaled(self._validator.labelled(batch), normalize), self._validator)
+
+    def with_errors(self, features: Examples, error: UserArrays, normalize: bool) -> Examples:
+        """Scaled features, and the gradient at each output in its port "error/"."""
+        validator, examples = self._validator, dict(features)
+        restoring = output_maps(validator, validator.dtype) if normalize else {}
+        for name, values in by_name("error", error, validator.graph.outputs, required=True).items():
+            given = as_rows("error", values, validator.dtype)
+            if given.shape[1:] != (wanted := validator.outer(validator.shapes(examples)[name])):
+                raise ShapeError(
+                    f"Output {name!r} has shape {wanted} per example, but its error has shape {given.shape}."
+                )
+            if not len(given) or (len(given) != count_rows(examples) and not validator.graph.changes_batch):
+                raise ShapeError(f"x has {count_rows(examples)} rows, but the error of {name!r} has {len(given)}.")
+            examples["error/" + name] = pulled_back(given, restoring.get(name), validator)
+        return examples
 
     def to_train_on(self, batch: Batch, normalize: bool) -> Examples:
         with self.training_on(batch, normalize):
