@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from flatgrad.core.program import Instruction, Loop, Map, Product
 from flatgrad.core.sizes import are_static
-from flatgrad.core.tensor import Storage, Tensor
+from flatgrad.core.tensor import Storage, Tensor, ends
 from flatgrad.errors import ConfigurationError
 
 
@@ -27,7 +27,7 @@ def meet(a: Tensor, b: Tensor) -> bool:
     """Whether two views have an element in common. With symbolic sizes, whether that cannot be ruled out."""
     if a.storage is not b.storage or not (all(a.shape) and all(b.shape)):
         return False
-    if _are_apart(_moves(a), _moves(b), b.ends[0] - a.ends[0]):
+    if _are_apart(_moves(a), _moves(b), ends(b)[0] - ends(a)[0]):
         return False
     if not all(are_static((view.offset, *view.shape, *view.strides)) for view in (a, b)):
         return True

@@ -124,19 +124,8 @@ class Tensor(Expr):
         return False
 
     @property
-    def ends(self) -> tuple[int, int]:
-        """The first element of the storage that it touches, and the last."""
-        before = after = 0
-        for size, stride in zip(self.shape, self.strides, strict=True):
-            if (move := (size - 1) * stride) < 0:
-                before += move
-            else:
-                after += move
-        return self.offset + before, self.offset + after
-
-    @property
     def extent(self) -> Span:
-        first, last = self.ends
+        first, last = ends(self)
         return Span(first, last + 1)
 
     @property
@@ -174,19 +163,7 @@ class Tensor(Expr):
         return self[(..., *[None] * (ndim - self.ndim))]
 
     def broadcast_to(self, shape: Sequence[int]) -> Tensor:
-        return self.restride(shape, self.strides_over(shape))
-
-    def strides_over(self, shape: Sequence[int]) -> Sequence[int]:
-        """Its strides when it is broadcast to a shape."""
-        if len(shape) == len(self.shape) and all(map(operator.is_, shape, self.shape)):
-            return self.strides
-        added = len(shape) - len(self.shape)
-        if added >= 0:
-            axes = zip(self.strides, self.shape, shape[added:], strict=True)
-            kept = [stride if n == m else 0 for stride, n, m in axes if n in (m, 1)]
-            if len(kept) == len(self.shape):
-                return [0] * added + kept
-        raise ShapeError(f"An array of shape {self.shape} does not broadcast to {tuple(shape)}.")
+        return self.restride(shape, strides_over(self, shape))
 
     def try_reshape(self, *shape: int) -> Tensor | None:
         """A row-major reshape as a view, or None where that needs a copy. One size may be -1."""
@@ -258,6 +235,30 @@ class Tensor(Expr):
                     raise IndexError(f"The index {item} leaves an axis of size {size}.")
                 offset += stride * (item + size if item < 0 else item)
         return Tensor(self.storage, shape, strides, offset, advance)
+
+
+def ends(view: Tensor) -> tuple[int, int]:
+    """The first element of the storage that a view touches, and the last."""
+    before = after = 0
+    for size, stride in zip(view.shape, view.strides, strict=True):
+        if (move := (size - 1) * stride) < 0:
+            before += move
+        else:
+            after += move
+    return view.offset + before, view.offset + after
+
+
+def strides_over(view: Tensor, shape: Sequence[int]) -> Sequence[int]:
+    """A view's strides when it is broadcast to a shape."""
+    if len(shape) == len(view.shape) and all(map(operator.is_, shape, view.shape)):
+        return view.strides
+    added = len(shape) - len(view.shape)
+    if added >= 0:
+        axes = zip(view.strides, view.shape, shape[added:], strict=True)
+        kept = [stride if n == m else 0 for stride, n, m in axes if n in (m, 1)]
+        if len(kept) == len(view.shape):
+            return [0] * added + kept
+    raise ShapeError(f"An array of shape {view.shape} does not broadcast to {tuple(shape)}.")
 
 
 def _sliced(size: int, part: slice) -> tuple[int, int, int]:

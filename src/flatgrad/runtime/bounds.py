@@ -9,7 +9,7 @@ from flatgrad.core.garbage import collector_paused
 from flatgrad.core.ops import Ops
 from flatgrad.core.program import Instruction, Loop, Program
 from flatgrad.core.sizes import current
-from flatgrad.core.tensor import Tensor
+from flatgrad.core.tensor import Tensor, ends
 from flatgrad.errors import ShapeError, UnsupportedError
 
 _BEYOND_ANY_MEMORY = 2**58
@@ -53,7 +53,7 @@ def _check_bounds(instructions: Iterable[Instruction], rounds: int = 1) -> None:
 
 
 def _is_inside(view: Tensor, rounds: int) -> bool:
-    first, last = view.ends
+    first, last = ends(view)
     if move := (rounds - 1) * view.advance:
         first, last = first + min(move, 0), last + max(move, 0)
     return first >= 0 and last < view.storage.size

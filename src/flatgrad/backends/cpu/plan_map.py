@@ -29,7 +29,7 @@ from flatgrad.core.expr import Constant, Expr, walk
 from flatgrad.core.program import Map
 from flatgrad.core.sizes import Symbolic, highest, same, typical
 from flatgrad.core.spans import Span, cut
-from flatgrad.core.tensor import Storage, Tensor
+from flatgrad.core.tensor import Storage, Tensor, strides_over
 
 _MAX_PIECES = 16
 _MAX_COLUMNS = 128
@@ -263,7 +263,7 @@ def _loop_nest(instruction: Map, default: np.dtype) -> tuple[_LoopNest, np.dtype
 
 def _loop_order(shape: Sequence[int], operands: Sequence[Tensor]) -> tuple[LoopAxis, ...]:
     """The axes from the innermost out: first the one with the fewest gathers, then as the largest operand lies."""
-    strides = zip(*[operand.strides_over(shape) for operand in operands], strict=True)
+    strides = zip(*[strides_over(operand, shape) for operand in operands], strict=True)
     axes = [LoopAxis(size, steps) for size, steps in zip(shape, strides, strict=True) if highest(size) > 1]
     if len(axes) < 2:
         return tuple(axes) or (LoopAxis(1, tuple([int(x.ndim == len(shape) > 0) for x in operands])),)
