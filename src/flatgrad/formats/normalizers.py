@@ -44,10 +44,10 @@ def read_normalizer(source: Readable, title: str, limits: Limits) -> Scaler | Mu
             raise UnsupportedError(f"The normalizer in {title} is a Java-serialized object, as before DL4J 0.8.")
         if kind.name != "normalizer":
             raise fields.error(f"it is {kind.description}")
-        return _Reader(fields, limits).normalizer()
+        return _NormalizerReader(fields, limits).normalizer()
 
 
-class _Reader:
+class _NormalizerReader:
     def __init__(self, fields: FieldReader, limits: Limits) -> None:
         self.fields, self.limits = fields, limits
 

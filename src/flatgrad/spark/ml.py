@@ -26,7 +26,7 @@ def _param(name: str, doc: str, converter: Any) -> Param:
     return Param(Params._dummy(), name, doc, converter)
 
 
-class _Stage(
+class _PipelineStage(
     shared.HasFeaturesCol,
     shared.HasPredictionCol,
     shared.HasProbabilityCol,
@@ -58,15 +58,15 @@ class _Stage(
     def _value(self, name: str) -> Any:
         return self.getOrDefault(name) if self.isDefined(name) else None
 
-    def write(self) -> "_Writer":
-        return _Writer(self)
+    def write(self) -> "_StageWriter":
+        return _StageWriter(self)
 
     @classmethod
-    def read(cls) -> "_Reader":
-        return _Reader(cls)
+    def read(cls) -> "_StageReader":
+        return _StageReader(cls)
 
 
-class NetworkEstimator(_Stage, shared.HasLabelCol, shared.HasWeightCol, Estimator):
+class NetworkEstimator(_PipelineStage, shared.HasLabelCol, shared.HasWeightCol, Estimator):
     """Trains a copy of `network`, and returns it in a `NetworkModel`.
 
     Its params are featuresCol, labelCol, weightCol, epochs, strategy, workers, batchSize, averagingFrequency, weighted,
@@ -107,7 +107,7 @@ class NetworkEstimator(_Stage, shared.HasLabelCol, shared.HasWeightCol, Estimato
         return self._copyValues(NetworkModel(net))
 
 
-class NetworkModel(_Stage, Model):
+class NetworkModel(_PipelineStage, Model):
     """Adds the predictions of `network` in the columns that Spark's evaluators read.
 
     A classifier adds the class index as `predictionCol`, a vector with a score per class as `rawPredictionCol`, and
@@ -160,7 +160,7 @@ def _probabilities(scores: Column, link: str) -> Column:
     )
 
 
-class _Writer(DefaultParamsWriter):
+class _StageWriter(DefaultParamsWriter):
     """The model file goes into a Parquet cell, so that every file system that Spark knows will do."""
 
     def saveImpl(self, path: str) -> None:
@@ -175,12 +175,12 @@ class _Writer(DefaultParamsWriter):
         self.sparkSession.createDataFrame(cell, "model binary").write.parquet(posixpath.join(path, "network"))
 
 
-class _Reader(MLReader):
-    def __init__(self, stage_class: type[_Stage]) -> None:
+class _StageReader(MLReader):
+    def __init__(self, stage_class: type[_PipelineStage]) -> None:
         super().__init__()
         self._stage_class = stage_class
 
-    def load(self, path: str) -> _Stage:
+    def load(self, path: str) -> _PipelineStage:
         from flatgrad.formats.dl4j import load
 
         metadata = json.loads(self.sparkSession.read.text(posixpath.join(path, "metadata")).first().value)

@@ -154,7 +154,7 @@ def _decay(average: Expr, value: Expr, beta: float) -> Expr:
 
 
 @dataclass(frozen=True)
-class _Moments(Updater):
+class _AdamFamily(Updater):
     """The settings of Adam's family, whose coefficient is the rate with the bias corrections folded in."""
 
     learning_rate: Scheduled = 1e-3
@@ -175,7 +175,7 @@ class _Moments(Updater):
         return (alpha,)
 
 
-class Adam(_Moments):
+class Adam(_AdamFamily):
     """Kingma and Ba (2015). Unlike in PyTorch, epsilon is added to the uncorrected sqrt(v)."""
 
     def rule(self, grad: Expr, m: Expr, v: Expr, alpha: Expr) -> RuleResult:
@@ -183,7 +183,7 @@ class Adam(_Moments):
         return alpha * m / (sqrt(v) + self.epsilon), m, v
 
 
-class AdaMax(_Moments):
+class AdaMax(_AdamFamily):
     """Adam with a decaying maximum of |g| in place of sqrt(v). Epsilon is not in the formula."""
 
     slots = ("m", "w")
@@ -194,7 +194,7 @@ class AdaMax(_Moments):
         return alpha * m / w, m, w
 
 
-class Nadam(_Moments):
+class Nadam(_AdamFamily):
     """Adam with look-ahead. Unlike in Dozat (2016), v has no bias correction, so early steps are large."""
 
     corrects_second_moment = False
@@ -205,7 +205,7 @@ class Nadam(_Moments):
         return alpha * _decay(m, grad, self.beta1) / (sqrt(v) + self.epsilon), m, v
 
 
-class AMSGrad(_Moments):
+class AMSGrad(_AdamFamily):
     """Adam that divides by the greatest v so far. Unlike in Reddi et al. (2018), it is bias-corrected."""
 
     slots = ("m", "v", "h")
@@ -217,7 +217,7 @@ class AMSGrad(_Moments):
 
 
 @dataclass(frozen=True)
-class AdaBelief(_Moments):
+class AdaBelief(_AdamFamily):
     """Adam that divides by the deviation of g from m (Zhuang et al., 2020), without rectification."""
 
     epsilon: float = 1e-14
@@ -230,7 +230,7 @@ class AdaBelief(_Moments):
 
 
 @dataclass(frozen=True)
-class Lamb(_Moments):
+class Lamb(_AdamFamily):
     """Adam whose step is scaled to `learning_rate` times the norm of its parameter (You et al., 2020).
 
     As in optax, u = m' / (sqrt(v') + epsilon) + weight_decay * w, with corrected moments, and the step is

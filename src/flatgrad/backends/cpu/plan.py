@@ -63,7 +63,7 @@ class Plan:
         rounding: How the operands of products are rounded to 16 bits, if they do.
         changing: Inside a loop, the storages that it writes; otherwise None.
         seams: For a flat vector, where the results of products start and end in it.
-        holders: Among how many threads the last write to a storage was shared.
+        writers: Among how many threads the last write to a storage was shared.
         tables: Arrays whose addresses are in the calls, by what they hold.
     """
 
@@ -77,7 +77,7 @@ class Plan:
     sections: list[Section] = field(default_factory=lambda: [Section(1, [])])
     changing: set[Storage] | None = None
     seams: dict[Storage, set[int]] = field(default_factory=dict)
-    holders: dict[Storage, int] = field(default_factory=dict)
+    writers: dict[Storage, int] = field(default_factory=dict)
     tables: dict[Hashable, np.ndarray] = field(default_factory=dict)
     task_scratch: dict[tuple[int, np.dtype], Storage] = field(default_factory=dict)
 
@@ -100,14 +100,14 @@ class Plan:
         """How many threads so much work can keep busy, or more if that leaves operands on the cores that wrote them."""
         tasks = max(1, min(self.threads, int(typical(cycles) // CYCLES_PER_TASK)))
         for operand in operands:
-            if (holders := self.holders.get(operand.storage, 1)) > tasks:
-                tasks = max(tasks, min(holders, typical(operand.size) * operand.dtype.itemsize // BYTES_PER_TASK))
+            if (writers := self.writers.get(operand.storage, 1)) > tasks:
+                tasks = max(tasks, min(writers, typical(operand.size) * operand.dtype.itemsize // BYTES_PER_TASK))
         return tasks
 
     def note_writes(self, targets: Iterable[Tensor]) -> None:
         """Remember that the last stage wrote these."""
         for stage in self.sections[-1].stages[-1:]:
-            self.holders |= {target.storage: len(stage) for target in targets}
+            self.writers |= {target.storage: len(stage) for target in targets}
 
     def repeated(self, count: int, task: ThreadTask, stride: Callable[[Tensor], int]) -> ThreadTask:
         """A task that runs `count` times, while each address in it moves on by its `stride` in elements."""

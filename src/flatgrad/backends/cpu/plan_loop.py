@@ -33,7 +33,7 @@ def shares_of_rows(plan: Plan, loop: Loop) -> list[Span]:
 
 def plan_by_rows(plan: Plan, loop: Loop, spans: list[Span]) -> None:
     plan.sections.append(rounds := Section(loop.count, []))
-    alone, tasks = replace(plan, threads=1, holders={}), [ThreadTask() for _ in spans]
+    alone, tasks = replace(plan, threads=1, writers={}), [ThreadTask() for _ in spans]
     for each in loop.body:
         if isinstance(each, Product):
             plan_product(plan, each, spans)

@@ -36,7 +36,7 @@ def plan_tiles(plan: Plan, body: Sequence[Instruction], axes: int, private: Set[
             storage = stand_ins.setdefault((view.storage, moves), Storage(0, view.dtype))
         return Tensor(storage, view.shape[axes:], view.strides[axes:], view.offset)
 
-    alone = replace(plan, threads=1, sections=[Section(1, [])], prologue=None, holders={}, task_scratch={})
+    alone = replace(plan, threads=1, sections=[Section(1, [])], prologue=None, writers={}, task_scratch={})
     for instruction in body:
         shape = _shape(instruction)
         own = instruction.with_views(partial(first_position, rank=len(shape)))

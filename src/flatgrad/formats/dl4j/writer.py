@@ -32,7 +32,7 @@ from flatgrad.network.chain_and_graph import MultiLayerNetwork
 from flatgrad.network.network import Network
 
 
-class _Edge(NamedTuple):
+class _WrittenEdge(NamedTuple):
     """A vertex's output as DL4J has it.
 
     Attributes:
@@ -85,7 +85,7 @@ class _Writer:
         self.vertices: dict[str, Json] = {}
         self.sources: dict[str, list[str]] = {}
         self.edges = {
-            name: _Edge(name, shape, order_for(len(shape), net.channels_last), name)
+            name: _WrittenEdge(name, shape, order_for(len(shape), net.channels_last), name)
             for name, shape in net.graph.inputs.items()
         }
 
@@ -147,7 +147,7 @@ class _Writer:
 
     # Layers
 
-    def layer(self, node: Node, layer: Layer, edge: _Edge) -> _Edge:
+    def layer(self, node: Node, layer: Layer, edge: _WrittenEdge) -> _WrittenEdge:
         *wrappers, core = nested(layer)
         is_output = node.name in self.net.graph.outputs
         by_rows = isinstance(core, PER_STEP) and all(type(wrapper) is Frozen for wrapper in wrappers)
@@ -185,7 +185,7 @@ class _Writer:
 
     # Preprocessors
 
-    def steps(self, vertex: Vertex | None, edge: _Edge) -> _Edge:
+    def steps(self, vertex: Vertex | None, edge: _WrittenEdge) -> _WrittenEdge:
         """An edge after the reshape in front of a layer."""
         if vertex is None:
             return edge
@@ -206,7 +206,7 @@ class _Writer:
             return self.vertex(self.spare_name(), vertex, [edge])
         return self.preprocess(vertex, edge)
 
-    def preprocess(self, vertex: Vertex, edge: _Edge) -> _Edge:
+    def preprocess(self, vertex: Vertex, edge: _WrittenEdge) -> _WrittenEdge:
         shape, given = tuple(vertex.output_shape(edge.shape)), edge.shape
         if isinstance(vertex, Unflatten) and len(given) > 1:
             if len(given) == len(shape) and all(a in (None, b) for a, b in zip(given, shape, strict=True)):
@@ -225,13 +225,13 @@ class _Writer:
         gives_last = last and bool(row and (row.gives or row.layout).key)
         return edge._replace(shape=shape, order=order_for(len(shape), gives_last), pending=(*edge.pending, entry))
 
-    def as_sequence(self, edge: _Edge) -> _Edge:
+    def as_sequence(self, edge: _WrittenEdge) -> _WrittenEdge:
         if not edge.as_rows:
             return edge
         rows = edge._replace(shape=edge.shape[:1], order=(0,), as_rows=False)
         return self.preprocess(FeedForwardToRnn(), rows)._replace(shape=edge.shape)
 
-    def arranged(self, edge: _Edge, layout: Any, *, is_output: bool = False) -> tuple[_Edge, bool]:
+    def arranged(self, edge: _WrittenEdge, layout: Any, *, is_output: bool = False) -> tuple[_WrittenEdge, bool]:
         """An edge in an order that a vertex with this layout can read, and whether that is channels last."""
         if layout is None and not is_output:
             return edge, False
@@ -239,13 +239,13 @@ class _Writer:
         last = layout is not ALWAYS_FIRST and (self.net.channels_last if is_free else is_last(edge.order))
         return self.turned(edge, order_for(len(edge.shape), last)), last
 
-    def turned(self, edge: _Edge, order: Permutation) -> _Edge:
+    def turned(self, edge: _WrittenEdge, order: Permutation) -> _WrittenEdge:
         entries = [PREPROCESSORS.write(swap, self.writing) for swap in swaps(edge.order, order)]
         return edge._replace(order=order, pending=(*edge.pending, *entries))
 
     # Other vertices
 
-    def vertex(self, name: str, vertex: Vertex, edges: list[_Edge]) -> _Edge:
+    def vertex(self, name: str, vertex: Vertex, edges: list[_WrittenEdge]) -> _WrittenEdge:
         if isinstance(vertex, StopGradient | Frozen):
             edge = self.vertex(name, vertex.layer if isinstance(vertex, Frozen) else vertex.vertex, edges)
             self.vertices[name] = {CLASS: FROZEN_VERTEX, "underlying": self.vertices[name]}
@@ -272,14 +272,16 @@ class _Writer:
             VERTICES.write(vertex, replace(self.writing, shape=shapes[0], more_shapes=(*shapes[1:],))) | keys,
             sources,
         )
-        return _Edge(name, shape, order if len(shape) == len(order) else order_for(len(shape), last=False), timeline)
+        return _WrittenEdge(
+            name, shape, order if len(shape) == len(order) else order_for(len(shape), last=False), timeline
+        )
 
-    def check_timeline(self, model: _Edge) -> None:
+    def check_timeline(self, model: _WrittenEdge) -> None:
         shape = self.net.graph.inputs[str(model.timeline)]
         if self.net.channels_last or len(shape) != 2 or shape[-1] != model.shape[-1]:
             self.writing.note("DL4J can repeat features only for the steps of a channels-first input of the network")
 
-    def settled(self, edge: _Edge, name: str) -> _Edge:
+    def settled(self, edge: _WrittenEdge, name: str) -> _WrittenEdge:
         """An edge whose pending preprocessors have become a vertex."""
         entry = {CLASS: PREPROCESSOR_VERTEX, "preProcessor": _composed(edge.pending)}
         self.put(name, entry if edge.pending else VERTICES.write(Scale(1), self.writing), [edge.source])

@@ -25,7 +25,7 @@ from flatgrad.formats.keras.files import Saved
 from flatgrad.formats.keras.legacy import KERAS_1
 from flatgrad.formats.keras.optimizers import Optimizer, OptimizerState, compiled_optimizer, saved_state
 from flatgrad.formats.keras.specs import KerasShape, Spec, SpecReader, Topology, unused
-from flatgrad.formats.keras.variables import Origin, Origins
+from flatgrad.formats.keras.variables import Origins, WeightOrigin
 from flatgrad.formats.keras.walk import Walk, odd_settings, replacement_for, require_supported
 from flatgrad.formats.keras.weights import attach
 from flatgrad.functions.activations import Identity, Softmax, as_activation
@@ -176,7 +176,7 @@ class Conversion:
         return net
 
     @cached_property
-    def _trained(self) -> list[variables.Variable]:
+    def _trained(self) -> list[variables.KerasWeight]:
         return variables.trained_variables(self.model, self.file.frozen.__contains__)
 
     def _resumed(self, optimizer: Optimizer) -> tuple[Optimizer, OptimizerState | None]:
@@ -215,7 +215,7 @@ class Conversion:
         net.updater.ages = dict.fromkeys(net.updater.ages, state.iteration)
 
 
-def _add_weight_settings(name: str, entry: PendingVertex, origins: Mapping[ParamSpec, Origin]) -> None:
+def _add_weight_settings(name: str, entry: PendingVertex, origins: Mapping[ParamSpec, WeightOrigin]) -> None:
     """What we lack becomes a constraint that refuses, so it is no obstacle once the layer is frozen or replaced."""
     assert isinstance(entry.vertex, Layer)
     assert isinstance(entry.part, Spec)

@@ -30,7 +30,7 @@ _SPAN, _MARK = 2**32, 0.375
 """An element's number is its weight's times the span, plus its place, plus a mark that no constant has."""
 
 
-class Variable(NamedTuple):
+class KerasWeight(NamedTuple):
     """One of Keras's weights."""
 
     spec: Spec
@@ -48,10 +48,10 @@ class Variable(NamedTuple):
         return key, self.spec.config.get(key)
 
 
-class Origin(NamedTuple):
+class WeightOrigin(NamedTuple):
     """For each element of a parameter, its place in the raveled `variable`."""
 
-    variable: Variable
+    variable: KerasWeight
     places: np.ndarray
 
     def of(self, spec: ParamSpec) -> np.ndarray:
@@ -59,20 +59,20 @@ class Origin(NamedTuple):
         return self.places.reshape(spec.shape).ravel(spec.order)
 
 
-Origins = Mapping[tuple[str, str], Origin]
+Origins = Mapping[tuple[str, str], WeightOrigin]
 """By the name of a vertex and the key of its parameter. Constants have none."""
 
 
-def trained_variables(model: Spec, is_frozen: Callable[[Spec], bool]) -> list[Variable]:
+def trained_variables(model: Spec, is_frozen: Callable[[Spec], bool]) -> list[KerasWeight]:
     """In the order of Keras's `trainable_weights`."""
     specs = (spec for spec in model.walk() if not is_frozen(spec))
-    return [Variable(spec, name) for spec in specs for name in spec.weights if name not in STATISTICS]
+    return [KerasWeight(spec, name) for spec in specs for name in spec.weights if name not in STATISTICS]
 
 
 def find_origins(model: Spec, convert: Callable[[], Mapping[str, PendingVertex]]) -> Origins:
     """`convert` gives the vertices for the weights that the model has at that moment."""
     real = {spec: spec.weights for spec in model.walk() if spec.kind != "Normalization"}
-    variables = [Variable(spec, name) for spec, weights in real.items() for name in weights]
+    variables = [KerasWeight(spec, name) for spec, weights in real.items() for name in weights]
     numbered: dict[Spec, dict[str, np.ndarray]] = {spec: {} for spec in real}
     for number, variable in enumerate(variables, 1):
         places = np.arange(variable.values.size).reshape(variable.values.shape)
@@ -91,12 +91,12 @@ def find_origins(model: Spec, convert: Callable[[], Mapping[str, PendingVertex]]
             if 0 < number <= len(variables):
                 places, variable = values - (number * _SPAN + _MARK), variables[number - 1]
                 if ((places == np.floor(places)) & (places >= 0) & (places < variable.values.size)).all():
-                    origins[name, key] = Origin(variable, places.astype(np.intp))
+                    origins[name, key] = WeightOrigin(variable, places.astype(np.intp))
     return origins
 
 
 def has_settings_per_weight(model: Spec) -> bool:
-    variables = (Variable(spec, name) for spec in model.walk() for name in spec.weights)
+    variables = (KerasWeight(spec, name) for spec in model.walk() for name in spec.weights)
     return any(variable.setting(role)[1] for variable in variables for role in ("regularizer", "constraint"))
 
 
@@ -107,13 +107,15 @@ def coefficients(regularizer: object) -> tuple[float, float]:
     return get(given.config, "l1", float, 0.0), get(given.config, "l2", float, 0.0)
 
 
-def _stated(origins: Mapping[ParamSpec, Origin], role: str) -> Iterator[tuple[ParamSpec, Origin, str, object]]:
+def _stated(
+    origins: Mapping[ParamSpec, WeightOrigin], role: str
+) -> Iterator[tuple[ParamSpec, WeightOrigin, str, object]]:
     for spec, origin in origins.items():
         if (setting := origin.variable.setting(role))[1]:
             yield spec, origin, *setting
 
 
-def weight_settings(origins: Mapping[ParamSpec, Origin]) -> Json:
+def weight_settings(origins: Mapping[ParamSpec, WeightOrigin]) -> Json:
     """A layer's penalties and constraints, from those of the weights that its parameters came from."""
     penalties, limits, settings = dict.fromkeys(origins, (0.0, 0.0)), [], Json()
     for spec, _, key, given in _stated(origins, "regularizer"):
@@ -132,7 +134,7 @@ def weight_settings(origins: Mapping[ParamSpec, Origin]) -> Json:
     return settings | ({"constraints": limits} if limits else {})
 
 
-def _constraint(given: KerasObject, spec: ParamSpec, origin: Origin) -> constraints.Constraint:
+def _constraint(given: KerasObject, spec: ParamSpec, origin: WeightOrigin) -> constraints.Constraint:
     given.require_known(CONSTRAINT_KEYS.get(given.kind))
     config = given.config
     if given.kind == "nonneg":
@@ -147,7 +149,7 @@ def _constraint(given: KerasObject, spec: ParamSpec, origin: Origin) -> constrai
     return constraints.MinMaxNorm(get(config, "min_value", float), get(config, "max_value", float), **where)
 
 
-def _norm_axes(stated: int | list[int] | None, spec: ParamSpec, origin: Origin) -> tuple[int, ...]:
+def _norm_axes(stated: int | list[int] | None, spec: ParamSpec, origin: WeightOrigin) -> tuple[int, ...]:
     """The axes of our parameter that hold the elements which Keras takes a norm over."""
     shape = origin.variable.values.shape
     summed = range(len(shape)) if stated is None else [axis % len(shape) for axis in np.ravel(stated)]
