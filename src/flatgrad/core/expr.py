@@ -172,7 +172,8 @@ class _Comparison(Call):
 
     __slots__ = ("_truth",)
 
-    def __init__(self, test: Any, truth: bool) -> None:
+    def __init__(self, test: Expr, truth: bool) -> None:
+        assert isinstance(test, Call)
         self.name, self.args, self._truth = test.name, test.args, truth
 
     def __bool__(self) -> bool:

@@ -14,11 +14,14 @@ import operator
 import random
 from collections.abc import Callable, Hashable, Iterable
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 
 N = TypeVar("N", bound=float)
+
+Number: TypeAlias = "float | Symbolic"
+Whole: TypeAlias = "int | Size"
 
 Terms = dict[tuple[int, ...], int]
 """A polynomial: the coefficient of each product of atoms, which are given by their sorted numbers."""
@@ -68,7 +71,7 @@ class Symbols:
         self.atoms: list[Size] = []
         self.polynomials: dict[int, Any] = {}
         self.memo: dict[Hashable, Any] = {}
-        self._nodes: dict[tuple[Any, ...], Any] = {}
+        self._nodes: dict[Hashable, Any] = {}
         self._points = random.Random(0)
 
     def release(self) -> None:
@@ -85,18 +88,18 @@ class Symbols:
             self.guards[test] = True
         return cast(int, size)
 
-    def require(self, name: str, a: Any, b: Any) -> bool:
+    def require(self, name: str, a: Number, b: Number) -> bool:
         """The outcome of a comparison, which is a guard from now on."""
         test = self.node(name, a, b)
         return self.guards.setdefault(test, bool(test.value))
 
-    def node(self, name: str, *args: Any) -> Any:
+    def node(self, name: str, *args: Number) -> Ratio:
         """A float, or the outcome of a comparison."""
         if (key := (name, *args)) not in self._nodes:
             self._nodes[key] = Ratio(self, name, args, *_results(name, args))
         return self._nodes[key]
 
-    def atom(self, name: str, args: tuple[Any, ...], low: int, high: int) -> Any:
+    def atom(self, name: str, args: tuple[Whole, ...], low: int, high: int) -> Any:
         """A whole number that is no polynomial of others, and lies between two bounds."""
         if low == high:
             return low
@@ -104,13 +107,13 @@ class Symbols:
             size = self._nodes[key] = self._atom(name, args, *_results(name, args), low, high)
         return size
 
-    def _atom(self, name: str, args: tuple[Any, ...], value: int, typical: int, low: int, high: int) -> Size:
+    def _atom(self, name: str, args: tuple[Whole, ...], value: int, typical: int, low: int, high: int) -> Size:
         terms: Terms = {(len(self.atoms),): 1}
         point = self._points.getrandbits(_FINGERPRINT_BITS)
         self.atoms.append(size := Size(self, name, args, value, typical, low, high, terms, point))
         return size
 
-    def sum(self, a: Size, factor: int, b: int | Size, fingerprint: int) -> Any:
+    def sum(self, a: Size, factor: int, b: Whole, fingerprint: int) -> Whole:
         """The new polynomial `a * factor + b`."""
         terms = a.terms.copy() if factor == 1 else {atoms: own * factor for atoms, own in a.terms.items()}
         value, typical = a.value * factor, a.typical * factor
@@ -143,7 +146,7 @@ class Symbols:
         value, typical, bounds = a.value * b.value, a.typical * b.typical, _product_bounds(a.low, a.high, b.low, b.high)
         return Size(self, "multiply_add", (a, b, 0), value, typical, *bounds, terms, fingerprint)
 
-    def term(self, coefficient: int, atoms: Iterable[int]) -> Any:
+    def term(self, coefficient: int, atoms: Iterable[int]) -> int:
         return math.prod(map(self.atoms.__getitem__, atoms)) * coefficient
 
     def _bounds(self, terms: Terms) -> tuple[int, int]:
@@ -172,7 +175,7 @@ def _product_bounds(a_low: int, a_high: int, b_low: int, b_high: int) -> tuple[i
     return min(corners), max(corners)
 
 
-def _as_float(number: Any) -> Any:
+def _as_float(number: Real | Number) -> Number:
     if isinstance(number, Size):
         return number.symbols.node("float", number)
     return number if isinstance(number, Ratio) else float(number)
@@ -188,7 +191,7 @@ def _float_operator(name: str, *, swap: bool = False) -> Callable[[Symbolic, Any
     return method
 
 
-def _with_array(operation: Callable[[Any, Any], Any], number: Symbolic, other: Any, swap: bool = False) -> Any:
+def _with_array(operation: np.ufunc, number: Symbolic, other: object, swap: bool = False) -> np.ndarray:
     if not isinstance(other, np.ndarray):
         return NotImplemented
     return operation(other, number.pinned()) if swap else operation(number.pinned(), other)
@@ -196,6 +199,8 @@ def _with_array(operation: Callable[[Any, Any], Any], number: Symbolic, other: A
 
 class Symbolic:
     """A number that is known when a call binds its sizes.
+
+    Its operators give an int, a float, an array or their symbolic kin, by what they meet, so they are not typed.
 
     Attributes:
         name, args: The operation that gives it.
@@ -207,7 +212,7 @@ class Symbolic:
     __hash__ = object.__hash__
     __array_priority__ = 1
 
-    def __init__(self, symbols: Symbols, name: str, args: tuple[Any, ...], value: Any, typical: Any) -> None:
+    def __init__(self, symbols: Symbols, name: str, args: tuple[Number, ...], value: Any, typical: Any) -> None:
         self.symbols, self.name, self.args, self.value, self.typical = symbols, name, args, value, typical
 
     def pinned(self) -> Any:
@@ -227,7 +232,7 @@ class Symbolic:
     def __int__(self) -> int:
         return int(self.pinned())
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+    def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.pinned(), dtype)
 
     def __bool__(self) -> bool:
@@ -257,28 +262,28 @@ class Symbolic:
             else self.pinned() ** exponent
         )
 
-    def _compare(self, name: str, a: Any, b: Any) -> Any:
+    def _compare(self, name: str, a: Any, b: Any) -> bool:
         if not (isinstance(a, Real) and isinstance(b, Real)):
             return NotImplemented
         return self.symbols.require("float_" + name, _as_float(a), _as_float(b))
 
-    def __eq__(self, other: Any) -> Any:
+    def __eq__(self, other: object) -> bool:
         return self is other or self._compare("equal", self, other)
 
-    def __lt__(self, other: Any) -> Any:
+    def __lt__(self, other: object) -> bool:
         return self._compare("less", self, other)
 
-    def __gt__(self, other: Any) -> Any:
+    def __gt__(self, other: object) -> bool:
         return self._compare("less", other, self)
 
-    def __le__(self, other: Any) -> Any:
+    def __le__(self, other: object) -> bool:
         return _negated(self._compare("less", other, self))
 
-    def __ge__(self, other: Any) -> Any:
+    def __ge__(self, other: object) -> bool:
         return _negated(self._compare("less", self, other))
 
 
-def _negated(outcome: Any) -> Any:
+def _negated(outcome: bool) -> bool:
     return outcome if outcome is NotImplemented else not outcome
 
 
@@ -303,7 +308,7 @@ class Size(Symbolic):
         self,
         symbols: Symbols,
         name: str,
-        args: tuple[int | Size, ...],
+        args: tuple[Whole, ...],
         value: int,
         typical: int,
         low: int,
@@ -379,7 +384,7 @@ class Size(Symbolic):
         return _remainder(self, other) if is_whole else self.pinned() % other
 
     def __rmod__(self, other: Any) -> Any:
-        return _remainder(other, self) if isinstance(other, Integral) else other % self.pinned()
+        return _remainder(int(other), self) if isinstance(other, Integral) else other % self.pinned()
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other
@@ -390,12 +395,12 @@ class Size(Symbolic):
     def __bool__(self) -> bool:
         return self.low > 0 or self != 0
 
-    def __eq__(self, other: Any) -> Any:
+    def __eq__(self, other: object) -> bool:
         if type(other) is int and not self.low <= other <= self.high:
             return False
         return self is other or self._compare("equal", self, other)
 
-    def _compare(self, name: str, a: Any, b: Any) -> Any:
+    def _compare(self, name: str, a: Any, b: Any) -> bool:
         if not (type(a) in _WHOLE and type(b) in _WHOLE):
             if isinstance(a, Integral) and isinstance(b, Integral):
                 return self._compare(name, *(x if isinstance(x, Size) else int(x) for x in (a, b)))
@@ -420,27 +425,27 @@ if not TYPE_CHECKING:
     Real.register(Ratio)
 
 
-def _terms(size: int | Size) -> Terms:
+def _terms(size: Whole) -> Terms:
     return size.terms if isinstance(size, Size) else {(): size}
 
 
-def _floor_divide(symbols: Symbols, a: Any, b: Any) -> Any:
+def _floor_divide(symbols: Symbols, a: Whole, b: Whole) -> int:
     """What divides exactly stays a polynomial."""
     if b <= 0:
-        return -a // -b if b else current(a) // 0
+        return -a // -b if b else lowest(a) // 0
     quotient, rest = _divide_polynomials(symbols, a, b) if isinstance(b, Size) else _divide_terms(symbols, a, b)
     least, most, low, high = lowest(rest), highest(rest), max(lowest(b), 1), max(highest(b), 1)
     bounds = least // (low if least < 0 else high), most // (high if most < 0 else low)
     return quotient + symbols.atom("floor_divide", (rest, b), *bounds)
 
 
-def _divide_terms(symbols: Symbols, a: Any, b: int) -> tuple[Any, Any]:
+def _divide_terms(symbols: Symbols, a: Whole, b: int) -> tuple[int, Whole]:
     """The quotient of the terms that `b` divides, and the others."""
-    quotient = sum([symbols.term(own // b, atoms) for atoms, own in a.terms.items() if own % b == 0])
+    quotient = sum([symbols.term(own // b, atoms) for atoms, own in _terms(a).items() if own % b == 0])
     return quotient, a - quotient * b
 
 
-def _divide_polynomials(symbols: Symbols, a: Any, b: Size) -> tuple[Any, Any]:
+def _divide_polynomials(symbols: Symbols, a: Whole, b: Size) -> tuple[int, Whole]:
     """The quotient and 0 if `b` divides `a`; otherwise 0 and `a`."""
     quotient, rest, lead = 0, a, max(b.terms, key=_degree)
     while not same(rest, 0):
@@ -461,7 +466,7 @@ def _degree(factors: tuple[int, ...]) -> tuple[int, tuple[int, ...]]:
     return len(factors), factors[::-1]
 
 
-def _remainder(a: Any, b: Any) -> Any:
+def _remainder(a: Whole, b: Whole) -> Whole:
     rest = a - a // b * b
     return rest.within(0, highest(b) - 1) if isinstance(rest, Size) and b > 0 else rest
 
@@ -478,15 +483,15 @@ def typical(number: N) -> N:
     return number.typical if isinstance(number, Symbolic) else number
 
 
-def lowest(size: int | Size) -> int:
+def lowest(size: Whole) -> int:
     return size.low if isinstance(size, Size) else size
 
 
-def highest(size: int | Size) -> int:
+def highest(size: Whole) -> int:
     return size.high if isinstance(size, Size) else size
 
 
-def same(a: int, b: int) -> bool:
+def same(a: Whole, b: Whole) -> bool:
     """Whether two sizes are equal in every call."""
     return a is b or not (isinstance(a, Size) or isinstance(b, Size) or a != b)
 

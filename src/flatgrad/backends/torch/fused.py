@@ -2,9 +2,7 @@
 
 import hashlib
 import linecache
-from collections.abc import Callable
 from functools import lru_cache, partial
-from typing import Any
 
 import triton
 import triton.language as tl
@@ -15,7 +13,7 @@ from flatgrad.core.program import Map, Random
 
 
 @lru_cache(maxsize=4096)
-def jit(source: str) -> Any:
+def jit(source: str) -> triton.JITFunction:
     """The function `kernel` of generated source. Triton reads source through `inspect`, hence the line cache."""
     filename = f"<flatgrad kernel {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
@@ -33,7 +31,7 @@ class FusedKernels(Kernels):
         return partial(self._bind, [random_launch(instruction)])
 
     def _bind(self, launches: list[Launch], turn: int) -> TorchKernel:
-        calls: list[Callable[[], Any]] = [
+        calls: list[TorchKernel] = [
             partial(jit(source)[grid], *(self.memory.pointer(view, turn) for view in views))
             for source, grid, views in launches
         ]

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -11,10 +10,12 @@ from flatgrad.backends.torch.lowering import Matmul
 from flatgrad.backends.torch.memory import DeviceMemory, View, torch_type
 from flatgrad.core.dtypes import DTYPES
 from flatgrad.core.expr import Constant
-from flatgrad.core.program import CumulativeSum, Instruction, Lookup, Loop, Map, Random, Sort
+from flatgrad.core.program import CumulativeSum, Instruction, Load, Lookup, Loop, Map, Random, Sort, Stop, Store
 from flatgrad.core.tensor import Tensor
 
-TorchKernel = Callable[[], Any]
+TorchKernel = Callable[[], object]
+
+Transfer = Load | Store | Stop
 
 KernelByRound = Callable[[int], TorchKernel]
 """Gives an instruction's kernel for one round of its loop."""
@@ -46,7 +47,7 @@ class Kernels:
         transfer: Makes the kernels of `Load`, `Store` and `Stop`, which depend on how the program is run.
     """
 
-    def __init__(self, memory: DeviceMemory, transfer: Callable[[Any, int], TorchKernel]) -> None:
+    def __init__(self, memory: DeviceMemory, transfer: Callable[[Transfer, int], TorchKernel]) -> None:
         self.memory, self.transfer = memory, transfer
 
     def unrolled(self, instructions: Sequence[Instruction]) -> Iterator[TorchKernel]:
@@ -71,6 +72,7 @@ class Kernels:
             case CumulativeSum(totals, values):
                 dtype = torch.float64 if values.dtype.kind == "f" else torch.int64
                 return partial(self._rows, totals, values, partial(torch.cumsum, dim=1, dtype=dtype))
+        assert isinstance(instruction, Transfer)
         return lambda turn: self.transfer(instruction, turn)
 
     def map(self, instruction: Map) -> KernelByRound:
