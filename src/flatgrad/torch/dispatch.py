@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from flatgrad.errors import DataError
+from flatgrad.torch.graph import with_instances
 from flatgrad.torch.operators import LOWERINGS, REWRITES
 from flatgrad.torch.recording import Recording, place, refusal, tensors_in
 from flatgrad.torch.shadows import Shadows, concrete, is_open
@@ -116,7 +117,7 @@ class OperatorMode(TorchDispatchMode):
             return self._decomposed(func, args, kwargs)
         is_view = func.is_view or torch.Tag.inplace_view in func.tags
         if is_view and not self._open:  # whether such a view passes a gradient shows where it is used
-            operands = (*tree_map_only(torch.Tensor, recording.value, (args, kwargs)), False)
+            operands = (*with_instances(torch.Tensor, recording.value, (args, kwargs)), False)
         else:
             operands = recording.operands(args, kwargs)
         if is_view:

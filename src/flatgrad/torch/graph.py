@@ -4,10 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.fx.node import map_aggregate
+
+T = TypeVar("T")
+
+
+def instances_in(kind: type[T], arguments: Any) -> list[T]:
+    """In nested tuples, lists and dicts. FX walks them in C++, several times as fast as pytrees do."""
+    found: list[T] = []
+    map_aggregate(arguments, lambda x: found.append(x) if isinstance(x, kind) else None)
+    return found
+
+
+def with_instances(kind: type[T], change: Callable[[T], Any], arguments: Any) -> Any:
+    return map_aggregate(arguments, lambda x: change(x) if isinstance(x, kind) else x)
 
 
 @dataclass(eq=False)
@@ -56,7 +69,7 @@ class Node:
 
     @property
     def inputs(self) -> list[Value]:
-        return [leaf for leaf in tree_leaves((self.args, self.kwargs)) if isinstance(leaf, Value)]
+        return instances_in(Value, (self.args, self.kwargs))
 
 
 @dataclass(eq=False)

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import DTypeLike
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from flatgrad.core.aliasing import collapsed
 from flatgrad.core.dtypes import COMPARISONS, DTYPES, INT64, LOGIC, cast
@@ -20,7 +20,7 @@ from flatgrad.core.step import Step
 from flatgrad.core.tensor import Tensor, largest
 from flatgrad.errors import DataError, FlatgradError, UnsupportedError
 from flatgrad.torch.fusion import fuse_cross_entropy
-from flatgrad.torch.graph import Backward, Node, Value
+from flatgrad.torch.graph import Backward, Node, Value, with_instances
 from flatgrad.torch.recording import refusal
 
 Operands = Literal["formulas", "shaped formulas", "tensors"]
@@ -119,7 +119,7 @@ class Lowering:
             self.node, rule, start = node, LOWERINGS[node.name], len(self.ops.tape)
             self.ops.label = f"{node.name} forward"
             try:
-                args, kwargs = tree_map_only(Value, partial(self.operand, takes=rule.takes), (node.args, node.kwargs))
+                args, kwargs = with_instances(Value, partial(self.operand, takes=rule.takes), (node.args, node.kwargs))
                 dtypes = {value: numpy_type(value.dtype) for value in filter(None, node.results)}
                 results = tree_leaves(rule.lower(self, *args, **kwargs))
             except FlatgradError as error:

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.autograd.function import BackwardCFunction
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 import flatgrad
 from flatgrad.errors import UnsupportedError
-from flatgrad.torch.graph import Backward, Geometry, Live, Memory, Node, Value
+from flatgrad.torch.graph import Backward, Geometry, Live, Memory, Node, Value, instances_in, with_instances
 from flatgrad.torch.memory import snapshot
 from flatgrad.torch.shadows import concrete
 
@@ -43,7 +43,7 @@ def refusal(what: str, advice: str, where: str | None = None) -> UnsupportedErro
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    return instances_in(torch.Tensor, tree)
 
 
 def is_plain_parameter(tensor: torch.Tensor) -> bool:
@@ -153,7 +153,7 @@ class Recording:
         passing = [t for t in tensors_in((args, kwargs)) if id(t) not in self.blocked and not self.is_constant(t)]
         is_frozen = not any(self.value(tensor).varies for tensor in passing)
         convert = self.value if is_frozen else self.operand
-        args, kwargs = tree_map_only(torch.Tensor, convert, (args, kwargs))
+        args, kwargs = with_instances(torch.Tensor, convert, (args, kwargs))
         return args, kwargs, is_frozen
 
     def operand(self, tensor: torch.Tensor) -> Value:
