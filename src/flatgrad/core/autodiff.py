@@ -142,9 +142,9 @@ class _BackwardPass:
             return self.buffers.tensor(out).broadcast_to([n if (m, k) == (1, 1) else m for m, n, k in sizes])
 
         if self.buffers.find(b):
-            self.buffers.add_product(b, a, gradient(b, a))
+            self.buffers.add_product(b, a, gradient(b, a), "b")
         if self.buffers.find(a):
-            self.buffers.add_product(a, gradient(a, b), b)
+            self.buffers.add_product(a, gradient(a, b), b, "a")
 
     def _loop(self, loop: Loop) -> None:
         body = CustomVjp.unfolded(loop.body)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import combinations
 from operator import attrgetter
+from typing import Literal
 
 from flatgrad.core.aliasing import collapsed, meet, spread
 from flatgrad.core.expr import Call, Constant, Expr, rewritten
@@ -114,7 +115,9 @@ class GradientBuffers:
             if isinstance(whole, Map):
                 self.add((loop.count, *whole.shape), [(target, value) for target, value, _ in whole.statements])
             else:
-                self.add_product(whole.out, whole.a.broadcast_to((loop.count, *whole.a.shape[1:])), whole.b)
+                self.add_product(
+                    whole.out, whole.a.broadcast_to((loop.count, *whole.a.shape[1:])), whole.b, whole.cotangent
+                )
 
     # Cotangents
 
@@ -147,13 +150,13 @@ class GradientBuffers:
             for group in _disjoint_groups(pairs):
                 self._record(shape, group, may_set=False)
 
-    def add_product(self, tensor: Tensor, a: Tensor, b: Tensor) -> None:
+    def add_product(self, tensor: Tensor, a: Tensor, b: Tensor, cotangent: Literal["a", "b"] | None) -> None:
         target = collapsed(tensor)
         if self._is_hoisted(target):
-            self._hoisted.append(Product(target, a, b, True))
+            self._hoisted.append(Product(target, a, b, True, cotangent))
         else:
             accumulate = not self._may_set([target])
-            self._ops.record(Product(self._of(target).view(target), a, b, accumulate))
+            self._ops.record(Product(self._of(target).view(target), a, b, accumulate, cotangent))
 
     def add_rows(self, lookup: Lookup) -> None:
         """The opposite of a lookup."""

@@ -83,12 +83,22 @@ class Product(Instruction):
     """`out = a * b` (or `+=`), summed over the axes where `out` has size 1: any matrix product or convolution.
 
     The three views have the same rank. `out` may overlap itself only when accumulating.
+
+    Attributes:
+        cotangent: The operand that is a gradient, if one is. Its zeros may be skipped, whatever they multiply.
     """
 
     out: Tensor
     a: Tensor
     b: Tensor
     accumulate: bool
+    cotangent: Literal["a", "b"] | None = None
+
+    @property
+    def swapped(self) -> Product:
+        return Product(
+            self.out, self.b, self.a, self.accumulate, self.cotangent and ("b" if self.cotangent == "a" else "a")
+        )
 
     @property
     def reads(self) -> Sequence[Tensor]:

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterator, Sequence
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from flatgrad.backends.cpu.binding import address_of
-from flatgrad.backends.cpu.plan import Plan
+from flatgrad.backends.cpu.plan import Plan, Word
 from flatgrad.core.sizes import Size, are_static, divide_up, highest, larger, same, smaller, typical
 from flatgrad.core.spans import Span, cut
 
@@ -32,19 +32,21 @@ class IndexBlock(NamedTuple):
     Attributes:
         shift: For each operand, how many elements to add to the offsets in the table.
         table: For each operand, the address of its offsets.
+        count: What kernels get as its size.
         reach: The end of the last block that is planned with this one.
     """
 
     start: int
     size: int
     shift: dict[str, int]
-    table: dict[str, int]
+    table: dict[str, Any]
+    count: Word
     reach: int
 
     def part(self, start: int, size: int, reach: int | None = None) -> "IndexBlock":
         tables = {name: 8 * start + table for name, table in self.table.items()}
         return IndexBlock(
-            self.start + start, size, self.shift, tables, self.start + (start + size if reach is None else reach)
+            self.start + start, size, self.shift, tables, size, self.start + (start + size if reach is None else reach)
         )
 
 
@@ -117,5 +119,5 @@ class Index:
             item, before = first + i * self._items, span.start + (i * length - lead if i else 0)
             shift = {name: item * getattr(self.axes[0], name) for name in self._tables}
             tables = {name: 8 * start + table for name, table in self._tables.items()}
-            blocks.append(IndexBlock(before, size, shift, tables, before + size))
+            blocks.append(IndexBlock(before, size, shift, tables, size, before + size))
         return [block for block in blocks if highest(block.size) > 0]

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from flatgrad.backends.cpu.host import CACHE_LINE, processor
@@ -20,6 +21,7 @@ from flatgrad.backends.cpu.plan import (
     with_addresses,
 )
 from flatgrad.backends.cpu.plan_map import plan_map
+from flatgrad.backends.cpu.plan_zero_rows import repays_search, without_zero_rows
 from flatgrad.core.program import Map, Product, Statement
 from flatgrad.core.sizes import divide_up, highest, larger, same, smaller, typical
 from flatgrad.core.spans import Span, cut, longest_part
@@ -106,6 +108,17 @@ class Gemm:
         is_spread = abs(typical(self.depth.axes[-1].a)) * plan.dtype.itemsize >= CACHE_LINE
         is_short = is_spread and self.typical.columns <= kernels.MANY_PANELS * self.width
         self._longest_depth = (DEPTH // 2 if is_short else DEPTH) * (2 if self.rounding else 1)
+        self._zero_rows = self._index_of_zero_rows()
+
+    def _index_of_zero_rows(self) -> Index | None:
+        """The index that counts the rows of a gradient, if they are costly enough to look for those that are zeros."""
+        product, (rows, columns, depth) = self.product, self.typical
+        if product.cotangent is None or any(view.overlaps for view in (product.out, product.a, product.b)):
+            return None
+        if product.cotangent == "a" and self.depth.is_contiguous("a"):
+            return self.rows if repays_search(rows, columns * depth) else None
+        are_whole_rows = self.rows.is_contiguous("a") and self.columns.is_contiguous("b") and not self.packs_once
+        return self.depth if are_whole_rows and repays_search(depth, rows * columns) else None
 
     def repays_scaling(self) -> bool:
         """Each operand is scaled once, and must then be used often."""
@@ -251,7 +264,14 @@ class Gemm:
         strips = [rows for span in spans for rows in self.rows.periods(span)]
 
         def layer(ks: IndexBlock) -> ThreadTask:
-            return self._layer(piece, task, strips, ks, early, adds=piece.accumulate or bool(calls))
+            calls_for = partial(self._layer, piece, task, strips, early, piece.accumulate or bool(calls))
+            if self._zero_rows is not self.depth or (name := self.product.cotangent) is None:
+                return calls_for(ks)
+            gradient, width = (
+                shifted(getattr(piece, name), ks.shift[name]),
+                (self.rows if name == "a" else self.columns).size,
+            )
+            return without_zero_rows(self.plan, ks, name, gradient, width, calls_for)
 
         for period in self.depth.periods(piece.depth):
             # All blocks but the last are equal, so they can be a loop. The last comes first, as it may overwrite.
@@ -289,23 +309,32 @@ class Gemm:
         return not self.packs_once and (not self.rounding or same(run, 1) or same(run, self.depth.size))
 
     def _layer(
-        self, piece: GemmPiece, task: int, strips: Sequence[IndexBlock], ks: IndexBlock, early: ThreadTask, adds: bool
+        self, piece: GemmPiece, task: int, strips: Sequence[IndexBlock], early: ThreadTask, adds: bool, ks: IndexBlock
     ) -> ThreadTask:
         """The calls for one block of the depth. Those that pack once are added to `early`."""
         calls = ThreadTask()
-        runs = (run := self.depth.run("a"), run - ks.start % run) if self.rounding else ()
         for js in self._column_blocks(piece.columns, ks):
             panels, pitch = self._panels(piece, js, ks, task, early if self.packs_once else calls)
-            multiply, *options = self._kernel(typical(js.size), pitch)
-            multiply = unless_empty(multiply, js.size, ks.size)
             for rows in strips:
                 a = shifted(piece.a, rows.shift["a"] + ks.shift["a"])
                 out = shifted(piece.out, rows.shift["out"] + js.start)
-                tables, sizes = (rows.table["a"], ks.table["a"], rows.table["out"]), (rows.size, js.size, ks.size)
-                calls.append(
-                    [unless_empty(multiply, rows.size), *sizes, int(adds), *options, a, panels, out, *tables, *runs]
-                )
+                multiply = partial(self._multiply, js, ks, (a, panels, out), pitch, adds)
+                if self._zero_rows is self.rows:
+                    gradient, cleared = shifted(piece.a, rows.shift["a"] + ks.start), None if adds else (out, js.size)
+                    calls += without_zero_rows(self.plan, rows, "a", gradient, ks.size, multiply, cleared)
+                else:
+                    calls += multiply(rows)
         return calls
+
+    def _multiply(
+        self, js: IndexBlock, ks: IndexBlock, views: Sequence[Tensor], pitch: int, adds: bool, rows: IndexBlock
+    ) -> ThreadTask:
+        kernel, *options = self._kernel(typical(js.size), pitch)
+        sizes, tables = (rows.count, js.size, ks.count), (rows.table["a"], ks.table["a"], rows.table["out"])
+        runs = (run := self.depth.run("a"), run - ks.start % run) if self.rounding else ()
+        return [
+            [unless_empty(kernel, js.size, ks.size, rows.size), *sizes, int(adds), *options, *views, *tables, *runs]
+        ]
 
     def _column_blocks(self, columns: Span, ks: IndexBlock) -> Iterator[IndexBlock]:
         panels = PANEL_BYTES // self.plan.dtype.itemsize // self._terms(highest(ks.size)) // self.width
@@ -340,7 +369,8 @@ class Gemm:
         """A block of `b` where it lies, with its step by k; or its panels, with 0, after adding to `calls` to pack."""
         plan, pitch = self.plan, self.depth.axes[-1].b
         is_straight = self.columns.is_contiguous("b")
-        if is_straight and not self.rounding and pitch > 0 and self.depth.is_contiguous("b", pitch):
+        is_plain = is_straight and not self.rounding and self._zero_rows is not self.depth
+        if is_plain and pitch > 0 and self.depth.is_contiguous("b", pitch):
             # Packing does not pay for one strip of rows, or for a few if `b` is compact as it is.
             is_compact = (
                 typical(pitch) * plan.dtype.itemsize <= _COMPACT_BYTES and typical(piece.rows.size) <= _FEW_ROWS
@@ -365,7 +395,7 @@ class Gemm:
         source = shifted(piece.b, ks.shift["b"] + js.shift["b"])
         pack = plan.kernel(kernels.pack, packing, None if self.rounding == "scaled" else self.rounding)
         calls.append(
-            [unless_empty(pack, js.size, ks.size), js.size, ks.size, source, panels, js.table["b"], ks.table["b"]]
+            [unless_empty(pack, js.size, ks.size), js.size, ks.count, source, panels, js.table["b"], ks.table["b"]]
         )
         return panels
 

@@ -38,7 +38,7 @@ class ScaledGemm(Gemm):
 
     def _pack(self, piece: GemmPiece, js: IndexBlock, ks: IndexBlock, task: int, calls: ThreadTask) -> Tensor:
         panels, quantize = super()._pack(piece, js, ks, task, calls), self.plan.kernel(scaled.quantize, self.width)
-        calls.append([unless_empty(quantize, js.size, ks.size), js.size, ks.size, panels])
+        calls.append([unless_empty(quantize, js.size, ks.size), js.size, ks.count, panels])
         return panels
 
 
@@ -48,7 +48,7 @@ class SkippingGemm(Gemm):
     def __init__(self, plan: Plan, product: Product, *axes: Sequence[ProductAxis]) -> None:
         super().__init__(plan, product, *axes)
         self.rounding, self.is_across = None, self.rows.is_contiguous("a")
-        self._longest_depth = skipping.DEPTH
+        self._longest_depth, self._zero_rows = skipping.DEPTH, None
 
     def can_find_zeros(self) -> bool:
         """The kernel compares whole vectors."""

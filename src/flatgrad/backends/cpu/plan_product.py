@@ -11,7 +11,7 @@ import numpy as np
 from flatgrad.backends.cpu import jit
 from flatgrad.backends.cpu.host import processor
 from flatgrad.backends.cpu.kernels import product as kernels
-from flatgrad.backends.cpu.kernels import runtime, scaled
+from flatgrad.backends.cpu.kernels import runtime, scaled, zero_rows
 from flatgrad.backends.cpu.kernels.bfloat16 import Rounding
 from flatgrad.backends.cpu.offsets import ProductAxis, size_of
 from flatgrad.backends.cpu.plan import Plan
@@ -68,12 +68,11 @@ def plan_product(plan: Plan, product: Product, spans: Sequence[Span] = ()) -> No
             _assign(plan, out, Constant(0))
         plan_map(plan, Map(shape, (Statement(out, a * b, "sum"),)))
         return
-    swapped = Product(out, b, a, product.accumulate)
-    if not (spans or batch) and any(_plans_skipping(plan, each, shape) for each in (product, swapped)):
+    if not (spans or batch) and any(_plans_skipping(plan, each, shape) for each in (product, product.swapped)):
         return
     from_a, from_b = _contiguous_run(of_a), _contiguous_run(of_b)
     if from_a and (not from_b or typical(a.size) < typical(b.size)):
-        plan_product(plan, swapped, spans)
+        plan_product(plan, product.swapped, spans)
     elif from_b or not (of_a or of_b):
         outer = batch + [axis for axis in of_b if axis not in from_b]
         gemm = Gemm(plan, product, of_a, from_b, depth, outer)
@@ -134,6 +133,7 @@ def _load_kernels(dtype: np.dtype, rounding: Rounding | None, lanes: int) -> Non
     jit.kernel(kernels.multiply, dtype, False, None)
     jit.kernel(runtime.repeat, dtype)
     jit.kernel(kernels.dots, dtype)
+    jit.kernel(zero_rows.without_zero_rows, dtype)
     prepare_partial_results(dtype, "sum", dtype)
 
 

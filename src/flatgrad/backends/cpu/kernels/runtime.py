@@ -49,7 +49,7 @@ def drive(e: Emitter) -> None:
                 is_mine = e.variable(~is_shared | slot.address.equals(queue))
                 with e.when(~is_mine.value):
                     is_mine.value = _replace(slot, task.address, _FREE)
-                with e.when(is_mine.value), e.when(_run_task(e, task).differs(0)):
+                with e.when(is_mine.value), e.when(run_task(e, task).differs(0)):
                     goes_on.value = e.word(0)
             with e.when(is_shared):
                 for slot, _ in _tasks(e, stage, queue, first=1):
@@ -73,7 +73,7 @@ def serve(e: Emitter) -> None:
     ):
         offer = _peek(slot)
         with e.when(offer > _CLAIMED), e.when(_replace(slot, offer, _CLAIMED)):
-            _run_task(e, offer.pointer(WORD))
+            run_task(e, offer.pointer(WORD))
             _post(slot, e.word(_FREE))
             waited.value = e.word(0)
         _wait(e, queue, waited)
@@ -89,7 +89,7 @@ def repeat(e: Emitter) -> None:
             task[i] += task[length + i] * times
 
     for _ in e.range(count):
-        _run_task(e, task)
+        run_task(e, task)
         move(1)
     move(0 - count)
 
@@ -106,7 +106,7 @@ def _tasks(
         position.value += start.value
 
 
-def _run_task(e: Emitter, task: Pointer) -> IrValue:
+def run_task(e: Emitter, task: Pointer) -> IrValue:
     position, result = e.variable(0), e.variable(0)
     with e.repeat(lambda: task[position.value].differs(0) & result.value.equals(0)):
         call = task + position.value
