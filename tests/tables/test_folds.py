@@ -1,11 +1,16 @@
 """Which rows validate a table model."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
 
 import flatgrad as fg
-from flatgrad.auto.folds import NEVER, copies, drifting_rows, make_folds, tame_rows
+from flatgrad.auto.folds import NEVER, copies, draws_by_content, drifting_rows, make_folds, tame_rows
+from flatgrad.data.batching import Batch
+from flatgrad.data.rows import cut
+from flatgrad.data.streaming import split
 from flatgrad.tables.reading.options import Roles
 from flatgrad.tables.reading.schema_inference import infer_schema
 from flatgrad.tables.reading.table import Table
@@ -71,3 +76,26 @@ def test_only_targets_beyond_a_wide_gap_are_left_out(rng):
     y[[3, 4, 5]] = [[99999], [99999], [-99999]]
     with pytest.warns(fg.FlatgradWarning, match="3 outliers"):
         assert np.flatnonzero(~tame_rows(y, ["y"])).tolist() == [3, 4, 5]
+
+
+def split_in_parts(x, y, chunk_rows):
+    """The rows that train and those that are held out."""
+    with split(cut(Batch(x, y), 70), 0.2, 0, chunk_rows, partial(draws_by_content, seed=0)) as data:
+        chunks = [data.training] if data.everything else data.training.chunks(np.random.default_rng(0))
+        return np.concatenate([chunk.x for chunk in chunks]), data.validation.x
+
+
+@pytest.mark.parametrize(("chunk_rows", "held"), [(300, 300), (1000, 600), (None, 600)])
+def test_copies_stay_together_in_a_table_that_streams(chunk_rows, held):
+    rng = np.random.default_rng(0)
+    x, y, rows = rng.random((1000, 3)), rng.integers(2, size=1000), rng.permutation(3000) % 1000
+    training, held_out = split_in_parts(x[rows], y[rows], chunk_rows)
+    assert len(training) + len(held_out) == 3000
+    assert len(held_out) == pytest.approx(held, rel=0.15)
+    assert not np.isin(held_out[:, 0], training[:, 0]).any()
+
+
+def test_rows_that_agree_by_chance_are_on_both_sides_in_a_table_that_streams():
+    x = np.random.default_rng(0).integers(3, size=(3000, 2)).astype(np.float32)
+    training, held_out = split_in_parts(x, (x.sum(1) > 1).astype(int), 1000)
+    assert len(np.unique(training, axis=0)) == len(np.unique(held_out, axis=0)) == 9

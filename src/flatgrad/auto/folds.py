@@ -1,5 +1,6 @@
 """Which rows of a table validate a model, so that its figures are what new rows get. Both trainers split by this."""
 
+import hashlib
 import re
 import warnings
 from fractions import Fraction
@@ -9,6 +10,7 @@ import numpy as np
 from scipy import stats
 from sklearn.model_selection import KFold, StratifiedKFold
 
+from flatgrad.data.batching import Batch
 from flatgrad.data.notices import counted, notify, shorten
 from flatgrad.tables.answers.explanations import feature_spans
 from flatgrad.tables.reading.columns import DateColumn
@@ -54,6 +56,17 @@ def make_folds(x: np.ndarray, y: np.ndarray, share: float, seed: int, groups: np
     if strata is not None and groups is None:
         folds[np.bincount(strata)[strata] == 1] = NEVER  # nothing else could teach its class
     return folds[owners]
+
+
+def draws_by_content(rows: Batch, seed: int) -> np.ndarray:
+    """For a table that is split in parts: a number from 0 to 1 that a row shares with its copies in every part."""
+    x, y, key = rows.x.reshape(len(rows.x), -1), rows.y, (seed % 2**64).to_bytes(8, "little")
+    hashes = (hashlib.blake2b(a.tobytes() + b.tobytes(), digest_size=6, key=key) for a, b in zip(x, y, strict=True))
+    draws = np.array([int.from_bytes(each.digest(), "little") for each in hashes]) / 2**48
+    _, twins, sizes = np.unique(draws, return_inverse=True, return_counts=True)
+    owners = copies(x, y)
+    by_chance = (sizes[twins] > 1) & (np.bincount(owners)[owners] == 1)
+    return np.where(by_chance, np.random.default_rng([seed % 2**64, int(draws[0] * 2**48)]).random(len(x)), draws)
 
 
 def copies(x: np.ndarray, y: np.ndarray) -> np.ndarray:

@@ -3,6 +3,7 @@
 import math
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -14,7 +15,7 @@ from flatgrad.auto.summary import REFIT, Summary, held_out_figures, in_words
 from flatgrad.data.digits import load_digits
 from flatgrad.data.notices import notify
 from flatgrad.data.rows import rows_of
-from flatgrad.data.streaming import Split, split
+from flatgrad.data.streaming import Draws, Split, split
 from flatgrad.errors import ConfigurationError
 from flatgrad.network.network import Network
 
@@ -26,14 +27,15 @@ def train_here(job: Job) -> Summary:
     if options.refit and options.validation_data:
         notify("--refit has no effect with --validation-data, as all of DATA is trained on anyway.")
     if is_table := hasattr(source, "surveyed"):
-        from flatgrad.auto import table_job
+        from flatgrad.auto import folds, table_job
 
         if metadata := table_job.metadata_for_ensemble(job, cast(Any, source)):
             return table_job.train_ensemble(job, cast(Any, source), metadata)
     wanted = replace(job.wanted_from(source), chunk_rows=options.chunk_rows)
     fraction = 0 if options.validation_data else options.validation
-    with _split(source, wanted, fraction, job.seed) as data:
-        is_table, later_by = is_table and "table" in wanted.metadata, None
+    is_table, later_by = is_table and "table" in wanted.metadata, None
+    draws = partial(folds.draws_by_content, seed=job.seed) if is_table else None
+    with _split(source, wanted, fraction, job.seed, draws) as data:
         if is_table and data.everything:
             data, later_by = table_job.split_rows(data.everything, wanted.metadata, fraction, job.seed)
         if options.validation_data:
@@ -58,10 +60,12 @@ def train_here(job: Job) -> Summary:
     return replace(summary, refit=refits)
 
 
-def _split(source: Source, wanted: Wanted, fraction: float, seed: int) -> AbstractContextManager[Split]:
+def _split(
+    source: Source, wanted: Wanted, fraction: float, seed: int, draws: Draws | None
+) -> AbstractContextManager[Split]:
     if isinstance(source, ImageSource):
         return source.split(wanted, fraction, seed)
-    return split(source.batches(wanted), fraction, seed, wanted.chunk_rows)
+    return split(source.batches(wanted), fraction, seed, wanted.chunk_rows, draws)
 
 
 def _open(job: Job, path: Path | None) -> Source:

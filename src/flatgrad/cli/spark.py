@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from flatgrad.auto.folds import draws_by_content
 from flatgrad.auto.job import Job
 from flatgrad.auto.options import SparkOptions
 from flatgrad.auto.sources import ReadOptions, Wanted, open_data
@@ -182,7 +183,8 @@ class _Reader:
             raise DataError(f"An executor cannot see {file}. Put it on storage that all machines mount at this path.")
         source = _open_table(file, self.reading, self.wanted.metadata)
         source.table.styles = self.styles
-        with split(source.batches(self.wanted), self.fraction, self.seed, self.chunk_rows) as data:
+        draws = partial(draws_by_content, seed=self.seed)
+        with split(source.batches(self.wanted), self.fraction, self.seed, self.chunk_rows, draws) as data:
             stored, rng = data.training, np.random.default_rng(self.seed % 2**64)
             training = [stored] if isinstance(stored, Batch) else stored.chunks(rng)
             for kind, batches in (("training", training), ("held out", filter(None, [data.validation]))):

@@ -2,7 +2,7 @@
 
 import tempfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain, pairwise
 from typing import IO, NamedTuple
@@ -15,6 +15,9 @@ from flatgrad.data.splitting import held_out_rows
 from flatgrad.errors import DataError
 
 _VALUES_IN_MEMORY = 1 << 26
+
+Draws = Callable[[Batch], np.ndarray]
+"""Gives each example a number from 0 to 1. Those with the lowest are held out."""
 
 
 class _Records:
@@ -57,10 +60,8 @@ class ShuffledChunks:
         self.checksum = zlib.crc32(records.view(np.uint8).data, self.checksum)
         self._runs.append(range(start, start + len(records)))
 
-    def hold_out(self, fraction: float) -> Batch | None:
-        """Take this share of every run away."""
-        ends = np.round(np.cumsum([0, *map(len, self._runs)]) * fraction).astype(int)
-        counts = np.diff(ends)
+    def hold_out(self, counts: np.ndarray) -> Batch | None:
+        """Take so many examples away from the start of each run."""
         held_out = self._read([run[:count] for run, count in zip(self._runs, counts, strict=True)])
         self._runs = [run[count:] for run, count in zip(self._runs, counts, strict=True)]
         return self._records.unpack(held_out) if len(held_out) else None
@@ -112,11 +113,14 @@ def default_chunk_rows(values_per_example: int) -> int:
 
 
 @contextmanager
-def split(batches: Iterable[Batch], fraction: float, seed: int, chunk_rows: int | None = None) -> Iterator[Split]:
-    """Read all `batches`, and hold out `fraction` of the examples, but at most one chunk. Classes keep their shares.
+def split(
+    batches: Iterable[Batch], fraction: float, seed: int, chunk_rows: int | None = None, draws: Draws | None = None
+) -> Iterator[Split]:
+    """Read all `batches`, and hold out `fraction` of the examples, but at most one chunk.
 
     Args:
         chunk_rows: More examples than this go to a temporary file. By default, as many as make 256 MB of float32.
+        draws: By default, the examples are chosen at random and, in memory, so that classes keep their shares.
     """
     remaining, rng = iter(batches), np.random.default_rng(seed % 2**64)
     if (first := next(remaining, None)) is None:
@@ -128,15 +132,21 @@ def split(batches: Iterable[Batch], fraction: float, seed: int, chunk_rows: int 
     if is_last:
         everything = records.unpack(run)
         del run
-        yield _split_in_memory(everything, fraction, rng)
+        yield _split_in_memory(everything, fraction, rng, draws)
         return
     with tempfile.TemporaryFile() as file:
-        stored = ShuffledChunks(file, records)
-        stored.add_run(run[rng.permutation(len(run))])
-        for run, _ in runs:
-            stored.add_run(run[rng.permutation(len(run))])
-        del run
-        yield Split(stored, stored.hold_out(min(fraction, chunk_rows / len(stored))), None)
+        stored, lowest, owners, count = ShuffledChunks(file, records), np.empty(0), np.empty(0, int), 0
+        while len(run):
+            if draws and fraction:
+                drawn = draws(records.unpack(run))
+            else:  # evenly spaced, so that each run gives its share
+                drawn = (rng.permutation(len(run)) + rng.random()) / len(run)
+            stored.add_run(run[np.argsort(drawn, kind="stable")])
+            lowest, owners = np.append(lowest, drawn), np.append(owners, np.full(len(run), count))
+            kept, count = np.argsort(lowest)[: chunk_rows + 1], count + 1
+            lowest, owners, (run, _) = lowest[kept], owners[kept], next(runs, (run[:0].copy(), True))
+        counts = np.bincount(owners[lowest < min(fraction, lowest[-1])], minlength=count)
+        yield Split(stored, stored.hold_out(counts), None)
 
 
 def _runs(pieces: Iterable[np.ndarray], rows: int) -> Iterator[tuple[np.ndarray, bool]]:
@@ -154,10 +164,13 @@ def _runs(pieces: Iterable[np.ndarray], rows: int) -> Iterator[tuple[np.ndarray,
     yield joined, True
 
 
-def _split_in_memory(everything: Batch, fraction: float, rng: np.random.Generator) -> Split:
+def _split_in_memory(everything: Batch, fraction: float, rng: np.random.Generator, draws: Draws | None) -> Split:
     y = everything.y
     has_classes = isinstance(y, np.ndarray) and y.ndim == 1 and y.dtype.kind in "iu"
-    is_held = held_out_rows(y if has_classes else np.zeros(rows_of(everything), int), fraction, rng)
-    if not is_held.any():
+    if draws and fraction:
+        is_held = draws(everything) < fraction
+    else:
+        is_held = held_out_rows(y if has_classes else np.zeros(rows_of(everything), int), fraction, rng)
+    if not is_held.any() or is_held.all():
         return Split(everything, None, everything)
     return Split(take(everything, np.flatnonzero(~is_held)), take(everything, np.flatnonzero(is_held)), everything)
