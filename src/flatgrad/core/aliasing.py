@@ -46,18 +46,22 @@ def _are_apart(a: list[tuple[int, int]], b: list[tuple[int, int]], shift: int) -
     Views that interleave are apart if their parts within one longest stride are.
     """
 
-    def reach(moves: list[tuple[int, int]]) -> int:
-        return 1 + sum(stride * (size - 1) for stride, size in moves)
-
-    if shift >= reach(a) or -shift >= reach(b):
+    if shift >= _reach(a) or -shift >= _reach(b):
         return True
     if not (a or b):
         return False
-    pitch = max(stride for stride, _ in (*a, *b))
+    pitch = max([stride for stride, _ in (*a, *b)])
     a, b = ([move for move in moves if move[0] != pitch] for moves in (a, b))
-    if reach(a) > pitch or reach(b) > pitch:
+    if _reach(a) > pitch or _reach(b) > pitch:
         return False
-    return _are_apart(a, b, shift % pitch) and _are_apart(a, b, shift % pitch - pitch)
+    return _are_apart(a, b, shift := shift % pitch) and _are_apart(a, b, shift - pitch)
+
+
+def _reach(moves: list[tuple[int, int]]) -> int:
+    reach = 1
+    for stride, size in moves:
+        reach += stride * (size - 1)
+    return reach
 
 
 class _Write(NamedTuple):
@@ -82,10 +86,12 @@ class LaterWrites:
     def change(self, view: Tensor, loop: Loop | None, *, by_replacing: bool = False) -> bool:
         """Whether they change what the view holds."""
         for write in self._writes.get(view.storage, ()):
+            if by_replacing and not write.replaces:
+                continue
             in_step = write.loop is loop and write.view.advance == view.advance
             own = view if in_step else spread(view, loop.count if loop else 1)
             other = spread(write.view, write.loop.count if write.loop else 1, write.first_round)
-            if (write.replaces or not by_replacing) and meet(own, other):
+            if meet(own, other):
                 return True
         return False
 

@@ -42,7 +42,13 @@ def _tensors(*values: Expr) -> list[Tensor]:
 
 def shape_of(*values: Expr) -> tuple[int, ...]:
     """The shape that the tensors in the formulas broadcast to."""
-    shapes = dict.fromkeys(tensor.shape for tensor in _tensors(*values))
+    return _common_shape(_tensors(*values))
+
+
+def _common_shape(tensors: Sequence[Tensor]) -> tuple[int, ...]:
+    shapes = {tensor.shape: None for tensor in tensors}
+    if len(shapes) == 1:
+        return tensors[0].shape
     if (shape := broadcast_shapes(shapes)) is None:
         raise ShapeError(f"Arrays of shapes {' and '.join(map(str, shapes))} do not fit together.")
     return shape
@@ -100,7 +106,8 @@ class Recorder:
         return self.backend.compile(instructions, independent=self._independent, symbols=self.symbols)
 
     def record(self, instruction: Instruction) -> None:
-        instruction = replace(instruction, label=self.label, tiling=self._tiling)
+        if instruction.label != self.label or instruction.tiling is not self._tiling:
+            instruction = replace(instruction, label=self.label, tiling=self._tiling)
         if self.rounds is None and any(view.advance for view in instruction.reads):
             instruction = instruction.with_views(_in_last_round)
         self.instructions.append(instruction)
@@ -123,8 +130,9 @@ class Recorder:
 
     def empty_like(self, value: Expr, shape: Sequence[int] | None = None, dtype: DTypeLike | None = None) -> Tensor:
         """Scratch in the memory order of the formula's largest tensor, and by default of the formula's shape."""
-        shape = shape_of(value) if shape is None else shape
-        model = largest(tensor for tensor in _tensors(value) if tensor.ndim == len(shape) and not tensor.overlaps)
+        tensors = _tensors(value)
+        shape = _common_shape(tensors) if shape is None else shape
+        model = largest(tensor for tensor in tensors if tensor.ndim == len(shape) and not tensor.overlaps)
         return self.empty(shape, channels_last(len(shape)) if model is None else model.order, dtype)
 
     def activations(self, shape: Sequence[int], like: Tensor | None = None, dtype: DTypeLike | None = None) -> Tensor:
@@ -162,13 +170,13 @@ class Recorder:
 
     def map(self, *statements: Statement | tuple[Tensor, Operand]) -> None:
         """Run several `(target, formula)` pairs or combining statements in one pass."""
-        full = tuple(Statement(s[0], as_expr(s[1]), *s[2:]) for s in statements)
-        shape = shape_of(*(s.target for s in full), *(s.value for s in full))
+        full = tuple([Statement(s[0], as_expr(s[1]), *s[2:]) for s in statements])
+        shape = shape_of(*[s.target for s in full], *[s.value for s in full])
         for target, _, combine in full:
-            if combine == "set" and target.size != math.prod(shape):
+            if combine == "set" and target.shape is not shape and target.size != math.prod(shape):
                 raise ShapeError(f"Values of shape {shape} do not fit into an array of shape {target.shape}.")
-        if math.prod(shape):
-            self.record(Map(shape, full))
+        if all(shape):
+            self.record(Map(shape, full, label=self.label, tiling=self._tiling))
 
     def assign(self, out: Tensor, value: Operand) -> Tensor:
         self.map((out, value))

@@ -400,6 +400,16 @@ class Size(Symbolic):
             return False
         return self is other or self._compare("equal", self, other)
 
+    def __lt__(self, other: object) -> bool:
+        if type(other) is int and not self.low < other <= self.high:
+            return self.high < other
+        return self._compare("less", self, other)
+
+    def __gt__(self, other: object) -> bool:
+        if type(other) is int and not self.low <= other < self.high:
+            return self.low > other
+        return self._compare("less", other, self)
+
     def _compare(self, name: str, a: Any, b: Any) -> bool:
         if not (type(a) in _WHOLE and type(b) in _WHOLE):
             if isinstance(a, Integral) and isinstance(b, Integral):

@@ -114,6 +114,8 @@ class Tensor(Expr):
     @property
     def overlaps(self) -> bool:
         """Whether two positions of the view may be the same element, as in sliding windows."""
+        if len(self.shape) == 1 and self.strides[0] == 1:
+            return False
         extent, moves = 1, [(abs(s), n) for s, n in zip(self.strides, self.shape, strict=True) if highest(n) > 1]
         if len(moves) > 1:
             moves.sort(key=lambda move: typical(move[0]))

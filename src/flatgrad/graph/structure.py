@@ -49,15 +49,22 @@ class Node:
         return self.core if isinstance(self.core, Head) else None
 
 
+_LAYER_ERRORS = ShapeError, ConfigurationError, UnsupportedError
+
+
 @contextmanager
 def blaming(name: str, vertex: Vertex) -> Iterator[None]:
     """Say which vertex an error came from."""
     try:
         yield
-    except (ShapeError, ConfigurationError, UnsupportedError) as error:
-        alias = getattr(vertex, "name", None)
-        kind = type(vertex).__name__ + (f" {alias!r}" if alias not in (None, name) else "")
-        raise type(error)(f"{'Layer' if isinstance(vertex, Layer) else 'Vertex'} {name!r} ({kind}): {error}") from None
+    except _LAYER_ERRORS as error:
+        raise _blamed(name, vertex, error) from None
+
+
+def _blamed(name: str, vertex: Vertex, error: Exception) -> Exception:
+    alias = getattr(vertex, "name", None)
+    kind = type(vertex).__name__ + (f" {alias!r}" if alias not in (None, name) else "")
+    return type(error)(f"{'Layer' if isinstance(vertex, Layer) else 'Vertex'} {name!r} ({kind}): {error}")
 
 
 def needs_merge(vertex: Vertex, sources: Sequence[str]) -> bool:
@@ -141,11 +148,13 @@ class Graph:
         """The shapes of all inputs and vertices once a batch has fixed the open sizes."""
         shapes, folded = dict(inputs), dict.fromkeys(inputs, 1)
         for name, node in self.nodes.items():
-            with blaming(name, node.vertex):
+            try:  # this runs for every new length, where `blaming` would take longer than the work
                 steps, given = folded[node.inputs[0]], [shapes[source] for source in node.inputs]
                 if node.preprocessor:
                     steps, given[0] = node.preprocessor.batch_shape(steps, given[0])
                 folded[name], shapes[name] = node.vertex.batch_shape(steps, *given)
+            except _LAYER_ERRORS as error:
+                raise _blamed(name, node.vertex, error) from None
         return shapes
 
     def with_learning_rate(self, learning_rate: Scheduled, only: str | None = None) -> "Graph":

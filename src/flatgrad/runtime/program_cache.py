@@ -1,6 +1,5 @@
 """Compiled programs with what they need to run, and a bounded cache of them."""
 
-import copy
 import time
 import weakref
 from collections.abc import Callable, Collection, Hashable, Sequence
@@ -59,8 +58,8 @@ class Run:
         """The same for other sizes, or None if it does not hold for them."""
         if (program := self.program.bind(sizes)) is None:
             return None
-        bound = copy.copy(self)
-        bound.origin = self
+        bound = object.__new__(type(self))
+        vars(bound).update(vars(self), origin=self)
         bound._use(program)
         return bound
 
@@ -119,7 +118,7 @@ class ProgramCache:
 
     def __init__(self) -> None:
         self._runs: dict[Hashable, Run] = {}
-        self._open = weakref.WeakKeyDictionary[Run, Hashable]()
+        self._open: list[tuple[Hashable, weakref.ref[Run]]] = []
 
     def __len__(self) -> int:
         return len(self._runs)
@@ -133,7 +132,7 @@ class ProgramCache:
             self._runs[key] = run
             return run
         run = self._runs[key] = record(*arguments)
-        while len(self) > MAX_PROGRAMS or (
+        while len(self._runs) > MAX_PROGRAMS or (
             not run.origin and sum(old.program.nbytes for old in self.programs()[:-2]) > MAX_IDLE_BYTES
         ):
             del self._runs[next(iter(self._runs))]
@@ -142,8 +141,8 @@ class ProgramCache:
     def find(self, kind: Hashable, layout: OpenLayout) -> Run | None:
         """A program of this kind that holds for the layout's sizes, bound to them."""
         key = kind, layout.pattern
-        for known, known_key in self._open.items():
-            if known_key == key and (run := known.bind(layout.sizes)):
+        for known_key, held in self._open:
+            if known_key == key and (known := held()) and (run := known.bind(layout.sizes)):
                 return run
         return None
 
@@ -153,7 +152,8 @@ class ProgramCache:
             with collector_paused():
                 run = record(layout.symbolic(symbols := Symbols()), symbols)
                 symbols.release()
-            self._open[run] = kind, layout.pattern
+            self._open = [entry for entry in self._open if entry[1]()]
+            self._open.append(((kind, layout.pattern), weakref.ref(run)))
         return run
 
     def clear(self) -> None:

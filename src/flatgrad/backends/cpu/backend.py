@@ -1,6 +1,5 @@
 """The CPU backend and its programs."""
 
-import copy
 import ctypes
 import struct
 import time
@@ -116,7 +115,8 @@ class CpuProgram:
             raise AssertionError("A guard fails for the sizes that it was recorded with.")
 
     def bind(self, sizes: Sequence[int]) -> Self | None:
-        bound = copy.copy(self)
+        bound = object.__new__(type(self))  # `copy.copy` would take as long as the binding
+        vars(bound).update(vars(self))
         return bound if bound._take(tuple(sizes)) else None
 
     def _take(self, sizes: tuple[int, ...]) -> bool:

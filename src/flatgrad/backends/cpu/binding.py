@@ -15,7 +15,7 @@ from flatgrad.backends.cpu import jit
 from flatgrad.backends.cpu.host import CACHE_LINE
 from flatgrad.backends.cpu.kernels import binding
 from flatgrad.backends.cpu.pool import ANY_FLOAT, Kernel
-from flatgrad.core.sizes import Symbolic, Symbols
+from flatgrad.core.sizes import Ratio, Symbolic, Symbols
 from flatgrad.errors import UnsupportedError
 
 _CODES = {name: code for code, name in enumerate(binding.OPERATIONS)}
@@ -43,12 +43,13 @@ class Arena:
         self.address, self.size = -(-self.memory.ctypes.data // CACHE_LINE) * CACHE_LINE, size
 
 
-class Registers:
-    """Numbers the values that binding needs, and lists the operations that give them.
+class Registers(dict[float | Symbolic, int]):
+    """The register of each whole or symbolic number. Asking for a new one lists the operations that give it.
 
     Each list holds one record after another, as `kernels.binding` describes them.
 
     Attributes:
+        contents: What each register starts with.
         relocations: The words of the table that depend on sizes or on the arena.
         per_call: Those that depend on an argument.
         axes: Those of the tables of offsets that depend on sizes.
@@ -57,42 +58,40 @@ class Registers:
     def __init__(self, symbols: Symbols, arguments: int) -> None:
         self.symbols = symbols
         self.argument_slots = range(first := _FIRST_SIZE + len(symbols.variables), first + arguments)
-        self.values = [0] * self.argument_slots.stop
+        self.contents = [0] * self.argument_slots.stop
         self.operations: list[int] = []
         self.relocations: list[int] = []
         self.per_call: list[int] = []
         self.axes: list[int] = []
-        self._known: dict[int | Symbolic, int] = {0: ZERO}
-        self._known |= {size: number for number, size in enumerate(symbols.variables, _FIRST_SIZE)}
+        self.update({0: ZERO} | {size: number for number, size in enumerate(symbols.variables, _FIRST_SIZE)})
         self._results: dict[tuple[str, int, int, int], int] = {}
 
-    def of(self, number: float | Symbolic) -> int:
-        """A float is held as its bits."""
-        if isinstance(number, float):
-            number = float_bits(number)
-        if (register := self._known.get(number)) is not None:
-            return register
+    def __missing__(self, number: int | Symbolic) -> int:
         if not isinstance(number, Symbolic):
-            self._known[number] = len(self.values)
-            self.values.append(int(number))
-            return len(self.values) - 1
-        known, pending = self._known, [number]  # a running total is too deep for recursion
+            register = self[number] = len(self.contents)
+            self.contents.append(int(number))
+            return register
+        pending = [number]  # a running total is too deep for recursion
         while pending:
             for part in (node := pending[-1]).args:
-                if isinstance(part, Symbolic) and part not in known:
+                if part not in self and isinstance(part, Symbolic):
                     pending.append(part)
                     break
             else:
-                parts = map(self.of, pending.pop().args)
-                known[node] = next(parts) if node.name == "identity" else self.apply(node.name, *parts)
-        return known[number]
+                args = pending.pop().args
+                if type(node) is Ratio:  # a float is held as its bits
+                    args = tuple(float_bits(arg) if isinstance(arg, float) else arg for arg in args)
+                self[node] = (
+                    self[args[0]] if node.name == "identity" else self.apply(node.name, *map(self.__getitem__, args))
+                )
+        return self[number]
 
     def apply(self, name: str, a: int, b: int = ZERO, c: int = ZERO) -> int:
         """The register of one of `kernels.binding.OPERATIONS` on three others."""
         if (register := self._results.get(key := (name, a, b, c))) is None:
-            register = self._results[key] = len(self.values)
+            register = self._results[key] = len(self.contents)
             self.operations += _CODES[name], register, a, b, c
-            self.values.append(0)
+            self.contents.append(0)
         return register
 
 
@@ -101,9 +100,9 @@ class Binder:
 
     def __init__(self, registers: Registers, wanted: Sequence[int]) -> None:
         self._symbolic = [size for size in dict.fromkeys(wanted) if isinstance(size, Symbolic)]
-        self._wanted = np.array(list(map(registers.of, self._symbolic)), np.intp)
-        guards = [word for test, outcome in registers.symbols.guards.items() for word in (registers.of(test), outcome)]
-        self._registers = np.array(registers.values, np.int64)
+        self._wanted = [registers[size] for size in self._symbolic]
+        guards = [word for test, outcome in registers.symbols.guards.items() for word in (registers[test], outcome)]
+        self._registers = np.array(registers.contents, np.int64)
         lists = (registers.operations, guards, registers.relocations, registers.axes, registers.per_call)
         self._lists = [np.array(each, np.int64) for each in lists]
         *listings, per_call = (
@@ -115,6 +114,7 @@ class Binder:
         slots = registers.argument_slots
         self._set_inputs = partial(struct.Struct(f"{slots.start - ARENA}q").pack_into, self._registers.data, 8 * ARENA)
         self._set_arguments = partial(struct.Struct(f"{len(slots)}q").pack_into, self._registers.data, 8 * slots.start)
+        self._read = self._registers.data.__getitem__
         self.arena = 0
         self.sizes: tuple[int, ...] | None = None
         self.nbytes = self._registers.nbytes + sum(each.nbytes for each in self._lists)
@@ -130,7 +130,7 @@ class Binder:
 
     def wanted(self) -> dict[int, int]:
         """The value of each that is symbolic, at the sizes that are bound."""
-        return dict(zip(self._symbolic, self._registers[self._wanted].tolist(), strict=True))
+        return dict(zip(self._symbolic, map(self._read, self._wanted), strict=True))
 
     def pass_arguments(self, addresses: Sequence[int]) -> None:
         self._set_arguments(*addresses)

@@ -1,8 +1,11 @@
 """Gives a plan's scratch its places in the arena, and writes the table that the driver walks."""
 
 import ctypes
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from heapq import heappop, heappush
+from itertools import chain, compress, repeat
+from operator import attrgetter, is_not
 
 import numpy as np
 
@@ -14,6 +17,10 @@ from flatgrad.core.tensor import Storage, Tensor
 
 Lifetimes = dict[Storage, tuple[int, int]]
 """The first and the last stage that uses each storage. A whole loop counts as one stage."""
+
+
+_is_address = partial(type.__instancecheck__, Tensor)
+"""Most words are plain numbers, so they are sifted without running Python code for each."""
 
 
 class Executable:
@@ -64,11 +71,11 @@ class Executable:
 
     def _write_rounds(self, registers: Registers, at: int, words: list[Word], copies: int, skipped: int) -> int:
         """`words` are used up."""
-        length, table, of = len(words), self.table.ctypes.data + 8 * at, registers.of
+        length, table = len(words), self.table.ctypes.data + 8 * at
         moves = np.zeros(length, np.int64)
-        for i, word in [(i, word) for i, word in enumerate(words) if type(word) is not int]:
+        for i, word in compress(enumerate(words), map(is_not, map(type, words), repeat(int))):
             if isinstance(word, Symbolic):
-                registers.relocations += table + 8 * i, copies, length, ZERO, of(word), ZERO
+                registers.relocations += table + 8 * i, copies, length, ZERO, registers[word], ZERO
                 words[i] = 0
             elif isinstance(word, Tensor):
                 storage, offset, move = word.storage, word.offset, 0
@@ -77,14 +84,14 @@ class Executable:
                 if copies > 1:
                     offset, move = offset - skipped * word.advance, word.advance * itemsize
                 if isinstance(offset, Symbolic):  # quicker than to build the polynomial
-                    place = registers.apply("multiply_add", of(offset), of(itemsize), of(origin))
+                    place = registers.apply("multiply_add", registers[offset], registers[itemsize], registers[origin])
                 elif base or isinstance(move, Symbolic):
-                    place = of(origin + offset * itemsize)
+                    place = registers[origin + offset * itemsize]
                 else:
                     words[i], moves[i] = origin + offset * itemsize, move
                     continue
                 relocations = registers.per_call if storage.argument else registers.relocations
-                relocations += table + 8 * i, copies, length, base, place, of(move)
+                relocations += table + 8 * i, copies, length, base, place, registers[move]
                 words[i] = 0
         end = at + copies * length
         self.table[at:end] = (np.array(words, np.int64) + np.arange(copies)[:, None] * moves).ravel()
@@ -95,7 +102,7 @@ class Executable:
         if storage.argument:
             origin = registers.argument_slots[storage.argument.number], storage.argument.offset
         elif storage.is_scratch:
-            origin = registers.apply("multiply_add", registers.of(self.places[storage]), registers.of(1), ARENA), 0
+            origin = registers.apply("multiply_add", registers[self.places[storage]], registers[1], ARENA), 0
         else:
             origin = ZERO, storage.array.ctypes.data
         self._origins[storage] = origin
@@ -106,12 +113,17 @@ class Executable:
         return [0, self.table.ctypes.data, ctypes.addressof(self._step_number), ctypes.addressof(progress)]
 
 
+def _storages(stage: Stage) -> Iterable[Storage]:
+    words = chain.from_iterable(chain.from_iterable(stage))
+    return dict.fromkeys(map(attrgetter("storage"), filter(_is_address, words)))
+
+
 def lifetimes(sections: Sequence[Section]) -> Lifetimes:
     spans: Lifetimes = {}
     time = 0
     for rounds, stages in sections:
         for stage in stages:
-            for storage in {arg.storage: 0 for task in stage for call in task for arg in call if type(arg) is Tensor}:
+            for storage in _storages(stage):
                 spans[storage] = spans.get(storage, (time,))[0], time
             time += same(rounds, 1)
         time += 1

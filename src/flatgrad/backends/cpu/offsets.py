@@ -79,7 +79,10 @@ class Index:
         else:  # filled when the sizes are bound
             offsets, entries = np.zeros(math.prod(map(highest, sizes)), np.int64), 1
             for size, stride in reversed(list(zip(*key, strict=True))):
-                plan.registers.axes += address_of(offsets), *map(plan.registers.of, (entries, entries * size, stride))
+                plan.registers.axes += (
+                    address_of(offsets),
+                    *[plan.registers[each] for each in (entries, entries * size, stride)],
+                )
                 entries *= size
         return address_of(plan.tables.setdefault(key, offsets))
 

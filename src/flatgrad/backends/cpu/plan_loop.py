@@ -1,6 +1,7 @@
 """Plans a `Loop` whose examples never meet: each thread takes some of them through all rounds, without waiting."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import replace
 from functools import partial
 from operator import attrgetter
@@ -11,7 +12,7 @@ from flatgrad.backends.cpu.plan_product import plan_product
 from flatgrad.core.program import Instruction, Loop, Map, Product
 from flatgrad.core.sizes import typical
 from flatgrad.core.spans import Span, cut
-from flatgrad.core.tensor import Storage, Tensor
+from flatgrad.core.tensor import Storage, Tensor, ends
 
 _LEAST_ROWS = 4
 """With fewer, a thread takes longer to read all the weights than to multiply by them."""
@@ -64,16 +65,13 @@ def _shape(instruction: Instruction) -> tuple[int, ...]:
 def _keeps_rows_apart(loop: Loop, rows: int) -> bool:
     """Whether every element that the loop writes belongs to one row, and is touched for that row alone."""
     pitches: dict[Storage, int] = {view.storage: view.strides[0] if view.ndim else 0 for view in loop.writes}
-    return all(
-        (shape := _shape(each))[:1] == (rows,)
-        and _is_plain(each)
-        and all(
-            view.ndim == len(shape) and _stays_in_its_row(view, rows, pitches[view.storage])
-            for view in (*each.reads, *each.writes)
-            if view.storage in pitches
-        )
-        for each in loop.body
-    )
+    views: dict[Hashable, Tensor] = {}
+    for each in loop.body:
+        own = [view for view in (*each.reads, *each.writes) if view.storage in pitches]
+        if (shape := _shape(each))[:1] != (rows,) or not _is_plain(each) or any(x.ndim != len(shape) for x in own):
+            return False
+        views |= {view.key: view for view in own}
+    return all(_stays_in_its_row(view, rows, pitches[view.storage]) for view in views.values())
 
 
 def _is_plain(instruction: Instruction) -> bool:
@@ -91,5 +89,5 @@ def _stays_in_its_row(view: Tensor, rows: int, pitch: int) -> bool:
     """The element at an offset belongs to row `offset // pitch % rows`."""
     if pitch <= 0 or (view.shape[0], view.strides[0]) != (rows, pitch) or view.advance % (rows * pitch):
         return False
-    inner = Tensor(view.storage, view.shape[1:], view.strides[1:], view.offset % (rows * pitch)).extent
-    return inner.start >= 0 and inner.stop <= pitch
+    first, last = ends(Tensor(view.storage, view.shape[1:], view.strides[1:], view.offset % (rows * pitch)))
+    return first >= 0 and last < pitch
