@@ -14,11 +14,17 @@ import numpy as np
 from flatgrad.core import winograd
 from flatgrad.core.expr import Expr, maximum
 from flatgrad.core.recorder import Recorder, shape_of
+from flatgrad.core.sizes import typical
 from flatgrad.core.tensor import Tensor
 from flatgrad.core.window import Margins, Window, crop
 
 MAX_UNROLLED_TAPS = 27
 """Up to here a window's taps fuse into one loop over the channels. Larger windows keep their axes, and are reduced."""
+
+
+def _has_few_positions(positions: int, filters: Tensor) -> bool:
+    """Whether a copy of the filters would take about as long as their product, as deep in a network on one image."""
+    return 8 <= typical(positions) <= 64 and filters.shape[0] >= 128 and filters.size >= 2**18
 
 
 class ConvolutionOps(Recorder):
@@ -60,6 +66,11 @@ class ConvolutionOps(Recorder):
         """Cross-correlation with `(outputs, inputs / groups, *kernel)` filters."""
         start, x = len(self.tape), self.compute(value)
         margins, sizes = window.margins(x.shape[2:]), window.output_sizes(x.shape[2:])
+        if groups == 1 and _has_few_positions(x.shape[0] * math.prod(sizes), filters):
+            # With the positions as the product's columns, it reads the filters where they lie.
+            y = self.empty((x.shape[0], filters.shape[0], *sizes), (1, 0, *range(2, x.ndim)), x.dtype)
+            self._correlate(window, 1, window.view(self.pad(x, margins)), filters, y, result=2)
+            return self.assign(self.activations(y.shape, dtype=y.dtype), y)
         if self.backend.trades_products and groups == 1 and winograd.pays(x.shape[0], sizes, filters, window):
             even = tuple((before, after + size % 2) for (before, after), size in zip(margins, sizes, strict=True))
             tiled = winograd.correlate(self, self.pad(x, even), filters)

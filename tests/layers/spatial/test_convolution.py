@@ -107,6 +107,14 @@ def test_winograds_convolution_matches_pytorch(sizes, padding, functional):
     assert correlate.called
 
 
+@pytest.mark.parametrize(("sizes", "stride"), [((3, 4), 1), ((7, 6), 2)])
+def test_many_filters_on_few_positions(sizes, stride, backend, functional):
+    def reference(x, params):
+        return functional.conv2d(x, params["W"], params["b"][0], stride, 1)
+
+    assert_matches_torch(fg.Conv2D(171, 3, stride=stride, padding=1), (173, *sizes), reference, backend)
+
+
 @pytest.mark.parametrize(
     ("layout", "expected"), [("kernel_in_out", [1 * 10 + 3 * 1, 2 * 10 + 4 * 1]), ("out_in_kernel", [12, 34])]
 )

@@ -41,6 +41,7 @@ _FEW_ROWS = 64
 _PACKING_COST, _FETCHING_COST = 8, 32
 _COMPACT_BYTES = 448
 _CACHE_WAY_BYTES = 4096
+_CACHED_BYTES = 2 << 20
 
 
 class GemmPiece(NamedTuple):
@@ -361,7 +362,9 @@ class Gemm:
                 return kernels.Copy.ACROSS
             if self.depth.is_contiguous("a") and per_row % _CACHE_WAY_BYTES == 0:
                 return kernels.Copy.ALONG
-        return kernels.Copy.NONE
+        a = self.product.a
+        is_streamed = self.depth.is_contiguous("a") and typical(a.size) * a.dtype.itemsize > _CACHED_BYTES
+        return kernels.Copy.PREFETCHED if is_streamed and not a.overlaps else kernels.Copy.NONE
 
     def _panels(
         self, piece: GemmPiece, js: IndexBlock, ks: IndexBlock, task: int, calls: ThreadTask

@@ -34,6 +34,8 @@ class Copy(IntEnum):
     """The rows are contiguous."""
     ALONG = 2
     """The values of k are contiguous."""
+    PREFETCHED = 3
+    """No copy, but `a` comes from main memory. The next strip is fetched early, however few the columns are."""
 
 
 class Tile(NamedTuple):
@@ -131,6 +133,8 @@ def multiply(e: Emitter, is_packed: bool, rounding: Rounding | None) -> None:
     panel_step, pitch = (depth if rounding == "scaled" else strips.terms, width) if is_packed else (1, step)
     targets = e.stack(WORD, tile.rows)
 
+    is_prefetched = (columns > MANY_PANELS * width) | copying.equals(Copy.PREFETCHED)
+    share = (columns + (tile.rows * width - 1)) // columns  # of a strip's rows, for each panel
     top = e.variable(0)
     with e.repeat(lambda: top.value < rows):
         row, left = top.value, rows - top.value
@@ -143,12 +147,14 @@ def multiply(e: Emitter, is_packed: bool, rounding: Rounding | None) -> None:
             targets[i] = (out + out_by_row[own_row]).address
         for computed in e.switch(height, range(2, tile.rows + 1, 2)):
             for column in e.range(columns, step=width):
-                with e.when(columns > MANY_PANELS * width):  # fetch this tile of `out`, and a row of the next strip
+                with e.when(is_prefetched):  # this tile of `out`, and a share of the next strip
                     for i in range(computed):
                         (targets[i].pointer(e.real) + column + (width - 1)).prefetch()
-                    ahead = a + a_by_row[(row + height + column // width).at_most(rows - 1)]
-                    for k in e.range((column < tile.rows * width).select(depth, 0), step=line):
-                        (ahead + a_by_k[k]).prefetch()
+                    first = column // width * share
+                    for later in e.range((first + share).at_most(tile.rows), start=first):
+                        ahead = a + a_by_row[(row + height + later).at_most(rows - 1)]
+                        for k in e.range(depth, step=line):
+                            (ahead + a_by_k[k]).prefetch()
                 for vectors in e.switch((columns - column + e.lanes - 1) // e.lanes, range(1, tile.vectors + 1)):
                     panel = panels + column * panel_step
                     sums = _sum_tile(e, strips, strip[:computed], panel, pitch, vectors)
@@ -168,7 +174,7 @@ class _Strips:
     def __init__(self, e: Emitter, copying: IrValue, a_by_k: Pointer, depth: IrValue, tile: Tile) -> None:
         self._e, self._a_by_k, self._depth, self.terms = e, a_by_k, depth, depth
         self._is_across, self._is_along = copying.equals(Copy.ACROSS), copying.equals(Copy.ALONG)
-        self._is_copied, self._line = copying.differs(Copy.NONE), CACHE_LINE // e.dtype.itemsize
+        self._is_copied, self._line = self._is_across | self._is_along, CACHE_LINE // e.dtype.itemsize
         self._copy, copy_by_k = e.stack(e.real, (MAX_DEPTH + self._line) * tile.rows), e.stack(WORD, MAX_DEPTH)
         for k in e.range(self._is_copied.select(depth, 0)):
             copy_by_k[k] = self._is_across.select(k * tile.rows, k)
