@@ -36,6 +36,14 @@ def test_a_trace_holds_no_more_tensors_than_autograd_does(monkeypatch):
     assert max(counts) <= 4
 
 
+def test_labels_may_be_bytes():
+    def scenario(wrap, model, optimizer):
+        step = wrap(lambda x, y: update(model, optimizer, x, y).item())
+        return [step(x, y.byte()) for x, y in map(batch, (16, 9, 11))]
+
+    agree(scenario)
+
+
 class StraightThrough(torch.autograd.Function):
     @staticmethod
     def forward(ctx, unread, value):

@@ -23,6 +23,7 @@ _OTHERS = {
     *("sum", "mean", "var_mean", "empty_like", "zeros_like", "ones_like", "rand_like", "randn_like", "masked_fill"),
 }
 _PLAIN = {int, float, bool, str, type(None), torch.dtype, torch.memory_format, torch.layout}
+_LIKELIHOOD = torch.ops.aten.nll_loss_forward.default
 _dispatch = FakeTensorMode.dispatch
 
 
@@ -36,6 +37,9 @@ class _Probe(NamedTuple):
 
 def dispatch(mode: FakeTensorMode, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     """`FakeTensorMode.dispatch`."""
+    if func is _LIKELIHOOD and args[1].dtype == torch.uint8:  # its kernel takes such labels, and its rule does not
+        with mode:
+            args = args[0], args[1].long(), *args[2:]
     if _passes_sizes_on(func) and any(type(x) is FakeTensor and x._has_symbolic_sizes_strides for x in args):
         try:
             return _Call(mode).run(func, args, kwargs or {})
