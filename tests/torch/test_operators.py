@@ -134,14 +134,8 @@ def test_places_that_pytorch_reads_unseen_are_not_frozen():
         compiled(lambda x, places: x.tensor_split(places)[0].sum())(torch.ones(4), T([2]))
 
 
-@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
-def test_packed_sequences(kind):
-    torch.manual_seed(0)
-    layer = kind(2, 3, bidirectional=True, batch_first=True).requires_grad_(False)
-
-    def function(x, lengths):
-        outputs, state = layer(rnn.pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False))
-        padded, found = rnn.pad_packed_sequence(outputs, batch_first=True, padding_value=2, total_length=5)
-        return padded * found[:, None, None] + state[0].sum()
-
-    agree(function, *((torch.randn(3, 5, 2), T(lengths)) for lengths in ([2, 4, 3], [4, 1, 4], [5, 1, 2])), atol=1e-5)
+def test_the_lengths_of_packed_sequences_are_not_frozen():
+    packed, layer = rnn.pack_padded_sequence(torch.randn(5, 3, 2), T([5, 4, 2])), nn.GRU(2, 3)
+    for use in (lambda x: layer(x)[1], lambda x: rnn.pad_packed_sequence(x)[0]):
+        with pytest.raises(UnsupportedError, match="PackedSequence"):
+            compiled(lambda *parts, use=use: use(rnn.PackedSequence(*parts)))(*packed[:2])

@@ -24,8 +24,7 @@ from flatgrad.torch.substitutes import RECURRENT, empty_like_recurrent
 
 _Tensor = torch.Tensor
 _attention = torch.nn.functional.scaled_dot_product_attention
-_WHOLE = {getattr(torch, name): name for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
-_WHOLE |= {torch.nn.functional.one_hot: "one_hot", torch._pad_packed_sequence: "_pad_packed_sequence"}
+_WHOLE = {function: function.__name__ for function in (*RECURRENT, torch.nn.functional.one_hot)}
 _SPLITS = (torch.tensor_split, _Tensor.tensor_split)
 """They read a tensor of indices where the dispatcher does not see it."""
 _READS = (_Tensor.numpy, _Tensor.tolist, _Tensor.__array__, _Tensor.data_ptr, _Tensor.untyped_storage)
@@ -118,6 +117,8 @@ class Tracer(TorchFunctionMode):
             raise refusal(f"Tensor.{func.__name__}", NO_VALUES)
         if func in _SPLITS and not all(map(recording.is_constant, tensors_in((args[1:], kwargs)))):
             raise refusal("tensor_split at places that a tensor holds", "Give them as a list.")
+        if func is torch._pad_packed_sequence or (func in RECURRENT and not (len(args) == 9 and type(args[3]) is bool)):
+            raise refusal("a PackedSequence", "Pad the sequences, and mask the loss.")
         if func in (_Tensor.__repr__, _Tensor.__format__):
             with self.operators.paused():
                 return func(*args, **kwargs)
@@ -134,8 +135,7 @@ class Tracer(TorchFunctionMode):
             return func(*args, **kwargs)
         if _WHOLE[func] != "one_hot":  # dropout between the layers, in training
             self.operators.is_random |= any(type(a) is float and a > 0 and b is True for a, b in pairwise(args))
-        is_padded = func in RECURRENT and len(args) == 9 and type(args[3]) is bool
-        run = partial(self._recurrent, self._shadows, func) if is_padded and self._shadows else func
+        run = partial(self._recurrent, self._shadows, func) if func in RECURRENT and self._shadows else func
         return self._whole(_WHOLE[func], run, *args, **kwargs)
 
     def _recurrent(self, shadows: Shadows, func: Any, x: torch.Tensor, states: Any, *settings: Any) -> Any:

@@ -6,13 +6,10 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 
-from flatgrad.core.dtypes import INT64
 from flatgrad.core.expr import Expr, sigmoid, tanh, where
 from flatgrad.core.ops import Ops
-from flatgrad.core.sorting import cumsum, searchsorted
 from flatgrad.core.tensor import Tensor
 from flatgrad.torch.lowering import Lowering, lowers, rewrites
-from flatgrad.torch.operators.autograd import OutdatedError
 
 _IMPOSSIBLE = -1e30
 
@@ -44,7 +41,6 @@ def _sweep(
     kind: str,
     params: Sequence[Tensor],
     x: Tensor,
-    mask: Tensor | None,
     first: Sequence[Tensor],
     has_bias: bool,
 ) -> Any:
@@ -60,32 +56,20 @@ def _sweep(
 
     def step(states: Any, given: Sequence[Tensor]) -> tuple[Any, Expr]:
         new = _cell(ops, kind, weights, given[0], *states)
-        new = new if mask is None else [where(given[1], *pair) for pair in zip(new, states, strict=True)]
         return new, new[0]
 
-    return ops.scan(step, tuple(first), (inputs,) if mask is None else (inputs, mask))
+    return ops.scan(step, tuple(first), (inputs,))
 
 
 @lowers("lstm gru rnn_tanh rnn_relu")
 def _recurrent(cx: Lowering, x: Tensor, *args: Any) -> Any:
-    if isinstance(args[2], bool):
-        *settings, batch_first = args
-        y, *lasts = _layers(cx, x.transpose(0, 2, 1) if batch_first else x.transpose(1, 2, 0), None, *settings)
-        return y.transpose(0, 2, 1) if batch_first else y.transpose(2, 0, 1), *lasts
-    batch_sizes, states, *settings = args
-    rows = (states if isinstance(states, Tensor) else states[0]).shape[1]
-    padded, mask, starts = _unpacked(cx, x, batch_sizes, rows)
-    y, *lasts = _layers(cx, padded.transpose(1, 2, 0), mask.T[:, None], states, *settings)
-    places = cx.ops.arange(x.shape[0], INT64)
-    steps = cx.hold(searchsorted(cx.ops, starts, places, right=True) - 1)
-    places = cx.hold(steps * rows + places - cx.ops.take(starts[:, None], steps)[:, 0])
-    return cx.ops.take(cx.ops.reshape(y.transpose(2, 0, 1), -1, y.shape[1]), places), *lasts
+    *settings, batch_first = args
+    y, *lasts = _layers(cx, x.transpose(0, 2, 1) if batch_first else x.transpose(1, 2, 0), *settings)
+    return y.transpose(0, 2, 1) if batch_first else y.transpose(2, 0, 1), *lasts
 
 
-def _layers(
-    cx: Lowering, x: Tensor, mask: Tensor | None, states: Any, params: Sequence[Tensor], *settings: Any
-) -> list[Tensor]:
-    """The outputs for `(N, features, T)` inputs, and the last states. Where `mask` is false, the states wait."""
+def _layers(cx: Lowering, x: Tensor, states: Any, params: Sequence[Tensor], *settings: Any) -> list[Tensor]:
+    """The outputs for `(N, features, T)` inputs, and the last states."""
     has_bias, layers, dropout, is_training, is_two_way = settings
     ops, directions, states = cx.ops, 1 + is_two_way, [states] if isinstance(states, Tensor) else states
     each, lasts = len(params) // layers // directions, []
@@ -96,8 +80,7 @@ def _layers(
         for index in range(layer * directions, (layer + 1) * directions):
             turned = [2] * (index % directions)
             own, first = params[index * each : (index + 1) * each], [state[index] for state in states]
-            own_mask = None if mask is None else mask.flip(*turned)
-            last, y = _sweep(ops, cx.node.name, own, x.flip(*turned), own_mask, first, has_bias)
+            last, y = _sweep(ops, cx.node.name, own, x.flip(*turned), first, has_bias)
             lasts.append(last)
             outputs.append(y.flip(*turned))
         x = ops.concat(outputs) if is_two_way else outputs[0]
@@ -106,36 +89,6 @@ def _layers(
         for stack, state in zip(stacked, last, strict=True):
             ops.assign(stack[index], state)
     return [x, *stacked]
-
-
-# Packed sequences. Their longest and their total length are shapes, so a program holds for one pair of those.
-
-
-def _unpacked(cx: Lowering, data: Tensor, batch_sizes: Tensor, rows: int) -> tuple[Tensor, Tensor, Tensor]:
-    """`(T, N, features)` values, which of them belong to a sequence, and where each step starts in `data`."""
-    cx.step.forbid(batch_sizes[0] != rows, OutdatedError, cx.node.place)
-    starts, numbers = cx.hold(cumsum(cx.ops, batch_sizes) - batch_sizes), cx.ops.arange(rows, INT64)
-    mask = cx.hold(numbers < batch_sizes[:, None])
-    values = cx.ops.take(cx.ops.reshape(data, data.shape[0], -1), cx.hold(starts[:, None] + numbers))
-    return cx.hold(where(mask[..., None], values, 0), data.dtype), mask, starts
-
-
-@lowers("_pad_packed_sequence")
-def _pad_packed(cx: Lowering, data: Tensor, batch_sizes: Tensor, batch_first: bool, fill: float, _: int) -> Any:
-    steps, rows = cx.result.shape[1::-1] if batch_first else cx.result.shape[:2]
-    values, mask, _starts = _unpacked(cx, data, batch_sizes, rows)
-    y = cx.ops.assign(cx.empty((steps, *values.shape[1:])), fill)
-    cx.ops.assign(y[: batch_sizes.size], where(mask[..., None], values, fill))
-    return (y.moveaxis(0, 1) if batch_first else y).reshape(*cx.result.shape), cx.ops.sum(mask, 0)[0]
-
-
-@rewrites("_pack_padded_sequence")
-def _pack_padded(x: torch.Tensor, lengths: torch.Tensor, batch_first: bool) -> tuple[torch.Tensor, torch.Tensor]:
-    x = x.transpose(0, 1) if batch_first else x
-    are_sound = (lengths[-1] > 0) & (lengths[0] <= len(x)) & (lengths[1:] <= lengths[:-1]).all()
-    torch._assert_async(are_sound, "the lengths must be positive, within the input, and in decreasing order.")
-    mask = torch.arange(longest := int(lengths[0]))[:, None] < lengths
-    return torch.ops.aten.index(x[:longest], [mask]), mask.sum(1)
 
 
 @rewrites("_ctc_loss")
