@@ -28,6 +28,11 @@ def _dtype(node: fx.Node) -> torch.dtype:
     return getattr(node.meta.get("example_value"), "dtype", torch.int64)
 
 
+def _is_fill(node: fx.Node) -> bool:
+    """`x[mask] = 0` is a `where`."""
+    return _name(node) == "setitem" and isinstance(node.args[1], fx.Node) and isinstance(node.args[2], int | float)
+
+
 class MaskCounts:
     def __init__(self, module: fx.GraphModule) -> None:
         known: set[fx.Node] = set()
@@ -38,7 +43,7 @@ class MaskCounts:
             is_pure = node.op in ("call_function", "call_method") and is_cheap and "out" not in node.kwargs
             if (node.op == "placeholder" or is_pure) and known >= set(inputs):
                 known.add(node)
-            if node.op != "placeholder" and name in _SELECTING:
+            if node.op != "placeholder" and name in _SELECTING and not _is_fill(node):
                 indices = inputs if name == "nonzero" else inputs[1:]
                 masks |= dict.fromkeys(x for x in indices if x in known and _dtype(x) == torch.bool)
         self.count = len(masks)
