@@ -3,7 +3,9 @@
 import copy
 import io
 import math
+import random
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -278,6 +280,57 @@ def test_fit_is_the_loop_over_batches():
     losses = [twins.eager(x[rows], y[rows]).item() for _ in range(2) for rows in torch.randperm(45).split(8)]
     assert history.scores == pytest.approx(losses)
     twins.agree()
+
+
+def test_fit_repeats_a_step_without_python_and_draws_as_single_calls_do():
+    def dropping():
+        return nn.Sequential(nn.Dropout(0.3), mlp())
+
+    (x, y), whole, single = batch(84), Twins(make=dropping, clip=0.5), Twins(make=dropping, clip=0.5)
+    torch.manual_seed(1)
+    with mock.patch.object(whole.step, "_train", wraps=whole.step._train) as calls:
+        history = whole.step.fit(x, y, epochs=2, batch_size=8)
+    torch.manual_seed(1)
+    losses = [single.step(x[rows], y[rows]).item() for _ in range(2) for rows in torch.randperm(84).split(8)]
+    assert calls.call_count == 4  # each epoch's first batch, and its short last one
+    assert history.scores == pytest.approx(losses)
+    for own, other in zip(whole.module.parameters(), single.module.parameters(), strict=True):
+        torch.testing.assert_close((own, own.grad), (other, other.grad))
+
+
+@pytest.mark.parametrize("effect", ["counter", "log", "draw", "split"])
+def test_fit_runs_the_python_of_every_step(effect):
+    def loss(module, x, y):
+        value = classify(module, x, y)
+        if effect == "counter":
+            module.count += 1
+            return value / module.count
+        if effect == "log":
+            module.seen.append(value.detach())
+        if effect == "split" and value > 1.1:
+            return value * 2
+        return value * random.random() if effect == "draw" else value
+
+    twins, (x, y) = Twins(loss), batch(64)
+    for module, _ in twins:
+        module.count, module.seen = 0, []
+    random.seed(0)
+    history = twins.step.fit(x, y, batch_size=8, shuffle=False)
+    random.seed(0)
+    assert history.scores == pytest.approx(
+        [twins.eager(*pair).item() for pair in zip(x.split(8), y.split(8), strict=True)]
+    )
+    torch.testing.assert_close((twins.module.count, twins.module.seen), (twins.twin.count, twins.twin.seen))
+
+
+def test_fit_stops_before_a_bad_batch():
+    twins, (x, y) = Twins(), batch(64)
+    x[42, 0] = math.nan
+    with pytest.raises(fg.TrainingError):
+        twins.step.fit(x, y, batch_size=8, shuffle=False)
+    for rows in torch.arange(40).split(8):
+        twins.eager(x[rows], y[rows])
+    torch.testing.assert_close(twins.module.state_dict(), twins.twin.state_dict())
 
 
 @pytest.mark.parametrize("is_first", [True, False])

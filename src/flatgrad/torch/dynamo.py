@@ -16,6 +16,7 @@ from torch._dynamo import convert_frame, pgo, symbolic_convert
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+from torch._dynamo.variables.base import AttributeMutationNew, ValueMutationNew
 
 from flatgrad.torch.recording import is_internal, place, refusal
 from flatgrad.torch.session import Session
@@ -70,6 +71,15 @@ def _spare_work(stack: ExitStack) -> None:
         )
 
 
+def _is_pure() -> bool:
+    """Whether the graph that has just been traced is all that its frame does."""
+    output = (tx := symbolic_convert.InstructionTranslator.current_tx()).output
+    effects, new = output.side_effects, (AttributeMutationNew, ValueMutationNew)
+    older = (each for each in effects.id_to_variable.values() if not isinstance(each.mutation_type, new))
+    has_effects = output.random_calls or tx.debug_locals or effects.tensor_hooks or any(map(effects.is_modified, older))
+    return not (has_effects or output.compile_subgraph_reason.graph_break)
+
+
 class FrameCompiler:
     """What Python's evaluation of frames calls where none of Dynamo's cached code holds.
 
@@ -97,6 +107,7 @@ class FrameCompiler:
             pass
 
         def flatgrad(module: torch.fx.GraphModule, _: Any) -> Any:
+            opening.is_pure = _is_pure()
             runner = runners.runner(module, can_restart=opening.is_entry, are_sizes_guessed=opening.are_sizes_guessed)
             return draws.undone_at_restart(runner.__call__)
 
@@ -129,6 +140,7 @@ class FrameCompiler:
             return ConvertFrameReturn(_PLAIN, apply_to_code=False)
         with self._set_up(self._traces[name]) as stack:
             self._opening.are_sizes_guessed = not self._traces[name] and self._open_sequences(stack, frame.f_locals)
+            self._opening.is_pure = False
             try:
                 result = self._convert(frame, cache_entry, frame_state)
             except Exception as error:  # also the user's own, which the plain code will now raise as it does
@@ -137,6 +149,7 @@ class FrameCompiler:
                     return ConvertFrameReturn(_PLAIN, apply_to_code=False)
                 self._capture.note_break(error)
                 result = ConvertFrameReturn(apply_to_code=False)
+        session.is_pure &= code is not self._entry or (self._opening.is_pure and result.guarded_code is not None)
         self._traces[name] += result.guarded_code is not None
         session.dynamo_seconds += perf_counter() - started
         self._on_trace()

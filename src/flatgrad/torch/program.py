@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import starmap
 from operator import attrgetter, itemgetter
 from time import perf_counter
@@ -49,6 +50,7 @@ class CallProgram:
     def __init__(self, graph: Graph, args: Sequence[Any], session: Session, record: ProgramRecord) -> None:
         self.is_random, self.record, self._grad_mode = graph.is_random, record, graph.grad_mode
         self.origin: CallProgram | None = None
+        self._session = session
         self._optimizers = [inputs for inputs, _ in graph.optimizers]
         places = self._find_places(graph, args)
         tensors = self._take_tensors(graph, args, places)
@@ -70,6 +72,7 @@ class CallProgram:
         places |= {id(each): place for place, each in enumerate(fresh, self._known)}
         self._results = [self._getter(result, places) for result in graph.results]
         rest = [a for a in graph.assignments if not any(a is each for each in pooled)]
+        self._rebinds = any(each.name == "data" for each in graph.assignments)
         self._cleared = _picker(places[id(a.owner)] for a in rest if a.result is None)
         self._assignments = [(places[id(a.owner)], a.name, self._getter(a.result, places)) for a in rest if a.result]
 
@@ -214,7 +217,25 @@ class CallProgram:
             setattr(things[place], name, get(things, self._native))
         if self._grad_mode is not None:
             torch.set_grad_enabled(self._grad_mode)
+        if (repeats := self._session.repeats) is not None:
+            is_closed = not (node or self._reads_gradients or self._items or self._rebinds)
+            repeats.append(partial(self._repeat, addresses, things) if is_closed else None)
         return results
+
+    def _repeat(self, addresses: list[int], kept: list[Any]) -> bool:
+        """Only for as long as no Python has run that could change what the call depended on."""
+        with self._session.lock:
+            if self.is_random:
+                self._session.draw_key()
+            started = perf_counter()
+            if not self._native.call(addresses):
+                tripped(self._guards)
+                return False
+        self.record.seconds += (seconds := perf_counter() - started)
+        self._session.seconds += seconds
+        self.record.calls += 1
+        self._session.calls += 1
+        return True
 
 
 def _returned_sizes(graph: Graph) -> list[int]:

@@ -7,6 +7,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -15,6 +16,10 @@ from flatgrad.backends import make_backend
 from flatgrad.core.program import Backend
 from flatgrad.errors import FlatgradError, FlatgradWarning, UnsupportedError
 from flatgrad.torch.memory import GradientPool, Layout
+
+T = TypeVar("T")
+Repeat = Callable[[], bool]
+"""Says whether the program ran. If not, it has written nothing."""
 
 _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
 
@@ -61,6 +66,8 @@ class Session:
         raises: The errors that a program's own checks raise as they are. Others run the call in PyTorch, which raises.
         key: The key of the random draws in the call at hand.
         fallbacks: Why tensor work ran in PyTorch, and how often that was seen.
+        is_pure: Whether the function has been one graph so far, and has changed nothing in Python.
+        repeats: While it is a list, each program that runs adds a way to run again on the same tensors, or None.
         breaks: By the user's line, why Dynamo ended a graph there.
     """
 
@@ -81,6 +88,8 @@ class Session:
         self.programs: list[ProgramRecord] = []
         self.fallbacks: dict[str, int] = {}
         self.breaks: dict[str, str] = {}
+        self.is_pure = True
+        self.repeats: list[Repeat | None] | None = None
         self.calls, self.seconds, self.dynamo_seconds = 0, 0.0, 0.0
         _sessions.add(self)
 
@@ -88,6 +97,15 @@ class Session:
         """A copy has the options, and no programs."""
         options = {name: getattr(self, name) for name in ("strict", "threads", "precision", "raises")}
         return functools.partial(Session, **options), ()
+
+    def repeatable(self, call: Callable[[], T]) -> tuple[T, Repeat | None]:
+        """Make a call. If that was one program and nothing else, it can be repeated until other Python runs."""
+        with self.lock:
+            self.repeats = repeats = []
+            try:
+                return call(), repeats[0] if self.is_pure and len(repeats) == 1 else None
+            finally:
+                self.repeats = None
 
     def draw_key(self) -> None:
         """From PyTorch's generator, so that seeding or restoring that repeats a run."""
@@ -108,6 +126,7 @@ class Session:
 
     def fall_back(self, reason: UnsupportedError) -> None:
         """Tensor work is about to run in PyTorch."""
+        self.is_pure = False
         is_first, text = not self.fallbacks, str(reason)
         self.fallbacks[text] = self.fallbacks.get(text, 0) + 1
         if self.strict:

@@ -1,6 +1,7 @@
 """`TrainStep`: the usual training step, written for you and compiled."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -100,11 +101,25 @@ class TrainStep:
         )
         for _ in range(check_count("epochs", epochs, 0)):
             batches = (torch.randperm(count) if shuffle else torch.arange(count)).split(batch_size)
-            results = (self(*[tensor.index_select(0, batch) for tensor in tensors]) for batch in batches)
-            losses = np.array([(x[0] if isinstance(x, tuple) else x).item() for x in results])
+            losses = np.array(self._epoch(tensors, batches))
             history.add_scores(losses)
             history.epoch_scores.append(float(np.average(losses, weights=list(map(len, batches)))))
         return history
+
+    def _epoch(self, tensors: list[torch.Tensor], batches: Sequence[torch.Tensor]) -> list[float]:
+        """After a step that has no effect on Python, no guard can fail. The next one only refills its batch."""
+        session, losses, args, repeat = self._flatgrad_session, [], list[torch.Tensor](), None
+        for batch in batches:
+            if is_refilled := repeat and batch.shape[0] == args[0].shape[0]:
+                for tensor, arg in zip(tensors, args, strict=True):
+                    torch.index_select(tensor, 0, batch, out=arg)
+            if not (is_refilled and repeat and repeat()):
+                args = [tensor.index_select(0, batch) for tensor in tensors]
+                result, repeat = session.repeatable(partial(self, *args))
+                loss = result[0] if isinstance(result, tuple) else result
+                repeat = None if any(arg.requires_grad for arg in args) else repeat
+            losses.append(loss.item())
+        return losses
 
 
 def _without_numpy(tree: Any) -> Any:
