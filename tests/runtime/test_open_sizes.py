@@ -98,3 +98,11 @@ def test_a_layer_may_refuse_a_length_that_its_program_could_take():
     net.train_batch(*batch((2, None), 6, 9))
     with pytest.raises(fg.ShapeError, match="at most 10 steps"):
         net.train_batch(*batch((2, None), 6, 11))
+
+
+def test_batch_statistics_tie_no_program_to_the_sizes_of_another():
+    layers = [fg.Conv2D(2, 1), fg.BatchNormalization(), fg.GlobalPool("avg"), fg.Output(3)]
+    net = fg.MultiLayerNetwork(layers, (1, None, None))
+    for height, width in [(9, 7), (8, 8), (10, 10), (11, 11), (12, 6)]:
+        net.train_batch(RNG.normal(size=(6, 1, height, width)), np.arange(6) % 3)
+    assert len(net.engine.runs.programs()) == 2  # for squares, and for others

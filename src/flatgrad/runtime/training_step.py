@@ -1,6 +1,7 @@
 """Records one whole iteration: the forward and backward passes, the update, and the checks between them."""
 
 from flatgrad.core.expr import is_finite, where
+from flatgrad.core.sizes import current
 from flatgrad.core.step import Guard
 from flatgrad.core.tensor import Tensor
 from flatgrad.errors import DataError, TrainingError
@@ -36,11 +37,10 @@ class TrainingRecorder:
         ops, step = recording.ops, recording.step
         if pretrain is None:
             recording.forward(training=True)
-            check_sample(
-                sample := smallest_sample(recording.graph, recording.values),
-                is_usual=sample >= self._largest_sample and not self._state.position[0],
-            )
-            self._largest_sample = max(self._largest_sample, sample)
+            sample = smallest_sample(recording.graph, recording.values)
+            size = current(sample)  # a symbolic size means nothing in another recording
+            check_sample(sample, is_usual=size >= self._largest_sample and not self._state.position[0])
+            self._largest_sample = max(self._largest_sample, size)
         else:
             recording.pretrain(pretrain)
         ops.label = "score"
