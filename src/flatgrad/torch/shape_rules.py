@@ -57,7 +57,10 @@ def _passes_sizes_on(func: Any) -> bool:
     if not isinstance(func, torch._ops.OpOverload) or func.namespace != "aten" or func._schema.is_mutable:
         return False
     name = func.overloadpacket.__name__
-    return func._overloadname != "dtype" and (name in _VIEWS or name in _OTHERS or torch.Tag.pointwise in func.tags)
+    if name in _VIEWS:
+        return bool(func._overloadname != "dtype")
+    gives_new_tensors = not func.is_view and all(str(each.type) == "Tensor" for each in func._schema.returns)
+    return gives_new_tensors and (name in _OTHERS or torch.Tag.pointwise in func.tags)
 
 
 class _Call:
