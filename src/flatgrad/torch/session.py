@@ -101,7 +101,7 @@ class Session:
     def repeatable(self, call: Callable[[], T]) -> tuple[T, Repeat | None]:
         """Make a call. If that was one program and nothing else, it can be repeated until other Python runs."""
         with self.lock:
-            self.repeats = repeats = []
+            self.repeats = repeats = list[Repeat | None]()
             try:
                 return call(), repeats[0] if self.is_pure and len(repeats) == 1 else None
             finally:

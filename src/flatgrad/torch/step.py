@@ -13,7 +13,7 @@ from flatgrad.errors import ConfigurationError, DataError, ShapeError, TrainingE
 from flatgrad.network.history import History
 from flatgrad.torch.compiler import compiled_function
 from flatgrad.torch.intrinsics import check_finite
-from flatgrad.torch.session import Session
+from flatgrad.torch.session import Repeat, Session
 
 _PLAIN = {torch.Tensor, int, float}
 
@@ -108,7 +108,8 @@ class TrainStep:
 
     def _epoch(self, tensors: list[torch.Tensor], batches: Sequence[torch.Tensor]) -> list[float]:
         """After a step that has no effect on Python, no guard can fail. The next one only refills its batch."""
-        session, losses, args, repeat = self._flatgrad_session, [], list[torch.Tensor](), None
+        session, losses, args = self._flatgrad_session, [], list[torch.Tensor]()
+        repeat: Repeat | None = None
         for batch in batches:
             if is_refilled := repeat and batch.shape[0] == args[0].shape[0]:
                 for tensor, arg in zip(tensors, args, strict=True):

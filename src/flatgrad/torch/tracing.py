@@ -325,7 +325,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     _Tensor.grad.__get__: Tracer._get_grad,
     _Tensor.grad.__set__: Tracer._set_grad,
     _Tensor.data.__set__: Tracer._set_data,
-    torch.ops.aten.shallow_copy_data_: Tracer._set_data,
+    getattr(torch.ops.aten, "shallow_copy_data_", None): Tracer._set_data,  # this module must import in older PyTorch
     _Tensor.backward: Tracer._tensor_backward,
     torch.autograd.backward: Tracer._backward,
     torch.autograd.grad: Tracer._grad,

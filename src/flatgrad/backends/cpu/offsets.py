@@ -32,7 +32,7 @@ class IndexBlock(NamedTuple):
     Attributes:
         shift: For each operand, how many elements to add to the offsets in the table.
         table: For each operand, the address of its offsets.
-        count: What kernels get as its size.
+        given_size: What kernels get as its size.
         reach: The end of the last block that is planned with this one.
     """
 
@@ -40,7 +40,7 @@ class IndexBlock(NamedTuple):
     size: int
     shift: dict[str, int]
     table: dict[str, Any]
-    count: Word
+    given_size: Word
     reach: int
 
     def part(self, start: int, size: int, reach: int | None = None) -> "IndexBlock":

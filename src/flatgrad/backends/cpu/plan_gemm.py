@@ -331,7 +331,7 @@ class Gemm:
         self, js: IndexBlock, ks: IndexBlock, views: Sequence[Tensor], pitch: int, adds: bool, rows: IndexBlock
     ) -> ThreadTask:
         kernel, *options = self._kernel(typical(js.size), pitch)
-        sizes, tables = (rows.count, js.size, ks.count), (rows.table["a"], ks.table["a"], rows.table["out"])
+        sizes, tables = (rows.given_size, js.size, ks.given_size), (rows.table["a"], ks.table["a"], rows.table["out"])
         runs = (run := self.depth.run("a"), run - ks.start % run) if self.rounding else ()
         return [
             [unless_empty(kernel, js.size, ks.size, rows.size), *sizes, int(adds), *options, *views, *tables, *runs]
@@ -398,7 +398,7 @@ class Gemm:
         source = shifted(piece.b, ks.shift["b"] + js.shift["b"])
         pack = plan.kernel(kernels.pack, packing, None if self.rounding == "scaled" else self.rounding)
         calls.append(
-            [unless_empty(pack, js.size, ks.size), js.size, ks.count, source, panels, js.table["b"], ks.table["b"]]
+            [unless_empty(pack, js.size, ks.size), js.size, ks.given_size, source, panels, js.table["b"], ks.table["b"]]
         )
         return panels
 

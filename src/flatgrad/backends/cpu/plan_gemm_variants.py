@@ -38,7 +38,7 @@ class ScaledGemm(Gemm):
 
     def _pack(self, piece: GemmPiece, js: IndexBlock, ks: IndexBlock, task: int, calls: ThreadTask) -> Tensor:
         panels, quantize = super()._pack(piece, js, ks, task, calls), self.plan.kernel(scaled.quantize, self.width)
-        calls.append([unless_empty(quantize, js.size, ks.size), js.size, ks.count, panels])
+        calls.append([unless_empty(quantize, js.size, ks.size), js.size, ks.given_size, panels])
         return panels
 
 

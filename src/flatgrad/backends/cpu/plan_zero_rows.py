@@ -9,7 +9,7 @@ import numpy as np
 
 from flatgrad.backends.cpu.kernels import zero_rows
 from flatgrad.backends.cpu.offsets import IndexBlock
-from flatgrad.backends.cpu.plan import Plan, ThreadTask, task_words, unless_empty
+from flatgrad.backends.cpu.plan import KernelCall, Plan, ThreadTask, task_words, unless_empty
 from flatgrad.core.sizes import highest
 from flatgrad.core.tensor import Storage, Tensor
 
@@ -42,9 +42,10 @@ def without_zero_rows(
     (other,), most = set(block.table) - {name}, highest(block.size)
     storage = Storage(2 * most, np.dtype(np.int64))
     kept = {name: Tensor(storage, (), ()), other: Tensor(storage, (), (), most)}
-    words = task_words(calls_for(block._replace(table=kept, count=_COUNT)))
+    words = task_words(calls_for(block._replace(table=kept, given_size=_COUNT)))
     places = [place for place, word in enumerate(words) if word is _COUNT]
     results, columns = cleared or (gradient, 0)
     kernel = unless_empty(plan.kernel(zero_rows.without_zero_rows), block.size, width)
-    arguments = block.size, width, columns, gradient, results, block.table[name], block.table[other], *kept.values()
+    tables = [block.table[name], block.table[other], *kept.values()]
+    arguments: KernelCall = [block.size, width, columns, gradient, results, *tables]
     return [[kernel, *arguments, len(places), *places, *(0 if word is _COUNT else word for word in words)]]
