@@ -15,7 +15,7 @@ from flatgrad.core.autodiff import derive
 from flatgrad.core.ops import Ops
 from flatgrad.core.sizes import Symbols
 from flatgrad.core.step import Step
-from flatgrad.torch.graph import Node, Value
+from flatgrad.torch.graph import AtenCall, Value
 from flatgrad.torch.lowering import Lowering, numpy_type
 from flatgrad.torch.operators import LOWERINGS
 
@@ -48,7 +48,7 @@ def recorded(function, examples, sizes):
         elif node.op != "output":
             values[node] = tree_map_only((torch.Tensor, torch.SymInt), value, node.meta["val"])
             if node.op != "placeholder" and isinstance((results := tree_leaves(values[node]))[0], Value):
-                nodes.append(Node(node.target.overloadpacket.__name__, args, dict(kwargs), results, ""))
+                nodes.append(AtenCall(node.target.overloadpacket.__name__, args, dict(kwargs), results, ""))
     return [values[node] for node in graph.nodes if node.op == "placeholder"], nodes, args[0]
 
 

@@ -16,11 +16,11 @@ from flatgrad.core.splitting import split
 from flatgrad.core.step import Guard, Step
 from flatgrad.core.tensor import Tensor
 from flatgrad.runtime.bounds import compile_checked
-from flatgrad.torch.graph import Node, Value
+from flatgrad.torch.graph import AtenCall, Value
 from flatgrad.torch.lowering import LOWERINGS, Lowering, numpy_type
 from flatgrad.torch.memory import Layout, dense_strides, sizes_in, span
 from flatgrad.torch.recording import refusal
-from flatgrad.torch.results import Allocation, Graph
+from flatgrad.torch.results import Allocation, TracedCall
 
 Write = tuple[Tensor, Expr]
 
@@ -52,7 +52,7 @@ class Assembly:
 
     def __init__(
         self,
-        graph: Graph,
+        graph: TracedCall,
         tensors: Sequence[torch.Tensor],
         allocations: Sequence[Allocation],
         backend: Backend,
@@ -171,7 +171,7 @@ class Assembly:
         return [each.with_views(moved) for each in backward], kept
 
 
-def _inline_updates(nodes: Sequence[Node], written: set[Value], stored: set[Value]) -> None:
+def _inline_updates(nodes: Sequence[AtenCall], written: set[Value], stored: set[Value]) -> None:
     """Keep as formulas what leads, element by element, only to new values of live tensors. One pass stores them all."""
     is_only_stored: dict[Value, bool] = dict.fromkeys(stored, True)
     leads_to_write = set(written)

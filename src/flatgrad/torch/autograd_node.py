@@ -13,7 +13,7 @@ from flatgrad.torch.assembly import Assembly, tripped
 from flatgrad.torch.dynamo import never_trace
 from flatgrad.torch.memory import address, allocate, layout_of, resolved
 from flatgrad.torch.recording import refusal
-from flatgrad.torch.results import Allocation, Graph
+from flatgrad.torch.results import Allocation, TracedCall
 from flatgrad.torch.session import ProgramRecord, Session
 
 Gradients = Sequence[torch.Tensor | None]
@@ -25,7 +25,7 @@ class AutogradNode:
     def __init__(
         self,
         assembly: Assembly,
-        graph: Graph,
+        graph: TracedCall,
         tensors: Sequence[torch.Tensor],
         fresh: Sequence[Allocation],
         session: Session,

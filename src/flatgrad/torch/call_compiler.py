@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from flatgrad.torch.checking import difference
+from flatgrad.torch.fake_tensors import FakeTensors
 from flatgrad.torch.interpreter import Interpreter
 from flatgrad.torch.open_sizes import OpenSizes
 from flatgrad.torch.program import CallProgram
 from flatgrad.torch.recording import refusal
-from flatgrad.torch.results import Graph, trace
+from flatgrad.torch.results import TracedCall, trace
 from flatgrad.torch.session import ProgramRecord, Session
-from flatgrad.torch.shadows import Shadows
 from flatgrad.torch.template import Template
 from flatgrad.torch.tracing import Tracer
 
@@ -51,7 +51,7 @@ class CallCompiler:
             try:
                 if template:
                     return Compilation(self._planned(template, args, record), template)
-                return self._traced(args, record, Shadows(self._sizes, args))
+                return self._traced(args, record, FakeTensors(self._sizes, args))
             except Exception as error:
                 reason = _summary(error)
         compilation = self._traced(args, record, None)
@@ -59,15 +59,15 @@ class CallCompiler:
         self._why_fixed = self._why_fixed if template else reason  # not before now: the call itself may be at fault
         return compilation
 
-    def _traced(self, args: Sequence[Any], record: ProgramRecord, shadows: Shadows | None) -> Compilation:
-        tracer = Tracer(args, self._sizes.numbers, shadows)
+    def _traced(self, args: Sequence[Any], record: ProgramRecord, fakes: FakeTensors | None) -> Compilation:
+        tracer = Tracer(args, self._sizes.numbers, fakes)
         function = Interpreter(self._module, tracer).trace if self._module else lambda given: self._eager(*given)
         try:
             with closing(tracer):
                 graph = trace(function, tracer)
-            if shadows is None:
+            if fakes is None:
                 return Compilation(self._checked(graph, args, record), None, tracer.forget_started_state)
-            template = Template(graph, shadows.variables, shadows.guards())
+            template = Template(graph, fakes.variables, fakes.guards())
             program = self._planned(template, args, record)
             template.release(args, (program.origin or program).gather)
             return Compilation(program, template, tracer.forget_started_state)
@@ -85,7 +85,7 @@ class CallCompiler:
             record.why_fixed, record.ranges = _summary(error), []
         return self._checked(template.sized(sizes, args, is_open=False), args, record)
 
-    def _checked(self, graph: Graph, args: Sequence[Any], record: ProgramRecord) -> CallProgram:
+    def _checked(self, graph: TracedCall, args: Sequence[Any], record: ProgramRecord) -> CallProgram:
         program = CallProgram(graph, args, self._session, record)
         if graph.symbols:
             if (bound := program.bind(self._sizes.read(args), args)) is None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from flatgrad.torch.memory import return_freed_memory, snapshot
-from flatgrad.torch.results import Graph
+from flatgrad.torch.results import TracedCall
 
 Observation = dict[str, list[Any]]
 _MOVES = "moves"
@@ -16,7 +16,7 @@ _KEPT = 2**15
 
 
 def difference(
-    graph: Graph, args: Sequence[Any], eager: Callable[..., Any], ours: Callable[..., Any], tolerance: float
+    graph: TracedCall, args: Sequence[Any], eager: Callable[..., Any], ours: Callable[..., Any], tolerance: float
 ) -> str | None:
     """Run both, and take back what they change. Says what differs, if anything does."""
     expected = _observe(graph, args, eager)
@@ -49,7 +49,7 @@ def _norm(tensor: torch.Tensor) -> float:
     return float(torch.linalg.vector_norm(tensor, dtype=torch.float64))
 
 
-def _observe(graph: Graph, args: Sequence[Any], run: Callable[..., Any]) -> Observation:
+def _observe(graph: TracedCall, args: Sequence[Any], run: Callable[..., Any]) -> Observation:
     written = [live.tensor for live in graph.live if live.last is not live.first]
     counted = [tensor for tensor in written if not tensor.is_inference()]
     versions, grad_mode = [tensor._version for tensor in counted], torch.is_grad_enabled()

@@ -11,10 +11,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from flatgrad.errors import DataError
+from flatgrad.torch.fake_tensors import FakeTensors, concrete, is_open
 from flatgrad.torch.graph import with_instances
 from flatgrad.torch.operators import LOWERINGS, REWRITES
 from flatgrad.torch.recording import Recording, place, refusal, tensors_in
-from flatgrad.torch.shadows import Shadows, concrete, is_open
 
 aten = torch.ops.aten
 
@@ -34,12 +34,12 @@ _UNKNOWN = "The manual's page on PyTorch lists the operators that it has. Write 
 class OperatorMode(TorchDispatchMode):
     """Sees every ATen operator, below autograd."""
 
-    def __init__(self, recording: Recording, shadows: Shadows | None) -> None:
+    def __init__(self, recording: Recording, fakes: FakeTensors | None) -> None:
         super().__init__()
         self.recording, self.is_paused, self.is_random = recording, False, False
         self._open: list[Any] = []
-        self._shadows = shadows
-        self._run = shadows.run if shadows else lambda func, args, kwargs: func(*args, **kwargs)
+        self._fakes = fakes
+        self._run = fakes.run if fakes else lambda func, args, kwargs: func(*args, **kwargs)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -62,7 +62,7 @@ class OperatorMode(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is _DEVICE:  # a shadow is asked for it through the dispatcher
+        if func is _DEVICE:  # a fake tensor is asked for it through the dispatcher
             return args[0].fake_device
         if self.is_paused:
             return self._run(func, args, kwargs)
@@ -169,8 +169,8 @@ class OperatorMode(TorchDispatchMode):
         value, answer = self.recording.value(tensor), concrete(tensor).item()
         if tensor.is_floating_point():
             raise refusal("a tensor that is used as a Python float", NO_VALUES)
-        if self._shadows and aten.nonzero.default in self._open:
-            answer = self._shadows.count(int(answer))
+        if self._fakes and aten.nonzero.default in self._open:
+            answer = self._fakes.count(int(answer))
         self.recording.add("assume", (value, answer), {}, [])
         return answer
 

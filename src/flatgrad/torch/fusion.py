@@ -6,15 +6,15 @@ from dataclasses import replace
 
 from flatgrad.core import cross_entropy
 from flatgrad.core.sizes import typical
-from flatgrad.torch.graph import Node, Value
+from flatgrad.torch.graph import AtenCall, Value
 
 _KEEPING_ROWS = ("view", "_unsafe_view", "alias", "clone", "_to_copy")
 
 
-def fuse_cross_entropy(nodes: Sequence[Node], uses: Mapping[Value, int]) -> list[Node]:
+def fuse_cross_entropy(nodes: Sequence[AtenCall], uses: Mapping[Value, int]) -> list[AtenCall]:
     """A large product whose result goes into a cross-entropy, and nowhere else, becomes a part of that."""
     producers = {value: node for node in nodes for value in filter(None, node.results)}
-    fused: dict[Node, Node | None] = {}
+    fused: dict[AtenCall, AtenCall | None] = {}
     for loss in nodes:
         if loss.name == "nll_loss_forward" and (chain := _chain(loss, producers, uses)):
             *bias, x, weights = chain[-1].args
@@ -23,9 +23,9 @@ def fuse_cross_entropy(nodes: Sequence[Node], uses: Mapping[Value, int]) -> list
     return [kept for node in nodes if (kept := fused.get(node, node))]
 
 
-def _chain(loss: Node, producers: Mapping[Value, Node], uses: Mapping[Value, int]) -> list[Node]:
+def _chain(loss: AtenCall, producers: Mapping[Value, AtenCall], uses: Mapping[Value, int]) -> list[AtenCall]:
     """The nodes from the log-softmax back to the product, or none."""
-    chain, value = list[Node](), loss.args[0]
+    chain, value = list[AtenCall](), loss.args[0]
     shape, dtype = value.shape, value.dtype
     if len(shape) != 2 or typical(math.prod(shape)) <= cross_entropy.MOST_STORED_LOGITS:
         return []

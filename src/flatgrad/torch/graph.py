@@ -51,7 +51,7 @@ class Value:
 
 
 @dataclass(eq=False)
-class Node:
+class AtenCall:
     """One operator.
 
     Attributes:
@@ -77,7 +77,7 @@ class Backward:
     """The traced `backward` of a `torch.autograd.Function`: from `gradient` at an output to `shares` at the inputs."""
 
     gradient: Value
-    nodes: list[Node] = field(default_factory=list)
+    nodes: list[AtenCall] = field(default_factory=list)
     shares: list[Value | None] = field(default_factory=list)
 
 

@@ -20,7 +20,7 @@ from flatgrad.core.step import Step
 from flatgrad.core.tensor import Tensor, largest
 from flatgrad.errors import DataError, FlatgradError, UnsupportedError
 from flatgrad.torch.fusion import fuse_cross_entropy
-from flatgrad.torch.graph import Backward, Node, Value, with_instances
+from flatgrad.torch.graph import AtenCall, Backward, Value, with_instances
 from flatgrad.torch.recording import refusal
 
 Operands = Literal["formulas", "shaped formulas", "tensors"]
@@ -78,7 +78,7 @@ class Lowering:
         node: The operator at hand.
     """
 
-    node = Node("input", (), {}, [], "the start of the function")
+    node = AtenCall("input", (), {}, [], "the start of the function")
     has_inner_gradients: bool
 
     def __init__(self, step: Step, random_key: Tensor) -> None:
@@ -97,13 +97,13 @@ class Lowering:
         """That of the result."""
         return numpy_type(self.result.dtype)
 
-    def needed(self, nodes: Sequence[Node], wanted: Iterable[Value | None]) -> list[Node]:
+    def needed(self, nodes: Sequence[AtenCall], wanted: Iterable[Value | None]) -> list[AtenCall]:
         """The nodes that the `wanted` values depend on."""
         self._uses.update(filter(None, wanted))
         self.has_inner_gradients = any(node.name == "grad" for node in nodes)
         return fuse_cross_entropy(self._needed(nodes), self._uses)
 
-    def _needed(self, nodes: Sequence[Node]) -> list[Node]:
+    def _needed(self, nodes: Sequence[AtenCall]) -> list[AtenCall]:
         needed = []
         for node in reversed(nodes):
             if node.name in _EFFECTS or any(self._uses[value] for value in filter(None, node.results)):
@@ -114,7 +114,7 @@ class Lowering:
                     backward.nodes = self._needed(backward.nodes)
         return needed[::-1]
 
-    def lower(self, nodes: Sequence[Node]) -> None:
+    def lower(self, nodes: Sequence[AtenCall]) -> None:
         for node in nodes:
             self.node, rule, start = node, LOWERINGS[node.name], len(self.ops.tape)
             self.ops.label = f"{node.name} forward"

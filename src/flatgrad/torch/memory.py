@@ -65,7 +65,7 @@ def resolved(program: Program, layouts: Iterable[Layout]) -> list[Layout]:
     return [(program.resolve(shape), program.resolve(strides), dtype) for shape, strides, dtype in layouts]
 
 
-class Placement:
+class AliasGuard:
     """Tells whether a call's tensors lie as a program needs them: as traced, and those that it writes apart from all.
 
     The first `resident` of them seldom move, so they are looked at only when one has.

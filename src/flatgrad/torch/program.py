@@ -18,9 +18,9 @@ from flatgrad.core.step import Guard
 from flatgrad.torch.assembly import Assembly, tripped
 from flatgrad.torch.autograd_node import AutogradNode
 from flatgrad.torch.graph import Value
-from flatgrad.torch.memory import Layout, Placement, address, allocate, grad_of, layout_of, resolved, sizes_in
+from flatgrad.torch.memory import AliasGuard, Layout, address, allocate, grad_of, layout_of, resolved, sizes_in
 from flatgrad.torch.recording import refusal
-from flatgrad.torch.results import Alias, Allocation, Assignment, Graph
+from flatgrad.torch.results import Alias, Allocation, AttributeWrite, TracedCall
 from flatgrad.torch.session import ProgramRecord, Session
 
 _Tensor = torch.Tensor
@@ -47,7 +47,7 @@ class CallProgram:
     If the graph's sizes are open, only the copies that `bind` gives can run.
     """
 
-    def __init__(self, graph: Graph, args: Sequence[Any], session: Session, record: ProgramRecord) -> None:
+    def __init__(self, graph: TracedCall, args: Sequence[Any], session: Session, record: ProgramRecord) -> None:
         self.is_random, self.record, self._grad_mode = graph.is_random, record, graph.grad_mode
         self.origin: CallProgram | None = None
         self._session = session
@@ -76,7 +76,7 @@ class CallProgram:
         self._cleared = _picker(places[id(a.owner)] for a in rest if a.result is None)
         self._assignments = [(places[id(a.owner)], a.name, self._getter(a.result, places)) for a in rest if a.result]
 
-    def _find_places(self, graph: Graph, args: Sequence[Any]) -> dict[int, int]:
+    def _find_places(self, graph: TracedCall, args: Sequence[Any]) -> dict[int, int]:
         """The place of each tensor in a call's list, by its id."""
         state = [tensor for inputs in self._optimizers for tensor in inputs.state]
         gradients = [(owner, gradient) for owner, gradient in graph.first_gradients if gradient is not None]
@@ -102,7 +102,7 @@ class CallProgram:
         self._reads_gradients = bool(graph.first_gradients)
         return places
 
-    def _take_tensors(self, graph: Graph, args: Sequence[Any], places: dict[int, int]) -> list[torch.Tensor]:
+    def _take_tensors(self, graph: TracedCall, args: Sequence[Any], places: dict[int, int]) -> list[torch.Tensor]:
         """Those from outside, in the order of the program's arguments."""
         written = {id(live.tensor) for live in graph.live if live.last is not live.first}
         first_gradient = self._known - len(self._gradient_layouts)
@@ -118,8 +118,8 @@ class CallProgram:
         numbers = {number for number, x in enumerate(tensors) if id(x) in written}
         varying = {id(x) for x, first, _ in graph.live if not are_static((*first.shape, *graph.strides[first]))}
         self._varying = [number for number, x in enumerate(tensors) if id(x) in varying]
-        self._placement = Placement(tensors, sum(not is_passing(x) for x in tensors), numbers)
-        if not self._placement.holds(tensors, list(map(address, tensors))):
+        self._alias_guard = AliasGuard(tensors, sum(not is_passing(x) for x in tensors), numbers)
+        if not self._alias_guard.holds(tensors, list(map(address, tensors))):
             advice = "Clone one of them."
             raise refusal("a write into a tensor that shares its memory with another", advice, self.record.place)
         return tensors
@@ -150,8 +150,8 @@ class CallProgram:
         ) is None:
             return None
         tensors = self._tensors(things)
-        self._placement = self._placement.resized(tensors, self._varying)
-        self._placement.holds(tensors, list(map(address, tensors)))  # so that later copies know where all others lie
+        self._alias_guard = self._alias_guard.resized(tensors, self._varying)
+        self._alias_guard.holds(tensors, list(map(address, tensors)))  # so that later copies know where all others lie
         bound = copy.copy(self)
         bound._native, bound._layouts = native, resolved(native, self._layouts)
         bound._node, bound.origin = self._node and self._node.bind(sizes, native), self
@@ -185,7 +185,7 @@ class CallProgram:
             return None
         tensors = self._tensors(things)
         addresses = list(map(address, tensors))
-        if not self._placement.holds(tensors, addresses):
+        if not self._alias_guard.holds(tensors, addresses):
             return None
         if len(self._integers):
             self._integers[:] = self._numbers(args)
@@ -238,7 +238,7 @@ class CallProgram:
         return True
 
 
-def _returned_sizes(graph: Graph) -> list[int]:
+def _returned_sizes(graph: TracedCall) -> list[int]:
     """Those that a call hands back to Python, as numbers or in views."""
     results = [*graph.results, *(each.result for each in graph.assignments)]
     views = [x.view for x in results if isinstance(x, Alias) and x.view]
@@ -247,7 +247,7 @@ def _returned_sizes(graph: Graph) -> list[int]:
     return [*sizes, *(n for x in views for n in (*x.shape, *x.strides, x.offset))]
 
 
-def _plain_gradients(graph: Graph) -> tuple[list[Assignment], list[Allocation]]:
+def _plain_gradients(graph: TracedCall) -> tuple[list[AttributeWrite], list[Allocation]]:
     """The assignments of a `grad` of fixed size whose memory no other result shares, and that memory."""
     results = (*graph.results, *(each.result for each in graph.assignments))
     uses = Counter(id(result.base) for result in results if isinstance(result, Alias))

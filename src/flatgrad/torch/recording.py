@@ -13,9 +13,9 @@ from torch.utils._pytree import tree_leaves
 
 import flatgrad
 from flatgrad.errors import UnsupportedError
-from flatgrad.torch.graph import Backward, Geometry, Live, Memory, Node, Value, instances_in, with_instances
+from flatgrad.torch.fake_tensors import concrete
+from flatgrad.torch.graph import AtenCall, Backward, Geometry, Live, Memory, Value, instances_in, with_instances
 from flatgrad.torch.memory import snapshot
-from flatgrad.torch.shadows import concrete
 
 _OWN = os.path.dirname(flatgrad.__file__) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -52,7 +52,7 @@ def is_plain_parameter(tensor: torch.Tensor) -> bool:
 
 
 def _is_empty(tensor: torch.Tensor) -> bool:
-    """Only an empty shadow is asked, and gets a guard. The lowering of the others has its own."""
+    """Only an empty fake tensor is asked, and gets a guard. The lowering of the others has its own."""
     return not concrete(tensor).numel() and not tensor.numel()
 
 
@@ -82,7 +82,7 @@ class Recording:
     """
 
     def __init__(self) -> None:
-        self.nodes: list[Node] = []
+        self.nodes: list[AtenCall] = []
         self.blocked: set[int] = set()
         self.functions: list[tuple[Any, int, Backward]] = []
         self.rebound: dict[int, tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = {}
@@ -140,7 +140,7 @@ class Recording:
 
     def add(self, name: str, args: Any, kwargs: Any, results: Any) -> list[Any]:
         """Write an operator down, and return a value for each of the tensors that it gave."""
-        node = Node(name, args, kwargs, [], place())
+        node = AtenCall(name, args, kwargs, [], place())
         varies = any(value.varies for value in node.inputs)
         node.results = [
             None if y is None else Value.like(y, varies=varies and y.is_floating_point()) for y in tree_leaves(results)

@@ -9,11 +9,11 @@ import torch
 from torch._C._dynamo.guards import GlobalStateGuard
 
 from flatgrad.core.sizes import Symbols
-from flatgrad.torch.graph import Geometry, Live, Memory, Node, Value
+from flatgrad.torch.fake_tensors import concrete
+from flatgrad.torch.graph import AtenCall, Geometry, Live, Memory, Value
 from flatgrad.torch.optimizers import OptimizerInputs
 from flatgrad.torch.recording import refusal
 from flatgrad.torch.scalars import Scalar
-from flatgrad.torch.shadows import concrete
 from flatgrad.torch.tracing import Tracer, leaves_of, origins_of
 
 
@@ -39,7 +39,7 @@ class Alias(NamedTuple):
     is_leaf: bool = False
 
 
-class Assignment(NamedTuple):
+class AttributeWrite(NamedTuple):
     """`setattr(owner, name, result)`, after the program."""
 
     owner: torch.Tensor
@@ -48,7 +48,7 @@ class Assignment(NamedTuple):
 
 
 @dataclass
-class Graph:
+class TracedCall:
     """All tensors in it are those of the call that was traced.
 
     Attributes:
@@ -64,7 +64,7 @@ class Graph:
         symbols: Those of its sizes, if they are open.
     """
 
-    nodes: list[Node]
+    nodes: list[AtenCall]
     live: list[Live]
     strides: dict[Value, tuple[int, ...]]
     versioned: list[torch.Tensor]
@@ -74,13 +74,13 @@ class Graph:
     differentiated: list[torch.Tensor]
     allocations: list[Allocation]
     results: list[Any]
-    assignments: list[Assignment]
+    assignments: list[AttributeWrite]
     is_random: bool
     grad_mode: bool | None
     symbols: Symbols | None = None
 
 
-def trace(function: Callable[[Sequence[Any]], Sequence[Any]], tracer: Tracer) -> Graph:
+def trace(function: Callable[[Sequence[Any]], Sequence[Any]], tracer: Tracer) -> TracedCall:
     """Leaves all tensors as they were, also if it fails."""
     recording, grad_mode, settings = tracer.recording, torch.is_grad_enabled(), GlobalStateGuard()
     try:
@@ -101,7 +101,7 @@ def trace(function: Callable[[Sequence[Any]], Sequence[Any]], tracer: Tracer) ->
     for own, arg in zip(tracer.given, tracer.args, strict=True):
         if concrete(own) is not own and (recording.is_known(arg) or id(arg) in tracer.gradients):
             raise refusal("a tensor that reaches the function in two ways", "Pass it once.")
-    return Graph(
+    return TracedCall(
         recording.nodes,
         [Live(real(tensor), first, last) for tensor, first, last in recording.live],
         {live.first: live.tensor.stride() for live in recording.live},
@@ -142,7 +142,9 @@ class _Outputs:
         self.allocations: list[Allocation] = []
         aliases = {key: self._alias(tensor) for key, tensor in tensors.items()}
         self.results = [x.value if isinstance(x, Scalar) else aliases.get(id(x), x) for x in returned]
-        self.assignments = [Assignment(tracer.real(owner), name, aliases.get(id(new))) for owner, name, new in changes]
+        self.assignments = [
+            AttributeWrite(tracer.real(owner), name, aliases.get(id(new))) for owner, name, new in changes
+        ]
         for tensor, first_value, last in recording.live:
             if last is not first_value and not tensor.is_leaf and self._sources(tensor):
                 raise refusal("a write with a gradient into a tensor from outside", "Detach what is written.")

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from flatgrad.torch.graph import Node, Value
+from flatgrad.torch.graph import AtenCall, Value
 from flatgrad.torch.recording import Recording, place
 
 Plain = bool | int | float
@@ -105,7 +105,7 @@ class Scalars:
 
     def of_size(self, size: torch.SymInt | torch.SymFloat) -> Scalar:
         result = self.new(size.node.hint)
-        self._recording.nodes.append(Node("scalar_tensor", (size,), {}, [result.value], place()))
+        self._recording.nodes.append(AtenCall("scalar_tensor", (size,), {}, [result.value], place()))
         return result
 
     def assume(self, value: Value, answer: Plain) -> None:
@@ -130,7 +130,7 @@ class Scalars:
         if key not in self._known:
             self._known[key] = result = Value((), dtype or torch.bool)
             is_frozen = any(isinstance(arg, Value) and arg.varies for arg in args)
-            self._recording.nodes.append(Node(name, args, {}, [result] if dtype else [], place(), is_frozen))
+            self._recording.nodes.append(AtenCall(name, args, {}, [result] if dtype else [], place(), is_frozen))
         return self._known[key]
 
 

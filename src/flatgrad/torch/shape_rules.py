@@ -42,7 +42,7 @@ def dispatch(mode: FakeTensorMode, func: Any, types: Any, args: Any = (), kwargs
             args = args[0], args[1].long(), *args[2:]
     if _passes_sizes_on(func) and any(type(x) is FakeTensor and x._has_symbolic_sizes_strides for x in args):
         try:
-            return _Call(mode).run(func, args, kwargs or {})
+            return _Inference(mode).run(func, args, kwargs or {})
         except LookupError:
             pass
     return _dispatch(mode, func, types, args, kwargs)
@@ -63,7 +63,7 @@ def _passes_sizes_on(func: Any) -> bool:
     return gives_new_tensors and (name in _OTHERS or torch.Tag.pointwise in func.tags)
 
 
-class _Call:
+class _Inference:
     """Raises `LookupError` for what it does not cover."""
 
     def __init__(self, mode: FakeTensorMode) -> None:

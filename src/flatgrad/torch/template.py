@@ -12,12 +12,12 @@ import torch
 from flatgrad.core.sizes import Symbols
 from flatgrad.torch.graph import Value
 from flatgrad.torch.open_sizes import SYMBOLIC, evaluate
-from flatgrad.torch.results import Graph
+from flatgrad.torch.results import TracedCall
 
 _LEAVES = {int, float, bool, str, type(None), torch.dtype}
 
 
-class _Place:
+class _Slot:
     """Where a tensor is among a call's objects. A template keeps no call's tensors alive."""
 
     def __init__(self, number: int) -> None:
@@ -28,18 +28,18 @@ class _Place:
 class Template:
     """
     Attributes:
-        variables, guards: As in `Shadows`.
+        variables, guards: As in `FakeTensors`.
         gather: That of its first program.
     """
 
-    graph: Graph
+    graph: TracedCall
     variables: Sequence[Any]
     guards: Sequence[Any]
     gather: Callable[[Sequence[Any]], list[Any] | None] = list
 
     def release(self, args: Sequence[Any], gather: Callable[[Sequence[Any]], list[Any] | None]) -> None:
         """Let go of the tensors of the call that was traced."""
-        places = {id(thing): _Place(number) for number, thing in enumerate(gather(args) or ())}
+        places = {id(thing): _Slot(number) for number, thing in enumerate(gather(args) or ())}
         self.graph = _rebuilt(self.graph, lambda x: places[id(x)] if isinstance(x, torch.Tensor) else x)
         self.gather = gather
 
@@ -51,7 +51,7 @@ class Template:
         except ZeroDivisionError:
             return False
 
-    def sized(self, sizes: Sequence[int], args: Sequence[Any], *, is_open: bool) -> Graph:
+    def sized(self, sizes: Sequence[int], args: Sequence[Any], *, is_open: bool) -> TracedCall:
         """The graph for the ranges of these sizes or, unless it `is_open`, for them alone. It must suit the call."""
         symbols, things = Symbols(), self.gather(args) or ()
         pairs = zip(self.variables, sizes, strict=True)
@@ -62,7 +62,7 @@ class Template:
 
         def filled(x: Any) -> Any:
             if not isinstance(x, SYMBOLIC):
-                return things[x.number] if type(x) is _Place else x
+                return things[x.number] if type(x) is _Slot else x
             if (formula := x.node.expr) not in known:
                 known[formula] = evaluate(formula, values)
             return known[formula]
@@ -70,7 +70,7 @@ class Template:
         return replace(_rebuilt(self.graph, filled), symbols=symbols if is_open else None)
 
 
-def _rebuilt(graph: Graph, change: Callable[[Any], Any]) -> Graph:
+def _rebuilt(graph: TracedCall, change: Callable[[Any], Any]) -> TracedCall:
     """A deep copy, with its tensors and symbolic numbers changed."""
     copies: dict[int, Any] = {}
 

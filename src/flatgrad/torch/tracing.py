@@ -15,11 +15,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from flatgrad.torch import intrinsics
 from flatgrad.torch.dispatch import NO_VALUES, OperatorMode
+from flatgrad.torch.fake_tensors import FakeTensors, concrete
 from flatgrad.torch.graph import Value
 from flatgrad.torch.optimizers import OptimizerInputs, traced_extremes
 from flatgrad.torch.recording import Recording, refusal, tensors_in
 from flatgrad.torch.scalars import Plain, Scalar, Scalars, call_with_tensors, has_scalars, pinned
-from flatgrad.torch.shadows import Shadows, concrete
 from flatgrad.torch.substitutes import RECURRENT, empty_like_recurrent
 
 _Tensor = torch.Tensor
@@ -59,7 +59,7 @@ class Tracer(TorchFunctionMode):
 
     Attributes:
         given: The function's arguments. A tensor that is no leaf of autograd is replaced by one, on the same memory.
-            With `shadows`, those that vary in size are symbolic.
+            With `fakes`, those that vary in size are symbolic.
         first_gradients: By the id of a tensor whose `grad` the function reads before it sets it: both.
         gradients: The same, for `grad` as the function has left it so far.
         differentiated: The tensors at which the function's own backward passes end.
@@ -67,11 +67,11 @@ class Tracer(TorchFunctionMode):
         started: The parameters whose optimizer state was made for the trace, each with its optimizer.
     """
 
-    def __init__(self, args: Sequence[Any], numbers: Sequence[int], shadows: Shadows | None = None) -> None:
+    def __init__(self, args: Sequence[Any], numbers: Sequence[int], fakes: FakeTensors | None = None) -> None:
         super().__init__()
         self.recording = recording = Recording()
-        self.operators, self.scalars = OperatorMode(recording, shadows), Scalars(recording)
-        self._shadows, symbolic = shadows, shadows.arguments(args) if shadows else {}
+        self.operators, self.scalars = OperatorMode(recording, fakes), Scalars(recording)
+        self._fakes, symbolic = fakes, fakes.arguments(args) if fakes else {}
         self.args, self.given = args, [symbolic[i] if i in symbolic else _stand_in(x) for i, x in enumerate(args)]
         for position in numbers:
             self.given[position] = self.scalars.new(args[position])
@@ -91,7 +91,7 @@ class Tracer(TorchFunctionMode):
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
-        rules = enable_python_dispatcher() if self._shadows else nullcontext()  # some in C++ take no symbolic sizes
+        rules = enable_python_dispatcher() if self._fakes else nullcontext()  # some in C++ take no symbolic sizes
         with torch.random.fork_rng(devices=[]), rules, self.operators, self:
             yield
 
@@ -135,12 +135,12 @@ class Tracer(TorchFunctionMode):
             return func(*args, **kwargs)
         if _WHOLE[func] != "one_hot":  # dropout between the layers, in training
             self.operators.is_random |= any(type(a) is float and a > 0 and b is True for a, b in pairwise(args))
-        run = partial(self._recurrent, self._shadows, func) if func in RECURRENT and self._shadows else func
+        run = partial(self._recurrent, self._fakes, func) if func in RECURRENT and self._fakes else func
         return self._whole(_WHOLE[func], run, *args, **kwargs)
 
-    def _recurrent(self, shadows: Shadows, func: Any, x: torch.Tensor, states: Any, *settings: Any) -> Any:
+    def _recurrent(self, fakes: FakeTensors, func: Any, x: torch.Tensor, states: Any, *settings: Any) -> Any:
         homes = empty_like_recurrent(x, states, *settings)
-        with shadows.values_only():
+        with fakes.values_only():
             results = func(*tree_map_only(_Tensor, _Tensor.clone, (x, states)), *settings)
             return tuple(map(_Tensor.copy_, homes, results))
 
@@ -264,7 +264,7 @@ class Tracer(TorchFunctionMode):
             variables = [recording.first_value(x) if x.is_leaf and x.requires_grad else recording.value(x) for x in xs]
         self.trace_backward_functions()
         with self.operators.paused():
-            values_only: Any = self._shadows.values_only if self._shadows else nullcontext
+            values_only: Any = self._fakes.values_only if self._fakes else nullcontext
             with values_only():
                 result = list(torch.autograd.grad(ys, xs, grad_outputs, **options))
             for number, x in enumerate(xs):  # PyTorch may hand one tensor out twice, or one that it was given

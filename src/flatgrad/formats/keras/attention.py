@@ -19,20 +19,20 @@ _SEQUENCE = channels_last(2)
 
 
 def _shares(
-    site: CallContext, scores: SymbolicTensor, allowed: Sequence[SymbolicTensor], zeroes: bool
+    context: CallContext, scores: SymbolicTensor, allowed: Sequence[SymbolicTensor], zeroes: bool
 ) -> SymbolicTensor:
     """The attention weights, with dropout, under all the masks in `allowed`."""
-    mask = reduce(partial(arithmetic, site, "multiply"), allowed) if allowed else None
-    return masked_softmax(site, scores, mask, -1, zeroes=zeroes)
+    mask = reduce(partial(arithmetic, context, "multiply"), allowed) if allowed else None
+    return masked_softmax(context, scores, mask, -1, zeroes=zeroes)
 
 
-def _dropped(site: CallContext, shares: SymbolicTensor) -> SymbolicTensor:
-    return site.add(Dropout(dropout=rate), shares) if (rate := site.get("dropout", float, 0)) else shares
+def _dropped(context: CallContext, shares: SymbolicTensor) -> SymbolicTensor:
+    return context.add(Dropout(dropout=rate), shares) if (rate := context.get("dropout", float, 0)) else shares
 
 
 @converts("MultiHeadAttention")
 def _multi_head(
-    site: CallContext,
+    context: CallContext,
     query: Seen,
     value: Seen,
     key: Seen | None = None,
@@ -43,116 +43,123 @@ def _multi_head(
     return_attention_scores: bool = False,
     use_causal_mask: bool = False,
 ) -> list[Seen]:
-    if site.sizes("attention_axes", 1, 1) not in ((1,), (-2,)):
-        site.require(attention_axes=[1])
-    if site.weight("output_dense/kernel").ndim != 3:
+    if context.sizes("attention_axes", 1, 1) not in ((1,), (-2,)):
+        context.require(attention_axes=[1])
+    if context.weight("output_dense/kernel").ndim != 3:
         raise UnsupportedError("It is supported with an output_shape of one axis.")
     if value_mask and key is None:
-        value = Seen(value.wire)
+        value = Seen(value.tensor)
     given = [
-        site.with_mask(query, query_mask),
-        site.with_mask(key or value, key_mask),
-        site.with_mask(value, value_mask),
+        context.with_mask(query, query_mask),
+        context.with_mask(key or value, key_mask),
+        context.with_mask(value, value_mask),
     ]
-    inputs = [Seen(site.laid(seen.wire, rank=1), seen.mask) for seen in given]
+    inputs = [Seen(context.laid(seen.tensor, rank=1), seen.mask) for seen in given]
     masks = {number: seen.mask for number, seen in enumerate(inputs) if seen.mask}
-    rate = site.get("dropout", float, 0.0)
+    rate = context.get("dropout", float, 0.0)
     # Where Keras takes its own softmax, a query that may attend to nothing gets zeros. Elsewhere it gets a mean.
-    zeroes = site.file.zeroes_masked_softmax and bool(rate or return_attention_scores)
-    zeroes |= site.get("softmax_robust_masking", bool, False)
-    is_special = site.get("use_gate", bool, False) or site.get("sliding_window", int, 0) or attention_mask
+    zeroes = context.file.zeroes_masked_softmax and bool(rate or return_attention_scores)
+    zeroes |= context.get("softmax_robust_masking", bool, False)
+    is_special = context.get("use_gate", bool, False) or context.get("sliding_window", int, 0) or attention_mask
     if is_special or return_attention_scores or (zeroes and masks):
-        y, shares = _head_by_head(site, inputs, attention_mask, use_causal_mask, zeroes)
+        y, shares = _head_by_head(context, inputs, attention_mask, use_causal_mask, zeroes)
         return [Seen(y, query.mask), *[Seen(shares)] * return_attention_scores]
     weights = {}
     for part in ("query", "key", "value", "output"):
-        weights["W" + part[0]] = site.weight(f"{part}_dense/kernel")
-        if bias := site.bias(f"{part}_dense/bias"):
+        weights["W" + part[0]] = context.weight(f"{part}_dense/kernel")
+        if bias := context.bias(f"{part}_dense/bias"):
             weights["b" + part[0]] = bias["b"]
     layer = MultiHeadAttention(
         weights["Wo"].shape[-1],
-        site.get("num_heads", int),
-        head_size=site.get("key_dim", int),
-        value_size=site.get("value_dim", int, None),
+        context.get("num_heads", int),
+        head_size=context.get("key_dim", int),
+        value_size=context.get("value_dim", int, None),
         causal=bool(use_causal_mask),
         has_bias="bq" in weights,
         attention_dropout=rate,
     )
-    wires = [*(seen.wire for seen in inputs), *masks.values()]
-    return [Seen(site.add(MaskedBy(layer, list(masks)) if masks else layer, *wires, **weights), query.mask)]
+    tensors = [*(seen.tensor for seen in inputs), *masks.values()]
+    return [Seen(context.add(MaskedBy(layer, list(masks)) if masks else layer, *tensors, **weights), query.mask)]
 
 
 def _head_by_head(
-    site: CallContext, inputs: Sequence[Seen], pairs: Seen | None, is_causal: bool, zeroes: bool
+    context: CallContext, inputs: Sequence[Seen], pairs: Seen | None, is_causal: bool, zeroes: bool
 ) -> tuple[SymbolicTensor, SymbolicTensor]:
     """Multi-head attention from its parts, for what our layer has no setting for. Also gives the weights."""
-    heads = site.get("num_heads", int)
+    heads = context.get("num_heads", int)
 
     def projected(part: str, x: SymbolicTensor, activation: str = "identity") -> SymbolicTensor:
-        kernel, bias = site.weight(f"{part}_dense/kernel"), site.bias(f"{part}_dense/bias")
+        kernel, bias = context.weight(f"{part}_dense/kernel"), context.bias(f"{part}_dense/bias")
         layer = Dense(kernel.size // (x.shape[0] or 1), activation, has_bias=bool(bias))
-        return site.add(layer, x, axes=_SEQUENCE, W=kernel, **bias)
+        return context.add(layer, x, axes=_SEQUENCE, W=kernel, **bias)
 
     def by_head(part: str, seen: Seen) -> SymbolicTensor:
-        width, steps = (y := projected(part, seen.wire)).shape
-        return site.add(Reshape((heads, (width or 0) // heads, steps or -1)), y, axes=(0, 1, 2, 3))
+        width, steps = (y := projected(part, seen.tensor)).shape
+        return context.add(Reshape((heads, (width or 0) // heads, steps or -1)), y, axes=(0, 1, 2, 3))
 
     q, k, v = map(by_head, ("query", "key", "value"), inputs)
-    products = site.add(Contract("hdq,hdk->khq"), q, k, axes=(0, 2, 3, 1))
-    scores = site.add(Scale(site.get("key_dim", int) ** -0.5), products)
+    products = context.add(Contract("hdq,hdk->khq"), q, k, axes=(0, 2, 3, 1))
+    scores = context.add(Scale(context.get("key_dim", int) ** -0.5), products)
     allowed = [
-        site.reshaped(mask, (1, mask.shape[1], 1) if number == 0 else (1, 1, mask.shape[1]))
+        context.reshaped(mask, (1, mask.shape[1], 1) if number == 0 else (1, 1, mask.shape[1]))
         for number, (_, mask) in enumerate(inputs)
         if mask
     ]
     if pairs:
-        allowed.append(site.add(Differs(0), pairs.wire))
-    if is_causal or site.get("sliding_window", int, 0):
-        allowed.append(site.add(AttentionBand(bool(is_causal), site.get("sliding_window", int, None)), scores))
-    shares = _shares(site, scores, allowed, zeroes)
-    mixed = site.add(Contract("khq,hdk->hdq"), _dropped(site, shares), v)
-    joined = site.add(Reshape((heads * (v.shape[1] or 0), mixed.shape[2] or -1)), mixed, axes=_SEQUENCE)
-    if site.get("use_gate", bool, False):
-        joined = arithmetic(site, "multiply", joined, projected("gate", inputs[0].wire, "sigmoid"))
+        allowed.append(context.add(Differs(0), pairs.tensor))
+    if is_causal or context.get("sliding_window", int, 0):
+        allowed.append(context.add(AttentionBand(bool(is_causal), context.get("sliding_window", int, None)), scores))
+    shares = _shares(context, scores, allowed, zeroes)
+    mixed = context.add(Contract("khq,hdk->hdq"), _dropped(context, shares), v)
+    joined = context.add(Reshape((heads * (v.shape[1] or 0), mixed.shape[2] or -1)), mixed, axes=_SEQUENCE)
+    if context.get("use_gate", bool, False):
+        joined = arithmetic(context, "multiply", joined, projected("gate", inputs[0].tensor, "sigmoid"))
     return projected("output", joined), shares
 
 
 @converts("Attention AdditiveAttention")
 def _attention(
-    site: CallContext,
+    context: CallContext,
     inputs: list[Seen],
     mask: object = None,
     return_attention_scores: bool = False,
     use_causal_mask: bool = False,
 ) -> list[Seen]:
-    if len(inputs[0].wire.shape) == 1:
+    if len(inputs[0].tensor.shape) == 1:
         raise UnsupportedError(
             "On inputs without steps it attends across the batch, but each example must stay one row."
         )
-    query, value, key = (site.laid(seen.wire, rank=1) for seen in [*inputs, inputs[-1]][:3])
-    weights, scores = site.spec.weights, site.add(Contract("cq,ck->kq"), query, key)
+    query, value, key = (context.laid(seen.tensor, rank=1) for seen in [*inputs, inputs[-1]][:3])
+    weights, scores = context.spec.weights, context.add(Contract("cq,ck->kq"), query, key)
 
     def learned(name: str, x: SymbolicTensor) -> SymbolicTensor:
-        return arithmetic(site, "multiply", x, site.constant(weights[name], x, learns=True)) if name in weights else x
-
-    if site.spec.kind == "AdditiveAttention" or site.get("score_mode", str, "dot") == "concat":
-        width = query.shape[0]
-        rows, columns = site.reshaped(query, (query.shape[1], 1, width)), site.reshaped(key, (1, key.shape[1], width))
-        pairs = arithmetic(site, "add", rows, columns)
-        is_additive = site.spec.kind == "AdditiveAttention"
-        pairs = (
-            learned("scale", site.activated(pairs, Tanh()))
-            if is_additive
-            else site.activated(learned("scale", pairs), Tanh())
+        return (
+            arithmetic(context, "multiply", x, context.constant(weights[name], x, learns=True))
+            if name in weights
+            else x
         )
-        sums = site.reshaped(site.add(Reduce("sum", (3,)), pairs), (query.shape[1], key.shape[1]))
-        scores = learned("concat_score_weight", site.laid(sums))
+
+    if context.spec.kind == "AdditiveAttention" or context.get("score_mode", str, "dot") == "concat":
+        width = query.shape[0]
+        rows, columns = (
+            context.reshaped(query, (query.shape[1], 1, width)),
+            context.reshaped(key, (1, key.shape[1], width)),
+        )
+        pairs = arithmetic(context, "add", rows, columns)
+        is_additive = context.spec.kind == "AdditiveAttention"
+        pairs = (
+            learned("scale", context.activated(pairs, Tanh()))
+            if is_additive
+            else context.activated(learned("scale", pairs), Tanh())
+        )
+        sums = context.reshaped(context.add(Reduce("sum", (3,)), pairs), (query.shape[1], key.shape[1]))
+        scores = learned("concat_score_weight", context.laid(sums))
     else:
         scores = learned("scale", scores)
-    allowed = [site.permuted(keys, (0, 2, 1))] if (keys := inputs[1].mask) else []
-    if use_causal_mask or site.get("causal", bool, False):
-        allowed.append(site.add(AttentionBand(causal=True), scores))
-    shares = _dropped(site, _shares(site, scores, allowed, zeroes=site.file.release >= (3, 16)))
-    y = replace(site.add(Contract("kq,ck->cq"), shares, value), axes=_SEQUENCE)
-    result = Seen(arithmetic(site, "multiply", y, queries), queries) if (queries := inputs[0].mask) else Seen(y)
+    allowed = [context.permuted(keys, (0, 2, 1))] if (keys := inputs[1].mask) else []
+    if use_causal_mask or context.get("causal", bool, False):
+        allowed.append(context.add(AttentionBand(causal=True), scores))
+    shares = _dropped(context, _shares(context, scores, allowed, zeroes=context.file.release >= (3, 16)))
+    y = replace(context.add(Contract("kq,ck->cq"), shares, value), axes=_SEQUENCE)
+    result = Seen(arithmetic(context, "multiply", y, queries), queries) if (queries := inputs[0].mask) else Seen(y)
     return [result, *[Seen(shares)] * return_attention_scores]

@@ -39,7 +39,7 @@ _ACTIVATIONS: dict[str, Any] = {
 class Seen(NamedTuple):
     """A tensor of the model and its mask, which is a tensor too: `(1, T)` for a sequence."""
 
-    wire: SymbolicTensor
+    tensor: SymbolicTensor
     mask: SymbolicTensor | None = None
 
 
@@ -56,7 +56,7 @@ class Import:
         calls: By the name of a vertex, the layer that it stands for and the `training` of that call.
     """
 
-    draft: GraphBuilder
+    builder: GraphBuilder
     custom: Mapping[str, Any]
     limits: Limits
     training: Json
@@ -93,7 +93,7 @@ def activation_of_layer(kind: str, config: Json) -> Activation:
 
 
 CONVERTERS: dict[str, Callable[..., Any]] = {}
-"""By class. Each takes the `CallContext` and the call's arguments, and returns a wire, a `Seen` or a list of them."""
+"""By class. Each takes the `CallContext` and the call's arguments, and returns a tensor, a `Seen` or a list of them."""
 
 
 def converts(names: str) -> Callable[[Any], Any]:
@@ -145,14 +145,14 @@ class CallContext:
 
     # Adding to the network
 
-    def add(self, vertex: Vertex, *wires: SymbolicTensor, **more: Any) -> SymbolicTensor:
-        draft, limits = self.file.draft, self.file.limits
-        limits.check("vertices", "The number of vertices", len(draft.entries))
-        wire = draft.add(vertex, *wires, **more)
+    def add(self, vertex: Vertex, *tensors: SymbolicTensor, **more: Any) -> SymbolicTensor:
+        builder, limits = self.file.builder, self.file.limits
+        limits.check("vertices", "The number of vertices", len(builder.entries))
+        tensor = builder.add(vertex, *tensors, **more)
         limits.check(
-            "activation_size", "The size of one example", int(np.prod([n or 1 for n in wire.shape], dtype=object))
+            "activation_size", "The size of one example", int(np.prod([n or 1 for n in tensor.shape], dtype=object))
         )
-        return wire
+        return tensor
 
     def constant(self, values: np.ndarray, like: SymbolicTensor, *, learns: bool = False) -> SymbolicTensor:
         """An array that broadcasts against `like` in Keras."""
@@ -161,9 +161,9 @@ class CallContext:
             raise UnsupportedError(f"A constant of shape {values.shape} would broadcast along the batch.")
         values = values.reshape((1,) * (len(like.shape) - values.ndim) + values.shape)
         inner = values.transpose(np.argsort(like.axes[1:]))  # type: ignore[arg-type]
-        wire = self.add(Parameter(inner.shape), like, W=inner)
-        self.file.draft.entries[wire.name].is_frozen |= not learns
-        return wire
+        tensor = self.add(Parameter(inner.shape), like, W=inner)
+        self.file.builder.entries[tensor.name].is_frozen |= not learns
+        return tensor
 
     def lacking(self, x: SymbolicTensor, what: str, *, in_any_mode: bool = False) -> SymbolicTensor:
         """`x` behind a layer that refuses to train, for something that we lack and that acts in training only."""
@@ -176,7 +176,7 @@ class CallContext:
             f"The model predicts, but cannot train as in Keras. {self.spec.title}: Its {what} is not supported. "
             f"To train without that, use Transfer(net).remove({y.name!r}).build()."
         )
-        self.file.draft.entries[y.name].vertex = Dropout(lacking("dropout", self.spec.name, reason))
+        self.file.builder.entries[y.name].vertex = Dropout(lacking("dropout", self.spec.name, reason))
         self.file.calls[y.name] = self.spec, None
         return y
 
@@ -186,10 +186,10 @@ class CallContext:
             return x
         if not isinstance(mask, Seen):
             raise UnsupportedError("Its mask is supported as a tensor of the model only.")
-        sizes = mask.wire.sizes[1:] if len(x.wire.shape) > 1 else ()
+        sizes = mask.tensor.sizes[1:] if len(x.tensor.shape) > 1 else ()
         return Seen(
-            x.wire,
-            replace(self.reshaped(self.add(Differs(0), mask.wire), (1, *sizes)), axes=channels_last(1 + len(sizes))),
+            x.tensor,
+            replace(self.reshaped(self.add(Differs(0), mask.tensor), (1, *sizes)), axes=channels_last(1 + len(sizes))),
         )
 
     def activation(self, key: str = "activation", absent: str = "linear") -> Activation:
@@ -231,7 +231,7 @@ class CallContext:
         return self.like(x, (channels_first if first else channels_last)(len(x.shape)))
 
     def like(self, x: SymbolicTensor, axes: Any) -> SymbolicTensor:
-        return self.file.draft.arranged(x, axes, "Its axes cannot be reordered.")
+        return self.file.builder.arranged(x, axes, "Its axes cannot be reordered.")
 
     def with_channels_at(self, x: SymbolicTensor, axis: int) -> SymbolicTensor:
         position, others = self.axis(x, axis), iter(range(2, len(x.axes)))
@@ -244,7 +244,7 @@ class CallContext:
         sizes = tuple(None if size == -1 else size for size in sizes) or (1,)
         if None in sizes and None not in x.shape:
             sizes = Reshape(tuple(size or -1 for size in sizes)).output_shape(x.shape)
-        return x if sizes == x.sizes[1:] else self.file.draft.reshaped(x, sizes)
+        return x if sizes == x.sizes[1:] else self.file.builder.reshaped(x, sizes)
 
     def permuted(self, x: SymbolicTensor, order: Any) -> SymbolicTensor:
         if sorted(order) != list(range(len(x.axes))) or order[0]:

@@ -99,20 +99,22 @@ class Conversion:
     def vertices(self) -> tuple[Entries, list[str]]:
         """With the weights that the model has now. Each call gives the same names, those of the outputs among them."""
         shapes = {name: shape or (1,) for name, shape in self.shapes.items()}
-        file = replace(self.file, draft=GraphBuilder(list(shapes), may_transpose=True), calls={})
-        order, walk, draft = channels_last if file.is_last else channels_first, Walk(file), file.draft
+        file = replace(self.file, builder=GraphBuilder(list(shapes), may_transpose=True), calls={})
+        order, walk, builder = channels_last if file.is_last else channels_first, Walk(file), file.builder
         inputs = [
             Seen(SymbolicTensor(name, (*s[-1:], *s[:-1]) if file.is_last else s, order(len(s))))
             for name, s in shapes.items()
         ]
-        site, ends, masks = CallContext(file, self.model, walk.call, None), list[str](), list[str | None]()
+        context, ends, masks = CallContext(file, self.model, walk.call, None), list[str](), list[str | None]()
         for y in walk.model(self.topology, inputs):
-            draft.begin("output")
-            wire = site.like(y.wire, order(len(y.wire.shape)))
-            ends.append((site.add(Scale(1), wire) if wire.name in shapes or wire.name in ends else wire).name)
+            builder.begin("output")
+            tensor = context.like(y.tensor, order(len(y.tensor.shape)))
+            ends.append(
+                (context.add(Scale(1), tensor) if tensor.name in shapes or tensor.name in ends else tensor).name
+            )
             masks.append(y.mask.name if y.mask else None)
         kept = [*ends, *filter(None, masks)]
-        entries, kept = fused(needed(draft.entries, kept), kept)
+        entries, kept = fused(needed(builder.entries, kept), kept)
         named = dict(zip(self.topology.outputs, kept, strict=False))
         self._add_losses(entries, named, masks)
         for name, (spec, mode) in file.calls.items():

@@ -102,31 +102,31 @@ class Walk:
         return modes, mode
 
     def call(self, spec: Spec, args: list[Any], kwargs: Json, mode: bool | None) -> list[Seen]:
-        file, entries = self.file, self.file.draft.entries
-        site, before = CallContext(file, spec, self.call, mode), len(entries)
+        file, entries = self.file, self.file.builder.entries
+        context, before = CallContext(file, spec, self.call, mode), len(entries)
         with located(spec.title), odd_settings():
-            file.draft.begin(spec.name.replace("/", "_"), spec, is_frozen=spec in file.frozen)
+            file.builder.begin(spec.name.replace("/", "_"), spec, is_frozen=spec in file.frozen)
             if (mask := kwargs.get("mask")) is not None and spec.kind != "Softmax":
-                args = [_with_masks(site, args[0], mask), *args[1:]]
+                args = [_with_masks(context, args[0], mask), *args[1:]]
             if (replacement := replacement_for(spec, file.custom)) is not None:
                 given = {name: item for name, item in kwargs.items() if not name.endswith("mask")}
-                results = [_custom(site, replacement, _tensors([args, given]))]
+                results = [_custom(context, replacement, _tensors([args, given]))]
             else:
-                results = _with_activity(site, self._converted(site, args, kwargs))
+                results = _with_activity(context, self._converted(context, args, kwargs))
         for name in islice(reversed(entries), len(entries) - before):
             file.calls.setdefault(name, (spec, mode))
         return results
 
-    def _converted(self, site: CallContext, args: list[Any], kwargs: Json) -> list[Seen]:
-        spec, kind = site.spec, _kind(site.spec)
+    def _converted(self, context: CallContext, args: list[Any], kwargs: Json) -> list[Seen]:
+        spec, kind = context.spec, _kind(context.spec)
         if kind.startswith("ops."):
             keys.check_settings(kind, kwargs)
         else:
             keys.require_known(kwargs, keys.call_arguments(kind), "call's argument")
             kwargs = {name: item for name, item in kwargs.items() if item is not None}
         if spec.topology:
-            return self.model(spec.topology, _tensors(args), site.mode)
-        result = CONVERTERS[kind](site, *args, **kwargs)
+            return self.model(spec.topology, _tensors(args), context.mode)
+        result = CONVERTERS[kind](context, *args, **kwargs)
         return (
             [Seen(result)] if isinstance(result, SymbolicTensor) else [result] if isinstance(result, Seen) else result
         )
@@ -160,46 +160,48 @@ def _tensors(value: Any) -> list[Seen]:
     return [tensor for part in parts for tensor in _tensors(part)]
 
 
-def _with_masks(site: CallContext, inputs: Any, masks: Any) -> Any:
+def _with_masks(context: CallContext, inputs: Any, masks: Any) -> Any:
     """A call's first argument with the masks that it was given by name. Both are tensors, or lists or dicts of them."""
     if isinstance(inputs, Seen):
-        return site.with_mask(inputs, masks[0] if isinstance(masks, list) else masks)
+        return context.with_mask(inputs, masks[0] if isinstance(masks, list) else masks)
     if isinstance(inputs, dict):
-        return {key: _with_masks(site, item, masks.get(key)) for key, item in inputs.items()}
+        return {key: _with_masks(context, item, masks.get(key)) for key, item in inputs.items()}
     listed = masks if isinstance(masks, list) else [masks]
-    return [_with_masks(site, item, listed[i] if i < len(listed) else None) for i, item in enumerate(inputs)]
+    return [_with_masks(context, item, listed[i] if i < len(listed) else None) for i, item in enumerate(inputs)]
 
 
-def _with_activity(site: CallContext, results: list[Seen]) -> list[Seen]:
+def _with_activity(context: CallContext, results: list[Seen]) -> list[Seen]:
     """Behind the penalty on a layer's output."""
-    spec, release = site.spec, site.file.release
+    spec, release = context.spec, context.file.release
     given = spec.config.get("activity_regularizer")
     if spec.kind == "ActivityRegularization":
         given = {"class_name": "L1L2", "config": {key: spec.config.get(key) for key in ("l1", "l2")}}
-    if not given or (spec in site.file.stepped and release >= (3,)):  # there, Keras 3 leaves it out
+    if not given or (spec in context.file.stepped and release >= (3,)):  # there, Keras 3 leaves it out
         return results
     (y, mask), *others = results
     try:
         if others or spec.kind == "MultiHeadAttention":
             raise UnsupportedError("It is supported for layers with one result.")
-        per_batch = (3,) <= release < (3, 14) or (release < (2, 4) and "tf" not in site.file.version)
-        y = site.add(ActivityPenalty(*coefficients(given), per_batch), y)
+        per_batch = (3,) <= release < (3, 14) or (release < (2, 4) and "tf" not in context.file.version)
+        y = context.add(ActivityPenalty(*coefficients(given), per_batch), y)
     except UnsupportedError:
-        y = site.lacking(y, "activity_regularizer", in_any_mode=True)
+        y = context.lacking(y, "activity_regularizer", in_any_mode=True)
     return [Seen(y, mask), *others]
 
 
-def _custom(site: CallContext, replacement: Any, inputs: list[Seen]) -> Seen:
+def _custom(context: CallContext, replacement: Any, inputs: list[Seen]) -> Seen:
     made = (
         replacement
         if isinstance(replacement, Vertex)
-        else replacement(site.spec.config, list(site.spec.weights.values()))
+        else replacement(context.spec.config, list(context.spec.weights.values()))
     )
     vertex, weights = made if isinstance(made, tuple) else (made, {})
-    wires = [site.laid(x.wire, first=not site.file.is_last) for x in inputs]
-    shapes = [wire.shape for wire in wires]
-    if isinstance(vertex, Layer) and site.spec.weights and not weights:
-        weights = {spec.key: w for spec, w in zip(vertex.param_specs(*shapes), site.spec.weights.values(), strict=True)}
-    axes = (channels_last if site.file.is_last else channels_first)(len(vertex.output_shape(*shapes)))
-    y = site.add(vertex, *wires, axes=axes, **weights)
+    tensors = [context.laid(x.tensor, first=not context.file.is_last) for x in inputs]
+    shapes = [tensor.shape for tensor in tensors]
+    if isinstance(vertex, Layer) and context.spec.weights and not weights:
+        weights = {
+            spec.key: w for spec, w in zip(vertex.param_specs(*shapes), context.spec.weights.values(), strict=True)
+        }
+    axes = (channels_last if context.file.is_last else channels_first)(len(vertex.output_shape(*shapes)))
+    y = context.add(vertex, *tensors, axes=axes, **weights)
     return Seen(y, inputs[0].mask if y.shape[1:] == shapes[0][1:] else None)

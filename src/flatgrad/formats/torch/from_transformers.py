@@ -48,7 +48,7 @@ def _projections(module: Any, prefix: str = "") -> dict[str, Any]:
 
 @converts(nn.MultiheadAttention)
 def _attention(
-    draft: GraphBuilder,
+    builder: GraphBuilder,
     module: Any,
     query: SymbolicTensor,
     key: SymbolicTensor,
@@ -67,13 +67,13 @@ def _attention(
         has_bias=module.in_proj_bias is not None,
         attention_dropout=module.dropout,
     )
-    wires = [sequences(draft, module, x, width) for x, width in zip(given, widths, strict=False)]
-    return draft.add(layer, *wires, **_projections(module)), AttentionWeights()
+    tensors = [sequences(builder, module, x, width) for x, width in zip(given, widths, strict=False)]
+    return builder.add(layer, *tensors, **_projections(module)), AttentionWeights()
 
 
 @converts(nn.TransformerEncoderLayer)
 def _block(
-    draft: GraphBuilder,
+    builder: GraphBuilder,
     module: Any,
     src: SymbolicTensor,
     src_mask: Any = None,
@@ -97,12 +97,12 @@ def _block(
     weights = _projections(attention, "attention_") | affine(module.norm1, "norm1_") | affine(module.norm2, "norm2_")
     for name, linear in (("hidden", module.linear1), ("out", module.linear2)):
         weights |= {f"{name}_W": array(linear.weight).T} | ({f"{name}_b": array(linear.bias)} if layer.has_bias else {})
-    return draft.add(layer, sequences(draft, attention, src, attention.embed_dim), **weights)
+    return builder.add(layer, sequences(builder, attention, src, attention.embed_dim), **weights)
 
 
 @converts(nn.TransformerEncoder)
 def _encoder(
-    draft: GraphBuilder,
+    builder: GraphBuilder,
     module: Any,
     src: SymbolicTensor,
     mask: Any = None,
@@ -110,16 +110,16 @@ def _encoder(
     is_causal: Any = None,
 ) -> SymbolicTensor:
     for block in module.layers:
-        src = _block(draft, block, src, mask, src_key_padding_mask)
+        src = _block(builder, block, src, mask, src_key_padding_mask)
     if module.norm is not None and type(module.norm) not in MODULES:
         raise UnsupportedError(f"Its norm, {module.norm!r}, is not supported.")
-    return src if module.norm is None else MODULES[type(module.norm)](draft, module.norm, src)
+    return src if module.norm is None else MODULES[type(module.norm)](builder, module.norm, src)
 
 
-def with_positions(draft: GraphBuilder, x: SymbolicTensor, table: Stored) -> SymbolicTensor:
+def with_positions(builder: GraphBuilder, x: SymbolicTensor, table: Stored) -> SymbolicTensor:
     """The sum of sequences and the first rows of a table. A buffer stays as it is in training."""
     values = array(table.tensor).squeeze()
     if values.ndim != 2 or len(x.axes) != 3:
         raise UnsupportedError(f"The tensor {table.name!r} cannot be converted: it is no table of positions.")
-    draft.begin(table.name.replace(".", "_"), id(table.tensor), is_frozen=not table.tensor.requires_grad)
-    return draft.add(PositionEmbedding(len(values)), draft.with_channels_at(x, -1, values.shape[1]), W=values)
+    builder.begin(table.name.replace(".", "_"), id(table.tensor), is_frozen=not table.tensor.requires_grad)
+    return builder.add(PositionEmbedding(len(values)), builder.with_channels_at(x, -1, values.shape[1]), W=values)

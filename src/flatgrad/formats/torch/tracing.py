@@ -96,10 +96,10 @@ def traced(module: nn.Module, shapes: Mapping[str, Shape], loss: Any, options: M
             graph = _Tracer().trace(root)
         except Exception as error:
             raise UnsupportedError(f"{type(module).__name__} cannot be traced with torch.fx: {error}.") from error
-        draft, outputs, is_last = _in_either_order(root, graph, shapes, options.get("channels_last"))
+        builder, outputs, is_last = _in_either_order(root, graph, shapes, options.get("channels_last"))
     dtype = "float64" if _like(module).dtype == torch.float64 else "float32"
     settings = {"dtype": dtype, **options, "channels_last": is_last}
-    return assemble({name: shape or (1,) for name, shape in shapes.items()}, draft.entries, outputs, loss, settings)
+    return assemble({name: shape or (1,) for name, shape in shapes.items()}, builder.entries, outputs, loss, settings)
 
 
 def _checked_shape(shape: Any) -> Shape:
@@ -128,7 +128,7 @@ def _in_either_order(
     for may_transpose, choice in itertools.product((False, True), (False, True) if is_last is None else (is_last,)):
         walk = _Walk(root, GraphBuilder(list(shapes), may_transpose=may_transpose), shapes, choice)
         try:
-            return walk.draft, walk.outputs(graph), choice
+            return walk.builder, walk.outputs(graph), choice
         except (UnsupportedError, ShapeError) as error:
             failures.append((len(walk.values), not isinstance(error, AxisOrderError), error))
     raise max(failures, key=lambda failure: failure[:2])[2]
@@ -146,8 +146,8 @@ def _tensors(result: Any) -> list[Any]:
 class _Walk:
     """One pass over the traced graph. `values` has the result of each node so far."""
 
-    def __init__(self, root: _Call, draft: GraphBuilder, shapes: Mapping[str, Shape], is_last: bool) -> None:
-        self.root, self.draft, self.order = root, draft, channels_last if is_last else channels_first
+    def __init__(self, root: _Call, builder: GraphBuilder, shapes: Mapping[str, Shape], is_last: bool) -> None:
+        self.root, self.builder, self.order = root, builder, channels_last if is_last else channels_first
         self.inputs = []
         for name, shape in shapes.items():
             inner = (*shape[-1:], *shape[:-1]) if is_last else shape
@@ -165,19 +165,19 @@ class _Walk:
 
     def _output(self, y: Any) -> SymbolicTensor:
         """A network has the channels in the same place in its inputs and its outputs."""
-        if not isinstance(y, SymbolicTensor) or y.name not in self.draft.entries:
+        if not isinstance(y, SymbolicTensor) or y.name not in self.builder.entries:
             raise UnsupportedError(f"The module must return tensors that layers computed, but returns {_kind(y)}.")
-        axes, self.draft.hint = self.order(len(y.shape)), "output"
+        axes, self.builder.hint = self.order(len(y.shape)), "output"
         if y.long_axes == replace(y, axes=axes).long_axes:
             return y
-        return self.draft.arranged(y, axes, f"The module returns {y.sizes}, but the batch must be the first axis.")
+        return self.builder.arranged(y, axes, f"The module returns {y.sizes}, but the batch must be the first axis.")
 
     def _converted(self, node: fx.Node) -> Any:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self.values.__getitem__)
         target = getattr(node.target, "__name__", node.target).removeprefix("module.")
         if node.op == "get_attr":
             return Stored(target, operator.attrgetter(node.target)(self.root))
-        self.draft.begin(target.replace(".", "_"))
+        self.builder.begin(target.replace(".", "_"))
         if node.op == "call_module":
             module = self.root.get_submodule(node.target)
             title = f"Module {target!r} ({type(module).__name__})"
@@ -185,7 +185,7 @@ class _Walk:
             tensors = {key: getattr(module, name, None) for key, name in _KEYS.items()}
             tied = {key: id(tensor) for key, tensor in tensors.items() if isinstance(tensor, nn.Parameter)}
             learns = {param.requires_grad for param in module.parameters()}
-            self.draft.begin(self.draft.hint, id(module), tied, is_frozen=learns == {False})
+            self.builder.begin(self.builder.hint, id(module), tied, is_frozen=learns == {False})
             if len(learns) > 1:
                 raise UnsupportedError(
                     f"{title} is partly frozen, but a layer is frozen as a whole. Give all its parameters the same "
@@ -199,7 +199,7 @@ class _Walk:
                 f"{title} has no counterpart among the layers. The documentation lists what from_torch supports."
             )
         try:
-            return converter(self.draft, *args, **kwargs)
+            return converter(self.builder, *args, **kwargs)
         except FlatgradError as error:
             raise type(error)(f"{title} cannot be converted. {error}") from None
         except (TypeError, AttributeError, ValueError, IndexError) as error:

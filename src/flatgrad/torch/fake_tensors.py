@@ -1,6 +1,6 @@
 """Runs a trace on symbolic sizes and on real values at once.
 
-A tensor whose shape varies is one of PyTorch's fake tensors, and is the shadow of a real one. PyTorch's own rules give
+A tensor whose shape varies is one of PyTorch's fake tensors, and carries a real one. PyTorch's own rules give
 its shape, and note a guard for all that they or a decomposition assume. Other tensors stay real, and cost nothing more.
 """
 
@@ -23,14 +23,14 @@ _OPEN = {FakeTensor, *SYMBOLIC}
 
 
 def concrete(thing: Any) -> Any:
-    """What a shadow or a symbolic number is in the call that is being traced."""
+    """What a fake tensor or a symbolic number is in the call that is being traced."""
     if type(thing) is FakeTensor:
-        return thing.shadowed
+        return thing.concrete
     return thing.node.hint if isinstance(thing, SYMBOLIC) else thing
 
 
 def is_open(things: Any, kinds: Any = _OPEN) -> bool:
-    """Whether there is a shadow or a symbolic number among them, or in a list among them."""
+    """Whether there is a fake tensor or a symbolic number among them, or in a list among them."""
     return any(type(x) in kinds or (isinstance(x, list | tuple) and is_open(x, kinds)) for x in things)
 
 
@@ -41,7 +41,7 @@ def _mapped(change: Callable[[Any], Any], args: Any, kwargs: dict[str, Any]) -> 
     return each(args), {name: each(x) for name, x in kwargs.items()}
 
 
-class Shadows:
+class FakeTensors:
     """The symbolic side of one trace.
 
     Attributes:
@@ -51,7 +51,7 @@ class Shadows:
     def __init__(self, sizes: OpenSizes, args: Sequence[Any]) -> None:
         self._shapes = ShapeEnv(duck_shape=False, should_record_events=False)
         self._mode, self._wants_shapes = QuickFakeMode(shape_env=self._shapes, allow_fallback_kernels=False), True
-        self._fakes: dict[Any, torch.Tensor] = {}
+        self._stand_ins: dict[Any, torch.Tensor] = {}
         self._sizes = sizes
         self._values = dict(zip(sizes.symbols, map(self._variable, sizes.symbols, sizes.read(args)), strict=True))
         self.variables = [x if type(x) is int else x.node.expr for x in self._values.values()]
@@ -73,7 +73,7 @@ class Shadows:
                 raise TypeError(f"Argument {position} is no plain tensor of Dynamo's layout.")
             with self._mode:
                 found[position] = torch.empty_strided(shape, strides, dtype=arg.dtype, requires_grad=arg.requires_grad)
-            found[position].shadowed = arg.data
+            found[position].concrete = arg.data
         return found
 
     def count(self, number: int) -> Any:
@@ -125,10 +125,10 @@ class Shadows:
     def _fake(self, x: Any) -> Any:
         if type(x) is FakeTensor or not isinstance(x, torch.Tensor):
             return x
-        if (key := (x.shape, x.stride(), x.storage_offset(), x.dtype)) not in self._fakes:
+        if (key := (x.shape, x.stride(), x.storage_offset(), x.dtype)) not in self._stand_ins:
             whole = torch.empty(key[2] + span(*key[:2]), dtype=x.dtype, device="meta")
-            self._fakes[key] = FakeTensor(self._mode, whole.as_strided(*key[:3]), x.device)
-        return self._fakes[key]
+            self._stand_ins[key] = FakeTensor(self._mode, whole.as_strided(*key[:3]), x.device)
+        return self._stand_ins[key]
 
 
 def _lies_as(real: torch.Tensor, shape: Sequence[Any], strides: Sequence[Any]) -> bool:
@@ -137,11 +137,11 @@ def _lies_as(real: torch.Tensor, shape: Sequence[Any], strides: Sequence[Any]) -
 
 
 def _joined(fake: Any, real: Any, is_view: bool) -> Any:
-    """The shadow of a result, or the result itself if nothing about it varies."""
+    """The fake tensor for a result, or the result itself if nothing about it varies."""
     if not isinstance(real, torch.Tensor) or not (is_view or fake._has_symbolic_sizes_strides):
         return real
     shape, strides = tree_map(concrete, (list(fake.shape), list(fake.stride())))
     if not _lies_as(real, shape, strides):  # a kernel may choose other strides than its rule, and views follow the rule
         real = real.new_empty_strided(shape, strides).copy_(real.reshape(shape))
-    fake.shadowed = real
+    fake.concrete = real
     return fake
