@@ -20,7 +20,7 @@ from flatgrad.tables.answers.thresholds import THRESHOLD, choose_threshold, clas
 from flatgrad.tables.reading.columns import CategoryColumn, Column, DateColumn, NumberColumn, TextColumn
 from flatgrad.tables.reading.encoder import TableEncoder
 
-_ROWS_FOR_IMPORTANCE, _ROWS_FOR_EFFECTS = 1000, 40
+_ROWS_FOR_IMPORTANCE, _ROWS_FOR_EFFECTS = 1024, 32
 _MAIN_COLUMNS, _POINTS, _MOST_CATEGORIES, _MOST_LINES = 6, 16, 12, 8
 _BINS = 10
 _GIVEN_AWAY = 0.02
@@ -108,6 +108,11 @@ def _calibration(y: np.ndarray, answers: np.ndarray) -> list[list[float]]:
     return [[float(given[bins == b].mean()), float(is_true[bins == b].mean())] for b in np.unique(bins)]
 
 
+def padded(predict: Predict, x: np.ndarray, multiple: int = 512) -> np.ndarray:
+    """Predicts whole micro-batches only. Planning a program for the rows left over would take longer."""
+    return predict(x[np.arange(len(x) + -len(x) % multiple) % max(len(x), 1)])[: len(x)]
+
+
 def importance_of(predict: Predict, encoder: TableEncoder, x: np.ndarray, y: np.ndarray) -> dict[str, float]:
     """How much the loss grows when a column is shuffled, as a share of a constant guess's. Warns of a giveaway."""
     chosen = np.random.default_rng(0).permutation(len(x))[:_ROWS_FOR_IMPORTANCE]
@@ -120,6 +125,7 @@ def importance_of(predict: Predict, encoder: TableEncoder, x: np.ndarray, y: np.
     def mixed(first: np.ndarray, second: np.ndarray, span: slice) -> np.ndarray:
         return np.hstack([first[:, : span.start], second[:, span], first[:, span.stop :]])
 
+    predict = partial(padded, predict)
     answers, places = predict(x), feature_spans(encoder)
     own, constant = loss(answers), loss(answers * 0 + answers.mean(0)) or 1
     growth = {name: (loss(predict(mixed(x, other, span))) - own) / constant for name, span in places.items()}
@@ -138,7 +144,8 @@ def partial_dependence(predict: Predict, x: np.ndarray, features: Any, values: n
     sample = x[np.random.default_rng(0).permutation(len(x))[:_ROWS_FOR_EFFECTS]]
     changed = np.repeat(sample[None], len(values), 0)
     changed[:, :, features] = values[:, None]
-    return predict(changed.reshape(-1, x.shape[1])).reshape(len(values), len(sample), -1).mean(1, dtype=np.float64)
+    answers = padded(predict, changed.reshape(-1, x.shape[1]))
+    return answers.reshape(len(values), len(sample), -1).mean(1, dtype=np.float64)
 
 
 def _effects(net: Network, encoder: TableEncoder, x: np.ndarray, ranked: Sequence[str]) -> dict[str, Effect]:

@@ -11,15 +11,21 @@ import msgspec
 import numpy as np
 
 import flatgrad as fg
+from flatgrad.auto.findings import padded
 from flatgrad.data.rows import take
+from flatgrad.functions.activations import Bounded
 from flatgrad.layers.tabular import Forest, Tokens, Waves
 from flatgrad.tables.ensemble.boosting import boost
+from flatgrad.tables.ensemble.extra_trees import boost_extra_trees
 from flatgrad.tables.ensemble.features import FeatureLayout
 from flatgrad.tables.ensemble.targets import TargetTransform
 
 HEAD, FOREST = "out", "forest"
 
-_MOST_OUTPUTS_OF_TREES, _MOST_ROUNDS, _MOST_TREES, _MANY_ROWS = 10, 200, 400, 8000
+_MOST_OUTPUTS_OF_TREES, _MOST_ROUNDS, _MOST_TREES = 10, 200, 400
+_FEW_ROWS, _MANY_ROWS = 1500, 8000
+_MOST_RANDOMIZED_TREES, _MOST_OUTPUTS_OF_RANDOMIZED_TREES = 150, 30
+_MICRO_BATCH = 64
 _CHECKS, _TEMPERATURES = 30, np.array([1, 0.85, 0.7, 0.55], np.float32)
 
 
@@ -31,6 +37,7 @@ class Recipe(msgspec.Struct, frozen=True):
         passes: The epochs for a table of 10,000 rows. Larger tables get fewer.
         leaves: Unless 0, the members are boosted trees of so many leaves, and their one width is that of the outputs.
         split_features: The share of the features that a tree tries for each split.
+        is_randomized: Whether the trees have random thresholds, and each serves all classes.
     """
 
     widths: tuple[int, ...]
@@ -45,6 +52,7 @@ class Recipe(msgspec.Struct, frozen=True):
     token_rate: float = 1e-2
     leaves: int = 0
     split_features: float = 0.35
+    is_randomized: bool = False
 
 
 def portfolio(layout: FeatureLayout, target: TargetTransform, rows: int) -> list[Recipe]:
@@ -55,15 +63,17 @@ def portfolio(layout: FeatureLayout, target: TargetTransform, rows: int) -> list
     if text > 4 * layout.dense:  # text is learned, and then overfitted, in a few epochs
         return [Recipe(widths, 0.2, rate=5e-3, passes=6, token_width=16, token_rate=5e-3, waves=4)]
     # Small trees find a few exact rules, and large ones many small effects. Each output has trees of its own.
-    trees = [Recipe((outputs,), rate=0.25, leaves=7, split_features=0.7)]
-    rate, leaves = (0.12, 24) if rows < _MANY_ROWS else (0.15, 40)
+    trees = [Recipe((outputs,), rate=0.25, leaves=7, split_features=0.7)] * (outputs <= _MOST_OUTPUTS_OF_TREES)
+    rate, leaves = (0.15, 12) if rows < _FEW_ROWS else (0.12, 24) if rows < _MANY_ROWS else (0.15, 40)
     trees += [Recipe((outputs,), rate=rate, leaves=leaves)] * (outputs <= 2)
+    if classifies and 2 < outputs <= _MOST_OUTPUTS_OF_RANDOMIZED_TREES:
+        trees.append(Recipe((outputs,), rate=0.2, leaves=16, split_features=0.7, is_randomized=True))
     return [
         Recipe(widths, 0.05 * classifies),
         Recipe(widths, 0.1 * classifies, waves=8, ramps=False, passes=27),
         Recipe(widths, 0.1 * classifies, ramps=False),
         Recipe((64, 64, 64), 0.1 * classifies, waves=8, spread=3, token_rate=2e-3),
-        *trees * (layout.plain > 0 and outputs <= _MOST_OUTPUTS_OF_TREES),
+        *trees * (layout.plain > 0),
     ]
 
 
@@ -75,6 +85,7 @@ def epochs_for(recipe: Recipe, rows: int, wish: int | None) -> int:
     """For trees, the most rounds of boosting."""
     if recipe.leaves:
         most = min(_MOST_ROUNDS if rows < _MANY_ROWS else _MOST_ROUNDS * 3 // 5, _MOST_TREES // recipe.widths[0])
+        most = _MOST_RANDOMIZED_TREES if recipe.is_randomized else most
         return min(most, 5 * wish) if wish else most
     return wish or int(np.clip(recipe.passes * (10_000 / rows) ** (0.35 if rows < 10_000 else 0.5), 3, 200))
 
@@ -188,8 +199,9 @@ class BestWeights(fg.Callback):
 
 
 def outputs_of(net: fg.Network, x: np.ndarray) -> np.ndarray:
-    weights, bias = (net.to_numpy(net.param_table[f"{HEAD}_{key}"]) for key in "Wb")
-    return net.activations(x, net.graph.nodes[HEAD].inputs[0]) @ weights + bias
+    """Before the activation, which only a logarithmic target has."""
+    outputs = padded(net.predict, x, _MICRO_BATCH)
+    return np.log(outputs) if isinstance(net.graph.nodes[HEAD].vertex.activation, Bounded) else outputs
 
 
 def train(member: Member, net: fg.Network, data: fg.Batch, plan: tuple[int, int, int], pace: Pace) -> None:
@@ -230,7 +242,8 @@ def grow(
     settings = {"learning_rate": recipe.rate, "max_leaf_nodes": recipe.leaves, "random_state": old.seed % 2**32}
     settings["max_features"] = recipe.split_features
     settings["min_samples_leaf"] = int(np.clip(len(member.training) // 100, 2, 5))
-    trees = boost(take(plain, member.training), take(plain, member.held_out), target, settings, rounds, pace)
+    booster = boost_extra_trees if recipe.is_randomized else boost
+    trees = booster(take(plain, member.training), take(plain, member.held_out), target, settings, rounds, pace)
     options = {key: old.options[key] for key in ("threads", "device", "precision", "seed")}
     net, held_out = (
         new_network(recipe, layout, target.member_head(), trees.levels, **options),
@@ -249,8 +262,12 @@ def grow(
 def stopping_loss(net: fg.Network, held_out: fg.Batch) -> float:
     """For classes, at the best of a few temperatures, since the blend will calibrate what is merely too confident."""
     if held_out.y.ndim > 1:
-        return net.score(held_out) - net.engine.penalty()
-    logits = np.ascontiguousarray(net.predict(held_out.x).T)
+        count = len(held_out.x)
+        rows = np.arange(count + -count % _MICRO_BATCH)  # the rows that fill up weigh nothing
+        x, y, *_, given = take(held_out, rows % count)
+        weights = ((rows < count) * (1 if given is None else given)).astype(np.float32)
+        return net.score(x, y, sample_weight=weights) - net.engine.penalty()
+    logits = np.ascontiguousarray(outputs_of(net, held_out.x).T)
     scaled = _TEMPERATURES[:, None, None] * (logits - logits.max(0))
     losses = np.log(np.exp(scaled).sum(1)) - scaled[:, held_out.y, np.arange(len(held_out.y))]
     return float((losses if held_out.sample_weight is None else losses * held_out.sample_weight).mean(1).min())

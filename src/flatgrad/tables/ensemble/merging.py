@@ -124,12 +124,15 @@ def blend(outputs: Sequence[np.ndarray], held_out: fg.Batch, target: TargetTrans
     # Log loss is a likelihood as it is. Errors in numbers count by how they compare with those that are left.
     unit = 1 if not target.is_linear else min(judge.score(own, labels, sample_weight=weights) for own in stacked) or 1
 
+    # Few rows cannot tell the recipes apart. With many classes, the loss hangs on the few that are mistaken.
+    pull = float(np.clip(stacked.shape[2] * target.classifies, 2, 8)) / rows
+
     def cost(raw: np.ndarray) -> tuple[float, np.ndarray]:
         total = 1 if target.classifies else raw.sum()
         mixed = np.tensordot(shares := raw / total, stacked, 1)
         slope = np.tensordot(stacked, judge.input_gradient(mixed, labels) * factors, 2) / rows / unit
-        slope += 4 * (shares - even) / rows  # few rows cannot tell the recipes apart
-        loss = judge.score(mixed, labels, sample_weight=weights) / unit + 2 * np.sum((shares - even) ** 2) / rows
+        slope += 2 * pull * (shares - even)
+        loss = judge.score(mixed, labels, sample_weight=weights) / unit + pull * np.sum((shares - even) ** 2)
         return loss, slope if target.classifies else (slope - slope @ shares) / total
 
     found = minimize(cost, even, jac=True, bounds=[(1e-4, 3)] * len(even), options={"maxiter": 20}).x

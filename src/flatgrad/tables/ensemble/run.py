@@ -10,12 +10,12 @@ import msgspec
 import numpy as np
 
 import flatgrad as fg
-from flatgrad.auto.findings import HeldOut, importance_of, in_own_units, record_findings
+from flatgrad.auto.findings import HeldOut, importance_of, in_own_units, padded, record_findings
 from flatgrad.auto.folds import NEVER, LaterRows
 from flatgrad.auto.options import TableModelOptions, TrainingOptions
 from flatgrad.auto.summary import REFIT, Summary
 from flatgrad.data.notices import notify, option
-from flatgrad.tables.answers.explanations import BACKGROUND, background_of, feature_spans
+from flatgrad.tables.answers.explanations import BACKGROUND, Predict, background_of, feature_spans
 from flatgrad.tables.answers.findings import FINDINGS
 from flatgrad.tables.answers.intervals import Horizon, KnownRange
 from flatgrad.tables.answers.thresholds import THRESHOLD, parse_metric
@@ -68,7 +68,9 @@ def train_table_model(
         with _progress_bar(plan.quiet) as advance:
             training.run(advance, started + limit * (_SHARE_BEFORE_BACKTEST if later else _SHARE_OF_TIME))
             shares, judged, answers = training.judged()
-            importance = _importance(training, encoder, shares) if len(judged) else {}
+            first = [member for member in training.trained if member.fold == training.trained[0].fold]
+            probe, unseen = training.network(shares, first).predict, rows.take(first[0].held_out)
+            importance = importance_of(probe, encoder, unseen.x, unseen.y) if len(judged) else {}
             backtest = later and _backtest(
                 training, encoder, later, list(shares), importance, started + limit * _SHARE_OF_TIME
             )
@@ -78,7 +80,7 @@ def train_table_model(
         net = training.network(training.judged()[0])
         net.metadata |= metadata
         raise Interrupted(net) from None
-    net, ranges = _with_trends(training, encoder, shares, importance)
+    net, ranges = _with_trends(training, encoder, shares, importance, probe)
     net.metadata |= metadata
     BACKGROUND.put(net, background_of(encoder, own))
     REFIT.put(net, refits)
@@ -109,25 +111,22 @@ def train_table_model(
     )
 
 
-def _importance(training: Training, encoder: TableEncoder, shares: dict[Recipe, float]) -> dict[str, float]:
-    """From the members of the first fold, on the rows that they have not seen."""
-    first = [member for member in training.trained if member.fold == training.trained[0].fold]
-    unseen = training.rows.take(first[0].held_out)
-    return importance_of(training.network(shares, first).predict, encoder, unseen.x, unseen.y)
-
-
 def _with_trends(
-    training: Training, encoder: TableEncoder, shares: dict[Recipe, float], importance: dict[str, float]
+    training: Training, encoder: TableEncoder, shares: dict[Recipe, float], importance: dict[str, float], probe: Predict
 ) -> tuple[fg.ComputationGraph, list[KnownRange]]:
-    """The network, in which the trends of the main columns go on past their ranges, and those ranges."""
-    net, places = training.network(shares), feature_spans(encoder)
+    """The network, in which the trends of the main columns go on past their ranges, and those ranges.
+
+    Args:
+        probe: The blend of one fold's members, which is far cheaper to ask than the whole.
+    """
     if training.target.classifies:
-        return net, []
+        return training.network(shares), []
+    places = feature_spans(encoder)
     spans = {span.source: span for span in training.layout.spans if span.low < span.high}
     main = [spans[source] for name in importance or places if (source := places[name].start) in spans][:_MOST_TRENDS]
-    found = [beyond(net.predict, training.rows.x, span) for span in main]
+    found = [beyond(probe, training.rows.x, span) for span in main]
     trends = [trend for _, own in found for trend in own if training.target.is_linear]
-    return training.network(shares, trends=trends) if trends else net, [known for known, _ in found]
+    return training.network(shares, trends=trends), [known for known, _ in found]
 
 
 def _backtest(
@@ -145,8 +144,9 @@ def _backtest(
     classes = len(training.target.start) * training.target.classifies
     trial = Training(encoder, earlier, classes, training.options, plan, training.placement, recipes=recipes)
     trial.run(lambda share: None, deadline)
-    net, _ = _with_trends(trial, encoder, trial.judged()[0], importance)
-    return HeldOut(unseen.x, unseen.y, unseen.weights, net.predict(unseen.x).astype(np.float64), later.column)
+    shares = trial.judged()[0]
+    net, _ = _with_trends(trial, encoder, shares, importance, trial.network(shares).predict)
+    return HeldOut(unseen.x, unseen.y, unseen.weights, padded(net.predict, unseen.x).astype(np.float64), later.column)
 
 
 def _horizon(x: np.ndarray, later: LaterRows) -> Horizon | None:

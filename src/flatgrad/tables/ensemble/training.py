@@ -12,12 +12,15 @@ from typing import Any
 import numpy as np
 
 import flatgrad as fg
+from flatgrad.auto.findings import padded
 from flatgrad.auto.folds import NEVER
 from flatgrad.auto.options import TableModelOptions, TrainingOptions
 from flatgrad.backends.cpu.cores import default_threads
+from flatgrad.data.notices import notify
 from flatgrad.data.rows import take
 from flatgrad.tables.answers.explanations import feature_spans
 from flatgrad.tables.ensemble import members, merging
+from flatgrad.tables.ensemble.boosting import can_read_trees
 from flatgrad.tables.ensemble.features import Feature, choose_features, rarities, widened
 from flatgrad.tables.ensemble.members import HEAD, Member, Pace, Recipe
 from flatgrad.tables.ensemble.rows import TableRows
@@ -30,6 +33,10 @@ _LEAST_SHARE, _LEAST_SHARE_IN_RACE, _ROWS_TO_RACE, _ROWS_TO_BE_SURE = 0.02, 0.14
 _SEEDS = 3
 _FOLDS_BY_ROWS = {10_000: 3, 4000: 4}
 """The most folds to train from so many rows on. Members of a large table differ less, so more of them add little."""
+
+
+def _is_unavailable(member: Member) -> bool:
+    return bool(member.recipe.leaves) and not member.recipe.is_randomized and not can_read_trees()
 
 
 class Training:
@@ -61,7 +68,9 @@ class Training:
             self.layout, features = choose_features(encoder, fitted.x)
             self.target = self._target(encoder, fitted, classes, features)
         self.front = merging.front_network(rows.x.shape[1], features, **placement)
-        self.data = fg.Batch(self.front.predict(rows.x), self.target.labels(rows.x, rows.y), sample_weight=rows.weights)
+        self.data = fg.Batch(
+            padded(self.front.predict, rows.x), self.target.labels(rows.x, rows.y), sample_weight=rows.weights
+        )
         self.size = int(own.sum())
         self.folds = sorted(set(rows.folds.tolist()) - {NEVER}) or [NEVER - 1]
         self._rarities = [rarities(self.data.x[own], bag)[:, None] for bag in self.layout.bags]
@@ -106,6 +115,12 @@ class Training:
     def run(self, advance: Callable[[float], object], deadline: float) -> None:
         """`advance` is told the share of the work that is done. The `deadline` is by `time.monotonic`."""
         self._advance, self._deadline, done = advance, deadline, 0
+        if any(map(_is_unavailable, self.members)):
+            notify(
+                "The trees of this version of scikit-learn cannot be read, so the model gets no new ones and may be "
+                "less accurate. Upgrade flatgrad, or install an earlier scikit-learn."
+            )
+            self.members = [member for member in self.members if member.net.iteration or not _is_unavailable(member)]
         while done < len(self.members):
             # One member of each recipe at a time, for as long as some may be dropped or the time may run out.
             turn = len({member.recipe for member in self.members}) if self._may_race or deadline < math.inf else None
@@ -142,7 +157,7 @@ class Training:
             self._advance(min(self._done / len(self.members), 1))
 
         def train(member: Member, length: int) -> None:
-            if self._halt.is_set() or (self._is_late() and member is not self.members[0]):
+            if self._halt.is_set() or (self._is_late() and member is not self.members[0]) or _is_unavailable(member):
                 return
             pace = Pace(self._halt, self._deadline, advance)
             if member.recipe.leaves:
