@@ -13,6 +13,7 @@ FILES, CACHE = "tests/reliability/test_platforms.py", "tests/reliability/test_ke
 THREADS, COMMANDS = "tests/reliability/test_threads_and_processes.py", "tests/cli/test_predict.py"
 CORE = ["tests/core", "tests/network", "tests/data", "tests/tables", "tests/sklearn", "tests/cli/test_ensemble.py"]
 READERS = ["tests/reliability/test_data_limits.py", "tests/cli/test_sources.py", "tests/formats/keras"]
+ANY_PYTORCH = "tests/torch/test_step.py::test_any_declared_pytorch_trains_compiled_or_not"
 SAMPLE = [
     f"{CACHE}::test_a_second_process_trains_without_compiling",
     f"{CACHE}::test_damaged_entries_are_compiled_again",
@@ -26,7 +27,7 @@ TESTS = {
     "arm": [*SIDE_BY_SIDE, *SAMPLE, FILES, THREADS, KERNELS],
     "apple": [*SIDE_BY_SIDE, KERNELS],
     "windows": [FILES, CACHE, THREADS, COMMANDS, KERNELS],
-    "oldest": [*SIDE_BY_SIDE, *CORE, *READERS, FILES, CACHE, COMMANDS, KERNELS],
+    "oldest": [*SIDE_BY_SIDE, *CORE, *READERS, FILES, CACHE, COMMANDS, KERNELS, ANY_PYTORCH],
     "native": [*CORE, FILES, CACHE, THREADS, COMMANDS, KERNELS],
 }
 

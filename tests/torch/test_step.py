@@ -272,6 +272,13 @@ def test_two_steps_share_a_module():
     assert len(programs(twins.step)) == len(programs(second)) == 1
 
 
+@pytest.mark.filterwarnings("ignore:flatgrad cannot compile with PyTorch")
+def test_any_declared_pytorch_trains_compiled_or_not():
+    twins = Twins(strict=False)
+    for _ in range(2):
+        twins(*batch())
+
+
 def test_fit_is_the_loop_over_batches():
     twins, (x, y) = Twins(), batch(45)
     torch.manual_seed(1)
