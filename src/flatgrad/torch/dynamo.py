@@ -18,6 +18,7 @@ from torch._dynamo.hooks import Hooks
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._dynamo.variables.base import AttributeMutationNew, ValueMutationNew
 
+from flatgrad.core.garbage import collector_paused
 from flatgrad.torch.recording import is_internal, place, refusal
 from flatgrad.torch.session import Session
 
@@ -116,7 +117,7 @@ class FrameCompiler:
 
     @contextmanager
     def _set_up(self, retraces: int) -> Iterator[ExitStack]:
-        with convert_frame.compile_lock, ExitStack() as stack:
+        with convert_frame.compile_lock, collector_paused(), ExitStack() as stack:
             stack.enter_context(torch._dynamo.config.patch(SETTINGS))
             stack.enter_context(patch.object(pgo, "_CODE_STATE", self._dynamic))  # which sizes and numbers have changed
             _spare_work(stack)
