@@ -11,7 +11,7 @@ from flatgrad.tables.answers.explanations import feature_spans
 from flatgrad.tables.reading.columns import CategoryColumn, DateColumn, TextColumn
 from flatgrad.tables.reading.encoder import TableEncoder
 
-_RAMPS, _RAMPS_IN_TIME, _ROWS_PER_RAMP, _MOST_RAMPS = 16, 48, 50, 400
+_RAMPS, _RAMPS_IN_TIME, _ROWS_PER_RAMP, _MOST_RAMPS = 16, 48, 50, 192
 _CALENDAR_RAMPS, _ROWS_FOR_CALENDAR = {"monthday": 30, "weekday": 6}, 100
 _UNCAPPED, _CAP, _SOFTNESS = 1e30, 1e6, 1 / 3
 _SAMPLE = 20_000

@@ -23,7 +23,7 @@ from flatgrad.tables.ensemble.targets import TargetTransform
 HEAD, FOREST = "out", "forest"
 
 _MOST_OUTPUTS_OF_TREES, _MOST_ROUNDS, _MOST_TREES = 10, 200, 400
-_FEW_ROWS, _MANY_ROWS = 1500, 8000
+_FEW_ROWS, _MANY_ROWS, _MANY_NUMBERS = 1500, 8000, 16
 _MOST_RANDOMIZED_TREES, _MOST_OUTPUTS_OF_RANDOMIZED_TREES = 150, 30
 _MICRO_BATCH = 64
 _CHECKS, _TEMPERATURES = 30, np.array([1, 0.85, 0.7, 0.55], np.float32)
@@ -68,11 +68,12 @@ def portfolio(layout: FeatureLayout, target: TargetTransform, rows: int) -> list
     trees += [Recipe((outputs,), rate=rate, leaves=leaves)] * (outputs <= 2)
     if classifies and 2 < outputs <= _MOST_OUTPUTS_OF_RANDOMIZED_TREES:
         trees.append(Recipe((outputs,), rate=0.2, leaves=16, split_features=0.7, is_randomized=True))
+    waves = 8 if layout.numbers < _MANY_NUMBERS else 4
     return [
         Recipe(widths, 0.05 * classifies),
-        Recipe(widths, 0.1 * classifies, waves=8, ramps=False, passes=27),
+        Recipe(widths, 0.1 * classifies, waves=waves, ramps=False, passes=27),
         Recipe(widths, 0.1 * classifies, ramps=False),
-        Recipe((64, 64, 64), 0.1 * classifies, waves=8, spread=3, token_rate=2e-3),
+        Recipe((64, 64, 64), 0.1 * classifies, waves=waves, spread=3, token_rate=2e-3),
         *trees * (layout.plain > 0),
     ]
 
