@@ -104,7 +104,7 @@ def trained(path, target="label", **roles):
 
 
 def encoded(encoder, source):
-    return np.concatenate([x for _, x in encoder.examples(Table(source, habits=encoder.habits))]).tolist()
+    return np.concatenate([x for _, x in encoder.examples(Table(source, parse_options=encoder.parse_options))]).tolist()
 
 
 def test_libsvm_keeps_its_indices_in_new_data(text):

@@ -36,7 +36,10 @@ class TableSource:
         if matrix is not None:
             return cls(Table(np.asarray(matrix), replace(options.table, header_row=0), title=str(path)), options)
         encoder = TableEncoder.from_metadata(metadata)
-        return cls(Table(path, options.table, options.target, habits=encoder.habits if encoder else None), options)
+        return cls(
+            Table(path, options.table, options.target, parse_options=encoder.parse_options if encoder else None),
+            options,
+        )
 
     def study(self, roles: Roles, task: Task | None) -> dict[str, Any]:
         encoder, class_names, *_, refusal = self.surveyed(roles, task)

@@ -37,7 +37,7 @@ def take_raw_columns(model: onnx.ModelProto, metadata: Any) -> onnx.ModelProto:
     while any(name.startswith(prefix) for name in names):
         prefix += "/"
     model = onnx.compose.add_prefix(model, prefix, rename_outputs=bool(set(outputs) & set(names)))
-    graph, front = model.graph, _Front(prefix, encoder.habits)
+    graph, front = model.graph, _Front(prefix, encoder.parse_options)
     features = [part for column in encoder.columns for part in front.features(column)]
     front.nodes.append(helper.make_node("Concat", features, [graph.input[0].name], axis=1))
     nodes = [*front.nodes, *graph.node]
@@ -82,8 +82,8 @@ class _Doubles:
 class _Front:
     """The nodes from the inputs to the features. It is the `FeatureOps` of the graph."""
 
-    def __init__(self, prefix: str, habits: ParseOptions) -> None:
-        self.prefix, self.habits = prefix, habits
+    def __init__(self, prefix: str, parse_options: ParseOptions) -> None:
+        self.prefix, self.parse_options = prefix, parse_options
         self.nodes: list[onnx.NodeProto] = []
         self.inputs: list[onnx.ValueInfoProto] = []
 
@@ -117,7 +117,9 @@ class _Front:
         self.inputs.append(helper.make_tensor_value_info(column.name, kind, ["batch"]))
         given = self.node("Unsqueeze", column.name, [1])
         if isinstance(column, CategoryColumn):
-            codes = {text: column.read_cell(text, self.habits, lambda *_: None) for text in self._spellings(column)}
+            codes = {
+                text: column.read_cell(text, self.parse_options, lambda *_: None) for text in self._spellings(column)
+            }
             keys = [text for text, code in codes.items() if code >= 0]
             table = {"keys_strings": keys, "values_int64s": [codes[key] for key in keys], "default_int64": -1}
             given = self.node("LabelEncoder", given, domain="ai.onnx.ml", **table)
@@ -128,7 +130,7 @@ class _Front:
 
     def _spellings(self, column: CategoryColumn) -> Iterator[str]:
         """ONNX compares strings exactly, so it gets a list: those of training, and the usual ones of other programs."""
-        for text in (*column.values, *column.spellings, *TRUTH, *self.habits.missing, "NaN", "NaT"):
+        for text in (*column.values, *column.spellings, *TRUTH, *self.parse_options.missing, "NaN", "NaT"):
             yield from (text, text.lower(), text.upper(), text.title())
             if text.isascii() and text.isdecimal():
                 yield from (f"{text}.0", text.lstrip("0") or "0")

@@ -25,7 +25,7 @@ class Bag(msgspec.Struct, frozen=True):
     size: int
 
 
-class Span(msgspec.Struct, frozen=True):
+class FeatureRange(msgspec.Struct, frozen=True):
     """The least and the greatest value that training saw in a column of the matrix. Members see no others."""
 
     source: int
@@ -41,7 +41,7 @@ class FeatureLayout(msgspec.Struct, frozen=True):
     plain: int
     dense: int
     bags: list[Bag]
-    spans: list[Span] = []
+    spans: list[FeatureRange] = []
 
     @property
     def width(self) -> int:
@@ -68,7 +68,7 @@ _ONE = Feature(0, scale=0, shift=1)
 
 def choose_features(encoder: TableEncoder, x: np.ndarray) -> tuple[FeatureLayout, list[Feature]]:
     sample = x[:: -(-len(x) // _SAMPLE)].astype(np.float64)
-    spans, flags, parts, bags = list[Span](), list[Feature](), dict[int, str](), []
+    spans, flags, parts, bags = list[FeatureRange](), list[Feature](), dict[int, str](), []
     for column, place in zip(encoder.columns, feature_spans(encoder).values(), strict=True):
         sources = range(place.start, place.stop)
         if isinstance(column, TextColumn):
@@ -82,7 +82,9 @@ def choose_features(encoder: TableEncoder, x: np.ndarray) -> tuple[FeatureLayout
                     flags.append(Feature(source))
                 else:
                     spans.append(
-                        Span(source, float(x[:, source].min()), float(x[:, source].max()), parts.get(source) == "day")
+                        FeatureRange(
+                            source, float(x[:, source].min()), float(x[:, source].max()), parts.get(source) == "day"
+                        )
                     )
     days = [span.source for span in spans if span.is_time]
     # A part of the calendar has no range to leave, so January is January even if training ended in December.
@@ -117,7 +119,7 @@ def widened(layout: FeatureLayout, features: Sequence[Feature], x: np.ndarray) -
                 edges = np.unique(np.quantile(np.append(outside, edge), np.linspace(0, 1, count + 1)))
                 ramps += (_ramp(Feature(span.source), *ends) for ends in itertools.pairwise(edges))
                 low, high = min(low, float(edges[0])), max(high, float(edges[-1]))
-        spans.append(Span(span.source, low, high, span.is_time))
+        spans.append(FeatureRange(span.source, low, high, span.is_time))
     more = len(ramps)
     bags = [Bag(bag.start + more, bag.stop + more, bag.size) for bag in layout.bags]
     wider = FeatureLayout(layout.numbers, layout.plain + more, layout.dense + more, bags, spans)

@@ -44,7 +44,10 @@ def train_on_frame(
     other = None
     if validation:
         other = _table(
-            "eval_set", validation[0], dict(zip(targets, validation[1].values(), strict=True)), habits=encoder.habits
+            "eval_set",
+            validation[0],
+            dict(zip(targets, validation[1].values(), strict=True)),
+            parse_options=encoder.parse_options,
         )
     names, codes = (list(class_names), list(map(str, range(len(class_names))))) if class_names else (None, None)
     rows = read_rows(table, encoder, codes, options, plan.validation, seed, other)

@@ -9,7 +9,7 @@ import numpy as np
 from flatgrad.auto.findings import partial_dependence
 from flatgrad.tables.answers.explanations import Predict
 from flatgrad.tables.answers.intervals import KnownRange
-from flatgrad.tables.ensemble.features import Feature, Span
+from flatgrad.tables.ensemble.features import Feature, FeatureRange
 from flatgrad.tables.reading.dates import DAYS_PER_YEAR
 
 _SAMPLE, _MOST_FEATURES, _MOST_PIECES = 20_000, 100, 8
@@ -59,7 +59,7 @@ def drift_of(x: np.ndarray, y: np.ndarray, source: int, others: Sequence[int], h
     return [msgspec.structs.replace(piece, rise=rise.tolist()) for piece, rise in zip(pieces, rises, strict=False)]
 
 
-def beyond(predict: Predict, x: np.ndarray, span: Span) -> tuple[KnownRange, list[Trend]]:
+def beyond(predict: Predict, x: np.ndarray, span: FeatureRange) -> tuple[KnownRange, list[Trend]]:
     """How much the answers move over a feature's range, and how they go on for one more width at either end.
 
     They go on at the gentlest of the slopes between quartiles, if those agree in sign: the two nearest for a number,

@@ -87,7 +87,7 @@ class _Column(msgspec.Struct, frozen=True, dict=True):
         """The values of a chunk's cells."""
         raise NotImplementedError
 
-    def read_cell(self, cell: object, habits: ParseOptions, note: Note) -> Values:
+    def read_cell(self, cell: object, parse_options: ParseOptions, note: Note) -> Values:
         """The value of one plain cell, without Polars. Raises `NeedsTable` in doubt."""
         raise NotImplementedError
 
@@ -151,18 +151,18 @@ class NumberColumn(_Column, frozen=True, tag="number"):
             )
         return values
 
-    def read_cell(self, cell: object, habits: ParseOptions, note: Note) -> float:
+    def read_cell(self, cell: object, parse_options: ParseOptions, note: Note) -> float:
         if isinstance(cell, str):
-            if cell.strip().lower() in habits.missing:
+            if cell.strip().lower() in parse_options.missing:
                 cell = None
-            elif cell.isascii() and PLAIN_NUMBER.fullmatch(cell) and not habits.has_decimal_comma:
+            elif cell.isascii() and PLAIN_NUMBER.fullmatch(cell) and not parse_options.has_decimal_comma:
                 cell = float(cell)
             elif self.is_flag:
                 cell = TRUTH.get(fold(cell), cell)
         if cell is None and self.fill is not None:
             return math.nan
         if isinstance(cell, float | int) and abs(cell) <= LARGEST and (self.is_flag or not isinstance(cell, bool)):
-            is_code = habits.given and cell in missing_codes(habits.given)
+            is_code = parse_options.given and cell in missing_codes(parse_options.given)
             if not is_code and (self.unit != "%" or abs(cell) <= 1):
                 return cell
         raise NeedsTable
@@ -280,8 +280,8 @@ class CategoryColumn(_Column, frozen=True, tag="category"):
     def read(self, table: Table, chunk: RowChunk, index: int, note: Note) -> np.ndarray:
         return self._placed(self._vocabulary.codes(chunk.text(index), table.missing, note))
 
-    def read_cell(self, cell: object, habits: ParseOptions, note: Note) -> int:
-        code, is_synonym = self._vocabulary.find(_text_of(cell), habits.missing)
+    def read_cell(self, cell: object, parse_options: ParseOptions, note: Note) -> int:
+        code, is_synonym = self._vocabulary.find(_text_of(cell), parse_options.missing)
         if code == UNKNOWN_CODE and isinstance(cell, float) and not cell.is_integer():
             raise NeedsTable  # it may come from a column of float32, which is spelled with fewer digits
         note(is_synonym, _RESPELLED)
@@ -318,8 +318,8 @@ class DateColumn(_Column, frozen=True, tag="date"):
     def read(self, table: Table, chunk: RowChunk, index: int, note: Note) -> np.ndarray:
         return table.days(chunk, index, self.day_first)
 
-    def read_cell(self, cell: object, habits: ParseOptions, note: Note) -> float:
-        if cell is None or (isinstance(cell, str) and cell.strip().lower() in habits.missing):
+    def read_cell(self, cell: object, parse_options: ParseOptions, note: Note) -> float:
+        if cell is None or (isinstance(cell, str) and cell.strip().lower() in parse_options.missing):
             return math.nan
         if math.isnan(days := dates.day_of(cell, self.day_first)):
             raise NeedsTable
@@ -357,9 +357,9 @@ class TextColumn(_Column, frozen=True, tag="text"):
         cells = chunk.text(index)
         return cells.set(is_missing(cells, table.missing), "").to_list()
 
-    def read_cell(self, cell: object, habits: ParseOptions, note: Note) -> str:
+    def read_cell(self, cell: object, parse_options: ParseOptions, note: Note) -> str:
         text = _text_of(cell) or ""
-        return "" if text.strip().lower() in habits.missing else text
+        return "" if text.strip().lower() in parse_options.missing else text
 
 
 Column = NumberColumn | CategoryColumn | DateColumn | TextColumn

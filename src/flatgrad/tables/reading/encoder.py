@@ -102,7 +102,7 @@ class TableEncoder(msgspec.Struct, frozen=True, dict=True):
         return [feature for column in self.columns for feature in column.features]
 
     @cached_property
-    def habits(self) -> ParseOptions:
+    def parse_options(self) -> ParseOptions:
         """What `Table` needs to read new data as the training table was read."""
         units = dict.fromkeys(self.targets, "") | {c.name: c.unit for c in self.columns if isinstance(c, NumberColumn)}
         styles = {name: NumberStyle(self.decimal_marks.get(name), unit) for name, unit in units.items()}
@@ -118,7 +118,7 @@ class TableEncoder(msgspec.Struct, frozen=True, dict=True):
 
     def encode_rows(self, rows: Sequence[Mapping[str, object]]) -> np.ndarray | None:
         """What `examples` gives, for a few rows in memory and without Polars. None if they need a `Table`."""
-        findings, habits, features = _Findings("The table"), self.habits, list[float]()
+        findings, parse_options, features = _Findings("The table"), self.parse_options, list[float]()
 
         def note(is_affected: bool, treatment: str) -> None:
             if is_affected:
@@ -127,12 +127,12 @@ class TableEncoder(msgspec.Struct, frozen=True, dict=True):
         try:
             for number, row in enumerate(rows, 1):  # noqa: B007
                 for column in self.columns:
-                    value = column.read_cell(cell := plain(row[column.name]), habits, note)
+                    value = column.read_cell(cell := plain(row[column.name]), parse_options, note)
                     column.point_out(value, note)
                     features += column.features_of_one(value)
         except (NeedsTable, KeyError):
             return None
-        if habits.is_version_1 and not self._reads_alone_in_version_1(rows, is_clean=not findings):
+        if parse_options.is_version_1 and not self._reads_alone_in_version_1(rows, is_clean=not findings):
             return None
         findings.report()
         return np.array(features, np.float64).reshape(len(rows), -1) if rows else None

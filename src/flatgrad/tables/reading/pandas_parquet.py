@@ -18,14 +18,14 @@ class _Details(msgspec.Struct):
     timezone: str | None = None
 
 
-class _Column(msgspec.Struct):
+class _PandasColumn(msgspec.Struct):
     field_name: str | None = None
     numpy_type: str = ""
     metadata: _Details | None = None
 
 
 class _Frame(msgspec.Struct):
-    columns: list[_Column] = []
+    columns: list[_PandasColumn] = []
 
 
 def scan_parquet(path: Path, *, dates_periods: bool) -> pl.LazyFrame:

@@ -22,7 +22,9 @@ def table_features(net: Any, table: Any, **options: Any) -> Iterable[np.ndarray]
     if not options and (few := encoder.encode_rows(few_rows(table))) is not None:
         return [few]
     try:
-        return (x for _, x in encoder.examples(Table(table, TableOptions(**options), habits=encoder.habits)))
+        return (
+            x for _, x in encoder.examples(Table(table, TableOptions(**options), parse_options=encoder.parse_options))
+        )
     except NoRowsError:
         return [np.empty((0, len(encoder.features)))]
 

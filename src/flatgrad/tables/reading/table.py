@@ -98,7 +98,7 @@ class Table:
     Args:
         expected: Names of columns that the table probably has. They help to find its header.
         title: What messages call a table that has no path.
-        habits: For new data, those of the training table.
+        parse_options: For new data, those of the training table.
 
     Attributes:
         names: One per column. A column without a name is "column 1" and so on, and a second "age" is "age (2)".
@@ -115,26 +115,29 @@ class Table:
         options: TableOptions | None = None,
         expected: Iterable[str] = (),
         title: str = "The table",
-        habits: ParseOptions | None = None,
+        parse_options: ParseOptions | None = None,
     ) -> None:
         require_polars_threads()
         self.options = options = options or TableOptions()
-        path, habits = Path(source) if isinstance(source, str | os.PathLike) else None, habits or ParseOptions()
+        path, parse_options = (
+            Path(source) if isinstance(source, str | os.PathLike) else None,
+            parse_options or ParseOptions(),
+        )
         self.title = title if path is None else str(path)
         if path is not None and not path.exists():
             raise DataError(f"There is no file or folder {path}.")
-        self.given = list(dict.fromkeys([*habits.given, *(text.strip().lower() for text in options.missing)]))
-        self.missing, self.no_class = (*habits.usual, *self.given), (*NO_CLASS, *self.given)
+        self.given = list(dict.fromkeys([*parse_options.given, *(text.strip().lower() for text in options.missing)]))
+        self.missing, self.no_class = (*parse_options.usual, *self.given), (*NO_CLASS, *self.given)
         self._is_in_memory = path is None
-        expected = [*expected, *habits.names]
-        content = self._open(path, source, expected, habits)
+        expected = [*expected, *parse_options.names]
+        content = self._open(path, source, expected, parse_options)
         self.file: TextFile | Workbook | None = None
         self.nominal: Collection[int] = ()
         header: list[str] | None
         if isinstance(content, TextFile | Workbook):
             self.file = content
             head = self._head(content)
-            self.layout = find_layout(self.title, head, options.header_row, expected, habits.categories)
+            self.layout = find_layout(self.title, head, options.header_row, expected, parse_options.categories)
             header, width = self.layout.names, len(self.layout.columns)
         else:
             self._frames, self.nominal = content, content.nominal
@@ -144,19 +147,21 @@ class Table:
         self.repeated = {name for name, times in Counter(map(tidy, names)).items() if times > 1}
         self.names = self._numbered(names)
         self._names = NameMatcher(self.names)
-        self._has_flags = bool(self.file and _EUROSTAT.fullmatch(self.names[0]) and not habits.is_version_1)
+        self._has_flags = bool(self.file and _EUROSTAT.fullmatch(self.names[0]) and not parse_options.is_version_1)
         if self._has_flags:
             notify(f"{self.title}: Eurostat's flags, such as the 'b' in '78115 b', are passed over.")
-        self.styles = self._find_styles(habits)
+        self.styles = self._find_styles(parse_options)
         self._totals = Totals(self.chunks, self.try_numbers)
 
     def _open(
-        self, path: Path | None, source: Any, expected: Sequence[str], habits: ParseOptions
+        self, path: Path | None, source: Any, expected: Sequence[str], parse_options: ParseOptions
     ) -> Frames | Libsvm | TextFile | Workbook:
         if path is None or path.is_dir() or path.suffix.lower() in PARQUET_SUFFIXES:
-            return Frames(self.title, path or source, self.options.limits, habits.names, habits.is_version_1)
+            return Frames(
+                self.title, path or source, self.options.limits, parse_options.names, parse_options.is_version_1
+            )
         if path.suffix.lower() in WORKBOOK_SUFFIXES:
-            return Workbook(path, self.options.sheet, self.options.limits, keeps_margin=habits.is_version_1)
+            return Workbook(path, self.options.sheet, self.options.limits, keeps_margin=parse_options.is_version_1)
         file = TextFile(path, self.options.encoding, self.options.separator, self.options.limits, expected)
         return file if self.options.separator else read_typed_text(file, expected) or file
 
@@ -186,11 +191,11 @@ class Table:
             result.append(name)
         return result
 
-    def _find_styles(self, habits: ParseOptions) -> list[NumberStyle]:
+    def _find_styles(self, parse_options: ParseOptions) -> list[NumberStyle]:
         head = next(self.chunks(_HEAD_ROWS), None)
         if head is None:
             raise NoRowsError(f"{self.title} has no rows of data.")
-        trained = [habits.styles.get(name) for name in self._trained_names(habits)]
+        trained = [parse_options.styles.get(name) for name in self._trained_names(parse_options)]
         columns = list(map(typed_in, head.columns))
         semicolons = self.file is not None and self.file.separator == ";"
         styles = number_styles(columns, self.missing, self.options.decimal, trained, semicolons=semicolons)
@@ -200,13 +205,13 @@ class Table:
             for cells, style in zip(columns, styles, strict=True)
         ]
 
-    def _trained_names(self, habits: ParseOptions) -> list[str]:
+    def _trained_names(self, parse_options: ParseOptions) -> list[str]:
         """What the training table called each column, or "". Without names to go by, they stand in its order."""
-        known = NameMatcher(habits.names)
+        known = NameMatcher(parse_options.names)
         places = [known.find(name) for name in self.names]
         if not (self.has_header and any(place is not None for place in places)):
-            return [*habits.names, *[""] * len(self.names)][: len(self.names)]
-        return ["" if place is None else habits.names[place] for place in places]
+            return [*parse_options.names, *[""] * len(self.names)][: len(self.names)]
+        return ["" if place is None else parse_options.names[place] for place in places]
 
     def chunks(self, rows: int | None = None) -> Iterator[RowChunk]:
         """All rows of data, from the start."""
