@@ -39,6 +39,12 @@ def pytest_addoption(parser):
     parser.addoption(
         "--forbid-skips", action="store_true", help="fail on a skip, unless it is for hardware or ../shared"
     )
+    parser.addoption("--thorough", action="store_true", help="also run the slow tests, as CI does")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("thorough") and not item.config.getoption("--thorough"):
+        pytest.skip("slow: give --thorough to run it")
 
 
 def _fail_if_skipped(report, config):

@@ -29,6 +29,7 @@ def train(folder, chunks):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
+@pytest.mark.thorough
 def test_ten_chunks_train_in_the_memory_of_three(tmp_path):
     for chunks in (3, 10):  # compiling a kernel takes memory too, so fill the cache first
         train(tmp_path, chunks)

@@ -228,6 +228,7 @@ def test_ctrl_c_saves_a_checkpoint_and_its_command_resumes(flatgrad, homes):
 
 
 @pytest.mark.parametrize("name", ["iris", "diabetes"])
+@pytest.mark.thorough
 def test_the_defaults_keep_up_with_scikit_learn(tmp_path, name):
     """The quick part of the benchmark."""
     ours, theirs = np.mean([scores(name, seed, tmp_path) for seed in range(SPLITS)], axis=0)

@@ -8,7 +8,7 @@ from tests.conformance.agreement import assert_agree, fit, load_record, our_resu
 from tests.conformance.cases import CASES
 from tests.conformance.recording import java_results, output_shapes, read_record, record
 
-pytestmark = pytest.mark.filterwarnings("ignore:The model is saved")
+pytestmark = [pytest.mark.thorough, pytest.mark.filterwarnings("ignore:The model is saved")]
 
 REFERENCE_CASES = [name for name, case in CASES.items() if case.release == RELEASE]
 

@@ -15,6 +15,7 @@ def test_the_dice_loss_segments_held_out_images(capsys):
     assert float(re.search(r"held-out images: ([\d.]+)", capsys.readouterr().out)[1]) > 0.9
 
 
+@pytest.mark.thorough
 def test_a_pretrained_resnet_is_fine_tuned_on_a_folder(tmp_path, monkeypatch, capsys):
     pytest.importorskip("timm")
     hub = pytest.importorskip("huggingface_hub")

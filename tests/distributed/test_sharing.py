@@ -324,6 +324,7 @@ run.main(["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port
 """
 
 
+@pytest.mark.thorough
 def test_the_same_trainer_runs_under_torchrun(tmp_path, monkeypatch):
     alone = classifier()
     fg.save(alone, tmp_path / "start.zip")

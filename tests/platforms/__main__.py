@@ -63,7 +63,7 @@ def main():
     if options.command == "python":
         return chosen[0].run(*options.arguments)
     codes = [
-        machine.run("-m", "pytest", "-q", "--tb=short", *selection(machine.name))
+        machine.run("-m", "pytest", "-q", "--tb=short", "--thorough", *selection(machine.name))
         for machine in chosen
         if options.command == "test"
     ]

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from flatgrad.spark.columns import BatchColumns
 
-pytestmark = pytest.mark.xdist_group("spark")
+pytestmark = [pytest.mark.thorough, pytest.mark.xdist_group("spark")]
 
 
 @pytest.mark.parametrize("channels_last", [False, True])

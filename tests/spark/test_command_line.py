@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 from flatgrad.cli.app import app
 
-pytestmark = [pytest.mark.xdist_group("spark"), pytest.mark.usefixtures("spark")]
+pytestmark = [pytest.mark.thorough, pytest.mark.xdist_group("spark"), pytest.mark.usefixtures("spark")]
 
 AREA = np.random.default_rng(0).choice([40, 120], 200) + np.arange(200) / 8
 HOMES = pl.DataFrame({"area": AREA, "city": ["Oslo", "Rome"] * 100, "kind": np.where(AREA > 100, "house", "flat")})

@@ -16,7 +16,7 @@ pytest.importorskip("torch", reason="PyTorch is not installed")
 from flatgrad.spark import GradientSharing, ParameterAveraging, evaluate, predict
 from flatgrad.spark.cluster import _default_parallelism
 
-pytestmark = pytest.mark.xdist_group("spark")
+pytestmark = [pytest.mark.thorough, pytest.mark.xdist_group("spark")]
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ from pyspark.ml.feature import VectorAssembler
 
 from flatgrad.spark import NetworkEstimator, NetworkModel, evaluate, predict
 
-pytestmark = pytest.mark.xdist_group("spark")
+pytestmark = [pytest.mark.thorough, pytest.mark.xdist_group("spark")]
 
 X = np.random.default_rng(0).normal(size=(80, 2))
 Y = (X[:, 0] > X[:, 1]).astype(float)

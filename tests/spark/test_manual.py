@@ -8,7 +8,7 @@ import pytest
 import flatgrad as fg
 from tests.support import ROOT, code_of
 
-pytestmark = pytest.mark.xdist_group("spark")
+pytestmark = [pytest.mark.thorough, pytest.mark.xdist_group("spark")]
 
 
 def test_code_runs(spark, make_frame, tmp_path, monkeypatch):

@@ -22,7 +22,7 @@ from flatgrad.spark import GradientSharing, NetworkEstimator, sharing
 from flatgrad.spark.cluster import require_barrier_mode, task_slots
 from flatgrad.spark.strategies import chosen_training
 
-pytestmark = pytest.mark.xdist_group("spark")
+pytestmark = [pytest.mark.thorough, pytest.mark.xdist_group("spark")]
 
 
 @pytest.fixture(scope="module")

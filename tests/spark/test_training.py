@@ -19,7 +19,7 @@ from flatgrad.spark import ParameterAveraging, evaluate, jobs, predict
 from flatgrad.spark.jobs import reduce_partitions, reduce_some
 from flatgrad.spark.replicas import ShippedNetwork
 
-pytestmark = pytest.mark.xdist_group("spark")
+pytestmark = [pytest.mark.thorough, pytest.mark.xdist_group("spark")]
 
 
 class AfterRound(fg.Callback):

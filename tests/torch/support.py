@@ -1,18 +1,10 @@
 """The same code, run plainly and compiled."""
 
-import importlib.util
-
-import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 
 import flatgrad.torch as ft
-
-thorough = pytest.mark.skipif(
-    importlib.util.find_spec("expecttest") is None, reason="the slow tests of PyTorch run with the extra judges"
-)
-"""Dynamo takes about a second for each function, so `make test` runs a few."""
 
 
 def small_network():

@@ -16,7 +16,7 @@ from torch.nn import functional as F
 
 import flatgrad as fg
 import flatgrad.torch as ft
-from tests.torch.support import agree, batch, programs, small_network, thorough, update
+from tests.torch.support import agree, batch, programs, small_network, update
 
 
 def test_a_whole_step_is_one_program():
@@ -64,7 +64,7 @@ class Signed(optim.Optimizer):
                 p.data -= group["lr"] / math.sqrt(1 - group["decay"] ** state["step"]) * state["mean"].tanh()
 
 
-@thorough
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "kind", [optim.RAdam, optim.NAdam, optim.Adamax, optim.ASGD, optim.Rprop, optim.Adafactor, Signed]
 )
@@ -90,7 +90,7 @@ def test_the_update_alone():
     assert [program.calls for program in programs(agree(scenario))] == [3, 1]
 
 
-@thorough
+@pytest.mark.thorough
 def test_two_optimizers_and_accumulation():
     def scenario(wrap, model, optimizer):
         critic = nn.Linear(3, 1)
@@ -176,7 +176,7 @@ def test_a_restored_generator_repeats_the_run():
     assert not torch.equal(*first)
 
 
-@thorough
+@pytest.mark.thorough
 def test_a_function_that_keeps_needing_programs_goes_back_to_pytorch():
     def total(x, count):
         return sum(x.roll(shift) * shift for shift in range(count))
@@ -189,7 +189,7 @@ def test_a_function_that_keeps_needing_programs_goes_back_to_pytorch():
     assert len(programs(compiled)) <= 12
 
 
-@thorough
+@pytest.mark.thorough
 def test_threads_compile_and_call_at_once_and_leave_pytorch_as_it_was():
     settings, barrier = torch._dynamo.config.get_config_copy(), threading.Barrier(2)
     shared = ft.compile(lambda x: torch.distributions.Normal(x @ x, 2.0).log_prob(x), strict=True)
@@ -233,7 +233,7 @@ def _rank(rank, folder):
     distributed.destroy_process_group()
 
 
-@thorough
+@pytest.mark.thorough
 @pytest.mark.skipif(sys.platform != "linux", reason="the loopback interface has another name")
 def test_distributed_data_parallel_takes_the_mean_gradient(tmp_path):
     torch.multiprocessing.spawn(_rank, (tmp_path,), 2)

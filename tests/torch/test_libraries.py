@@ -18,6 +18,8 @@ from torch.nn import functional as F
 import flatgrad.torch as ft
 from tests.support import ROOT
 
+pytestmark = pytest.mark.thorough
+
 strictly = functools.partial(ft.compile, strict=True)
 
 

@@ -12,7 +12,7 @@ from torch import nn
 import flatgrad as fg
 import flatgrad.torch as ft
 from tests.support import ROOT
-from tests.torch.support import agree, batch, programs, small_network, thorough
+from tests.torch.support import agree, batch, programs, small_network
 
 
 def test_several_forward_calls_wait_for_one_backward_pass():
@@ -54,7 +54,7 @@ def test_backward_sees_an_input_as_it_was_and_refuses_a_changed_parameter():
         result.sum().backward()
 
 
-@thorough
+@pytest.mark.thorough
 def test_a_second_derivative_from_outside_runs_in_pytorch():
     def scenario(wrap, model, optimizer):
         x = torch.randn(4, 6, requires_grad=True)
@@ -66,7 +66,7 @@ def test_a_second_derivative_from_outside_runs_in_pytorch():
         agree(scenario, strict=False)
 
 
-@thorough
+@pytest.mark.thorough
 def test_a_compiled_module_is_the_same_module_and_its_copies_are_not():
     model, (x, _) = small_network(), batch()
     compiled = ft.compile(model, strict=True)
@@ -77,7 +77,7 @@ def test_a_compiled_module_is_the_same_module_and_its_copies_are_not():
     torch.testing.assert_close([each(x) for each in (compiled, *copies)], [model(x), before, before])
 
 
-@thorough
+@pytest.mark.thorough
 def test_a_compiled_method_follows_its_object_into_a_copy():
     model, (x, _) = small_network(), batch()
     model.forward = ft.compile(model.forward, strict=True)
@@ -86,7 +86,7 @@ def test_a_compiled_method_follows_its_object_into_a_copy():
     torch.testing.assert_close(twin(x), before)
 
 
-@thorough
+@pytest.mark.thorough
 def test_the_backend_of_torch_compile(monkeypatch):
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["entry-points"]
     backend = EntryPoint("flatgrad", declared["torch_dynamo_backends"]["flatgrad"], "").load()

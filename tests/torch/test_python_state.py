@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 
-from tests.torch.support import agree, batch, programs, thorough, update
+from tests.torch.support import agree, batch, programs, update
 
 SMOOTHING = 0.0
 
@@ -92,7 +92,7 @@ def test_changes_between_calls(plan):
     follow(plan)
 
 
-@thorough
+@pytest.mark.thorough
 @settings(max_examples=2)
 @given(st.permutations(list(CHANGES)))
 def test_every_change_is_followed(names):
@@ -126,7 +126,7 @@ def test_counters_and_logs_cost_no_program_for_each_value(caplog):
     assert len(programs(agree(scenario))) <= 6
 
 
-@thorough
+@pytest.mark.thorough
 def test_random_numbers_of_python_and_numpy():
     def scenario(wrap, model, optimizer):
         random.seed(0)
@@ -137,7 +137,7 @@ def test_random_numbers_of_python_and_numpy():
     agree(scenario)
 
 
-@thorough
+@pytest.mark.thorough
 def test_a_rate_that_is_a_tensor_and_a_scaler_that_is_turned_off():
     def scenario(wrap, model, _):
         optimizer = torch.optim.SGD(model.parameters(), torch.tensor(0.5))
@@ -157,7 +157,7 @@ def test_a_rate_that_is_a_tensor_and_a_scaler_that_is_turned_off():
     assert not any(program.is_node for program in programs(agree(scenario)))
 
 
-@thorough
+@pytest.mark.thorough
 def test_branches_on_tensors_and_a_rate_that_is_set_inside():
     def scenario(wrap, model, optimizer):
         @wrap
@@ -177,7 +177,7 @@ def test_branches_on_tensors_and_a_rate_that_is_set_inside():
     agree(scenario)
 
 
-@thorough
+@pytest.mark.thorough
 def test_recurrent_state_that_starts_as_none():
     def scenario(wrap, model, optimizer):
         model.lstm, model.state = nn.LSTM(6, 6), None
@@ -193,7 +193,7 @@ def test_recurrent_state_that_starts_as_none():
     agree(scenario)
 
 
-@thorough
+@pytest.mark.thorough
 @pytest.mark.filterwarnings("ignore::flatgrad.FlatgradWarning")
 @pytest.mark.parametrize("first_call", [0, 1])
 def test_hooks_on_gradients(first_call):

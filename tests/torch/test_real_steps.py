@@ -10,6 +10,8 @@ pytest.importorskip("expecttest")
 from benchmarks.torch_steps import CASES, following
 from conformance import torch_operators
 
+pytestmark = pytest.mark.thorough
+
 EVERY = 6
 """`python -m conformance.torch_operators` takes them all."""
 

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 import flatgrad as fg
 from flatgrad.torch import TrainStep
-from tests.torch.support import programs, thorough
+from tests.torch.support import programs
 
 
 def mlp():
@@ -86,7 +86,7 @@ OPTIMIZERS = [
 
 
 @pytest.mark.parametrize(("kind", "options"), OPTIMIZERS)
-@thorough
+@pytest.mark.thorough
 def test_optimizers(kind, options):
     def grouped(params):
         first, *rest = params
@@ -106,7 +106,7 @@ def test_tensors_stay_where_they_are_and_share_no_memory():
         assert tensor.untyped_storage().nbytes() == tensor.nbytes
 
 
-@thorough
+@pytest.mark.thorough
 def test_parameters_keep_their_memory_format():
     def make():
         return nn.Sequential(nn.Conv2d(2, 3, 3), nn.Flatten()).to(memory_format=torch.channels_last)
@@ -141,7 +141,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
-@thorough
+@pytest.mark.thorough
 def test_changes_are_noticed(change):
     twins = Twins().run(2)
     for pair in twins:
@@ -149,7 +149,7 @@ def test_changes_are_noticed(change):
     twins.run(2)
 
 
-@thorough
+@pytest.mark.thorough
 def test_a_scheduler_needs_no_new_program():
     twins = Twins()
     schedulers = [optim.lr_scheduler.OneCycleLR(optimizer, 0.5, 6) for _, optimizer in twins]
@@ -224,7 +224,7 @@ LOSSES = {
 
 
 @pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
-@thorough
+@pytest.mark.thorough
 def test_losses(loss):
     import torch.utils.checkpoint  # noqa: F401
 
@@ -233,7 +233,7 @@ def test_losses(loss):
 
 @pytest.mark.parametrize("kind", [nn.RNN, nn.GRU, nn.LSTM, lambda *a, **k: nn.LSTM(*a, proj_size=2, **k)])
 @pytest.mark.parametrize("options", [{}, {"num_layers": 2, "bidirectional": True, "batch_first": True, "bias": False}])
-@thorough
+@pytest.mark.thorough
 def test_recurrent_layers(kind, options):
     def loss(m, x, y):
         outputs, state = m(x.view(4, 2, 4))
@@ -249,14 +249,14 @@ def test_numbers_and_structures_as_arguments():
     assert len(programs(twins.step)) == 2
 
 
-@thorough
+@pytest.mark.thorough
 def test_numbers_that_python_needs_choose_the_program():
     twins = Twins(lambda m, x, y, count, rate: sum(m(x)[i].sum() for i in range(count)) * math.exp(rate))
     for count in (2, 3, 2):
         twins(*batch(), count, count / 10)
 
 
-@thorough
+@pytest.mark.thorough
 def test_two_steps_share_a_module():
     twins = Twins(optimizer=lambda params: momentum(list(params)[:2]))
     others = [optim.Adam(module[3].parameters(), 0.1) for module, _ in twins]
@@ -390,7 +390,7 @@ DRAWS = {
 
 
 @pytest.mark.parametrize(("draw", "mean", "deviation"), DRAWS.values(), ids=DRAWS)
-@thorough
+@pytest.mark.thorough
 def test_draws_have_their_distribution_and_are_new_in_each_step(draw, mean, deviation):
     weights = nn.Parameter(torch.zeros(8000))
     step = TrainStep(nn.Module(), optim.SGD([weights], 0), lambda one: (draw(one).ravel() * weights).sum(), strict=True)

@@ -420,6 +420,7 @@ def test_special_values(function, expected, dtype):
 
 
 @pytest.mark.parametrize("bits", sorted({"128", "256", "512"} - {str(8 * processor().vector_bytes)}))
+@pytest.mark.thorough
 def test_other_vector_widths(bits):
     """Runs this file at each width that is not the host's own."""
     command = [
