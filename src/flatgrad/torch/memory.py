@@ -46,7 +46,7 @@ def dense_strides(tensor: torch.Tensor, shape: Sequence[int]) -> tuple[int, ...]
 
 def snapshot(tensor: torch.Tensor) -> torch.Tensor:
     """What `copy_` restores it from. An optimizer's new state is twice the model, and all zeros."""
-    is_zero = tensor.numel() > 2**12 and not (tensor.any() or tensor.signbit().any())
+    is_zero = tensor.numel() > 2**12 and not (tensor[(-1,) * tensor.ndim] or tensor.any() or tensor.signbit().any())
     return tensor.new_zeros(()).expand_as(tensor) if is_zero else tensor.clone()
 
 
