@@ -120,6 +120,8 @@ def blend(outputs: Sequence[np.ndarray], held_out: fg.Batch, target: TargetTrans
     stacked, even = np.stack(outputs).astype(np.float64), np.full(len(outputs), 1 / len(outputs))
     judge = fg.MultiLayerNetwork([target.member_head(fg.LossLayer)], stacked.shape[2:], dtype="float64", threads=1)
     labels, weights, rows = held_out.y, held_out.sample_weight, stacked.shape[1]
+    if target.classifies:  # as in Platt's scaling: n rows without a mistake do not show that the next has none
+        labels = (rows * np.eye(stacked.shape[2])[labels] + 1 / stacked.shape[2]) / (rows + 1)
     factors = np.ones((rows, 1)) if weights is None else weights[:, None]
     # Log loss is a likelihood as it is. Errors in numbers count by how they compare with those that are left.
     unit = 1 if not target.is_linear else min(judge.score(own, labels, sample_weight=weights) for own in stacked) or 1
