@@ -60,8 +60,10 @@ def boost(
 def _read(model: Any, rounds: int, directions: np.ndarray) -> tuple[list[Tree], np.ndarray]:
     """The trees of the first rounds, and the outputs before them. scikit-learn has no public way to either."""
     pairs = ((tree.nodes, to) for each in model._predictors[:rounds] for tree, to in zip(each, directions, strict=True))
-    fields = ("feature_idx", "num_threshold", "left", "right")
-    trees = [Tree(own["is_leaf"] > 0, *(own[key] for key in fields), np.outer(own["value"], to)) for own, to in pairs]
+    trees = [
+        Tree(n["is_leaf"] > 0, n["feature_idx"], n["num_threshold"], n["left"], n["right"], np.outer(n["value"], to))
+        for n, to in pairs
+    ]
     return trees, model._baseline_prediction.ravel() @ directions
 
 

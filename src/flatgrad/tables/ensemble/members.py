@@ -201,8 +201,8 @@ class BestWeights(fg.Callback):
 
 def outputs_of(net: fg.Network, x: np.ndarray) -> np.ndarray:
     """Before the activation, which only a logarithmic target has."""
-    outputs = padded(net.predict, x, _MICRO_BATCH)
-    return np.log(outputs) if isinstance(net.graph.nodes[HEAD].vertex.activation, Bounded) else outputs
+    outputs, head = padded(net.predict, x, _MICRO_BATCH), net.graph.nodes[HEAD].vertex
+    return np.log(outputs) if isinstance(head, fg.Output) and isinstance(head.activation, Bounded) else outputs
 
 
 def train(member: Member, net: fg.Network, data: fg.Batch, plan: tuple[int, int, int], pace: Pace) -> None:
