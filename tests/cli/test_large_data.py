@@ -30,12 +30,12 @@ def train(folder, chunks):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
 @pytest.mark.thorough
-def test_ten_chunks_train_in_the_memory_of_three(tmp_path):
-    for chunks in (3, 10):  # compiling a kernel takes memory too, so fill the cache first
+def test_twenty_chunks_train_in_the_memory_of_six(tmp_path):
+    for chunks in (6, 20):  # compiling a kernel takes memory too, so fill the cache first
         train(tmp_path, chunks)
-    _, small_peak = train(tmp_path, 3)
-    result, large_peak = train(tmp_path, 10)
-    assert (result["training_rows"], result["validation_rows"]) == (9 * CHUNK_ROWS, CHUNK_ROWS)
+    _, small_peak = train(tmp_path, 6)
+    result, large_peak = train(tmp_path, 20)
+    assert (result["training_rows"], result["validation_rows"]) == (19 * CHUNK_ROWS, CHUNK_ROWS)
     assert result["validation"]["accuracy"] > 0.95
-    one_copy_of_the_further_rows = 7 * CHUNK_ROWS * SHOPS * 4 / 1024
+    one_copy_of_the_further_rows = 14 * CHUNK_ROWS * SHOPS * 4 / 1024
     assert large_peak - small_peak < one_copy_of_the_further_rows / 2

@@ -18,13 +18,14 @@ def arrays_of(data: object) -> list[Any]:
 
 def map_arrays(change: Callable[[Any], object], data: Rows) -> Rows:
     """The same structure, with each array changed."""
-
-    def changed(part: object) -> Any:
-        if isinstance(part, Mapping):
-            return {name: changed(array) for name, array in part.items()}
-        return None if part is None else change(part)
-
-    return Batch(*map(changed, data)) if isinstance(data, Batch) else changed(data)
+    parts: Any = data  # no recursive closure: that is a cycle, and would keep a whole chunk until the next collection
+    if isinstance(parts, Batch):
+        parts = Batch(*(map_arrays(change, part) for part in parts))
+    elif isinstance(parts, Mapping):
+        parts = {name: map_arrays(change, array) for name, array in parts.items()}
+    elif parts is not None:
+        parts = change(parts)
+    return parts
 
 
 def rows_of(data: Rows) -> int:
