@@ -66,15 +66,15 @@ def _observe(graph: TracedCall, args: Sequence[Any], run: Callable[..., Any]) ->
         seen = {
             "a result": [_copy(x) for x in results],
             "a tensor that it writes": [
-                *(_sketch(x) for x in written if not x.requires_grad),
+                *(_sketch(x, x) for x in written if not x.requires_grad),
                 *(_copy(x) for x, name, _ in attributes if name == "data"),
             ],
             _MOVES: [
-                now.flatten()[::stride] - before.flatten()[::stride]
+                _flat(now, now)[::stride] - _flat(before, now)[::stride]
                 for x, (now, before) in zip(written, contents, strict=True)
                 if x.requires_grad
             ],
-            "a gradient": [_sketch(owner.grad) for owner, name, _ in attributes if name == "grad"],
+            "a gradient": [_sketch(owner.grad, owner) for owner, name, _ in attributes if name == "grad"],
         }
         if is_node:
             seen["a gradient"] += _gradients(
@@ -98,11 +98,16 @@ def _copy(result: Any) -> Any:
     return result.detach().clone() if isinstance(result, torch.Tensor) else None
 
 
-def _sketch(tensor: Any) -> Any:
+def _flat(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """In the order in which `like` lies in memory, so that channels last need no copy."""
+    return tensor.detach().permute(sorted(range(like.ndim), key=like.stride, reverse=True)).flatten()
+
+
+def _sketch(tensor: Any, like: torch.Tensor) -> Any:
     """A copy or, of many finite floats, sums with mixed signs, to which all contribute and which keep distances."""
     if not (isinstance(tensor, torch.Tensor) and tensor.is_floating_point() and tensor.numel() >= 2 * _KEPT):
         return _copy(tensor)
-    flat, (count, rest) = tensor.detach().flatten(), divmod(tensor.numel(), _KEPT)
+    flat, (count, rest) = _flat(tensor, like), divmod(tensor.numel(), _KEPT)
     signs = torch.arange(1, count + 1, dtype=flat.dtype).square().sin().sign()
     sums = torch.cat([signs @ flat[rest:].view(count, _KEPT), flat[:rest]])
     return sums if sums.isfinite().all() else _copy(tensor)
