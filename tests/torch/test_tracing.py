@@ -36,6 +36,18 @@ def test_a_trace_holds_no_more_tensors_than_autograd_does(monkeypatch):
     assert max(counts) <= 4
 
 
+def test_a_hook_that_is_replaced_by_one_with_keywords_is_noticed():
+    def hook(*given):
+        return given[-1] * len(given)
+
+    layer, x = nn.Linear(2, 2), torch.ones(2)
+    compiled = ft.compile(lambda x: layer(x), strict=True)
+    for with_kwargs in (False, True, False):
+        handle = layer.register_forward_hook(hook, with_kwargs=with_kwargs)
+        torch.testing.assert_close(compiled(x), layer(x))
+        handle.remove()
+
+
 def test_labels_may_be_bytes():
     def scenario(wrap, model, optimizer):
         step = wrap(lambda x, y: update(model, optimizer, x, y).item())

@@ -72,6 +72,13 @@ def _spare_work(stack: ExitStack) -> None:
         )
 
 
+def _drop_implied_guards() -> None:
+    """How a module's hooks are called changes only with the hooks themselves, which have guards of their own."""
+    guards = symbolic_convert.InstructionTranslator.current_tx().output.guards.inner
+    for guard in [each for each in guards if each.name.endswith("_hooks_with_kwargs")]:
+        guards.remove(guard)
+
+
 def _is_pure() -> bool:
     """Whether the graph that has just been traced is all that its frame does."""
     output = (tx := symbolic_convert.InstructionTranslator.current_tx()).output
@@ -109,6 +116,7 @@ class FrameCompiler:
 
         def flatgrad(module: torch.fx.GraphModule, _: Any) -> Any:
             opening.is_pure = _is_pure()
+            _drop_implied_guards()
             runner = runners.runner(module, can_restart=opening.is_entry, are_sizes_guessed=opening.are_sizes_guessed)
             return draws.undone_at_restart(runner.__call__)
 

@@ -7,7 +7,6 @@ from functools import cache, reduce
 from typing import Any
 
 import numpy as np
-import scipy.special
 from numpy.polynomial import chebyshev
 
 from flatgrad.core.dtypes import cast
@@ -137,6 +136,8 @@ def acosh(x: Expr) -> Expr:
 
 @cache
 def _tail_polynomial() -> list[float]:
+    import scipy.special  # which takes a tenth of a second
+
     def smooth(t: np.ndarray) -> Any:
         x = _TAIL_MIDDLE * (1 + t) / (1 - t)
         return scipy.special.erfcx(x) * (x + _TAIL_MIDDLE)
