@@ -73,10 +73,12 @@ def _spare_work(stack: ExitStack) -> None:
 
 
 def _drop_implied_guards() -> None:
-    """How a module's hooks are called changes only with the hooks themselves, which have guards of their own."""
-    guards = symbolic_convert.InstructionTranslator.current_tx().output.guards.inner
-    for guard in [each for each in guards if each.name.endswith("_hooks_with_kwargs")]:
-        guards.remove(guard)
+    """How hooks are called does not matter where there are none, which other guards see to."""
+    output = symbolic_convert.InstructionTranslator.current_tx().output
+    things = (vars(each).get("value") for each in output.side_effects.id_to_variable.values())
+    if not any(isinstance(x, torch.nn.Module) and (x._forward_hooks or x._forward_pre_hooks) for x in things):
+        for guard in [each for each in output.guards.inner if each.name.endswith("_hooks_with_kwargs")]:
+            output.guards.inner.remove(guard)
 
 
 def _is_pure() -> bool:
