@@ -12,11 +12,12 @@ from unittest.mock import patch
 import torch._dynamo
 from torch._C._dynamo.eval_frame import set_code_exec_strategy
 from torch._C._dynamo.guards import GuardManager
-from torch._dynamo import convert_frame, pgo, symbolic_convert
+from torch._dynamo import convert_frame, output_graph, pgo, symbolic_convert
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._dynamo.variables.base import AttributeMutationNew, ValueMutationNew
+from torch.fx.experimental import symbolic_shapes
 
 from flatgrad.core.garbage import collector_paused
 from flatgrad.torch.recording import is_internal, place, refusal
@@ -66,6 +67,8 @@ def _spare_work(stack: ExitStack) -> None:
     for guard in ("AUTOGRAD_SAVED_TENSORS_HOOKS", "FX_ANNOTATION"):  # each is a call of Python before every step
         stack.enter_context(patch.object(GuardBuilder, guard, lambda *_: None))
     stack.enter_context(patch.object(symbolic_convert, "get_funcname", lambda *_: None))  # it tokenizes whole files
+    for user in (output_graph, symbolic_shapes):  # it imports Inductor
+        stack.enter_context(patch.object(user, "uninteresting_files", set))
     if torch._C._functorch.peek_interpreter_stack() is None:  # this test would import every backend
         stack.enter_context(
             patch.object(symbolic_convert.InstructionTranslator, "_throw_if_in_functorch", lambda _: None)
