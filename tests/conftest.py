@@ -43,7 +43,8 @@ def pytest_addoption(parser):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("thorough") and not item.config.getoption("--thorough"):
+    is_slow = item.get_closest_marker("thorough") or "jvm" in item.fixturenames  # DL4J must first be built
+    if is_slow and not item.config.getoption("--thorough"):
         pytest.skip("slow: give --thorough to run it")
 
 

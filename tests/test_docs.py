@@ -36,6 +36,7 @@ GIVEN = {"coming-from-dl4j.md": a_model_from_java, "files.md": a_class_and_a_dat
 
 
 @pytest.mark.parametrize("page", RUN_HERE, ids=lambda page: page.name)
+@pytest.mark.thorough
 def test_code_runs(page, tmp_path, monkeypatch):
     blocks = code_of(page)
     for extra, sign in (("torch", "torch"), ("pyspark", "spark")):

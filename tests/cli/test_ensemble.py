@@ -95,6 +95,7 @@ def test_text_labels_in_their_own_type_and_cross_validation():
         fg.to_onnx(fitted.network_, io.BytesIO(), raw_columns=True)
 
 
+@pytest.mark.thorough
 def test_the_summary_shows_a_rare_class_that_is_missed_and_a_giveaway(flatgrad):
     rng = np.random.default_rng(0)
     y = np.arange(300) % 20 == 0
@@ -109,6 +110,7 @@ def test_the_summary_shows_a_rare_class_that_is_missed_and_a_giveaway(flatgrad):
     assert weighted["recall"]["yes"] > 0.9
 
 
+@pytest.mark.thorough
 def test_groups_and_times_keep_validation_honest():
     rng = np.random.default_rng(0)
     person = np.arange(400) // 10
@@ -122,6 +124,7 @@ def test_groups_and_times_keep_validation_honest():
 @pytest.mark.parametrize(
     ("loss", "weigh", "expected"), [("quantile:0.9", False, np.log(10)), ("tweedie", False, 1), ("mse", True, 2)]
 )
+@pytest.mark.thorough
 def test_losses_and_weights_find_their_statistic(loss, weigh, expected):
     rng = np.random.default_rng(0)
     x, y = rng.random((3000, 1)), rng.exponential(size=3000)
@@ -135,6 +138,7 @@ def test_huber_passes_over_outliers():
     assert np.median(abs(TableRegressor(loss="huber").fit(x, y).predict(x) - x[:, 0])) < 0.1
 
 
+@pytest.mark.thorough
 def test_ctrl_c_saves_what_resume_goes_on_from(flatgrad, monkeypatch):
     x, y = rides(300)
     x.assign(count=y).to_csv("rides.csv", index=False)

@@ -96,6 +96,7 @@ def random_program(seed):
 
 
 @pytest.mark.parametrize("seed", range(32))
+@pytest.mark.thorough
 def test_random_programs_in_first_and_second_derivatives(seed, backend):
     run, x = compiled(random_program(seed), backend), np.random.default_rng(seed).normal(size=SHAPE)
     _, first, _, second = run(x)

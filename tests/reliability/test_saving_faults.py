@@ -52,6 +52,7 @@ def kill_during(activity):
 
 
 @pytest.mark.parametrize("activity", ["keep_saving", "keep_training"])
+@pytest.mark.thorough
 def test_kill_9_always_leaves_a_loadable_model(activity, tmp_path):
     code = f"from tests.reliability.test_saving_faults import *\nkill_during({activity})"
     assert int(run_python(code, cwd=tmp_path)) > 0

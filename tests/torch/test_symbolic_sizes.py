@@ -86,6 +86,7 @@ def decoder(table, tokens):
     ],
     ids=["graph attention", "decoder"],
 )
+@pytest.mark.thorough
 def test_one_program_serves_other_sizes(function, make):
     torch.manual_seed(0)
     symbols = Symbols()

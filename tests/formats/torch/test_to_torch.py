@@ -26,6 +26,7 @@ def as_arrays(net, outputs):
 
 
 @pytest.mark.parametrize(("name", "masks"), VARIANTS)
+@pytest.mark.thorough
 def test_every_layer_has_the_same_outputs_and_gradients(name, masks):
     case = CASES[name]
     net = case.build(dl4j_masks=masks == "DL4J's masks", dtype="float64")
