@@ -4,6 +4,7 @@ import copy
 import gc
 import math
 import os
+import subprocess
 import sys
 import threading
 import weakref
@@ -203,6 +204,16 @@ def test_threads_compile_and_call_at_once_and_leave_pytorch_as_it_was():
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(work, (1, 2)))
     assert torch._dynamo.config.get_config_copy() == settings
+
+
+@pytest.mark.thorough
+def test_a_first_call_imports_no_other_compiler_and_no_network():
+    program = """
+import sys, torch, flatgrad.torch as ft
+ft.compile(torch.nn.Linear(2, 2), strict=True)(torch.ones(3, 2))
+print(sys.modules.keys() & {"torch._inductor.codecache", "torch._functorch.aot_autograd", "flatgrad.layers.base"})
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "set()"
 
 
 def test_a_compiled_step_does_not_keep_its_model_alive():

@@ -78,6 +78,30 @@ def test_a_compiled_module_is_the_same_module_and_its_copies_are_not():
 
 
 @pytest.mark.thorough
+def test_parameters_can_be_swapped_after_a_call():
+    model, (x, _) = small_network(), batch()
+    network = ft.compile(model, strict=True)
+    network(x).sum().backward()
+    torch.utils.swap_tensors(model[0].weight, nn.Parameter(torch.ones(8, 6)))
+    torch.testing.assert_close(network(x), model(x))
+
+
+def test_an_attribute_that_a_base_class_gains_later_is_followed():
+    class Base(nn.Module):
+        pass
+
+    class Scaled(Base):
+        def forward(self, x):
+            return x * self.factor
+
+    model = Scaled()
+    model.factor = nn.Parameter(torch.tensor(2.0))
+    network = ft.compile(model, strict=True)
+    assert network(torch.ones(2)).tolist() == [2, 2]
+    Base.factor = 3.0
+    assert network(torch.ones(2)).tolist() == [3, 3]
+
+
 def test_a_compiled_method_follows_its_object_into_a_copy():
     model, (x, _) = small_network(), batch()
     model.forward = ft.compile(model.forward, strict=True)

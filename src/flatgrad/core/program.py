@@ -13,6 +13,11 @@ from flatgrad.core.expr import Expr, rewritten, walk
 from flatgrad.core.sizes import Symbols
 from flatgrad.core.tensor import DeviceArray, Tensor
 
+MAX_PROGRAMS = 1024
+"""Of bound shapes in one cache."""
+MAX_IDLE_BYTES = 256 << 20
+"""What the programs of one cache may take, beside the two latest."""
+
 
 @dataclass(frozen=True, eq=False)
 class Tiling:

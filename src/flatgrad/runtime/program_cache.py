@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Self, TypeVarTuple
 
 from flatgrad.core.garbage import collector_paused
-from flatgrad.core.program import Feed, Load, Program, Store
+from flatgrad.core.program import MAX_IDLE_BYTES, MAX_PROGRAMS, Feed, Load, Program, Store
 from flatgrad.core.sizes import Symbols
 from flatgrad.core.step import Guard, Step
 from flatgrad.core.tensor import DeviceArray
@@ -16,8 +16,6 @@ from flatgrad.runtime.state import NetworkState
 from flatgrad.runtime.validation import BatchLayout
 from flatgrad.updaters.sparse_update import SparseRows
 
-MAX_PROGRAMS = 1024
-MAX_IDLE_BYTES = 256 << 20
 SECONDS_PER_CALL = 0.05
 
 Arguments = TypeVarTuple("Arguments")

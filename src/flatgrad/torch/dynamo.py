@@ -11,13 +11,10 @@ from unittest.mock import patch
 
 import torch._dynamo
 from torch._C._dynamo.eval_frame import set_code_exec_strategy
-from torch._C._dynamo.guards import GuardManager
-from torch._dynamo import convert_frame, output_graph, pgo, symbolic_convert
-from torch._dynamo.guards import GuardBuilder
+from torch._dynamo import convert_frame, pgo, symbolic_convert
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._dynamo.variables.base import AttributeMutationNew, ValueMutationNew
-from torch.fx.experimental import symbolic_shapes
 
 from flatgrad.core.garbage import collector_paused
 from flatgrad.torch.recording import is_internal, place, refusal
@@ -32,6 +29,7 @@ SETTINGS = {
     "skip_no_tensor_aliasing_guards_on_parameters": False,
     # What it would otherwise do differently from Python: NumPy's random numbers, and the type of a failed assert
     "trace_numpy": False,
+    "replay_side_effects": True,
     "rewrite_assert_with_torch_assert": False,
     # What it would otherwise leave out of its graphs
     "allow_rnn": True,
@@ -45,6 +43,9 @@ SETTINGS = {
     "accumulated_recompile_limit": 1 << 30,
     "do_not_emit_runtime_asserts": True,
     "optimize_ddp": False,
+    "invalidate_compile_context_weakrefs": True,  # they would keep PyTorch from swapping a parameter
+    "use_graph_deduplication": False,
+    "track_nodes_for_deduplication": False,
     "automatic_dynamic_local_pgo": False,
     "record_runtime_overhead": False,
     "log_compilation_metrics": False,
@@ -61,36 +62,12 @@ def never_trace(function: F) -> F:
     return function
 
 
-def _spare_work(stack: ExitStack) -> None:
-    """What Dynamo does only for its logs or for other backends."""
-    stack.enter_context(patch.object(GuardManager, "add_dimension_marking_guard", lambda *_: None))
-    for guard in ("AUTOGRAD_SAVED_TENSORS_HOOKS", "FX_ANNOTATION"):  # each is a call of Python before every step
-        stack.enter_context(patch.object(GuardBuilder, guard, lambda *_: None))
-    stack.enter_context(patch.object(symbolic_convert, "get_funcname", lambda *_: None))  # it tokenizes whole files
-    for user in (output_graph, symbolic_shapes):  # it imports Inductor
-        stack.enter_context(patch.object(user, "uninteresting_files", set))
-    if torch._C._functorch.peek_interpreter_stack() is None:  # this test would import every backend
-        stack.enter_context(
-            patch.object(symbolic_convert.InstructionTranslator, "_throw_if_in_functorch", lambda _: None)
-        )
-
-
-def _drop_implied_guards() -> None:
-    """How hooks are called does not matter where there are none, which other guards see to."""
-    output = symbolic_convert.InstructionTranslator.current_tx().output
-    things = (vars(each).get("value") for each in output.side_effects.id_to_variable.values())
-    if not any(isinstance(x, torch.nn.Module) and (x._forward_hooks or x._forward_pre_hooks) for x in things):
-        for guard in [each for each in output.guards.inner if each.name.endswith("_hooks_with_kwargs")]:
-            output.guards.inner.remove(guard)
-
-
-def _is_pure() -> bool:
-    """Whether the graph that has just been traced is all that its frame does."""
-    output = (tx := symbolic_convert.InstructionTranslator.current_tx()).output
+def _has_effects(tx: Any) -> bool:
+    """Whether the frame that has just been traced does more than run its graph."""
+    output = tx.output
     effects, new = output.side_effects, (AttributeMutationNew, ValueMutationNew)
     older = (each for each in effects.id_to_variable.values() if not isinstance(each.mutation_type, new))
-    has_effects = output.random_calls or tx.debug_locals or effects.tensor_hooks or any(map(effects.is_modified, older))
-    return not (has_effects or output.compile_subgraph_reason.graph_break)
+    return bool(output.random_calls or tx.debug_locals or effects.tensor_hooks or any(map(effects.is_modified, older)))
 
 
 class FrameCompiler:
@@ -106,6 +83,7 @@ class FrameCompiler:
         self, session: Session, make_runner: Callable[..., Any], entry: CodeType, on_trace: Callable[[], None]
     ) -> None:
         # These use private parts of Dynamo, which other versions may lack.
+        from flatgrad.torch import savings
         from flatgrad.torch.capture import Capture
         from flatgrad.torch.first_sizes import open_sequences
         from flatgrad.torch.python_draws import PythonDraws
@@ -115,15 +93,18 @@ class FrameCompiler:
         self._capture, self._traces = Capture(session, entry), Counter[tuple[str, int, str]]()
         self._dynamic, self._open_sequences = defaultdict[Any, Any](pgo.CodeState), open_sequences
         opening, draws = self._opening, self._draws = threading.local(), PythonDraws()
-        runners = RunnerCache(make_runner)
+        runners, self._spare_work = RunnerCache(make_runner), savings.spare_work
         with self._set_up(0):
             pass
 
         def flatgrad(module: torch.fx.GraphModule, _: Any) -> Any:
-            opening.is_pure = _is_pure()
-            _drop_implied_guards()
+            tx = symbolic_convert.InstructionTranslator.current_tx()
+            is_whole = not tx.output.compile_subgraph_reason.graph_break
+            opening.is_pure = is_whole and not _has_effects(tx)
+            savings.drop_implied_guards(tx.output)
             runner = runners.runner(module, can_restart=opening.is_entry, are_sizes_guessed=opening.are_sizes_guessed)
-            return draws.undone_at_restart(runner.__call__)
+            run = draws.undone_at_restart(runner.__call__)
+            return savings.as_last_graph(run) if is_whole and opening.is_entry else run
 
         self._torchdynamo_orig_backend = flatgrad  # by this Dynamo tells its cached code from that of other functions
         self._convert = convert_frame.catch_errors_wrapper(convert_frame.convert_frame(flatgrad, Hooks()), Hooks())
@@ -133,7 +114,7 @@ class FrameCompiler:
         with convert_frame.compile_lock, collector_paused(), ExitStack() as stack:
             stack.enter_context(torch._dynamo.config.patch(SETTINGS))
             stack.enter_context(patch.object(pgo, "_CODE_STATE", self._dynamic))  # which sizes and numbers have changed
-            _spare_work(stack)
+            self._spare_work(stack)
             self._draws.install(stack)
             self._capture.install(stack, retraces)
             yield stack

@@ -10,10 +10,10 @@ import torch
 from torch import fx
 from torch.utils._python_dispatch import _disable_current_modes
 
+from flatgrad.core.program import MAX_IDLE_BYTES, MAX_PROGRAMS
 from flatgrad.core.sizes import range_of
 from flatgrad.core.step import Guard
 from flatgrad.errors import DataError, UnsupportedError
-from flatgrad.runtime.program_cache import MAX_IDLE_BYTES, MAX_PROGRAMS
 from flatgrad.torch import intrinsics
 from flatgrad.torch.call_compiler import CallCompiler
 from flatgrad.torch.interpreter import place_of
