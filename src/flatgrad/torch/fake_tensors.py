@@ -4,7 +4,7 @@ A tensor whose shape varies is one of PyTorch's fake tensors, and carries a real
 its shape, and note a guard for all that they or a decomposition assume. Other tensors stay real, and cost nothing more.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.fx.node import map_aggregate
 from torch.utils._pytree import tree_leaves, tree_map
 
 from flatgrad.torch.memory import span
@@ -32,13 +33,6 @@ def concrete(thing: Any) -> Any:
 def is_open(things: Any, kinds: Any = _OPEN) -> bool:
     """Whether there is a fake tensor or a symbolic number among them, or in a list among them."""
     return any(type(x) in kinds or (isinstance(x, list | tuple) and is_open(x, kinds)) for x in things)
-
-
-def _mapped(change: Callable[[Any], Any], args: Any, kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-    def each(x: Any) -> Any:
-        return list(map(each, x)) if isinstance(x, list | tuple) else change(x)
-
-    return each(args), {name: each(x) for name, x in kwargs.items()}
 
 
 class FakeTensors:
@@ -105,7 +99,7 @@ class FakeTensors:
         """An ATen operator, below autograd."""
         if not is_open((args, *kwargs.values())):
             return func(*args, **kwargs)
-        real_args, real_kwargs = _mapped(concrete, args, kwargs)
+        real_args, real_kwargs = map_aggregate((args, kwargs), concrete)
         real = func(*real_args, **real_kwargs)
         given = {id(concrete(x)): x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)}
         if torch.Tag.inplace_view not in func.tags and id(real) in given:
@@ -114,7 +108,7 @@ class FakeTensors:
             return real
         if torch.Tag.dynamic_output_shape in func.tags and func.overloadpacket.__name__ != "index":
             raise TypeError(f"The shape of the result of {func} depends on values.")
-        fake_args, fake_kwargs = _mapped(self._fake, args, kwargs)
+        fake_args, fake_kwargs = map_aggregate((args, kwargs), self._fake)
         with self._mode:
             fake = func(*fake_args, **fake_kwargs)
         is_view = type(args[0]) is FakeTensor and (func.is_view or torch.Tag.inplace_view in func.tags)

@@ -40,7 +40,7 @@ class Template:
     def release(self, args: Sequence[Any], gather: Callable[[Sequence[Any]], list[Any] | None]) -> None:
         """Let go of the tensors of the call that was traced."""
         places = {id(thing): _Slot(number) for number, thing in enumerate(gather(args) or ())}
-        self.graph = _rebuilt(self.graph, lambda x: places[id(x)] if isinstance(x, torch.Tensor) else x)
+        self.graph = _rebuilt(self.graph, lambda x: places[id(x)] if isinstance(x, torch.Tensor) else x, {})
         self.gather = gather
 
     def suits(self, sizes: Sequence[int], args: Sequence[Any]) -> bool:
@@ -67,29 +67,25 @@ class Template:
                 known[formula] = evaluate(formula, values)
             return known[formula]
 
-        return replace(_rebuilt(self.graph, filled), symbols=symbols if is_open else None)
+        return replace(_rebuilt(self.graph, filled, {}), symbols=symbols if is_open else None)
 
 
-def _rebuilt(graph: TracedCall, change: Callable[[Any], Any]) -> TracedCall:
+def _rebuilt(x: Any, change: Callable[[Any], Any], copies: dict[int, Any]) -> Any:
     """A deep copy, with its tensors and symbolic numbers changed."""
-    copies: dict[int, Any] = {}
-
-    def each(x: Any) -> Any:
-        if (kind := type(x)) in _LEAVES:
-            return x
-        if id(x) in copies:
-            return copies[id(x)]
-        if isinstance(x, list | tuple):
-            items = list(map(each, x))
-            return items if isinstance(x, list) else kind(*items) if hasattr(x, "_fields") else tuple(items)
-        if isinstance(x, dict):
-            return {each(key): each(item) for key, item in x.items()}
-        if kind is Value:
-            twin = copies[id(x)] = copy.copy(x)
-            twin.shape = each(x.shape)
-            return twin
-        if is_dataclass(x) and not isinstance(x, type):
-            return copies.setdefault(id(x), kind(*(each(getattr(x, field.name)) for field in fields(x))))
-        return change(x)
-
-    return each(graph)
+    if (kind := type(x)) in _LEAVES:
+        return x
+    if id(x) in copies:
+        return copies[id(x)]
+    if isinstance(x, list | tuple):
+        items = [_rebuilt(item, change, copies) for item in x]
+        return items if isinstance(x, list) else kind(*items) if hasattr(x, "_fields") else tuple(items)
+    if isinstance(x, dict):
+        return dict(_rebuilt(list(x.items()), change, copies))
+    if kind is Value:
+        twin = copies[id(x)] = copy.copy(x)
+        twin.shape = _rebuilt(x.shape, change, copies)
+        return twin
+    if is_dataclass(x) and not isinstance(x, type):
+        parts = _rebuilt([getattr(x, field.name) for field in fields(x)], change, copies)
+        return copies.setdefault(id(x), kind(*parts))
+    return change(x)
