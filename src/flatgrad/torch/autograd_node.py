@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from itertools import starmap
+from functools import lru_cache
+from itertools import compress, starmap
 from time import perf_counter
 from typing import Any, Self
 
@@ -11,12 +12,13 @@ import torch
 from flatgrad.core.program import Program
 from flatgrad.torch.assembly import Assembly, tripped
 from flatgrad.torch.dynamo import never_trace
-from flatgrad.torch.memory import address, allocate, layout_of, resolved
+from flatgrad.torch.memory import Layout, address, allocate, layout_of, picker, resolved, span
 from flatgrad.torch.recording import refusal
 from flatgrad.torch.results import Allocation, TracedCall
 from flatgrad.torch.session import ProgramRecord, Session
 
 Gradients = Sequence[torch.Tensor | None]
+_MOST_KEPT_ZEROS = 1 << 14
 
 
 class AutogradNode:
@@ -32,13 +34,15 @@ class AutogradNode:
         record: ProgramRecord,
     ) -> None:
         assert assembly.backward is not None
-        self._native, self._saved_bytes, self._sources, self._source_layouts, self._kept = assembly.backward
+        self._native, self._saved_bytes, sources, self._source_layouts, self._kept_numbers = assembly.backward
         self._guards, self._session, self._record = assembly.guards, session, record
-        self._outputs = [number for number, each in enumerate(fresh) if each.sources]
-        outputs, sources = [fresh[number] for number in self._outputs], [tensors[number] for number in self._sources]
+        self._outputs = picker(number for number, each in enumerate(fresh) if each.sources)
+        self._sources, self._kept = picker(sources), picker(self._kept_numbers)
+        outputs = self._outputs(fresh)
         self._output_layouts = [(each.value.shape, each.strides, each.value.dtype) for each in outputs]
-        self._kept_layouts = [layout_of(tensors[number]) for number in self._kept]
-        self._reaches = [[any(x is each for each in output.sources) for x in sources] for output in outputs]
+        self._kept_layouts = list(map(layout_of, self._kept(tensors)))
+        self._source_ids = list(map(id, self._sources(tensors)))
+        self._reaches = [set(map(id, output.sources)) for output in outputs]
 
         # A second derivative runs the function again, in PyTorch. That must give the same values.
         bases = [getattr(result, "base", None) for result in graph.results]
@@ -64,13 +68,12 @@ class AutogradNode:
         self, tensors: Sequence[Any], fresh: list[Any], saved: torch.Tensor, addresses: list[int], *call: Any
     ) -> None:
         """Give the outputs among the `fresh` tensors their place in autograd's graph."""
-        outputs = [fresh[number] for number in self._outputs]
-        sources, kept = [tensors[number] for number in self._sources], [tensors[number] for number in self._kept]
-        _apply((self, outputs, [saved, *kept], addresses, (*call, sources)), *sources)
+        sources = self._sources(tensors)
+        _apply((self, self._outputs(fresh), (saved, *self._kept(tensors)), addresses, (*call, sources)), *sources)
 
     def backward(self, saved: Sequence[torch.Tensor], addresses: list[int], given: Gradients) -> Gradients:
         addresses = list(addresses)
-        for number, tensor, layout in zip(self._kept, saved[1:], self._kept_layouts, strict=True):
+        for number, tensor, layout in zip(self._kept_numbers, saved[1:], self._kept_layouts, strict=True):
             if address(tensor) != addresses[number]:
                 if layout_of(tensor) != layout:
                     raise RuntimeError("A parameter changed its shape or type between the forward and backward pass.")
@@ -84,14 +87,13 @@ class AutogradNode:
                 guard = tripped(self._guards)
                 raise guard.error(guard.message)
             self._record.backward_seconds += perf_counter() - started
-        if len(given) > 1 or given[0] is None:  # an unused output leaves its parameters without a gradient
-            reached = [reaches for reaches, gradient in zip(self._reaches, given, strict=True) if gradient is not None]
-            if len(reached) < len(given):
-                return [x if any(row[i] for row in reached) else None for i, x in enumerate(gradients)]
+        if not all(is_used := [gradient is not None for gradient in given]):
+            reached = set[int]().union(*compress(self._reaches, is_used))  # an unused output gives no gradient
+            return [x if key in reached else None for key, x in zip(self._source_ids, gradients, strict=True)]
         return gradients
 
     def differentiable_backward(
-        self, given: Gradients, eager: Callable[..., Any], args: Sequence[Any], sources: list[torch.Tensor]
+        self, given: Gradients, eager: Callable[..., Any], args: Sequence[Any], sources: Sequence[torch.Tensor]
     ) -> Gradients:
         advice = "Compile a function that holds the whole loss, with its call of torch.autograd.grad."
         error = refusal("create_graph=True from outside the compiled function", advice, self._record.place)
@@ -107,9 +109,15 @@ class AutogradNode:
         return torch.autograd.grad(outputs, ends, seeds, create_graph=True, allow_unused=True)
 
 
+@lru_cache(32)
+def _zeros(layout: Layout) -> torch.Tensor:
+    """Programs only read the gradients that they are given."""
+    return allocate(*layout).zero_()
+
+
 def _laid_out(gradient: torch.Tensor | None, layout: Any) -> torch.Tensor:
     if gradient is None:
-        return allocate(*layout).zero_()
+        return _zeros(layout) if span(*layout[:2]) <= _MOST_KEPT_ZEROS else allocate(*layout).zero_()
     if gradient.layout != torch.strided:
         gradient = gradient.to_dense()
     is_ready = gradient.stride() == layout[1] and not (gradient.is_neg() or gradient._is_zerotensor())

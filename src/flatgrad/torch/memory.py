@@ -5,10 +5,10 @@ import ctypes
 import math
 import platform
 from bisect import bisect_right
-from collections.abc import Collection, Iterable, Sequence
-from operator import attrgetter, is_
+from collections.abc import Callable, Collection, Iterable, Sequence
+from operator import attrgetter, is_, itemgetter
 from sys import getrefcount
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch._C import _storage_Use_Count
@@ -20,9 +20,17 @@ from flatgrad.core.sizes import are_static
 Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 """The arguments of `allocate`."""
 
-address = torch.Tensor.data_ptr
+address, strides_of = torch.Tensor.data_ptr, torch.Tensor.stride
+kind_of = attrgetter("shape", "dtype", "layout", "is_cpu")
 grad_of = attrgetter("grad")
 _holders = torch.Tensor._use_count
+
+
+def picker(places: Iterable[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    places = list(places)
+    return (
+        itemgetter(*places) if len(places) > 1 else itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
+    )
 
 
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:
@@ -33,6 +41,18 @@ def span(shape: Sequence[int], strides: Sequence[int]) -> int:
 def layout_of(tensor: torch.Tensor) -> Layout | None:
     is_plain = tensor.is_cpu and tensor.layout == torch.strided
     return (tuple(tensor.shape), tensor.stride(), tensor.dtype) if is_plain else None
+
+
+def have_layouts(tensors: Sequence[Any], kinds: list[Any], strides: list[Any]) -> bool:
+    """As comparing each `layout_of`, without a call of Python for each. A tensor may be None."""
+    try:
+        return list(map(kind_of, tensors)) == kinds and list(map(strides_of, tensors)) == strides
+    except AttributeError:
+        return False
+
+
+def are_same(these: Sequence[object], those: Sequence[object]) -> bool:
+    return len(these) == len(those) and all(map(is_, these, those))
 
 
 def dense_strides(tensor: torch.Tensor, shape: Sequence[int]) -> tuple[int, ...]:
@@ -90,8 +110,10 @@ class AliasGuard:
         return twin
 
     def holds(self, tensors: Sequence[torch.Tensor], addresses: list[int]) -> bool:
-        if addresses[: self._resident] != self._seen and not self._settle(tensors, addresses[: self._resident]):
+        if (resident := addresses[: self._resident]) != self._seen and not self._settle(tensors, resident):
             return False
+        if not self._passing:
+            return True
         for start, size in zip(addresses[self._resident :], self._passing, strict=False):
             at = bisect_right(self._edges, start)
             if at & 1 or self._edges[at] < start + size:

@@ -3,7 +3,7 @@
 import inspect
 import sys
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from operator import itemgetter
@@ -14,10 +14,12 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from flatgrad.torch import scalars
+from flatgrad.torch.memory import are_same
 from flatgrad.torch.recording import refusal
 
 _params = itemgetter("params")
 _flat = chain.from_iterable
+_UNSEEN = (object(),)
 _PLAIN_PATH = {"foreach": False, "fused": False, "capturable": False}
 _UNREAD = {"params", "param_names", "initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", *_PLAIN_PATH}
 
@@ -53,15 +55,14 @@ class OptimizerInputs:
     def __init__(self, optimizer: Any) -> None:
         self._optimizer, self.is_stepped = weakref.ref(optimizer), False
         self.name = type(optimizer).__name__
-        self._members = [list(group["params"]) for group in optimizer.param_groups]
-        self.member_ids = list(map(id, _flat(self._members)))
-        self._names = [[name for name in optimizer.defaults if name not in _UNREAD] for _ in self._members]
+        self.members = list(_flat(map(_params, optimizer.param_groups)))
+        self._names = [[name for name in optimizer.defaults if name not in _UNREAD] for _ in optimizer.param_groups]
         with _disable_current_modes():  # a rate may be a tensor, and reading it is no part of the trace
             self._options, found = self._read_settings(optimizer)
         self.numbers, self.state = np.array(found, np.float64), list[torch.Tensor]()
         self._keys: list[tuple[torch.Tensor, str]] = []
-        self._setting_ids: list[int] | None = None
-        self._state_ids: list[int] | None = None
+        self._settings: Sequence[object] = _UNSEEN
+        self._whole_state: Sequence[object] = _UNSEEN
 
     def _read_settings(self, optimizer: Any) -> tuple[list[Hashable], list[float]]:
         """What a program is made for, and the numbers that it reads."""
@@ -78,12 +79,12 @@ class OptimizerInputs:
         """Take up new numbers and loaded state. False if anything else has changed."""
         optimizer: Any = self._optimizer()
         groups = optimizer.param_groups
-        if list(map(id, _flat(map(_params, groups)))) != self.member_ids:
+        if not are_same(list(_flat(map(_params, groups))), self.members):
             return False
         if not self.is_stepped:
             return True
         settings = list(_flat(map(dict.values, groups)))
-        if (ids := list(map(id, settings))) != self._setting_ids:
+        if not are_same(settings, self._settings):
             if len(groups) != len(self._names):
                 return False
             options, found = self._read_settings(optimizer)
@@ -91,13 +92,13 @@ class OptimizerInputs:
                 return False
             self.numbers[:] = found
             is_mutable = any(isinstance(g.get(n), torch.Tensor | list) for g in groups for n in ("lr", "betas"))
-            self._setting_ids, self._settings = None if is_mutable else ids, settings
+            self._settings = _UNSEEN if is_mutable else settings
         state = list(_flat(map(dict.values, optimizer.state.values())))
-        if (ids := list(map(id, state))) != self._state_ids:
+        if not are_same(state, self._whole_state):
             tensors = [optimizer.state.get(param, {}).get(name) for param, name in self._keys]
             if not all(isinstance(tensor, torch.Tensor) for tensor in tensors):
                 return False
-            self.state, self._state_ids, self._whole_state = tensors, ids, state
+            self.state, self._whole_state = tensors, state
         return True
 
     # Tracing

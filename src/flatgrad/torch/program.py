@@ -2,10 +2,10 @@
 
 import copy
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import starmap
-from operator import attrgetter, itemgetter
+from itertools import count, repeat, starmap
+from operator import attrgetter, is_, itemgetter
 from time import perf_counter
 from typing import Any, Self
 
@@ -18,7 +18,18 @@ from flatgrad.core.step import Guard
 from flatgrad.torch.assembly import Assembly, tripped
 from flatgrad.torch.autograd_node import AutogradNode
 from flatgrad.torch.graph import Value
-from flatgrad.torch.memory import AliasGuard, Layout, address, allocate, grad_of, layout_of, resolved, sizes_in
+from flatgrad.torch.memory import (
+    AliasGuard,
+    Layout,
+    address,
+    allocate,
+    grad_of,
+    have_layouts,
+    kind_of,
+    picker,
+    resolved,
+    sizes_in,
+)
 from flatgrad.torch.recording import refusal
 from flatgrad.torch.results import Alias, Allocation, AttributeWrite, TracedCall
 from flatgrad.torch.session import ProgramRecord, Session
@@ -30,19 +41,13 @@ Getter = Callable[[list[Any], Program], Any]
 """From a call's objects and its bound program."""
 
 
-def _picker(places: Iterable[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    places = list(places)
-    return (
-        itemgetter(*places) if len(places) > 1 else itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
-    )
-
-
 def _layout(allocation: Allocation) -> Layout:
     return allocation.value.shape, allocation.strides, allocation.value.dtype
 
 
 class CallProgram:
-    """A call gathers its objects in one list: arguments, optimizer state, other tensors, gradients and new tensors.
+    """A call gathers its objects in one list: arguments, optimizer state, other tensors, gradients, new tensors and
+    the results that are none of those.
 
     If the graph's sizes are open, only the copies that `bind` gives can run.
     """
@@ -57,23 +62,28 @@ class CallProgram:
 
         pooled, gradients = _plain_gradients(graph)
         fresh = [each for each in graph.allocations if each not in set(gradients)]
-        self._layouts, self._owners = list(map(_layout, fresh)), _picker(places[id(a.owner)] for a in pooled)
+        self._layouts, self._owners = list(map(_layout, fresh)), picker(places[id(a.owner)] for a in pooled)
         self._pool = session.pool([a.owner for a in pooled], list(map(_layout, gradients))) if pooled else None
 
         if graph.symbols:
             graph.symbols.wanted += [*sizes_in(self._layouts), *_returned_sizes(graph)]
         assembly = Assembly(graph, tensors, fresh + gradients, session.backend(tensors), session.key)
         self._native, self._guards, self._integers = assembly.program, assembly.guards, assembly.integers
-        self._numbers, record.instructions = _picker(graph.numbers), assembly.size
+        self._numbers, record.instructions = picker(graph.numbers), assembly.size
         self.nbytes = assembly.program.nbytes
         self._node = assembly.backward and AutogradNode(assembly, graph, tensors, fresh, session, record)
         self._items = assembly.items
 
         places |= {id(each): place for place, each in enumerate(fresh, self._known)}
-        self._results = [self._getter(result, places) for result in graph.results]
+        is_plain = [isinstance(x, Alias) and x.view is None and not x.is_leaf for x in graph.results]
+        others = [x for x, plain in zip(graph.results, is_plain, strict=True) if not plain]
+        self._getters, later = [self._getter(x, places) for x in others], count(self._known + len(fresh))
+        self._results = picker(
+            places[id(x.base)] if plain else next(later) for x, plain in zip(graph.results, is_plain, strict=True)
+        )
         rest = [a for a in graph.assignments if not any(a is each for each in pooled)]
         self._rebinds = any(each.name == "data" for each in graph.assignments)
-        self._cleared = _picker(places[id(a.owner)] for a in rest if a.result is None)
+        self._cleared = picker(places[id(a.owner)] for a in rest if a.result is None)
         self._assignments = [(places[id(a.owner)], a.name, self._getter(a.result, places)) for a in rest if a.result]
 
     def _find_places(self, graph: TracedCall, args: Sequence[Any]) -> dict[int, int]:
@@ -91,30 +101,30 @@ class CallProgram:
         self._known = len(everything)
 
         # An argument that is one of an optimizer's parameters must be the same one in each call.
-        members = {key for inputs in self._optimizers for key in inputs.member_ids}
-        self._pinned = _picker(place for place, arg in enumerate(args) if id(arg) in members)
+        members = {id(x) for inputs in self._optimizers for x in inputs.members}
+        self._pinned = picker(place for place, arg in enumerate(args) if id(arg) in members)
         self._pinned_ids = list(map(id, self._pinned(args)))
-        self._with_gradient = _picker(places[id(owner)] for owner, _ in gradients)
-        self._gradient_layouts = [layout_of(gradient) for _, gradient in gradients]
-        self._without_gradient = _picker(places[id(x)] for x, gradient in graph.first_gradients if gradient is None)
-        self._differentiated = _picker(places[id(x)] for x in graph.differentiated)
-        self._maybe_inner = _picker(places[id(x)] for x in graph.differentiated if type(x) is _Tensor and x.is_leaf)
+        self._with_gradient = picker(places[id(owner)] for owner, _ in gradients)
+        self._gradient_layouts = [kind_of(x) for _, x in gradients], [x.stride() for _, x in gradients]
+        self._without_gradient = picker(places[id(x)] for x, gradient in graph.first_gradients if gradient is None)
+        self._differentiated = picker(places[id(x)] for x in graph.differentiated)
+        self._maybe_inner = picker(places[id(x)] for x in graph.differentiated if type(x) is _Tensor and x.is_leaf)
         self._reads_gradients = bool(graph.first_gradients)
         return places
 
     def _take_tensors(self, graph: TracedCall, args: Sequence[Any], places: dict[int, int]) -> list[torch.Tensor]:
         """Those from outside, in the order of the program's arguments."""
         written = {id(live.tensor) for live in graph.live if live.last is not live.first}
-        first_gradient = self._known - len(self._gradient_layouts)
+        first_gradient = self._known - len(self._gradient_layouts[0])
 
         def is_passing(x: torch.Tensor) -> bool:
             is_given = not len(args) <= places[id(x)] < first_gradient
             return is_given and id(x) not in written and not isinstance(x, torch.nn.Parameter)
 
         tensors = sorted((live.tensor for live in graph.live), key=is_passing)
-        self._tensors = _picker(places[id(x)] for x in tensors)
-        self._versioned = _picker(places[id(x)] for x in graph.versioned)
-        self.written = _picker(places[key] for key in written)
+        self._tensors = picker(places[id(x)] for x in tensors)
+        self._versioned = picker(places[id(x)] for x in graph.versioned)
+        self.written = picker(places[key] for key in written)
         numbers = {number for number, x in enumerate(tensors) if id(x) in written}
         varying = {id(x) for x, first, _ in graph.live if not are_static((*first.shape, *graph.strides[first]))}
         self._varying = [number for number, x in enumerate(tensors) if id(x) in varying]
@@ -168,14 +178,15 @@ class CallProgram:
         if self._pinned_ids and list(map(id, self._pinned(args))) != self._pinned_ids:
             return None
         if self._reads_gradients:
-            if any(gradient is not None for gradient in map(grad_of, self._without_gradient(things))):
+            if not all(map(is_, map(grad_of, self._without_gradient(things)), repeat(None))):
                 return None
             gradients = list(map(grad_of, self._with_gradient(things)))
-            if [None if x is None else layout_of(x) for x in gradients] != self._gradient_layouts:
+            if not have_layouts(gradients, *self._gradient_layouts):
                 return None
             things += gradients
-        leaves, given = self._differentiated(things), self._maybe_inner(things)
-        if leaves and (any(map(_hooks, leaves)) or any(map(_late_hooks, leaves)) or any(map(_origin, given))):
+        if (leaves := self._differentiated(things)) and (
+            any(map(_hooks, leaves)) or any(map(_late_hooks, leaves)) or any(map(_origin, self._maybe_inner(things)))
+        ):
             return None
         return things
 
@@ -212,7 +223,8 @@ class CallProgram:
         things += fresh
         for owner in self._cleared(things):
             owner.grad = None
-        results = [get(things, self._native) for get in self._results]
+        for get in self._getters:
+            things.append(get(things, self._native))
         for place, name, get in self._assignments:
             setattr(things[place], name, get(things, self._native))
         if self._grad_mode is not None:
@@ -220,7 +232,7 @@ class CallProgram:
         if (repeats := self._session.repeats) is not None:
             is_closed = not (node or self._reads_gradients or self._items or self._rebinds)
             repeats.append(partial(self._repeat, addresses, things) if is_closed else None)
-        return results
+        return list(self._results(things))
 
     def _repeat(self, addresses: list[int], kept: list[Any]) -> bool:
         """Only for as long as no Python has run that could change what the call depended on."""

@@ -14,7 +14,7 @@ import numpy as np
 from flatgrad.backends.cpu import jit
 from flatgrad.backends.cpu.host import CACHE_LINE
 from flatgrad.backends.cpu.kernels import binding
-from flatgrad.backends.cpu.pool import ANY_FLOAT, Kernel
+from flatgrad.backends.cpu.pool import ANY_FLOAT, BriefKernel
 from flatgrad.core.sizes import Ratio, Symbolic, Symbols
 from flatgrad.errors import UnsupportedError
 
@@ -108,7 +108,7 @@ class Binder:
         *listings, per_call = (
             (len(each) // width, each.ctypes.data) for each, width in zip(self._lists, _RECORD_WORDS, strict=True)
         )
-        start, self._kernel = self._registers.ctypes.data, Kernel(jit.kernel(binding.bind, ANY_FLOAT))
+        start, self._kernel = self._registers.ctypes.data, BriefKernel(jit.kernel(binding.bind, ANY_FLOAT))
         self._args = (ctypes.c_int64 * 9)(start, *(word for listing in listings for word in listing))
         self._per_call = (ctypes.c_int64 * 9)(start, 0, 0, 0, 0, *per_call, 0, 0)
         slots = registers.argument_slots

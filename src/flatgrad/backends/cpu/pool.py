@@ -16,8 +16,10 @@ from flatgrad.backends.cpu import jit
 from flatgrad.backends.cpu.kernels import runtime
 
 MAX_THREADS = 256
-Kernel = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
-"""Calls through this type release the GIL."""
+Kernel = ctypes.CFUNCTYPE(ctypes.c_int64)
+"""Takes a ctypes array, which passes quicker undeclared. Calls through this type release the GIL."""
+BriefKernel = ctypes.PYFUNCTYPE(ctypes.c_int64)
+"""The same for work that takes less time than handing the GIL over."""
 
 ANY_FLOAT = np.dtype(np.float32)
 
