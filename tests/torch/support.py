@@ -1,5 +1,7 @@
 """The same code, run plainly and compiled."""
 
+import random
+
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -23,6 +25,14 @@ def update(model, optimizer, x, y, weight=1.0):
     return loss
 
 
+def outcome(function, *args):
+    """Its result, or the name of its error in numbers, which `assert_close` can compare."""
+    try:
+        return function(*args)
+    except Exception as error:
+        return list(map(ord, type(error).__name__))
+
+
 def programs(compiled):
     return compiled._flatgrad_session.programs
 
@@ -37,6 +47,7 @@ def agree(scenario, *, strict=True):
 
     for wrap in (compiling, lambda function: function):
         torch.manual_seed(0)
+        random.seed(0)
         model = small_network()
         optimizer = torch.optim.Adam(model.parameters(), 0.02, eps=1e-4)
         result = scenario(wrap, model, optimizer)

@@ -164,6 +164,19 @@ def test_errors_are_those_of_the_plain_code():
     agree(scenario)
 
 
+def test_the_gradient_of_a_leaf_that_the_step_makes():
+    def scenario(wrap, model, optimizer):
+        @wrap
+        def step(x, y):
+            attacked = x.clone().requires_grad_()
+            F.cross_entropy(model(attacked), y).backward()
+            return update(model, optimizer, x + 0.1 * attacked.grad.sign(), y), attacked.grad
+
+        return [step(*batch()) for _ in range(3)]
+
+    assert len(programs(agree(scenario))) <= 2
+
+
 def test_a_restored_generator_repeats_the_run():
     def noisy():
         return ft.compile(lambda x: F.dropout(x) + torch.randn_like(x), strict=True)

@@ -8,6 +8,8 @@ from importlib.metadata import EntryPoint
 import pytest
 import torch
 from torch import nn
+from torch.autograd.functional import jacobian
+from torch.utils.checkpoint import checkpoint
 
 import flatgrad as fg
 import flatgrad.torch as ft
@@ -67,6 +69,76 @@ def test_a_second_derivative_from_outside_runs_in_pytorch():
 
 
 @pytest.mark.thorough
+@pytest.mark.filterwarnings("ignore::flatgrad.FlatgradWarning")
+def test_a_hook_and_retain_grad_see_the_whole_gradient_of_an_activation():
+    def scenario(wrap, model, optimizer):
+        activations, seen = [], []
+        model[1].register_forward_hook(lambda module, inputs, output: activations.append(output))
+        logits = wrap(model)(batch()[0])
+        activations[0].retain_grad()
+        activations[0].register_hook(lambda gradient: seen.append(gradient) or gradient * 2)
+        (logits.square().sum() + activations[0].sum()).backward()
+        return seen, activations[0].grad
+
+    agree(scenario, strict=False)
+
+
+@pytest.mark.parametrize("is_random", [True, False], ids=["dropout", "refilled"])
+def test_such_a_hook_is_refused_where_a_second_run_would_differ(is_random):
+    weight, x = nn.Parameter(torch.ones(4)), torch.ones(4)
+    hidden, result = ft.compile(lambda x: (h := (x + weight).sin(), nn.functional.dropout(h, 0.5, is_random) * 2))(x)
+    hidden.register_hook(print)
+    if not is_random:
+        x.zero_()
+    with pytest.raises(fg.UnsupportedError, match="a hook or retain_grad on a result from which another follows"):
+        result.sum().backward()
+
+
+@pytest.mark.filterwarnings("ignore::flatgrad.FlatgradWarning")
+def test_a_vectorized_jacobian():
+    agree(lambda wrap, model, _: jacobian(wrap(model), batch(2)[0], vectorize=True), strict=False)
+
+
+class FirstOnly(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, first, second):
+        return first + second.sum()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, None
+
+
+@pytest.mark.filterwarnings("ignore::flatgrad.FlatgradWarning")
+@pytest.mark.parametrize("is_whole", [True, False], ids=["whole", "node"])
+def test_a_backward_that_returns_none_gives_no_gradient(is_whole):
+    def scenario(wrap, model, optimizer):
+        def forward():
+            return FirstOnly.apply(model[0].bias, model[2].bias)
+
+        def step(forward):
+            forward().sum().backward()
+            return model[2].bias.grad is None
+
+        return wrap(step)(forward) if is_whole else step(wrap(forward))
+
+    agree(scenario, strict=not is_whole)
+
+
+def test_a_checkpoint_around_the_first_call_recomputes_the_same_dropout():
+    x = torch.randn(4, 50, requires_grad=True)
+    result = checkpoint(ft.compile(nn.Dropout(0.5), strict=True), x, use_reentrant=False)
+    result.sum().backward()
+    torch.testing.assert_close(x.grad * x, result)
+
+
+def test_other_tracers_see_the_plain_module():
+    model, x, other = small_network(), batch()[0], batch()[0]
+    (network := ft.compile(model, strict=True))(x)
+    for traced in (torch.export.export(network, (x,)).module(), torch.fx.symbolic_trace(network)):
+        torch.testing.assert_close(traced(other), model(other))
+
+
 def test_a_compiled_module_is_the_same_module_and_its_copies_are_not():
     model, (x, _) = small_network(), batch()
     compiled = ft.compile(model, strict=True)

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 
+import flatgrad.torch as ft
 from tests.torch.support import agree, batch, programs, update
 
 SMOOTHING = 0.0
@@ -127,6 +128,18 @@ def test_counters_and_logs_cost_no_program_for_each_value(caplog):
 
 
 @pytest.mark.thorough
+def test_a_called_function_prints_and_logs(capsys, caplog):
+    def report(loss):
+        print("loss", loss)
+        logging.getLogger("loop").warning("at %.1f", loss)
+
+    step = ft.compile(lambda x: report(x.sum().item()), strict=True)
+    step(torch.ones(2))
+    step(torch.ones(2) * 2)
+    assert capsys.readouterr().out == "loss 2.0\nloss 4.0\n"
+    assert caplog.messages == ["at 2.0", "at 4.0"]
+
+
 def test_random_numbers_of_python_and_numpy():
     def scenario(wrap, model, optimizer):
         random.seed(0)

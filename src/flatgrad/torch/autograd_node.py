@@ -1,9 +1,9 @@
 """A program's backward half as one node of PyTorch's autograd."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
-from itertools import compress, starmap
+from itertools import starmap
 from time import perf_counter
 from typing import Any, Self
 
@@ -13,11 +13,10 @@ from flatgrad.core.program import Program
 from flatgrad.torch.assembly import Assembly, tripped
 from flatgrad.torch.dynamo import never_trace
 from flatgrad.torch.memory import Layout, address, allocate, layout_of, picker, resolved, span
-from flatgrad.torch.recording import refusal
+from flatgrad.torch.recomputation import Gradients, Recomputation
 from flatgrad.torch.results import Allocation, TracedCall
 from flatgrad.torch.session import ProgramRecord, Session
 
-Gradients = Sequence[torch.Tensor | None]
 _MOST_KEPT_ZEROS = 1 << 14
 
 
@@ -37,19 +36,14 @@ class AutogradNode:
         self._native, self._saved_bytes, sources, self._source_layouts, self._kept_numbers = assembly.backward
         self._guards, self._session, self._record = assembly.guards, session, record
         self._outputs = picker(number for number, each in enumerate(fresh) if each.sources)
-        self._sources, self._kept = picker(sources), picker(self._kept_numbers)
+        self.sources, self._kept = picker(sources), picker(self._kept_numbers)
         outputs = self._outputs(fresh)
         self._output_layouts = [(each.value.shape, each.strides, each.value.dtype) for each in outputs]
         self._kept_layouts = list(map(layout_of, self._kept(tensors)))
-        self._source_ids = list(map(id, self._sources(tensors)))
-        self._reaches = [set(map(id, output.sources)) for output in outputs]
+        self._source_ids = list(map(id, self.sources(tensors)))
+        self._reaches = [{id(output.sources[i]) for i in output.reached} for output in outputs]
 
-        # A second derivative runs the function again, in PyTorch. That must give the same values.
-        bases = [getattr(result, "base", None) for result in graph.results]
-        self._returned = [next((i for i, base in enumerate(bases) if base is each), None) for each in outputs]
-        is_whole = all(i is not None and graph.results[i].view is None for i in self._returned)
-        has_effects = graph.assignments or any(live.last is not live.first for live in graph.live)
-        self._can_repeat = is_whole and not (graph.is_random or has_effects)
+        self.recomputation = Recomputation(graph, tensors, outputs, session, record.place)
         record.is_node = True
 
     def bind(self, sizes: Sequence[int], forward: Program) -> Self:
@@ -64,12 +58,10 @@ class AutogradNode:
     def saved_values(self) -> torch.Tensor:
         return allocate((self._saved_bytes,), (1,), torch.uint8)
 
-    def record(
-        self, tensors: Sequence[Any], fresh: list[Any], saved: torch.Tensor, addresses: list[int], *call: Any
-    ) -> None:
-        """Give the outputs among the `fresh` tensors their place in autograd's graph."""
-        sources = self._sources(tensors)
-        _apply((self, self._outputs(fresh), (saved, *self._kept(tensors)), addresses, (*call, sources)), *sources)
+    def record(self, tensors: Sequence[Any], fresh: list[Any], saved: torch.Tensor, addresses: list[int]) -> Any:
+        """Give the outputs among the `fresh` tensors their place in autograd's graph, and return that."""
+        call = self, self._outputs(fresh), (saved, *self._kept(tensors)), addresses
+        return _apply(call, *self.sources(tensors))[0].grad_fn
 
     def backward(self, saved: Sequence[torch.Tensor], addresses: list[int], given: Gradients) -> Gradients:
         addresses = list(addresses)
@@ -87,26 +79,10 @@ class AutogradNode:
                 guard = tripped(self._guards)
                 raise guard.error(guard.message)
             self._record.backward_seconds += perf_counter() - started
-        if not all(is_used := [gradient is not None for gradient in given]):
-            reached = set[int]().union(*compress(self._reaches, is_used))  # an unused output gives no gradient
+        used = [reached for reached, gradient in zip(self._reaches, given, strict=True) if gradient is not None]
+        if len(reached := set[int]().union(*used)) < len(gradients):  # the others get None, as in PyTorch
             return [x if key in reached else None for key, x in zip(self._source_ids, gradients, strict=True)]
         return gradients
-
-    def differentiable_backward(
-        self, given: Gradients, eager: Callable[..., Any], args: Sequence[Any], sources: Sequence[torch.Tensor]
-    ) -> Gradients:
-        advice = "Compile a function that holds the whole loss, with its call of torch.autograd.grad."
-        error = refusal("create_graph=True from outside the compiled function", advice, self._record.place)
-        if not self._can_repeat:
-            raise error
-        self._session.fall_back(error)
-        # Views, so that a gradient ends here even where one argument was computed from another.
-        views = {id(source): source.view_as(source) for source in sources}
-        results = eager(*(views.get(id(arg), arg) for arg in args))
-        pairs = [(results[i], dy) for i, dy in zip(self._returned, given, strict=True) if dy is not None]
-        ends = [views[id(x)] if any(x is arg for arg in args) else x for x in sources]
-        outputs, seeds = zip(*pairs, strict=True)
-        return torch.autograd.grad(outputs, ends, seeds, create_graph=True, allow_unused=True)
 
 
 @lru_cache(32)
@@ -129,7 +105,7 @@ class Compiled(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *sources: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        ctx.node, outputs, saved, ctx.addresses, ctx.call = call
+        ctx.node, outputs, saved, ctx.addresses = call
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
         return tuple(outputs)
@@ -138,8 +114,8 @@ class Compiled(torch.autograd.Function):
     @never_trace
     def backward(ctx: Any, *given: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         saved = ctx.saved_tensors
-        if torch.is_grad_enabled():
-            return None, *ctx.node.differentiable_backward(given, *ctx.call)
+        if reason := ctx.node.recomputation.reason(ctx.call, given):
+            return None, *ctx.node.recomputation.backward(ctx.call, given, reason)
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.call = None
         return None, *ctx.node.backward(saved, ctx.addresses, given)

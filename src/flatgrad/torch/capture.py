@@ -7,7 +7,6 @@ so that Dynamo need not trace them or guard all that they read.
 import inspect
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from types import CodeType
 from typing import Any
 from unittest.mock import patch
 
@@ -15,6 +14,7 @@ import torch
 from torch._dynamo import source as sources
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase as Translator
 from torch._dynamo.variables import (
     SymNodeVariable,
@@ -27,13 +27,14 @@ from torch._dynamo.variables import (
     builder,
     ctx_manager,
 )
-from torch._dynamo.variables.misc import DebuggingVariable, LoggingLoggerVariable
+from torch._dynamo.variables.functions import LruCacheWrapperVariable
+from torch._dynamo.variables.misc import DebuggingVariable, LoggingLoggerVariable, RandomVariable
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributions import kl
 from torch.nn import functional as F
 from torch.optim import swa_utils
 
-from flatgrad.torch import intrinsics, shape_rules, substitutes
+from flatgrad.torch import capture_state, intrinsics, shape_rules, substitutes
 from flatgrad.torch.capture_checks import keep_check
 from flatgrad.torch.capture_gradients import (
     OptimizerVariable,
@@ -48,7 +49,7 @@ from flatgrad.torch.capture_gradients import (
 from flatgrad.torch.logs import Logs, defer_message
 from flatgrad.torch.recording import is_internal, tensors_in
 from flatgrad.torch.session import Session
-from flatgrad.torch.variables import NONE, Variable, emit, example_of, inline
+from flatgrad.torch.variables import NONE, Variable, emit, example_of, graph_break, inline
 
 _ZERO_GRAD = inspect.unwrap(torch.optim.Optimizer.zero_grad)
 
@@ -107,6 +108,7 @@ _HANDLERS: dict[Any, Callable[..., Variable]] = {
 
 def _intercept(tx: Any, callee: Variable, args: list[Variable], kwargs: dict[str, Variable]) -> Variable | None:
     """The result of a call that we stand in for, or None."""
+    capture_state.refuse_new_generator(callee)
     if isinstance(callee, UserMethodVariable):
         callee, args = callee.im_func, [callee.im_self, *args]
     function = getattr(callee, "fn", None) or getattr(callee, "wrapper_obj", None) or getattr(callee, "value", None)
@@ -173,8 +175,8 @@ def _user_line(frames: Iterable[Any]) -> str | None:
 class Capture:
     """The changes to Dynamo, for the frames of one compiled function."""
 
-    def __init__(self, session: Session, entry: CodeType) -> None:
-        self._session, self._entry, self._logs = session, entry, Logs()
+    def __init__(self, session: Session) -> None:
+        self._session, self._logs = session, Logs()
 
     def install(self, stack: ExitStack, retraces: int) -> None:
         """Until the stack closes. The caller holds Dynamo's lock."""
@@ -182,6 +184,7 @@ class Capture:
         call, step, log = Translator.call_function, Translator.step, Translator.log_graph_break
         getattribute, method = TensorVariable.tp_getattro_impl, TensorVariable.call_method
         class_attribute, logger_method = UserDefinedClassVariable.tp_getattro_impl, LoggingLoggerVariable.call_method
+        store = SideEffects.store_attr
         specializes, build = builder.is_int_specialization_case, builder.VariableBuilder._wrap
 
         def wrap(maker: Any, value: object) -> Variable:
@@ -190,6 +193,8 @@ class Capture:
                 return maker.tx.output.side_effects.track_object_existing(
                     value, OptimizerVariable(value, source=maker.source)
                 )
+            if inspect.isgenerator(value):  # Dynamo would run a copy, and never use it up
+                return maker.wrap_user_defined(value)
             return self._logs.wrap(maker, value) or build(maker, value)
 
         def call_function(tx: Any, callee: Variable, args: list[Variable], kwargs: dict[str, Variable]) -> None:
@@ -208,10 +213,17 @@ class Capture:
         def call_method(tensor: Variable, tx: Any, name: str, args: Any, kwargs: Any) -> Variable:
             if name == "backward":
                 return tensor_backward(tx, tensor, *args, **kwargs)
+            if name in ("register_hook", "register_post_accumulate_grad_hook"):  # Dynamo would do it after the graph
+                graph_break("A hook is put on a tensor.")
             return method(tensor, tx, name, args, kwargs)
 
         def get_attribute(tensor: Variable, tx: Any, name: str) -> Variable:
             return gradients_of(tx).read(tx, tensor) if name == "grad" else getattribute(tensor, tx, name)
+
+        def store_attribute(effects: Any, owner: Variable, name: str, *args: Any, **kwargs: Any) -> None:
+            """Dynamo's own note that a new leaf has no `grad` would outlast our `backward`."""
+            if not (name == "grad" and isinstance(owner, TensorVariable)):
+                store(effects, owner, name, *args, **kwargs)
 
         def get_class_attribute(kind: Variable, tx: Any, name: str) -> Variable:
             return _lazy_property(kind, name) or class_attribute(kind, tx, name)
@@ -226,7 +238,7 @@ class Capture:
             if tx.instruction_pointer is None:
                 return False
             if tx.stack:
-                keep_check(tx, self._entry)
+                keep_check(tx)
             return self._logs.step(tx, step, retraces) if tx.parent is None else step(tx)
 
         def log_graph_break(tx: Any, code_options: Any, reason: str, exc: Exception) -> None:
@@ -247,8 +259,11 @@ class Capture:
             (Translator, "log_graph_break", log_graph_break),
             (TensorVariable, "call_method", call_method),
             (TensorVariable, "tp_getattro_impl", get_attribute),
+            (SideEffects, "store_attr", store_attribute),
             (UserDefinedClassVariable, "tp_getattro_impl", get_class_attribute),
             (LoggingLoggerVariable, "call_method", call_logger),
+            (LruCacheWrapperVariable, "call_function", capture_state.call_cached),
+            (RandomVariable, "call_method", capture_state.call_generator),
             (builder.VariableBuilder, "_wrap", wrap),
             (torch._dynamo.utils, "warn_once", lambda *_, **__: None),  # we say ourselves what runs in PyTorch
             (ctx_manager, "warning_once", lambda *_: None),  # of the profiler's mark on each optimizer step

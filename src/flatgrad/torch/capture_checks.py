@@ -2,7 +2,6 @@
 
 import dis
 from collections.abc import Sequence
-from types import CodeType
 from typing import Any
 
 from torch._dynamo.variables import (
@@ -12,7 +11,6 @@ from torch._dynamo.variables import (
 )
 
 from flatgrad.torch import intrinsics
-from flatgrad.torch.recording import is_internal
 from flatgrad.torch.variables import Variable, example_of
 
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
@@ -27,10 +25,6 @@ def _leads_to_raise(instructions: Sequence[Any], start: int) -> bool:
     return False
 
 
-def _is_pytorchs_own_check(tx: Any) -> bool:
-    return is_internal(tx.f_code.co_filename) and "ValueError" in tx.f_code.co_names
-
-
 def _is_unknown(test: Variable) -> bool:
     """Whether it depends on the values of tensors."""
     if type(test) is TensorVariable:
@@ -38,16 +32,13 @@ def _is_unknown(test: Variable) -> bool:
     return type(test) is SymNodeVariable and not test.sym_num.node.has_hint()
 
 
-def keep_check(tx: Any, entry: CodeType) -> None:
+def keep_check(tx: Any) -> None:
     """A test of tensors that guards a `raise` is taken to pass. The program checks that it does."""
     instruction = tx.instructions[at := tx.instruction_pointer]
     name = instruction.opname
     if not (
         name.startswith("POP_JUMP") and name.endswith(("TRUE", "FALSE")) and _is_unknown(test := tx.stack[-1].realize())
     ):
-        return
-    # After a failure the plain function runs from its start. Further on it is too late for that.
-    if tx.output.root_tx.f_code is not entry and not _is_pytorchs_own_check(tx):
         return
     for start, jumps in ((at + 1, True), (tx.indexof[instruction.target], False)):
         if _leads_to_raise(tx.instructions, start) and tx.output.is_root_tracer():

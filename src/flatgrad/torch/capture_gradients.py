@@ -14,7 +14,8 @@ from torch._dynamo.variables import (
 )
 
 from flatgrad.torch import intrinsics, substitutes
-from flatgrad.torch.tracing import has_hooks, leaves_of, origins_of
+from flatgrad.torch.hooks import have_hooks
+from flatgrad.torch.tracing import leaves_of, origins_of
 from flatgrad.torch.variables import NONE, Variable, emit, example_of, graph_break, inline
 
 
@@ -97,17 +98,18 @@ def backward(
     wanted = None if inputs.is_constant_none() else _tensors(tx, inputs)
     leaves, origins = leaves_of(outputs), origins_of(outputs)
     made = {id(example_of(variable)) for variable in tx.output.leaf_var_creation_order}
-    if (
+    named = {} if wanted is None else {"inputs": ListVariable(wanted)}
+    if create_graph.as_python_constant():  # our tracer refuses it, so that the forward pass runs in PyTorch too
+        named["create_graph"] = create_graph
+    elif (
         others
-        or create_graph.as_python_constant()
         or not all(output.requires_grad for output in outputs)
         or any(arg.fake_tensor.grad_fn in origins for arg in known.values())
         or not all(
-            id(leaf) in made or (id(leaf) in known and not has_hooks(known[id(leaf)].example)) for leaf in leaves
+            id(leaf) in made or (id(leaf) in known and not have_hooks([known[id(leaf)].example])) for leaf in leaves
         )
     ):
         graph_break("The backward pass has hooks, or goes on outside this graph.")
-    named = {} if wanted is None else {"inputs": ListVariable(wanted)}
     emit(tx, intrinsics.backward, tensors, grad_tensors, retain_graph=retain_graph, **named)
     chosen = set(map(id, leaves if wanted is None else map(example_of, wanted)))
     for leaf in (leaf for leaf in leaves if id(leaf) in chosen):
@@ -119,9 +121,11 @@ def tensor_backward(tx: Any, tensor: Variable, *args: Variable, gradient: Variab
     return backward(tx, tensor, *([] if gradient is None else [gradient]), *args, **kwargs)
 
 
-def _is_changed(tx: Any, optimizer: Any) -> bool:
+def _is_changed(tx: Any, stand_in: Variable) -> bool:
     """Whether the function has changed its settings or state. Python's side effects follow the graph."""
-    effects, groups = tx.output.side_effects, optimizer.param_groups
+    effects, groups = tx.output.side_effects, (optimizer := stand_in.value).param_groups
+    if any(effects.has_pending_mutation_of_attr(stand_in, name) for name in ("param_groups", "state")):
+        return True
     holders = (groups, *groups, *(group["params"] for group in groups), optimizer.state, *optimizer.state.values())
     variables = (effects.id_to_variable.get(id(holder)) for holder in holders)
     settings = (setting for group in groups for setting in group.values() if isinstance(setting, torch.Tensor))
@@ -131,7 +135,7 @@ def _is_changed(tx: Any, optimizer: Any) -> bool:
 
 
 def _call_on(tx: Any, optimizer: Variable, step: Callable[..., Any] | None) -> intrinsics.OptimizerCall:
-    if _is_changed(tx, optimizer.value):
+    if _is_changed(tx, optimizer):
         graph_break("The optimizer's settings are changed inside the function.")
     install_guard(optimizer.source.make_guard(GuardBuilder.ID_MATCH))
     return intrinsics.OptimizerCall(optimizer.value, step)

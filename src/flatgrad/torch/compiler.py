@@ -22,7 +22,7 @@ from flatgrad.torch import intrinsics
 from flatgrad.torch.dynamo import FrameCompiler, never_trace
 from flatgrad.torch.fallback import EagerWatcher
 from flatgrad.torch.recording import refusal
-from flatgrad.torch.runner import RestartError, Runner
+from flatgrad.torch.runner import Runner
 from flatgrad.torch.session import Session
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -69,7 +69,7 @@ class _Compilation:
         self._arguments, self.entry = (function, session), _with_own_code(function)
         self.watchers: dict[int, EagerWatcher] = {}
         self.watch = functools.partial(_watch, session, self.watchers)
-        make_runner = functools.partial(Runner, session=session, is_guarded=True)
+        make_runner = functools.partial(Runner, session=session, is_guarded=True, can_restart=True)
         try:
             self.callback: FrameCompiler | None = FrameCompiler(session, make_runner, self.entry.__code__, self.watch)
         except (ImportError, AttributeError, KeyError) as error:
@@ -100,8 +100,6 @@ def compiled_function(function: Callable[..., Any], session: Session) -> Callabl
         outer = set_eval_frame(own.callback)
         try:
             return own.entry(*args, **kwargs)
-        except RestartError:
-            pass
         finally:
             set_eval_frame(None)
             session.calls += 1
@@ -111,7 +109,6 @@ def compiled_function(function: Callable[..., Any], session: Session) -> Callabl
                     watcher.finish(has_returned=sys.exception() is None)
             finally:
                 set_eval_frame(outer)
-        return function(*args, **kwargs)
 
     never_trace(compiled)
     # Inside another compiled function, Dynamo traces the plain one.

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from flatgrad.errors import DataError
 from flatgrad.torch.fake_tensors import FakeTensors, concrete, is_open
 from flatgrad.torch.graph import with_instances
+from flatgrad.torch.intrinsics import FailedCheckError
 from flatgrad.torch.operators import LOWERINGS, REWRITES
 from flatgrad.torch.recording import Recording, place, refusal, tensors_in
 
@@ -64,21 +65,24 @@ class OperatorMode(TorchDispatchMode):
         kwargs = kwargs or {}
         if func is _DEVICE:  # a fake tensor is asked for it through the dispatcher
             return args[0].fake_device
-        if self.is_paused:
-            return self._run(func, args, kwargs)
+        try:
+            return self._run(func, args, kwargs) if self.is_paused else self._traced(func, args, kwargs)
+        except (IndexError, RuntimeError) as error:
+            if re.search("(index|Target).* out of", str(error)):
+                raise DataError(f"In {func} at {place()}, an index lies outside its range: {error}") from None
+            if not (self._open or self._fakes) and _fails_in_pytorch(func, args, kwargs):
+                raise FailedCheckError(str(error)) from None
+            raise
+
+    def _traced(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         with torch._C.DisableTorchFunction():
             if not self._open:
                 self.enter_call(tensors_in((args, kwargs)))
-            try:
-                result = self._call(func, args, kwargs)
-                is_saving = not self._open and func.__name__.startswith(_SAVING) and torch.is_grad_enabled()
-                if is_saving and isinstance(result, tuple):
-                    return result[0], *self._run(func, args, kwargs)[1:]
-                return result
-            except (IndexError, RuntimeError) as error:
-                if re.search("(index|Target).* out of", str(error)):
-                    raise DataError(f"In {func} at {place()}, an index lies outside its range: {error}") from None
-                raise
+            result = self._call(func, args, kwargs)
+            is_saving = not self._open and func.__name__.startswith(_SAVING) and torch.is_grad_enabled()
+            if is_saving and isinstance(result, tuple):
+                return result[0], *self._run(func, args, kwargs)[1:]
+            return result
 
     def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         recording, name = self.recording, func.overloadpacket.__name__
@@ -173,6 +177,17 @@ class OperatorMode(TorchDispatchMode):
             answer = self._fakes.count(int(answer))
         self.recording.add("assume", (value, answer), {}, [])
         return answer
+
+
+def _fails_in_pytorch(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Then the error is the user's, and not the tracer's."""
+    try:
+        with torch._C.DisableTorchFunction():
+            args, kwargs = with_instances(torch.Tensor, torch.clone, (args, kwargs))
+            func(*args, **kwargs)
+    except (IndexError, RuntimeError):
+        return True
+    return False
 
 
 def _into_out(operator: Any, *args: Any, out: torch.Tensor, **kwargs: Any) -> torch.Tensor:

@@ -15,6 +15,7 @@ from torch._dynamo import convert_frame, pgo, symbolic_convert
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._dynamo.variables.base import AttributeMutationNew, ValueMutationNew
+from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 
 from flatgrad.core.garbage import collector_paused
 from flatgrad.torch.recording import is_internal, place, refusal
@@ -67,7 +68,7 @@ def _has_effects(tx: Any) -> bool:
     output = tx.output
     effects, new = output.side_effects, (AttributeMutationNew, ValueMutationNew)
     older = (each for each in effects.id_to_variable.values() if not isinstance(each.mutation_type, new))
-    return bool(output.random_calls or tx.debug_locals or effects.tensor_hooks or any(map(effects.is_modified, older)))
+    return bool(output.random_calls or tx.debug_locals or any(map(effects.is_modified, older)))
 
 
 class FrameCompiler:
@@ -83,17 +84,16 @@ class FrameCompiler:
         self, session: Session, make_runner: Callable[..., Any], entry: CodeType, on_trace: Callable[[], None]
     ) -> None:
         # These use private parts of Dynamo, which other versions may lack.
-        from flatgrad.torch import savings
+        from flatgrad.torch import capture_state, restart, savings
         from flatgrad.torch.capture import Capture
         from flatgrad.torch.first_sizes import open_sequences
-        from flatgrad.torch.python_draws import PythonDraws
         from flatgrad.torch.runner_cache import RunnerCache
 
         self._session, self._entry, self._on_trace = session, entry, on_trace
-        self._capture, self._traces = Capture(session, entry), Counter[tuple[str, int, str]]()
+        self._capture, self._traces = Capture(session), Counter[tuple[str, int, str]]()
         self._dynamic, self._open_sequences = defaultdict[Any, Any](pgo.CodeState), open_sequences
-        opening, draws = self._opening, self._draws = threading.local(), PythonDraws()
-        runners, self._spare_work = RunnerCache(make_runner), savings.spare_work
+        opening = self._opening = threading.local()
+        runners, self._patches = RunnerCache(make_runner), (savings.spare_work, restart.install)
         with self._set_up(0):
             pass
 
@@ -102,9 +102,10 @@ class FrameCompiler:
             is_whole = not tx.output.compile_subgraph_reason.graph_break
             opening.is_pure = is_whole and not _has_effects(tx)
             savings.drop_implied_guards(tx.output)
-            runner = runners.runner(module, can_restart=opening.is_entry, are_sizes_guessed=opening.are_sizes_guessed)
-            run = draws.undone_at_restart(runner.__call__)
-            return savings.as_last_graph(run) if is_whole and opening.is_entry else run
+            capture_state.add_missing_guards(tx.output)
+            runner = runners.runner(module, are_sizes_guessed=opening.are_sizes_guessed)
+            has_draws, is_last = bool(tx.output.random_calls), is_whole and tx.f_code is entry
+            return restart.graph_function(runner.__call__, has_draws=has_draws, is_last=is_last)
 
         self._torchdynamo_orig_backend = flatgrad  # by this Dynamo tells its cached code from that of other functions
         self._convert = convert_frame.catch_errors_wrapper(convert_frame.convert_frame(flatgrad, Hooks()), Hooks())
@@ -114,14 +115,16 @@ class FrameCompiler:
         with convert_frame.compile_lock, collector_paused(), ExitStack() as stack:
             stack.enter_context(torch._dynamo.config.patch(SETTINGS))
             stack.enter_context(patch.object(pgo, "_CODE_STATE", self._dynamic))  # which sizes and numbers have changed
-            self._spare_work(stack)
-            self._draws.install(stack)
+            for install in self._patches:
+                install(stack)
             self._capture.install(stack, retraces)
             yield stack
 
     def __call__(self, frame: Any, cache_entry: Any, frame_state: Any) -> ConvertFrameReturn:
         code, session, started = frame.f_code, self._session, perf_counter()
-        name, self._opening.is_entry = (code.co_filename, code.co_firstlineno, code.co_name), code is self._entry
+        if torch.compiler.is_exporting() or is_fx_symbolic_tracing():  # another tracer wants the plain code
+            return ConvertFrameReturn(_PLAIN, apply_to_code=False)
+        name = code.co_filename, code.co_firstlineno, code.co_name
         if self._traces[name] >= min(_FREE_TRACES + session.calls // _CALLS_PER_TRACE, _MOST_TRACES):
             if (
                 any(isinstance(x, torch.Tensor | torch.nn.Module) for x in frame.f_locals.values())

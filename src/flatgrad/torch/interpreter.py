@@ -1,13 +1,15 @@
 """Runs one of Dynamo's graphs for the tracer, node by node."""
 
+import math
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from flatgrad.torch import intrinsics
 from flatgrad.torch.recording import current_place, is_internal, refusal
@@ -15,7 +17,10 @@ from flatgrad.torch.scalars import FUNCTIONS, Scalar, has_scalars, pinned
 from flatgrad.torch.tracing import Tracer
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
-_DIVISIONS = (operator.truediv, operator.floordiv, operator.mod, operator.itruediv, operator.ifloordiv, operator.imod)
+_NUMBERS = {Scalar, bool, int, float}
+_DIVISIONS = ("truediv", "floordiv", "mod", "itruediv", "ifloordiv", "imod")
+_PARTIAL = ("pow", "ipow", "sqrt", "exp", "log", "log2", "sin", "cos", "tan", "sinh", "cosh", "asin", "acos")
+_GROWING = ("mul", "imul", "pow", "ipow", "int", "trunc", "floor", "ceil")
 _CONTEXTS = {
     torch.amp._enter_autocast: torch.amp._exit_autocast,
     torch.autograd.grad_mode._enter_inference_mode: torch.autograd.grad_mode._exit_inference_mode,
@@ -63,22 +68,42 @@ class Interpreter(fx.Interpreter):
                 return Interpreter(args[0], self._tracer).trace(args[1:])
             if name != "autograd_function_apply":
                 raise refusal(f"the operator {name}", "Write it with plain Python and tensor functions.")
+        if target is torch._refs.tensor and {Scalar} <= set(map(type, tree_leaves(args))) <= _NUMBERS:
+            return self._tracer.tensor_of_list(*args, **kwargs)
         if target is operator.getitem or target is operator.setitem:
             args = (args[0], _pinned_index(args[1]), *args[2:])
         if has_scalars(args, kwargs) and not any(isinstance(arg, torch.Tensor | list | tuple) for arg in args):
             args = tree_map_only((torch.SymInt, torch.SymFloat), self._tracer.scalars.of_size, args)
-            if target in _DIVISIONS and isinstance(args[1], Scalar) and args[1] == 0:
-                raise ZeroDivisionError
             name = name.removeprefix("_").removeprefix("sym_").removesuffix("_")
-            if name in FUNCTIONS and not kwargs:
-                return FUNCTIONS[name](*args)
-            if target.__module__ != "_operator" and name not in ("tensor", "as_tensor", "scalar_tensor"):
+            if (name in FUNCTIONS or target.__module__ == "_operator") and not kwargs:
+                return self._arithmetic(name, FUNCTIONS.get(name, target), args)
+            if name not in ("tensor", "as_tensor", "scalar_tensor"):
                 args, kwargs = pinned((args, kwargs))
         result = target(*args, **kwargs)
+        if target is intrinsics.get_grad and result is None:  # Dynamo has taken it for a tensor
+            raise refusal("a read of a `grad` that the backward pass leaves out", "Return zeros from your `backward`.")
         if target in _CONTEXTS:
             self._open.append((_CONTEXTS[target], result))
         elif target in _CONTEXTS.values() and self._open:
             self._open.pop()
+        return result
+
+    def _arithmetic(self, name: str, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        """Where Python raises or has a larger integer, a program would go on with NaN, an infinity or a wrong one."""
+        check = partial(self._tracer.check, expected=True, message=f"The result of {name} is out of range.")
+        if name in _DIVISIONS:
+            check(args[1] != 0)
+        for x in args if name in ("max", "min") else ():  # beside a NaN, Python's answer depends on the order
+            check(x == x)
+        try:
+            result = function(*args)
+        except (ArithmeticError, ValueError) as error:
+            raise intrinsics.FailedCheckError(str(error)) from None
+        if type(result) is Scalar and type(result.number) is float and name in _PARTIAL:
+            check(abs(result) < math.inf)
+        elif type(result) is Scalar and type(result.number) is int and name in _GROWING:
+            exact = function(*(x * 1.0 for x in args)) if len(args) == 2 else args[0]
+            check(abs(exact) < 2.0**62)
         return result
 
     def call_method(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

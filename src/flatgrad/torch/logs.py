@@ -71,9 +71,9 @@ class _Log(VariableTracker):
 
 def defer_message(tx: Any, writer: Any, args: list[Any], kwargs: dict[str, Any]) -> VariableTracker | None:
     """Print or log after the graph, if the text is sure to be the same then."""
-    if kwargs or not all(map(_is_settled, args)):
+    if kwargs or not tx.output.is_root_tracer() or not all(map(_is_settled, args)):
         return None
-    tx.debug_locals.append((writer, list(args)))
+    tx.output.root_tx.debug_locals.append((writer, list(args)))  # Dynamo drops those of the functions that it inlines
     return ConstantVariable.create(None)
 
 

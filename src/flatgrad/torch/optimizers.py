@@ -1,6 +1,7 @@
 """The optimizers of `torch.optim` in a program: their own `step` is traced, with their numbers as inputs."""
 
 import inspect
+import math
 import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -14,11 +15,12 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from flatgrad.torch import scalars
-from flatgrad.torch.memory import are_same
+from flatgrad.torch.memory import Layout, are_same, layout_of
 from flatgrad.torch.recording import refusal
 
 _params = itemgetter("params")
 _flat = chain.from_iterable
+_Array = torch.Tensor | np.ndarray
 _UNSEEN = (object(),)
 _PLAIN_PATH = {"foreach": False, "fused": False, "capturable": False}
 _UNREAD = {"params", "param_names", "initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", *_PLAIN_PATH}
@@ -29,7 +31,11 @@ class FirstStepError(Exception):
 
 
 def _is_number(setting: Any) -> bool:
-    return isinstance(setting, float | np.floating) or (isinstance(setting, torch.Tensor) and setting.numel() == 1)
+    return isinstance(setting, float | np.floating) or (isinstance(setting, _Array) and math.prod(setting.shape) == 1)
+
+
+def _is_mutable(setting: Any) -> bool:
+    return isinstance(setting, _Array | list) or (isinstance(setting, tuple) and any(map(_is_mutable, setting)))
 
 
 def _with_numbers(group: dict[str, Any], names: list[str], change: Callable[[Any], Any]) -> list[Any]:
@@ -56,11 +62,13 @@ class OptimizerInputs:
         self._optimizer, self.is_stepped = weakref.ref(optimizer), False
         self.name = type(optimizer).__name__
         self.members = list(_flat(map(_params, optimizer.param_groups)))
+        self._lengths = list(map(len, map(_params, optimizer.param_groups)))
         self._names = [[name for name in optimizer.defaults if name not in _UNREAD] for _ in optimizer.param_groups]
         with _disable_current_modes():  # a rate may be a tensor, and reading it is no part of the trace
             self._options, found = self._read_settings(optimizer)
         self.numbers, self.state = np.array(found, np.float64), list[torch.Tensor]()
         self._keys: list[tuple[torch.Tensor, str]] = []
+        self._layouts: list[Layout | None] = []
         self._settings: Sequence[object] = _UNSEEN
         self._whole_state: Sequence[object] = _UNSEEN
 
@@ -73,30 +81,29 @@ class OptimizerInputs:
             return float
 
         pairs = zip(optimizer.param_groups, self._names, strict=True)
-        return [(len(group["params"]), *_with_numbers(group, names, taken)) for group, names in pairs], found
+        return [tuple(_with_numbers(group, names, taken)) for group, names in pairs], found
 
     def follow(self) -> bool:
         """Take up new numbers and loaded state. False if anything else has changed."""
         optimizer: Any = self._optimizer()
         groups = optimizer.param_groups
-        if not are_same(list(_flat(map(_params, groups))), self.members):
+        lists = list(map(_params, groups))
+        if list(map(len, lists)) != self._lengths or not are_same(list(_flat(lists)), self.members):
             return False
         if not self.is_stepped:
             return True
         settings = list(_flat(map(dict.values, groups)))
         if not are_same(settings, self._settings):
-            if len(groups) != len(self._names):
-                return False
             options, found = self._read_settings(optimizer)
             if options != self._options:
                 return False
             self.numbers[:] = found
-            is_mutable = any(isinstance(g.get(n), torch.Tensor | list) for g in groups for n in ("lr", "betas"))
+            is_mutable = any(_is_mutable(group.get(name)) for group in groups for name in self._names[0])
             self._settings = _UNSEEN if is_mutable else settings
-        state = list(_flat(map(dict.values, optimizer.state.values())))
+        state = [*optimizer.state, *_flat(map(dict.values, optimizer.state.values()))]
         if not are_same(state, self._whole_state):
             tensors = [optimizer.state.get(param, {}).get(name) for param, name in self._keys]
-            if not all(isinstance(tensor, torch.Tensor) for tensor in tensors):
+            if [isinstance(x, torch.Tensor) and layout_of(x) for x in tensors] != self._layouts:
                 return False
             self.state, self._whole_state = tensors, state
         return True
@@ -136,6 +143,7 @@ class OptimizerInputs:
                 names = (name for name, x in optimizer.state.get(param, {}).items() if isinstance(x, torch.Tensor))
                 self._keys += [(param, name) for name in names]
         self.state = [optimizer.state[param][name] for param, name in self._keys]
+        self._layouts = list(map(layout_of, self.state))
         return [tensor for tensor, (_, name) in zip(self.state, self._keys, strict=True) if name == "step"]
 
 

@@ -18,6 +18,7 @@ from flatgrad.core.step import Guard
 from flatgrad.torch.assembly import Assembly, tripped
 from flatgrad.torch.autograd_node import AutogradNode
 from flatgrad.torch.graph import Value
+from flatgrad.torch.hooks import have_hooks
 from flatgrad.torch.memory import (
     AliasGuard,
     Layout,
@@ -35,7 +36,7 @@ from flatgrad.torch.results import Alias, Allocation, AttributeWrite, TracedCall
 from flatgrad.torch.session import ProgramRecord, Session
 
 _Tensor = torch.Tensor
-_origin, _hooks, _late_hooks = map(attrgetter, ("grad_fn", "_backward_hooks", "_post_accumulate_grad_hooks"))
+_origin = attrgetter("grad_fn")
 
 Getter = Callable[[list[Any], Program], Any]
 """From a call's objects and its bound program."""
@@ -185,7 +186,7 @@ class CallProgram:
                 return None
             things += gradients
         if (leaves := self._differentiated(things)) and (
-            any(map(_hooks, leaves)) or any(map(_late_hooks, leaves)) or any(map(_origin, self._maybe_inner(things)))
+            have_hooks(leaves) or any(map(_origin, self._maybe_inner(things)))
         ):
             return None
         return things
@@ -199,7 +200,10 @@ class CallProgram:
         if not self._alias_guard.holds(tensors, addresses):
             return None
         if len(self._integers):
-            self._integers[:] = self._numbers(args)
+            try:
+                self._integers[:] = self._numbers(args)
+            except OverflowError:
+                return None
         fresh = list(starmap(allocate, self._layouts))
         addresses += map(address, fresh)
         if pool := self._pool:
@@ -219,7 +223,7 @@ class CallProgram:
         if pool and not is_attached:
             pool.attach(owners)
         if node:
-            node.record(tensors, fresh, saved, addresses, eager, args)
+            origin = node.record(tensors, fresh, saved, addresses)
         things += fresh
         for owner in self._cleared(things):
             owner.grad = None
@@ -232,7 +236,10 @@ class CallProgram:
         if (repeats := self._session.repeats) is not None:
             is_closed = not (node or self._reads_gradients or self._items or self._rebinds)
             repeats.append(partial(self._repeat, addresses, things) if is_closed else None)
-        return list(self._results(things))
+        results = list(self._results(things))
+        if node:
+            origin.call = node.recomputation.note(eager, args, tensors, node.sources(tensors), results)
+        return results
 
     def _repeat(self, addresses: list[int], kept: list[Any]) -> bool:
         """Only for as long as no Python has run that could change what the call depended on."""

@@ -23,11 +23,13 @@ class Allocation:
 
     Attributes:
         sources: The tensors from outside that its gradient reaches, if it is an output of a node of autograd.
+        reached: The numbers of those whose gradient is not None.
     """
 
     value: Value
     strides: tuple[int, ...]
     sources: list[torch.Tensor] = field(default_factory=list)
+    reached: list[int] = field(default_factory=list)
 
 
 class Alias(NamedTuple):
@@ -60,6 +62,7 @@ class TracedCall:
         first_gradients: The tensors whose `grad` is read, each with what it was.
         differentiated: The tensors from outside at which its own backward passes end.
         results: For each that the function returns, an `Alias`, the `Value` of a Python number, or a constant.
+        inner: The positions of the results through which the gradient of another passes.
         grad_mode: What it leaves autograd's switch at, if it changes that.
         symbols: Those of its sizes, if they are open.
     """
@@ -74,6 +77,7 @@ class TracedCall:
     differentiated: list[torch.Tensor]
     allocations: list[Allocation]
     results: list[Any]
+    inner: list[int]
     assignments: list[AttributeWrite]
     is_random: bool
     grad_mode: bool | None
@@ -92,6 +96,7 @@ def trace(function: Callable[[Sequence[Any]], Sequence[Any]], tracer: Tracer) ->
                     outputs = _Outputs(tracer, returned)
                 if any(allocation.sources for allocation in outputs.allocations):
                     tracer.trace_backward_functions()
+                    outputs.note_reached()
     finally:
         torch.set_grad_enabled(grad_mode)
         versioned = recording.undo_writes()
@@ -112,10 +117,16 @@ def trace(function: Callable[[Sequence[Any]], Sequence[Any]], tracer: Tracer) ->
         [real(x) for x in tracer.differentiated.values() if recording.is_live(x)],
         outputs.allocations,
         outputs.results,
+        outputs.inner,
         outputs.assignments,
         tracer.operators.is_random,
         None if last_grad_mode == grad_mode else last_grad_mode,
     )
+
+
+def _is_output(alias: Alias) -> bool:
+    """Of a node of autograd."""
+    return isinstance(alias.base, Allocation) and bool(alias.base.sources) and not alias.is_detached
 
 
 class _Outputs:
@@ -140,8 +151,13 @@ class _Outputs:
         self._sharers = Counter(recording.memory(tensor) for tensor in tensors.values())
         self._bases: dict[Memory, Allocation] = {}
         self.allocations: list[Allocation] = []
+        self._allocated: list[torch.Tensor] = []
         aliases = {key: self._alias(tensor) for key, tensor in tensors.items()}
         self.results = [x.value if isinstance(x, Scalar) else aliases.get(id(x), x) for x in returned]
+        ends = [tensors[key] for key, alias in aliases.items() if alias.view is None and _is_output(alias)]
+        edges = {edge for origin in origins_of(ends) for edge in origin.next_functions}
+        inner = {key for key, x in tensors.items() if _is_output(aliases[key]) and (x.grad_fn, x.output_nr) in edges}
+        self.inner = list({id(x): position for position, x in enumerate(returned) if id(x) in inner}.values())
         self.assignments = [
             AttributeWrite(tracer.real(owner), name, aliases.get(id(new))) for owner, name, new in changes
         ]
@@ -171,7 +187,14 @@ class _Outputs:
 
     def _allocate(self, tensor: torch.Tensor, strides: tuple[int, ...]) -> Allocation:
         self.allocations.append(Allocation(self._recording.value(tensor), strides, self._sources(tensor)))
+        self._allocated.append(tensor)
         return self.allocations[-1]
+
+    def note_reached(self) -> None:
+        for allocation, tensor in zip(self.allocations, self._allocated, strict=True):
+            if allocation.sources:
+                leaves = {id(self._tracer.real(leaf)) for leaf in leaves_of([tensor], self._tracer.taken)}
+                allocation.reached = [i for i, source in enumerate(allocation.sources) if id(source) in leaves]
 
     def _sources(self, tensor: torch.Tensor) -> list[torch.Tensor]:
         """None where the function's own backward pass has freed the way."""

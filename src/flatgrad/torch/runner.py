@@ -2,12 +2,16 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from time import perf_counter
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import fx
+from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing
+from torch.autograd import forward_ad
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.utils._python_dispatch import _disable_current_modes
 
 from flatgrad.core.program import MAX_IDLE_BYTES, MAX_PROGRAMS
@@ -16,6 +20,7 @@ from flatgrad.core.step import Guard
 from flatgrad.errors import DataError, UnsupportedError
 from flatgrad.torch import intrinsics
 from flatgrad.torch.call_compiler import CallCompiler
+from flatgrad.torch.hooks import have_hooks
 from flatgrad.torch.interpreter import place_of
 from flatgrad.torch.memory import return_freed_memory
 from flatgrad.torch.open_sizes import OpenSizes
@@ -25,7 +30,6 @@ from flatgrad.torch.program import CallProgram
 from flatgrad.torch.recording import place, refusal
 from flatgrad.torch.session import ProgramRecord, Session
 from flatgrad.torch.template import Template
-from flatgrad.torch.tracing import has_hooks
 
 MOST_PROGRAMS = 256
 _FREE_PROGRAMS = 8
@@ -40,7 +44,7 @@ _MOST_VARIANTS = 16
 
 
 class RestartError(Exception):
-    """A check failed before anything had happened, so the plain function can run from its start and raise."""
+    """Nothing has been written, so the plain code can run in place of the graph."""
 
 
 class Runner:
@@ -72,7 +76,7 @@ class Runner:
         if module is None:
             self._eager, self._place, self._sizes = function, place(), OpenSizes(None)
         else:
-            self._eager = lambda *args: module.forward(*args)
+            self._eager = partial(_run_graph, module)
             self._place = next(filter(None, map(place_of, module.graph.nodes)), None) or place()
             self._sizes = OpenSizes(module)
         self._numbers = self._sizes.numbers
@@ -80,6 +84,9 @@ class Runner:
         self._compiler = CallCompiler(module, self._eager, self._sizes, session, are_sizes_guessed)
 
     def __call__(self, *args: Any) -> Sequence[Any]:
+        if forward_ad._current_level >= 0 or (torch.is_anomaly_enabled() and torch.is_grad_enabled()):
+            reason = refusal("under anomaly detection or forward-mode autodiff", "Turn that off.", self._place)
+            return self._in_pytorch(reason, args)
         if self._open is None:
             key: Hashable = (torch.is_grad_enabled(), *(_kind(x) for i, x in enumerate(args) if i not in self._numbers))
         else:
@@ -115,23 +122,21 @@ class Runner:
         advice = "Keep the shapes, and the number of elements that a mask selects, to a few."
         return refusal("a function that keeps needing new programs", advice, self._place)
 
-    def _failed(self, error: Exception, args: Sequence[Any]) -> Sequence[Any]:
-        """Nothing has been written. PyTorch now does its part of the work, and raises its own error."""
-        if isinstance(error, self._session.raises):
-            raise error
+    def _plainly(self, args: Sequence[Any]) -> Sequence[Any]:
+        """Nothing has been written. PyTorch now does the work, and raises its own errors."""
         if self._can_restart:
             raise RestartError
         with _disable_current_modes():
             return self._eager(*args)
 
+    def _failed(self, error: Exception, args: Sequence[Any]) -> Sequence[Any]:
+        if isinstance(error, self._session.raises):
+            raise error
+        return self._plainly(args)
+
     def _in_pytorch(self, reason: UnsupportedError, args: Sequence[Any]) -> Sequence[Any]:
         self._session.fall_back(reason)
-        try:
-            return self._eager(*args)
-        except intrinsics.FailedCheckError:
-            if self._can_restart:
-                raise RestartError from None
-            raise
+        return self._plainly(args)
 
     def _miss(self, key: Hashable, args: Sequence[Any]) -> Sequence[Any]:
         sizes, known = self._sizes.read(args), self._programs.get(key, [])
@@ -162,7 +167,8 @@ class Runner:
         started, is_traced = perf_counter(), template is None
         record = ProgramRecord(self._place, [tuple(x.shape) for x in args if type(x) is torch.Tensor and x.ndim])
         try:
-            program, template, forget = self._compiler.compile(args, record, template)
+            with _disable_saved_tensors_hooks_during_tracing():  # a checkpoint around the call counts what is saved
+                program, template, forget = self._compiler.compile(args, record, template)
         except Exception as error:
             return self._not_compiled(error, key, args)
         return_freed_memory()
@@ -192,7 +198,7 @@ class Runner:
     def _reason_to_wait(self, key: Hashable, ranges: Hashable, args: Sequence[Any]) -> UnsupportedError | None:
         """Compiling must not make a run slower than PyTorch's."""
         variants = self._programs.get(key, [])
-        if variants and any(isinstance(x, torch.Tensor) and x.requires_grad and has_hooks(x) for x in args):
+        if variants and have_hooks([x for x in args if isinstance(x, torch.Tensor) and x.requires_grad]):
             return refusal("a backward pass to a tensor with hooks", "Remove the hooks.", self._place)
         self._misses[key] += 1
         made = len(self._records)
@@ -205,7 +211,7 @@ class Runner:
 
     def _not_compiled(self, error: Exception, key: Hashable, args: Sequence[Any]) -> Sequence[Any]:
         if isinstance(error, FirstStepError):
-            return self._eager(*args)
+            return self._plainly(args)
         if isinstance(error, self._session.raises):
             raise error
         if isinstance(error, UnsupportedError):
@@ -213,12 +219,10 @@ class Runner:
             return self._in_pytorch(error, args)
         if isinstance(error, intrinsics.FailedCheckError | DataError | torch.linalg.LinAlgError):
             return self._failed(error, args)
-        # Either the user's error, which PyTorch will raise too, or the tracer's, which it will not.
-        results = self._eager(*args)
-        reason = f"Tracing it raised {error!r:.300}."
-        self._refusals[key] = refusal("this function", reason, self._place)
-        self._session.fall_back(self._refusals[key])
-        return results
+        if self._session.strict:  # if it is the user's error, PyTorch raises it too
+            self._eager(*args)
+        reason = self._refusals[key] = refusal("this function", f"Tracing it raised {error!r:.300}.", self._place)
+        return self._in_pytorch(reason, args)
 
     def _remember(self, key: Hashable, program: CallProgram) -> None:
         self._programs[key] = [program, *self._programs.pop(key, [])]
@@ -235,6 +239,11 @@ class Runner:
     def _planned(self) -> list[CallProgram]:
         latest_first = (each.origin or each for known in reversed(self._programs.values()) for each in known)
         return list(dict.fromkeys(latest_first))[::-1]
+
+
+def _run_graph(module: fx.GraphModule, *args: Any) -> Any:
+    _LazyGraphModule.force_recompile(module)  # or its first run would call the hooks that are set for all modules
+    return module.forward(*args)
 
 
 def _kind(arg: Any) -> Any:

@@ -22,16 +22,16 @@ class RunnerCache:
         self._make_runner = make_runner
         self._known: list[tuple[list[object], GlobalStateGuard, Runner]] = []
 
-    def runner(self, module: fx.GraphModule, *, can_restart: bool, are_sizes_guessed: bool) -> Runner:
+    def runner(self, module: fx.GraphModule, *, are_sizes_guessed: bool) -> Runner:
         nodes = {node: _Operand(number) for number, node in enumerate(module.graph.nodes)}
-        key: list[object] = [can_restart]
+        key: list[object] = []
         for node in nodes:  # as text, in which 1 is not 1.0, and without Dynamo's names, which vary
             operands = repr(fx.node.map_arg((node.args, node.kwargs), nodes.__getitem__))
             key.append(_input(node) if node.op == "placeholder" else (node.op, node.target, operands, place_of(node)))
         for known, settings, runner in self._known:
             if known == key and settings.check():
                 return runner
-        runner = self._make_runner(module, can_restart=can_restart, are_sizes_guessed=are_sizes_guessed)
+        runner = self._make_runner(module, are_sizes_guessed=are_sizes_guessed)
         if not any(node.op in ("get_attr", "call_module") for node in nodes):  # the key does not show what they hold
             self._known.append((key, GlobalStateGuard(), runner))
         return runner

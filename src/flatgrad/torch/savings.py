@@ -2,18 +2,15 @@
 
 import re
 import sys
-from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch._C._dynamo.eval_frame import set_code_exec_strategy, set_eval_frame
 from torch._C._dynamo.guards import GuardManager
-from torch._dynamo import decorators, guards, output_graph
+from torch._dynamo import guards, output_graph
 from torch._dynamo import symbolic_convert as convert
 from torch._dynamo.guards import GuardBuilder
-from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._dynamo.variables import object_protocol
 from torch._dynamo.variables.higher_order_ops import LocalMapWrappedHigherOrderVariable as LocalMap
 from torch.fx.experimental import symbolic_shapes
@@ -23,15 +20,11 @@ _OWN_ALIAS = re.compile(r"G\['__import_\w+'\]")
 
 def spare_work(stack: ExitStack) -> None:
     """Until the stack closes."""
-    disable, guard_absent = decorators.disable, object_protocol.guard_mro_absent
+    guard_absent = object_protocol.guard_mro_absent
 
     def guard_changeable(tx: Any, kind: type, source: Any, name: str, stop: int) -> None:
         """`object`, the last base of every class, cannot gain an attribute."""
         guard_absent(tx, kind, source, name, stop - (kind.__mro__[stop - 1 : stop] == (object,)))
-
-    def disable_others(function: Any = None, *args: Any, **kwargs: Any) -> Any:
-        is_ours = getattr(function, "__code__", None) is _LAST_GRAPH
-        return function if is_ours else disable(function, *args, **kwargs)
 
     replacements: list[tuple[Any, str, Any]] = [
         # These would take time in every call.
@@ -39,7 +32,6 @@ def spare_work(stack: ExitStack) -> None:
         (GuardBuilder, "AUTOGRAD_SAVED_TENSORS_HOOKS", _nothing),
         (GuardBuilder, "FX_ANNOTATION", _nothing),
         (object_protocol, "guard_mro_absent", guard_changeable),
-        (decorators, "disable", disable_others),
         (guards, "profile_guard_manager", lambda *_: 0.0),  # it flushes the processor's caches to time the guards
         (convert, "get_funcname", _nothing),  # it tokenizes whole files
         # These would import Inductor or AOTAutograd.
@@ -68,18 +60,3 @@ def drop_implied_guards(output: output_graph.OutputGraph) -> None:
         is_alias = guard.create_fn is GuardBuilder.MODULE_MATCH and _OWN_ALIAS.fullmatch(guard.name)
         if is_alias or (guard.name.endswith("_hooks_with_kwargs") and not has_hooks):
             output.guards.inner.remove(guard)
-
-
-def as_last_graph(run: Callable[..., Any]) -> Callable[..., Any]:
-    """For the graph that ends a compiled call. No later frame needs Dynamo, which the call's end restores anyway."""
-
-    def last_graph(*args: Any) -> Any:
-        set_eval_frame(None)
-        return run(*args)
-
-    return last_graph
-
-
-_LAST_GRAPH = as_last_graph(_nothing).__code__
-# Not with all that it calls: Dynamo would then switch itself back on behind it.
-set_code_exec_strategy(_LAST_GRAPH, FrameExecStrategy(FrameAction.SKIP, FrameAction.DEFAULT))

@@ -2,10 +2,10 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from itertools import pairwise
+from itertools import compress, pairwise, repeat
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from flatgrad.torch import intrinsics
 from flatgrad.torch.dispatch import NO_VALUES, OperatorMode
 from flatgrad.torch.fake_tensors import FakeTensors, concrete
 from flatgrad.torch.graph import Value
+from flatgrad.torch.hooks import have_hooks
 from flatgrad.torch.optimizers import OptimizerInputs, traced_extremes
 from flatgrad.torch.recording import Recording, refusal, tensors_in
 from flatgrad.torch.scalars import Plain, Scalar, Scalars, call_with_tensors, has_scalars, pinned
@@ -32,24 +33,20 @@ _HOOKS = (_Tensor.register_hook, _Tensor.register_post_accumulate_grad_hook, _Te
 _LEAVES_OUT = "Compute it inside the compiled function, or detach it."
 
 
-def origins_of(tensors: Sequence[torch.Tensor]) -> set[Any]:
-    """The nodes of autograd that a backward pass from them would visit."""
+def origins_of(tensors: Sequence[torch.Tensor], taken: Mapping[Any, Sequence[bool]] = {}) -> set[Any]:
+    """The nodes of autograd that a backward pass from them would visit, if some pass it on only by `taken` edges."""
     seen, pending = set(), [tensor.grad_fn for tensor in tensors]
     while pending:
         if (origin := pending.pop()) is not None and origin not in seen:
             seen.add(origin)
-            pending += [source for source, _ in origin.next_functions]
+            pending += compress((source for source, _ in origin.next_functions), taken.get(origin, repeat(True)))
     return seen
 
 
-def leaves_of(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+def leaves_of(tensors: Sequence[torch.Tensor], taken: Mapping[Any, Sequence[bool]] = {}) -> list[torch.Tensor]:
     """The tensors at which their backward pass ends."""
-    ends = [origin.variable for origin in origins_of(tensors) if hasattr(origin, "variable")]
+    ends = [origin.variable for origin in origins_of(tensors, taken) if hasattr(origin, "variable")]
     return list({id(leaf): leaf for leaf in (*ends, *(x for x in tensors if x.is_leaf and x.requires_grad))}.values())
-
-
-def has_hooks(tensor: torch.Tensor) -> bool:
-    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
 class Tracer(TorchFunctionMode):
@@ -64,6 +61,7 @@ class Tracer(TorchFunctionMode):
         gradients: The same, for `grad` as the function has left it so far.
         differentiated: The tensors at which the function's own backward passes end.
         spent: The nodes of autograd whose saved tensors these have freed.
+        taken: For each `torch.autograd.Function`, the edges along which its `backward` gives a gradient.
         started: The parameters whose optimizer state was made for the trace, each with its optimizer.
     """
 
@@ -80,6 +78,7 @@ class Tracer(TorchFunctionMode):
         self.gradients: dict[int, tuple[torch.Tensor, torch.Tensor | None]] = {}
         self.differentiated: dict[int, torch.Tensor] = {}
         self.spent: set[Any] = set()
+        self.taken: dict[Any, list[bool]] = {}
         self.optimizers: dict[int, tuple[OptimizerInputs, list[Scalar]]] = {}
         self.started: list[tuple[Any, torch.Tensor]] = []
         self._counters: dict[int, Any] = {}
@@ -149,7 +148,11 @@ class Tracer(TorchFunctionMode):
         recording = self.recording
         with self.operators.paused():
             self.operators.enter_call(tensors_in((args, kwargs)))
-            operands, result = recording.operands(args, kwargs), func(*args, **kwargs)
+            operands = recording.operands(args, kwargs)
+            try:
+                result = func(*args, **kwargs)
+            except RuntimeError as error:  # PyTorch's own code has refused its arguments
+                raise intrinsics.FailedCheckError(str(error)) from None
             values = recording.add_operator(name, operands, result)
         for tensor, value in zip(tensors_in(result), values, strict=True):
             recording.bind(tensor, value)
@@ -196,6 +199,12 @@ class Tracer(TorchFunctionMode):
         first = self._counts.setdefault(number, scalar)
         return first if first is scalar or first == scalar else scalar
 
+    def tensor_of_list(self, data: Any, **options: Any) -> torch.Tensor:
+        """`torch.tensor` on nested numbers, of which some change."""
+        plain = torch.tensor(tree_map_only(Scalar, lambda x: x.number, data), **options)
+        parts = [self._tensor_of(x, plain.dtype) for x in tree_leaves(data)]
+        return torch.stack(parts).view(plain.shape).clone().requires_grad_(plain.requires_grad)
+
     def _tensor_of(self, number: Scalar | Plain, dtype: torch.dtype) -> torch.Tensor:
         if not isinstance(number, Scalar):
             return torch.scalar_tensor(number, dtype=dtype)
@@ -238,7 +247,9 @@ class Tracer(TorchFunctionMode):
     def _backward(self, tensors: Any, grad_tensors: Any = None, *, inputs: Any = None, **options: Any) -> None:
         outputs = tensors_in(tensors)
         leaves = leaves_of(outputs) if inputs is None else tensors_in(inputs)
-        if options.get("create_graph") or not all(self.real(leaf).is_leaf for leaf in leaves):
+        if options.get("create_graph"):
+            raise refusal("backward with create_graph=True", "Use torch.autograd.grad.")
+        if not all(self.real(leaf).is_leaf for leaf in leaves):
             raise refusal("a backward pass that goes on outside the function", _LEAVES_OUT)
         found = self._grad(outputs, leaves, grad_tensors, retain_graph=options.get("retain_graph"), allow_unused=True)
         with torch.no_grad():
@@ -256,7 +267,7 @@ class Tracer(TorchFunctionMode):
         wanted = set(map(id, xs))
         if any(not self.real(leaf).is_leaf and wanted != {id(leaf)} for leaf in leaves_of(ys)):
             raise refusal("a gradient through a tensor that was computed before the call", _LEAVES_OUT)
-        if any(has_hooks(self.real(x)) for x in xs):
+        if have_hooks(list(map(self.real, xs))):
             raise refusal("a backward pass to a tensor with hooks", "Remove the hooks.")
         with self.operators.paused():
             self.operators.enter_call(tensors_in((ys, xs, weights)))
@@ -298,6 +309,8 @@ class Tracer(TorchFunctionMode):
             with self.operators.paused():
                 found = [None if source is None else next(wanted) for source, _ in origin.next_functions]
                 backward.shares = [None if share is None else recording.value(share) for share in found]
+            earlier = self.taken.get(origin, [False] * len(found))
+            self.taken[origin] = [was or share is not None for was, share in zip(earlier, found, strict=True)]
         recording.nodes = forward
 
     # Optimizers
