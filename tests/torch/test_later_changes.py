@@ -11,6 +11,7 @@ import pytest
 import torch
 from torch import nn, optim
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 
 import flatgrad as fg
 import flatgrad.torch as ft
@@ -210,6 +211,42 @@ def test_a_backward_pass_that_keeps_its_graph():
 def test_the_best_loss_so_far_survives_a_nan():
     lowest = ft.compile(lambda best, x: min(best, x.sum().item()), strict=True)
     assert [lowest(2.0, torch.tensor([value, 0])) for value in (1.0, math.nan, 3.0)] == [1, 2, 2]
+
+
+def test_reloaded_code_and_a_replaced_forward():
+    class Scaled(nn.Module):
+        def forward(self, x, factor=2):
+            return x * factor
+
+    network, x = ft.compile(Scaled(), strict=True), torch.ones(1)
+    assert network(x).item() == 2
+    Scaled.forward.__defaults__ = (3,)
+    assert network(x).item() == 3
+    Scaled.forward.__code__ = (lambda self, x, factor: x + factor).__code__
+    assert network(x).item() == 4
+    Scaled.forward = lambda self, x: -x
+    assert network(x).item() == -1
+
+
+def test_an_object_with_a_finalizer_is_really_made():
+    ended = []
+
+    class Span:
+        def __del__(self):
+            ended.append(True)
+
+    doubled = ft.compile(lambda x: (Span(), x * 2)[1], strict=True)
+    assert [doubled(torch.ones(1)).item() for _ in range(3)] == [2, 2, 2]
+    assert len(ended) == 3
+
+
+@pytest.mark.filterwarnings("ignore::flatgrad.FlatgradWarning")
+def test_running_statistics_under_a_checkpoint():
+    def scenario(wrap, model, optimizer):
+        model.insert(1, nn.BatchNorm1d(8))
+        return wrap(update)(functools.partial(checkpoint, model, use_reentrant=False), optimizer, *batch())
+
+    agree(scenario, strict=False)
 
 
 def test_the_order_of_an_ordered_dict():

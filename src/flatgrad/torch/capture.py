@@ -108,7 +108,7 @@ _HANDLERS: dict[Any, Callable[..., Variable]] = {
 
 def _intercept(tx: Any, callee: Variable, args: list[Variable], kwargs: dict[str, Variable]) -> Variable | None:
     """The result of a call that we stand in for, or None."""
-    capture_state.refuse_new_generator(callee)
+    capture_state.split_at_construction(callee)
     if isinstance(callee, UserMethodVariable):
         callee, args = callee.im_func, [callee.im_self, *args]
     function = getattr(callee, "fn", None) or getattr(callee, "wrapper_obj", None) or getattr(callee, "value", None)

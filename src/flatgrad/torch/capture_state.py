@@ -1,6 +1,7 @@
 """Python state that Dynamo would freeze at the trace, or pass by: generators, caches, global hooks and orders."""
 
 import functools
+import inspect
 import random
 import re
 from typing import Any
@@ -26,8 +27,11 @@ def call_generator(generator: Variable, tx: Any, name: str, args: Any, kwargs: A
     return _call_generator(generator, tx, name, args, kwargs)
 
 
-def refuse_new_generator(callee: Variable) -> None:
-    if type(callee) is RandomClassVariable or getattr(callee, "value", None) is random.Random:
+def split_at_construction(callee: Variable) -> None:
+    """Dynamo makes no object that does not outlive the graph."""
+    if isinstance(kind := getattr(callee, "value", None), type) and inspect.isfunction(getattr(kind, "__del__", None)):
+        graph_break("An object with a finalizer is made.")
+    if type(callee) is RandomClassVariable or kind is random.Random:
         graph_break("A random generator of Python's is made.")
 
 

@@ -5,6 +5,7 @@ import inspect
 import sys
 import threading
 from collections.abc import Callable
+from operator import attrgetter, is_
 from time import perf_counter
 from types import FunctionType, MethodType
 from typing import Any, TypeVar, overload
@@ -27,6 +28,7 @@ from flatgrad.torch.session import Session
 
 F = TypeVar("F", bound=Callable[..., Any])
 _TESTED_PYTORCH = "2.16"
+_body_of = attrgetter("__code__", "__defaults__", "__kwdefaults__")
 
 
 @overload
@@ -66,7 +68,8 @@ class _Compilation:
     """What Dynamo needs for one function. cloudpickle takes a compiled method by value, and this then starts anew."""
 
     def __init__(self, function: Callable[..., Any], session: Session) -> None:
-        self._arguments, self.entry = (function, session), _with_own_code(function)
+        self.function, self._session, self.entry = function, session, _with_own_code(function)
+        self._body = _body_of(function) if inspect.isfunction(function) else ()
         self.watchers: dict[int, EagerWatcher] = {}
         self.watch = functools.partial(_watch, session, self.watchers)
         make_runner = functools.partial(Runner, session=session, is_guarded=True, can_restart=True)
@@ -77,8 +80,12 @@ class _Compilation:
             session.fall_back(refusal(f"with PyTorch {torch.__version__}", advice))
             self.callback = None
 
+    def is_for(self, function: Callable[..., Any]) -> bool:
+        """Dynamo guards the functions that are called, but not this one, whose code a notebook may reload."""
+        return function is self.function and (not self._body or all(map(is_, _body_of(function), self._body)))
+
     def __reduce__(self) -> tuple[type, tuple[Callable[..., Any], Session]]:
-        return _Compilation, self._arguments
+        return _Compilation, (self.function, self._session)
 
 
 def _watch(session: Session, watchers: dict[int, EagerWatcher]) -> None:
@@ -88,13 +95,19 @@ def _watch(session: Session, watchers: dict[int, EagerWatcher]) -> None:
         watchers[threading.get_ident()] = EagerWatcher(session).__enter__()
 
 
-def compiled_function(function: Callable[..., Any], session: Session) -> Callable[..., Any]:
-    function = getattr(function, "_flatgrad_plain", function) if _is_compiled(function) else function
+def compiled_function(
+    function: Callable[..., Any], session: Session, look_up: Callable[[], Callable[..., Any]] | None = None
+) -> Callable[..., Any]:
+    """`look_up` gives the function, if that may be replaced."""
+    function = _plain(function)
     own = _Compilation(function, session)
 
     @functools.wraps(function)
     def compiled(*args: Any, **kwargs: Any) -> Any:
+        nonlocal own
         started = perf_counter()
+        if not own.is_for(current := look_up() if look_up else function) and not own.is_for(_plain(current)):
+            own = _Compilation(_plain(current), session)
         if session.fallbacks and session.strict:  # cached code would now run in PyTorch unseen
             own.watch()
         outer = set_eval_frame(own.callback)
@@ -116,9 +129,10 @@ def compiled_function(function: Callable[..., Any], session: Session) -> Callabl
     return compiled
 
 
-def _is_compiled(function: Any) -> bool:
-    """`functools.wraps` copies our attributes to the user's own wrappers."""
-    return inspect.isfunction(function) and function.__code__.co_filename == __file__
+def _plain(function: Any) -> Any:
+    """Goes by the code, since `functools.wraps` copies our attributes to the user's own wrappers."""
+    is_compiled = inspect.isfunction(function) and function.__code__.co_filename == __file__
+    return getattr(function, "_flatgrad_plain", function) if is_compiled else function
 
 
 def _with_own_code(function: Callable[..., Any]) -> FunctionType:
@@ -163,12 +177,14 @@ _GLOBAL_PRE_HOOKS = inspect.getmodule(torch.optim.Optimizer)._global_optimizer_p
 def _compiled_module(module: torch.nn.Module, options: dict[str, Any]) -> torch.nn.Module:
     kind = vars(type(module)).get("_flatgrad_class", type(module))
     name = "__call__" if "forward" in vars(module) else "forward"  # as where Accelerate has wrapped it
+    session, look_up = Session(**options), functools.partial(getattr, kind, name)
+    is_function = look_up() is look_up()  # a descriptor may give a new object each time
 
     def reduce(self: torch.nn.Module, protocol: int) -> Any:
         return _compiled_module, (_sharing_state(self, kind), options)
 
     members = {
-        name: compiled_function(getattr(kind, name), session := Session(**options)),
+        name: compiled_function(look_up(), session, look_up if is_function else None),
         "__reduce_ex__": reduce,
         "__module__": kind.__module__,
         "_flatgrad_class": kind,
@@ -185,7 +201,10 @@ def _sharing_state(module: torch.nn.Module, kind: Any) -> torch.nn.Module:
 
 def _guard_hooks() -> None:
     """By its own settings, Dynamo would miss a hook that is added to a module later."""
-    for variable in InstructionTranslator.current_tx().output.side_effects.id_to_variable.values():
+    from flatgrad.torch.capture_state import add_missing_guards  # it needs parts of Dynamo that older ones lack
+
+    add_missing_guards(output := InstructionTranslator.current_tx().output)
+    for variable in output.side_effects.id_to_variable.values():
         if isinstance(variable, UnspecializedNNModuleVariable) and variable.source:
             for name in ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"):
                 install_guard(AttrSource(variable.source, name).make_guard(GuardBuilder.SEQUENCE_LENGTH))

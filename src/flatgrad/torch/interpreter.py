@@ -64,8 +64,8 @@ class Interpreter(fx.Interpreter):
         if target is intrinsics.check_finite:
             return intrinsics.check_finite(args[0], self._tracer.check)
         if isinstance(target, torch._ops.HigherOrderOperator):
-            if name == "tag_activation_checkpoint":  # which values are kept is the program's own choice
-                return Interpreter(args[0], self._tracer).trace(args[1:])
+            if name == "tag_activation_checkpoint":
+                return self._checkpointed(args[0], args[1:])
             if name != "autograd_function_apply":
                 raise refusal(f"the operator {name}", "Write it with plain Python and tensor functions.")
         if target is torch._refs.tensor and {Scalar} <= set(map(type, tree_leaves(args))) <= _NUMBERS:
@@ -87,6 +87,15 @@ class Interpreter(fx.Interpreter):
         elif target in _CONTEXTS.values() and self._open:
             self._open.pop()
         return result
+
+    def _checkpointed(self, module: fx.GraphModule, args: Sequence[Any]) -> Any:
+        """Which values are kept is the program's own choice. PyTorch runs the code twice, and so its writes."""
+        recording = self._tracer.recording
+        before = {live.first: live.last for live in recording.live}
+        results = Interpreter(module, self._tracer).trace(args)
+        if torch.is_grad_enabled() and any(last is not before.get(first, first) for _, first, last in recording.live):
+            raise refusal("a checkpoint that writes tensors, such as running statistics", "Leave the checkpoint out.")
+        return results
 
     def _arithmetic(self, name: str, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         """Where Python raises or has a larger integer, a program would go on with NaN, an infinity or a wrong one."""
