@@ -12,6 +12,7 @@ from typing import Any, Self
 import torch
 from torch._C import _increment_version
 
+from flatgrad.core.garbage import collector_paused
 from flatgrad.core.program import Program
 from flatgrad.core.sizes import Ratio, Size, are_static
 from flatgrad.core.step import Guard
@@ -53,6 +54,7 @@ class CallProgram:
     If the graph's sizes are open, only the copies that `bind` gives can run.
     """
 
+    @collector_paused()
     def __init__(self, graph: TracedCall, args: Sequence[Any], session: Session, record: ProgramRecord) -> None:
         self.is_random, self.record, self._grad_mode = graph.is_random, record, graph.grad_mode
         self.origin: CallProgram | None = None

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from flatgrad.core.garbage import collector_paused
 from flatgrad.core.sizes import Symbols
 from flatgrad.torch.graph import Value
 from flatgrad.torch.open_sizes import SYMBOLIC, evaluate
@@ -37,6 +38,7 @@ class Template:
     guards: Sequence[Any]
     gather: Callable[[Sequence[Any]], list[Any] | None] = list
 
+    @collector_paused()
     def release(self, args: Sequence[Any], gather: Callable[[Sequence[Any]], list[Any] | None]) -> None:
         """Let go of the tensors of the call that was traced."""
         places = {id(thing): _Slot(number) for number, thing in enumerate(gather(args) or ())}
@@ -51,6 +53,7 @@ class Template:
         except ZeroDivisionError:
             return False
 
+    @collector_paused()
     def sized(self, sizes: Sequence[int], args: Sequence[Any], *, is_open: bool) -> TracedCall:
         """The graph for the ranges of these sizes or, unless it `is_open`, for them alone. It must suit the call."""
         symbols, things = Symbols(), self.gather(args) or ()
