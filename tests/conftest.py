@@ -18,7 +18,7 @@ def same_draws(request):
         request.module.RNG.bit_generator.state = np.random.default_rng(1).bit_generator.state
 
 
-@pytest.fixture(params=["cpu", "torch"], scope="session")
+@pytest.fixture(params=["cpu", pytest.param("torch", marks=pytest.mark.thorough)], scope="session")
 def backend(request):
     """Runs a test on both backends."""
     if request.param == "torch" and importlib.util.find_spec("torch") is None:
