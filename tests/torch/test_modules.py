@@ -132,6 +132,17 @@ def test_a_checkpoint_around_the_first_call_recomputes_the_same_dropout():
     torch.testing.assert_close(x.grad * x, result)
 
 
+def test_a_function_that_turns_autograd_on_gives_results_with_a_gradient():
+    def scenario(wrap, model, optimizer):
+        network = wrap(torch.enable_grad()(lambda x: (logits := model(x), logits[:, 0])))
+        with torch.no_grad():
+            logits, first = network(batch()[0])
+            assert not torch.is_grad_enabled()
+        (logits.square().sum() + first.sum()).backward()
+
+    agree(scenario)
+
+
 def test_other_tracers_see_the_plain_module():
     model, x, other = small_network(), batch()[0], batch()[0]
     (network := ft.compile(model, strict=True))(x)

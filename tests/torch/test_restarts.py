@@ -32,6 +32,19 @@ def test_an_error_behind_a_split_is_caught_and_loses_nothing():
     agree(scenario)
 
 
+def test_a_restart_behind_a_split_within_an_expression():
+    def scenario(wrap, model, optimizer):
+        @wrap
+        def step(x, y):
+            with torch.no_grad():
+                return [x.sum(), (x * 2, np.random.default_rng(0).random()), outcome(F.cross_entropy, model(x), y)]
+
+        x, y = batch()
+        return [step(x, y + shift) for shift in (0, 9, 0)]
+
+    agree(scenario)
+
+
 def test_a_check_behind_a_split_is_no_further_split():
     def scenario(wrap, model, optimizer):
         @wrap

@@ -10,7 +10,7 @@ from time import perf_counter
 from typing import Any, Self
 
 import torch
-from torch._C import _increment_version
+from torch._C import _increment_version, _set_grad_enabled
 
 from flatgrad.core.garbage import collector_paused
 from flatgrad.core.program import Program
@@ -76,6 +76,8 @@ class CallProgram:
         self.nbytes = assembly.program.nbytes
         self._node = assembly.backward and AutogradNode(assembly, graph, tensors, fresh, session, record)
         self._items = assembly.items
+        if self._node and self._grad_mode is None:  # its node needs autograd, which the function may have turned on
+            self._grad_mode = torch.is_grad_enabled()
 
         places |= {id(each): place for place, each in enumerate(fresh, self._known)}
         is_plain = [isinstance(x, Alias) and x.view is None and not x.is_leaf for x in graph.results]
@@ -225,6 +227,7 @@ class CallProgram:
         if pool and not is_attached:
             pool.attach(owners)
         if node:
+            _set_grad_enabled(True)
             origin = node.record(tensors, fresh, saved, addresses)
         things += fresh
         for owner in self._cleared(things):
@@ -234,7 +237,7 @@ class CallProgram:
         for place, name, get in self._assignments:
             setattr(things[place], name, get(things, self._native))
         if self._grad_mode is not None:
-            torch.set_grad_enabled(self._grad_mode)
+            _set_grad_enabled(self._grad_mode)
         if (repeats := self._session.repeats) is not None:
             is_closed = not (node or self._reads_gradients or self._items or self._rebinds)
             repeats.append(partial(self._repeat, addresses, things) if is_closed else None)
