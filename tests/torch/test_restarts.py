@@ -8,6 +8,8 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+import flatgrad as fg
+import flatgrad.torch as ft
 from tests.torch.support import agree, batch, outcome, programs, update
 
 
@@ -93,6 +95,12 @@ def test_an_error_in_code_that_falls_back_is_caught():
         return [loss(x, y + shift) for shift in (0, 9, 0)]
 
     agree(scenario, strict=False)
+
+
+def test_a_check_that_always_fails_is_not_traced_in_every_call():
+    perplexity = ft.compile(lambda loss: math.exp(loss.item()))
+    with pytest.warns(fg.FlatgradWarning, match="keeps needing new programs"):
+        assert [perplexity(torch.tensor(math.inf)) for _ in range(10)] == [math.inf] * 10
 
 
 @pytest.mark.parametrize(

@@ -1,22 +1,19 @@
-"""Python state that Dynamo would freeze at the trace, or pass by: generators, caches, global hooks and orders."""
+"""Python state that Dynamo would freeze at the trace, or pass by: random generators, caches and finalizers."""
 
 import functools
 import inspect
 import random
-import re
 from typing import Any
 
 from torch._dynamo import source as sources
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.variables import UserDefinedObjectVariable, VariableTracker
-from torch._dynamo.variables.dicts import OrderedDictVariable
 from torch._dynamo.variables.functions import LruCacheWrapperVariable
 from torch._dynamo.variables.misc import RandomClassVariable, RandomVariable
 from torch.utils._python_dispatch import _disable_current_modes
 
 from flatgrad.torch.variables import Variable, graph_break
 
-_GLOBAL_HOOKS = re.compile(r".*\._global_(forward|backward)(_pre)?_hooks")
 _call_generator, _call_through_cache = RandomVariable.call_method, LruCacheWrapperVariable.call_function
 
 
@@ -56,12 +53,3 @@ def _fixed(argument: Variable) -> object:
     if not argument.is_python_constant():
         graph_break("A function with a cache is given a tensor, a new object or a number that changes.")
     return argument.as_python_constant()
-
-
-def add_missing_guards(output: Any) -> None:
-    """Dynamo misses the first hook for all modules, and a `move_to_end` under a loop over values."""
-    for source in {guard.originating_source for guard in output.guards if _GLOBAL_HOOKS.fullmatch(guard.name)}:
-        install_guard(source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
-    for each in output.side_effects.id_to_variable.values():
-        if type(each) is OrderedDictVariable and each.source in output.guard_on_key_order and len(each.items) > 1:
-            install_guard(each.source.make_guard(GuardBuilder.ORDERED_DICT_ORDER_MATCH))

@@ -13,13 +13,10 @@ from typing import Any, TypeVar, overload
 import torch
 from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo import trace_rules
-from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import AttrSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.variables import UnspecializedNNModuleVariable
 
 from flatgrad.errors import ConfigurationError
-from flatgrad.torch import intrinsics
+from flatgrad.torch import guards, intrinsics
 from flatgrad.torch.dynamo import FrameCompiler, never_trace
 from flatgrad.torch.fallback import EagerWatcher
 from flatgrad.torch.recording import refusal
@@ -199,19 +196,9 @@ def _sharing_state(module: torch.nn.Module, kind: Any) -> torch.nn.Module:
     return twin
 
 
-def _guard_hooks() -> None:
-    """By its own settings, Dynamo would miss a hook that is added to a module later."""
-    from flatgrad.torch.capture_state import add_missing_guards  # it needs parts of Dynamo that older ones lack
-
-    add_missing_guards(output := InstructionTranslator.current_tx().output)
-    for variable in output.side_effects.id_to_variable.values():
-        if isinstance(variable, UnspecializedNNModuleVariable) and variable.source:
-            for name in ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"):
-                install_guard(AttrSource(variable.source, name).make_guard(GuardBuilder.SEQUENCE_LENGTH))
-
-
 def backend(module: torch.fx.GraphModule, example_inputs: list[Any], options: dict[str, Any] | None = None) -> Any:
     """`torch.compile(module, backend="flatgrad")`. Its `options` are the keywords of `compile`."""
-    _guard_hooks()
+    guards.add_hook_guards(output := InstructionTranslator.current_tx().output)
+    guards.add_missing_guards(output)
     is_guarded = not torch._dynamo.config.skip_tensor_guards_with_matching_dict_tags
     return Runner(module, Session(**options or {}), is_guarded=is_guarded).__call__

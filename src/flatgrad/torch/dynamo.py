@@ -18,6 +18,7 @@ from torch._dynamo.variables.base import AttributeMutationNew, ValueMutationNew
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 
 from flatgrad.core.garbage import collector_paused
+from flatgrad.torch import guards
 from flatgrad.torch.recording import is_internal, place, refusal
 from flatgrad.torch.session import Session
 
@@ -84,7 +85,7 @@ class FrameCompiler:
         self, session: Session, make_runner: Callable[..., Any], entry: CodeType, on_trace: Callable[[], None]
     ) -> None:
         # These use private parts of Dynamo, which other versions may lack.
-        from flatgrad.torch import capture_state, restart, savings
+        from flatgrad.torch import restart, savings
         from flatgrad.torch.capture import Capture
         from flatgrad.torch.first_sizes import open_sequences
         from flatgrad.torch.runner_cache import RunnerCache
@@ -101,8 +102,8 @@ class FrameCompiler:
             tx = symbolic_convert.InstructionTranslator.current_tx()
             is_whole = not tx.output.compile_subgraph_reason.graph_break
             opening.is_pure = is_whole and not _has_effects(tx)
-            savings.drop_implied_guards(tx.output)
-            capture_state.add_missing_guards(tx.output)
+            guards.drop_implied_guards(tx.output)
+            guards.add_missing_guards(tx.output)
             runner = runners.runner(module, are_sizes_guessed=opening.are_sizes_guessed)
             has_draws, is_last = bool(tx.output.random_calls), is_whole and tx.f_code is entry
             return restart.graph_function(runner.__call__, has_draws=has_draws, is_last=is_last)

@@ -72,7 +72,7 @@ class Runner:
         self._misses, self._stops, self._records = Counter[Hashable](), 0, list[ProgramRecord]()
         self._origins = WeakKeyDictionary[CallProgram, tuple[Hashable, Template]]()
         self._templates: dict[Hashable, list[Template]] = {}
-        self._made_in = Counter[Hashable]()
+        self._made_in, self._traces_in_vain = Counter[Hashable](), 0
         if module is None:
             self._eager, self._place, self._sizes = function, place(), OpenSizes(None)
         else:
@@ -201,7 +201,7 @@ class Runner:
         if variants and have_hooks([x for x in args if isinstance(x, torch.Tensor) and x.requires_grad]):
             return refusal("a backward pass to a tensor with hooks", "Remove the hooks.", self._place)
         self._misses[key] += 1
-        made = len(self._records)
+        made = len(self._records) + min(self._traces_in_vain, _FREE_PROGRAMS)
         is_due = self._session.strict or made < _FREE_PROGRAMS or self._misses[key] >= _CALLS_PER_PROGRAM
         is_due |= bool(self._templates) and self._made_in[ranges] < _FREE_PER_RANGE
         if is_due and made < MOST_PROGRAMS and len(variants) < _MOST_VARIANTS:
@@ -218,6 +218,7 @@ class Runner:
             self._refusals[None if len(self._refusals) >= 2 else key] = error.with_traceback(None)
             return self._in_pytorch(error, args)
         if isinstance(error, intrinsics.FailedCheckError | DataError | torch.linalg.LinAlgError):
+            self._traces_in_vain += 1
             return self._failed(error, args)
         if self._session.strict:  # if it is the user's error, PyTorch raises it too
             self._eager(*args)

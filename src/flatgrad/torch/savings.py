@@ -1,6 +1,5 @@
 """What Dynamo would do only for its logs, for export or for other backends. Nothing here changes a result."""
 
-import re
 import sys
 from contextlib import ExitStack
 from typing import Any
@@ -14,8 +13,6 @@ from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.variables import object_protocol
 from torch._dynamo.variables.higher_order_ops import LocalMapWrappedHigherOrderVariable as LocalMap
 from torch.fx.experimental import symbolic_shapes
-
-_OWN_ALIAS = re.compile(r"G\['__import_\w+'\]")
 
 
 def spare_work(stack: ExitStack) -> None:
@@ -50,13 +47,3 @@ def spare_work(stack: ExitStack) -> None:
 
 def _nothing(*_: Any) -> None:
     pass
-
-
-def drop_implied_guards(output: output_graph.OutputGraph) -> None:
-    """Dynamo never rebinds its own names for modules. How hooks are called does not matter where there are none."""
-    things = (vars(each).get("value") for each in output.side_effects.id_to_variable.values())
-    has_hooks = any(isinstance(x, torch.nn.Module) and (x._forward_hooks or x._forward_pre_hooks) for x in things)
-    for guard in list(output.guards.inner):
-        is_alias = guard.create_fn is GuardBuilder.MODULE_MATCH and _OWN_ALIAS.fullmatch(guard.name)
-        if is_alias or (guard.name.endswith("_hooks_with_kwargs") and not has_hooks):
-            output.guards.inner.remove(guard)
