@@ -57,6 +57,8 @@ def training(name, options):
 def main(names=NAMES):
     rows = []
     for name in names:
+        with Contestant() as earlier:  # fills the cache of kernels
+            earlier.prepare("real_jobs:training", name, {}).run(1)
         with Contestant() as eager, Contestant() as ours:
             pair = eager.prepare("real_jobs:training", name, None), ours.prepare("real_jobs:training", name, {})
             for each in pair:

@@ -63,6 +63,9 @@ def main(chosen=()):
     ways = [way for way in OURS + PEERS if way in chosen] or OURS + PEERS
     ways = list(dict.fromkeys(["compile", *ways, *["eager"] * set(PEERS).isdisjoint(ways)]))
     rows, ratios, starts = [], {way: {} for way in OURS if way in ways}, []
+    with Contestant() as earlier:  # fills the cache of kernels
+        for name in names:
+            earlier.prepare("torch_step:prepare", name, "compile")
     with ExitStack() as stack:
         contestants = {way: stack.enter_context(Contestant()) for way in ways}
         for name in names:
