@@ -5,7 +5,7 @@ import inspect
 import sys
 import threading
 from collections.abc import Callable
-from operator import attrgetter, is_
+from operator import attrgetter
 from time import perf_counter
 from types import FunctionType, MethodType
 from typing import Any, TypeVar, overload
@@ -19,6 +19,7 @@ from flatgrad.errors import ConfigurationError
 from flatgrad.torch import guards, intrinsics
 from flatgrad.torch.dynamo import FrameCompiler, never_trace
 from flatgrad.torch.fallback import EagerWatcher
+from flatgrad.torch.memory import are_same
 from flatgrad.torch.recording import refusal
 from flatgrad.torch.runner import Runner
 from flatgrad.torch.session import Session
@@ -79,7 +80,7 @@ class _Compilation:
 
     def is_for(self, function: Callable[..., Any]) -> bool:
         """Dynamo guards the functions that are called, but not this one, whose code a notebook may reload."""
-        return function is self.function and (not self._body or all(map(is_, _body_of(function), self._body)))
+        return function is self.function and (not self._body or are_same(_body_of(function), self._body))
 
     def __reduce__(self) -> tuple[type, tuple[Callable[..., Any], Session]]:
         return _Compilation, (self.function, self._session)

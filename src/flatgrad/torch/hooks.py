@@ -6,21 +6,22 @@ from operator import attrgetter
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from flatgrad.torch.memory import holders
+
 _hooks, _late_hooks = attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad_hooks")
-_holders = torch.Tensor._use_count
 
 
 def have_hooks(tensors: Sequence[torch.Tensor]) -> bool:
     if any(map(_hooks, tensors)) or any(map(_late_hooks, tensors)):
         return True
     # A leaf's accumulator holds the leaf, and lives only while something holds it in turn.
-    return sum(map(_holders, tensors)) > len(tensors) and any(map(_has_hooked_accumulator, tensors))
+    return sum(map(holders, tensors)) > len(tensors) and any(map(_has_hooked_accumulator, tensors))
 
 
 def _has_hooked_accumulator(tensor: torch.Tensor) -> bool:
     """A node shows its hooks only through the handle of another."""
     with _disable_current_modes(), torch._C.DisableTorchFunction():
-        if _holders(tensor) == 1 or not (tensor.is_leaf and tensor.requires_grad):
+        if holders(tensor) == 1 or not (tensor.is_leaf and tensor.requires_grad):
             return False
         node = torch.autograd.graph.get_gradient_edge(tensor).node
     with node.register_hook(print) as after, node.register_prehook(print) as before:

@@ -23,7 +23,7 @@ Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 address, strides_of = torch.Tensor.data_ptr, torch.Tensor.stride
 kind_of = attrgetter("shape", "dtype", "layout", "is_cpu")
 grad_of = attrgetter("grad")
-_holders = torch.Tensor._use_count
+holders = torch.Tensor._use_count
 
 
 def picker(places: Iterable[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
@@ -152,7 +152,7 @@ class GradientPool:
 
     def _references(self) -> list[int]:
         tensors = self._tensors
-        return [*map(getrefcount, tensors), *map(_holders, tensors), *map(_storage_Use_Count, self._handles)]
+        return [*map(getrefcount, tensors), *map(holders, tensors), *map(_storage_Use_Count, self._handles)]
 
     def claim(self, owners: Sequence[torch.Tensor]) -> bool:
         """Make `addresses` safe to write. Returns whether the owners have these tensors as their `grad` already."""

@@ -63,7 +63,7 @@ class OptimizerInputs:
         self.name = type(optimizer).__name__
         self.members = list(_flat(map(_params, optimizer.param_groups)))
         self._lengths = list(map(len, map(_params, optimizer.param_groups)))
-        self._names = [[name for name in optimizer.defaults if name not in _UNREAD] for _ in optimizer.param_groups]
+        self._names = [name for name in optimizer.defaults if name not in _UNREAD]
         with _disable_current_modes():  # a rate may be a tensor, and reading it is no part of the trace
             self._options, found = self._read_settings(optimizer)
         self.numbers, self.state = np.array(found, np.float64), list[torch.Tensor]()
@@ -80,8 +80,7 @@ class OptimizerInputs:
             found.append(float(number))
             return float
 
-        pairs = zip(optimizer.param_groups, self._names, strict=True)
-        return [tuple(_with_numbers(group, names, taken)) for group, names in pairs], found
+        return [tuple(_with_numbers(group, self._names, taken)) for group in optimizer.param_groups], found
 
     def follow(self) -> bool:
         """Take up new numbers and loaded state. False if anything else has changed."""
@@ -98,7 +97,7 @@ class OptimizerInputs:
             if options != self._options:
                 return False
             self.numbers[:] = found
-            is_mutable = any(_is_mutable(group.get(name)) for group in groups for name in self._names[0])
+            is_mutable = any(_is_mutable(group.get(name)) for group in groups for name in self._names)
             self._settings = _UNSEEN if is_mutable else settings
         state = [*optimizer.state, *_flat(map(dict.values, optimizer.state.values()))]
         if not are_same(state, self._whole_state):
@@ -119,9 +118,10 @@ class OptimizerInputs:
             raise refusal("a fused optimizer under a GradScaler", "Leave the scaler out: float32 needs none.")
         twin, pending, self.is_stepped = object.__new__(type(optimizer)), iter(inputs), True
         vars(twin).update(vars(optimizer))
+        names = self._names
         twin.param_groups = [
             group | dict(zip(names, _with_numbers(group, names, lambda _: next(pending)), strict=True)) | _PLAIN_PATH
-            for group, names in zip(optimizer.param_groups, self._names, strict=True)
+            for group in optimizer.param_groups
         ]
         return twin
 
